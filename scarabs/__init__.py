@@ -1,0 +1,30 @@
+"""One trainer that runs the same job on a laptop and on a Ray cluster."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from scarabs.errors import InputError, TrainingError
+    from scarabs.inference.predictor import load
+    from scarabs.job import Job
+    from scarabs.result import Result
+    from scarabs.run import train
+
+__version__ = "0.2.0"
+__all__ = ["InputError", "Job", "Result", "TrainingError", "load", "train"]
+
+# Imported on first use, so that `--help` does not wait for Arrow, torch or Ray.
+_HOMES = {
+    "InputError": "scarabs.errors",
+    "Job": "scarabs.job",
+    "Result": "scarabs.result",
+    "TrainingError": "scarabs.errors",
+    "load": "scarabs.inference.predictor",
+    "train": "scarabs.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'scarabs' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,3 @@
+from scarabs.cli import main
+
+main()

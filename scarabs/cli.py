@@ -1,0 +1,121 @@
+"""The `scarabs` command. Each command imports what it needs, so that `--help` and a job's errors are instant."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+import scarabs
+from scarabs.errors import InputError, TrainingError
+
+app = typer.Typer(
+    help="Train a model from raw files, on this machine or on a Ray cluster.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run's model folder, or a checkpoint.")]
+Inputs = Annotated[
+    list[str],
+    typer.Argument(metavar="INPUT...", help="Files, folders or globs, then any settings such as data.encoding=gbk."),
+]
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """End with one message and a status, not a traceback."""
+    from scarabs.console import say
+
+    try:
+        yield
+    except (InputError, TrainingError) as error:
+        say(f"Error: {error}", "red")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except KeyboardInterrupt as stopped:
+        step = getattr(stopped, "saved_step", None)
+        say("Stopped." if step is None else f"Stopped and saved at step {step:,}. The same command continues the run.")
+        sys.exit(128 + getattr(stopped, "signal_number", 2))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(scarabs.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def train(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[JOB.yaml] [KEY=VALUE]...", help="Values are YAML, and override the file's."),
+    ] = None,
+) -> None:
+    """Train a model, or continue the run in output_dir.
+
+    \b
+    scarabs train task=ctr data.train=clicks.csv 'data.labels=[click]' output_dir=runs/clicks
+    """
+    from scarabs.job_file import job_from_arguments
+
+    with plain_errors():
+        job = job_from_arguments(arguments or [])
+        scarabs.train(job)
+
+
+def _open(model: str, arguments: Sequence[str], labelled: bool) -> tuple[Any, Any, Any]:
+    """The model's folder, its task and the checked input: all that can be refused before torch is imported."""
+    from scarabs.inference.predictor import find_model, open_input
+    from scarabs.job import Reading
+    from scarabs.job_file import apply_overrides, is_override
+    from scarabs.settings import parse
+    from scarabs.tasks.base import load_task
+
+    keys = apply_overrides({}, [argument.removeprefix("data.") for argument in filter(is_override, arguments)])
+    reading, folder = parse(Reading, keys, "data"), find_model(model)
+    task = load_task(folder)
+    return folder, task, open_input(task, [path for path in arguments if not is_override(path)], reading, labelled)
+
+
+@app.command()
+def predict(
+    model: Model,
+    inputs: Inputs,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE", help=".parquet, .csv, .tsv, .jsonl, or a folder of parts.")
+    ],
+) -> None:
+    """Write each input row with its prediction."""
+    from scarabs.console import say
+    from scarabs.inference.output import Output
+    from scarabs.inference.predictor import Predictor
+
+    with plain_errors():
+        folder, task, sources = _open(model, inputs, labelled=False)
+        rows = Output(output, sources).write(Predictor(folder, task).scored(sources))
+        say(f"Wrote {rows:,} rows to {output}.")
+
+
+@app.command()
+def evaluate(model: Model, inputs: Inputs) -> None:
+    """Print a model's metrics on labelled rows, as JSON."""
+    from scarabs.inference.predictor import Predictor
+
+    with plain_errors():
+        folder, task, sources = _open(model, inputs, labelled=True)
+        print(json.dumps(Predictor(folder, task).metrics(sources)))
+
+
+def main() -> None:
+    app(prog_name="scarabs")

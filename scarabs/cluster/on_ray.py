@@ -1,0 +1,55 @@
+"""A run on Ray: one that is already there, or an embedded one that starts only when there is work for it."""
+
+import os
+import sys
+from contextlib import ExitStack
+
+from scarabs.cluster.ray_log import RayLog
+from scarabs.data.splits import Mapper
+from scarabs.job import Cluster
+from scarabs.storage import Place
+from scarabs.training.plan import Channel, Plan
+
+
+class OnRay:
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster, self._stack, self._is_started = cluster, ExitStack(), False
+        self.log = RayLog()
+        if "ray.data" in sys.modules:  # a Ray Dataset among the inputs runs before `start`
+            self._stack.enter_context(self.log.capturing())
+
+    def start(self, *shared: Place) -> None:
+        if self._is_started:
+            return
+        import ray
+        import ray.data
+
+        from scarabs.cluster import resources, workarounds
+
+        self._is_started = True
+        self._stack.enter_context(self.log.capturing())
+        self.is_embedded = not ray.is_initialized() and os.environ.get("RAY_ADDRESS", "") in ("", "local")
+        if self.is_embedded:
+            self._stack.enter_context(workarounds.embedded_ray())
+        elif not ray.is_initialized():
+            self._stack.enter_context(workarounds.joined_ray())
+        self.log.note_session()
+        self.workers = resources.plan_workers(self.cluster, self.is_embedded)
+
+    def mapper(self, *shared: Place) -> Mapper:
+        self.start(*shared)
+        from scarabs.cluster.ray_data import map_on_ray_data
+
+        return map_on_ray_data
+
+    def fit(self, plan: Plan, channel: Channel) -> None:
+        from scarabs.cluster.ray_train import fit_on_ray_train
+
+        self.log.keep_at(plan.folder.ray_log)
+        fit_on_ray_train(plan, self.workers, channel, self.log)
+
+    def close(self) -> None:
+        try:
+            self._stack.close()
+        finally:
+            self.log.close()

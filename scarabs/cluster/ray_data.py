@@ -1,0 +1,39 @@
+"""Preparation's parallel passes, on Ray Data."""
+
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import pyarrow as pa
+import ray.data
+
+from scarabs.errors import InputError
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def map_on_ray_data(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+    """Each item is a task. Workers read their own input, and only what `function` returns comes back."""
+    if not items:
+        return
+
+    def prepare(batch: pa.Table) -> Iterator[pa.Table]:
+        for index in batch["id"].to_pylist():
+            result: Any
+            try:
+                result = function(items[index])
+            except (InputError, OSError) as error:  # handed back whole, without Ray's retries and traceback
+                result = error
+            yield pa.table({"result": pa.array([pickle.dumps(result, protocol=5)], pa.large_binary())})
+
+    dataset = ray.data.range(len(items), override_num_blocks=len(items))
+    dataset.context.execution_options.preserve_order = True
+    dataset.context.enable_progress_bars = False
+    results = dataset.map_batches(prepare, batch_size=None, batch_format="pyarrow")
+    for batch in results.iter_batches(batch_size=None, batch_format="pyarrow"):
+        for pickled in batch["result"]:
+            result = pickle.loads(pickled.as_buffer())  # made by the function above, never read from a file
+            if isinstance(result, Exception):
+                raise result
+            yield result

@@ -1,0 +1,53 @@
+"""Sends Ray's own chatter to a file."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from scarabs.storage import Place
+
+_LOGGERS = ("ray", "ray.data", "ray.train")
+
+
+class RayLog:
+    """Kept aside until training starts, so that a refused job leaves its folder as it was."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115
+        self._handler = logging.StreamHandler(self._file)
+        self._handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        self.place: Place | None = None
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Each Ray library sets its logger up when it is imported, so call this after the import."""
+        before = {logger: (logger.handlers, logger.propagate) for logger in map(logging.getLogger, _LOGGERS)}
+        for logger in before:
+            logger.handlers, logger.propagate = [self._handler], False
+        try:
+            yield
+        finally:
+            for logger, (handlers, propagate) in before.items():
+                logger.handlers, logger.propagate = handlers, propagate
+
+    def note_session(self) -> None:
+        from scarabs.cluster.workarounds import session_logs
+
+        logging.getLogger("ray").info("The logs of Ray's processes and of the workers are in %s", session_logs())
+
+    def keep_at(self, place: Place) -> None:
+        self.place = place
+        self._earlier = place.read_bytes() if place.exists() else b""
+        self.flush()
+
+    def flush(self) -> None:
+        if self.place:
+            with self._handler.lock or suppress():
+                self._file.seek(0)
+                text = self._file.read()
+            with suppress(OSError):  # a full disk is reported by the run itself
+                self.place.write_bytes(self._earlier + text.encode())
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,85 @@
+"""The driver's side of training under Ray Train's `TorchTrainer`."""
+
+import logging
+import os
+import pickle
+import threading
+import time
+import uuid
+from concurrent.futures import Future, wait
+from typing import Any
+from unittest.mock import patch
+
+import ray
+import ray.train
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from scarabs.cluster.mailbox import POLL_SECONDS, Mailbox
+from scarabs.cluster.ray_log import RayLog
+from scarabs.cluster.ray_worker import train_on_worker
+from scarabs.cluster.resources import Workers
+from scarabs.cluster.workarounds import torch_trainer
+from scarabs.errors import TrainingError
+from scarabs.training.plan import Channel, Plan
+
+# How long the other workers get to notice that one has met an error.
+_GRACE_SECONDS = 20
+
+
+def fit_on_ray_train(plan: Plan, workers: Workers, channel: Channel, log: RayLog) -> None:
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    mailbox = Mailbox.options(scheduling_strategy=here).remote()  # type: ignore[attr-defined]
+    # Ray Train would silently continue a run of the same name. Checkpoints are ours, so each start gets a new one.
+    scratch = plan.folder.place / f".ray-{uuid.uuid4().hex[:8]}.partial"
+    try:
+        with log.capturing(), patch.dict(os.environ, RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.5"):
+            trainer = torch_trainer(
+                train_on_worker,
+                # Pickled here, so that the controller between us and the workers need not import what it holds.
+                train_loop_config={"plan": pickle.dumps(plan), "workers": workers, "mailbox": mailbox},
+                scaling_config=ray.train.ScalingConfig(
+                    num_workers=workers.count,
+                    use_gpu=workers.use_gpu,
+                    resources_per_worker={"CPU": workers.cpus, **({"GPU": 1} if workers.use_gpu else {})},
+                ),
+                run_config=ray.train.RunConfig(
+                    name=scratch.name, storage_path=scratch.parent.path, storage_filesystem=scratch.system
+                ),
+            )
+            _relay(_in_background(trainer.fit), mailbox, channel, log)
+    finally:
+        ray.kill(mailbox)
+        log.flush()
+        scratch.remove()
+
+
+def _in_background(function: Any) -> Future[Any]:
+    """Off the main thread, Ray Train leaves Ctrl-C to us."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def _relay(fit: Future[Any], mailbox: Any, channel: Channel, log: RayLog) -> None:
+    deadline, is_over = float("inf"), False
+    while not is_over:
+        wait([fit], POLL_SECONDS)
+        is_over = fit.done() or time.monotonic() > deadline
+        events, ending = ray.get(mailbox.collect.remote(channel.stop_requested()))
+        for event, details in events:
+            channel.send(event, **pickle.loads(details))
+        if ending:
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+    if ending:
+        raise pickle.loads(ending)
+    if error := fit.exception():
+        logging.getLogger("ray").error("Training failed", exc_info=error)
+        cause = [line.strip() for line in str(error).splitlines() if line.strip()][-1]
+        raise TrainingError(f"The workers were lost: {cause} See {log.place}, and run the same command to continue.")

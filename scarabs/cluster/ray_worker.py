@@ -1,0 +1,47 @@
+"""What each Ray Train worker runs."""
+
+import pickle
+import traceback
+from contextlib import closing, suppress
+from typing import Any
+
+import ray
+
+from scarabs.cluster.mailbox import MailboxChannel
+from scarabs.errors import InputError, TrainingError
+from scarabs.signals import Interrupted
+
+
+def train_on_worker(config: dict[str, Any]) -> None:
+    """An exception that leaves this function makes Ray Train restart the workers, so only a lost peer's does."""
+    import torch
+    import torch.distributed as dist
+
+    from scarabs.training.worker import run_worker
+    from scarabs.training.world import World
+
+    mailbox, workers = config["mailbox"], config["workers"]
+    try:
+        device = torch.device("cpu")
+        if workers.use_gpu:
+            from ray.train.torch import get_device
+
+            torch.cuda.set_device(device := get_device())
+        with closing(MailboxChannel(mailbox, dist.get_rank() == 0)) as channel:
+            run_worker(pickle.loads(config["plan"]), World(device, distributed=True), workers.threads, channel)
+    except Interrupted as stopped:
+        # Every worker stops at the same step, and the first still has files to write.
+        if dist.get_rank() == 0:
+            ray.get(mailbox.end_with.remote(pickle.dumps(stopped)))
+    except Exception as error:
+        is_lost_peer = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))
+        if not ray.get(mailbox.end_with.remote(None if is_lost_peer else _pickled(error))):
+            raise
+        with suppress(Exception):  # frees the workers that wait for this one
+            dist.distributed_c10d._abort_process_group() if workers.use_gpu else dist.destroy_process_group()
+
+
+def _pickled(error: Exception) -> bytes:
+    if not isinstance(error, InputError | TrainingError):
+        error = RuntimeError(f"A worker failed:\n{''.join(traceback.format_exception(error))}")
+    return pickle.dumps(error)

@@ -1,0 +1,102 @@
+"""Everything that reaches into Ray's internals, chiefly to keep an embedded Ray on loopback and silent.
+
+`tests/test_embedded_ray.py` watches the system calls of a whole run. Run it before allowing a newer Ray.
+"""
+
+import os
+import secrets
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import ray
+
+from scarabs.errors import InputError
+
+_LOOPBACK_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes 127.0.0.1 the node's address, with no lookup of a route
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+}
+
+
+@contextmanager
+def _connected(**options: Any) -> Iterator[None]:
+    terminate = signal.getsignal(signal.SIGTERM)
+    try:
+        ray.init(log_to_driver=False, configure_logging=False, **options)
+        if threading.current_thread() is threading.main_thread() and terminate is not None:
+            signal.signal(signal.SIGTERM, terminate)  # Ray's own handler would exit without a checkpoint
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def embedded_ray(**options: Any) -> Iterator[None]:
+    from ray._private import node, ray_constants
+
+    # A token of its own keeps other users of the machine out, and writes nothing into the home folder.
+    token = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    with ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ, _LOOPBACK_ENVIRONMENT | token))
+        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # read when Ray was imported
+        # The API server asks three clouds' metadata services where it runs, even with usage statistics off.
+        # One machine needs neither it nor an autoscaler.
+        for unneeded in ("start_api_server", "start_monitor"):
+            stack.enter_context(patch.object(node.Node, unneeded, lambda *_, **__: None))
+        stack.enter_context(_connected(address="local", include_dashboard=False, **options))
+        yield
+
+
+@contextmanager
+def joined_ray() -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(_connected())
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+            cause = str(error).partition("\n")[0].rstrip(". ")
+            raise InputError(
+                f"Cannot join the Ray cluster at RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {cause}. Start it, or unset "
+                "RAY_ADDRESS to train on this machine."
+            ) from None
+        yield
+
+
+def session_logs() -> str:
+    return ray._private.worker.global_worker.node.get_logs_dir_path()
+
+
+def is_on_loopback() -> bool:
+    return ray.util.get_node_ip_address() in ("127.0.0.1", "::1")
+
+
+def autoscaler_node_types() -> list[tuple[dict[str, float], int]]:
+    """The resources of each type of node that an autoscaler may add, and how many of them."""
+    config = ray._private.state.state.get_cluster_config()
+    groups = config.node_group_configs if config else []
+    return [(dict(group.resources), group.max_count if group.max_count >= 0 else 10**6) for group in groups]
+
+
+def torch_trainer(*arguments: Any, **options: Any) -> Any:
+    """A `TorchTrainer`. Where Ray is on loopback, its workers meet through a file instead of an open port."""
+    from ray.train.torch import TorchTrainer
+
+    from scarabs.cluster.rendezvous import FileRendezvous
+
+    class Trainer(TorchTrainer):
+        def _create_default_callbacks(self) -> list[Any]:
+            callbacks = super()._create_default_callbacks()
+            # The cleaner needs the API server, and delays the end of a run while it waits for one.
+            has_server = bool(ray._private.worker.global_worker.node.webui_url)
+            return [c for c in callbacks if has_server or type(c).__name__ != "PlacementGroupCleanerCallback"]
+
+    if is_on_loopback():
+        options["torch_config"] = FileRendezvous()
+    return Trainer(*arguments, **options)

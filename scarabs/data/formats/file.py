@@ -1,0 +1,40 @@
+"""A source that is a file, plain or compressed."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+
+from scarabs.data.source import Source
+from scarabs.errors import InputError
+from scarabs.storage import Place
+
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+
+
+def compression_of(start: bytes) -> str | None:
+    return next((name for magic, name in _COMPRESSIONS.items() if start.startswith(magic)), None)
+
+
+@contextmanager
+def reading(name: object) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+        cause = str(error).partition("\n")[0].rstrip(". ")
+        raise InputError(f"Cannot read {name}: {cause}. Check that the file is whole and readable.") from None
+
+
+class File(Source):
+    is_file = True
+
+    def __init__(self, place: Place) -> None:
+        self.place, self.name = place, str(place)
+
+    def stamp(self) -> Any:
+        info = self.place.info()
+        # `cp -p` and rsync restore the time of modification, but nothing can set the time of change back.
+        changed = os.stat(self.place.path).st_ctime_ns if self.place.is_local else None
+        return [self.name, info.size, info.mtime_ns, changed]

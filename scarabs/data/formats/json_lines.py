@@ -1,0 +1,117 @@
+"""JSON Lines files, and files that hold one JSON array of objects."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from scarabs.data.formats.memory import table_from_rows
+from scarabs.data.formats.text import HEAD_BYTES, Text, TextFile
+from scarabs.data.source import Span
+from scarabs.errors import InputError, quoted
+
+
+class JsonFile(TextFile):
+    """A key that a row leaves out is a gap, so `columns` holds only the keys of the first rows."""
+
+    has_fixed_types = False
+
+    def __init__(self, text: Text) -> None:
+        super().__init__(text)
+        self.is_array = bool(re.match(rb"(\xef\xbb\xbf)?\s*\[", text.head))
+        self.columns = next((table.column_names for table in self._tables((0, None), HEAD_BYTES) if len(table)), [])
+
+    def spans(self) -> list[Span]:
+        return [(0, None)] if self.is_array else super().spans()
+
+    def is_empty(self) -> bool:
+        return not self.columns
+
+    def lacks(self, columns: Sequence[str]) -> list[str]:
+        absent = super().lacks(columns)
+        for table in self._tables((0, None)) if absent else ():
+            absent = [name for name in absent if name not in table.column_names]
+            if not absent:
+                break
+        return absent
+
+    def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
+        for table in self._tables(span):
+            for name in columns or self.columns:
+                if name not in table.column_names:
+                    table = table.append_column(name, pa.nulls(len(table)))
+            yield table
+
+    def _tables(self, span: Span, size: int | None = None) -> Iterator[pa.Table]:
+        if self.is_array:
+            blocks = list(self.blocks(span))
+            yield table_from_rows(self._objects(blocks[0][0], b"".join(block for _, block in blocks)), self.name)
+            return
+        for offset, block in self.blocks(span, size):
+            table = _read_with_arrow(block)
+            yield table_from_rows(self._objects(offset, block), self.name) if table is None else table
+
+    def _objects(self, offset: int, block: bytes) -> list[Any]:
+        """The exact reading: slower than Arrow's, but it takes mixed types and names a bad line."""
+        text, decoder = self.decode(offset, block), json.JSONDecoder(object_pairs_hook=_unique_keys)
+        rows, position = [], 0
+        while found := re.compile(r"\S").search(text, position):
+            position = found.start()
+            try:
+                value, end = decoder.raw_decode(text, position)
+                if not isinstance(value, list if self.is_array else dict):
+                    raise ValueError("expected an object")
+            except (ValueError, RecursionError) as error:
+                # Parsing a cut-off line fails on the next one, so a line is named by where it starts.
+                position = getattr(error, "pos", position) if self.is_array else position
+                where = self.line_at(offset + len(text[:position].encode()))
+                problem = getattr(error, "msg", error)
+                raise InputError(f"{where} is not a JSON row: {problem}. Write one object a line.") from None
+            rows += value if self.is_array else [value]
+            position = end
+        return rows
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"the key {quoted(max(found, key=keys.count))} stands twice")
+    return found
+
+
+def _read_with_arrow(block: bytes) -> pa.Table | None:
+    """The fast reading, or `None` where it fails or would change a value."""
+
+    def read(schema: pa.Schema | None) -> pa.Table:
+        options = pa.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
+        return pa.json.read_json(pa.BufferReader(block), options, pa.json.ParseOptions(explicit_schema=schema))
+
+    if re.search(rb"(?m)^\s*null", block):  # Arrow does not survive a bare null
+        return None
+    try:
+        table = read(None)
+        as_written = pa.schema([field.with_type(_without_dates(field.type)) for field in table.schema])
+        table = table if as_written == table.schema else read(as_written)
+        table.validate(full=True)
+    except (pa.ArrowException, UnicodeDecodeError):
+        return None
+    return None if any(map(_may_be_rounded, table.columns)) else table
+
+
+def _without_dates(kind: pa.DataType) -> pa.DataType:
+    """Arrow turns text that looks like a date into a timestamp."""
+    if pa.types.is_list(kind):
+        return pa.list_(_without_dates(kind.value_type))
+    return pa.string() if pa.types.is_timestamp(kind) else kind
+
+
+def _may_be_rounded(column: pa.ChunkedArray) -> bool:
+    """Arrow reads an integer beyond 64 bits, or one among floats, as a double, which merges long ids."""
+    if pa.types.is_list(column.type):
+        return _may_be_rounded(pc.list_flatten(column))
+    return pa.types.is_floating(column.type) and (pc.max(pc.abs(column)).as_py() or 0) >= 2**53

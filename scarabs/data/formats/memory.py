@@ -1,0 +1,131 @@
+"""Rows that are already in memory: DataFrames, Arrow tables, lists of dicts and Ray Datasets."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.data.source import CHUNK_ROWS, Source, Span
+from scarabs.errors import InputError
+
+_LISTS = (list, tuple, np.ndarray)
+_UNCONVERTIBLE = (pa.ArrowException, OverflowError, TypeError, ValueError)
+
+
+def _array_from_values(values: Sequence[Any]) -> pa.Array:
+    """Values of mixed types, and integers too long for Arrow, become text, which every encoder reads."""
+    types = set(map(type, values)) - {type(None)}
+    # Arrow would make 1.0 of True among floats, and split text into letters among lists.
+    is_mixed = len(types) > 1 and (bool in types or str in types)
+    if not is_mixed:
+        try:
+            return pa.array(values, from_pandas=True)
+        except _UNCONVERTIBLE:
+            pass
+    if not any(issubclass(kind, _LISTS) for kind in types):
+        return pa.array([_text(value) for value in values], pa.string())
+    lists = [value if isinstance(value, _LISTS) else [] if value is None else [value] for value in values]
+    return pa.array([[_text(item) for item in items] for items in lists], pa.list_(pa.string()))
+
+
+def _text(value: Any) -> str | None:
+    if isinstance(value, Mapping | list):
+        return json.dumps(value, default=str)
+    if value is None or type(value).__name__ in ("NAType", "NaTType") or value != value:
+        return None
+    return str(value).encode(errors="replace").decode()
+
+
+def table_from_rows(rows: Sequence[Any], name: str) -> pa.Table:
+    for index, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise InputError(f"{name}, row {index + 1} is a {type(row).__name__}. Each row maps columns to values.")
+    keys = dict.fromkeys(key for row in rows for key in row)
+    columns = [_array_from_values([row.get(key) for row in rows]) for key in keys]
+    return pa.table(columns, names=[str(key) for key in keys])
+
+
+def _table_from_frame(frame: Any) -> pa.Table:
+    columns = [
+        _array_from_values(series.tolist()) if series.dtype == object else pa.array(series, from_pandas=True)
+        for _, series in frame.items()
+    ]
+    return pa.table(columns, names=[str(name) for name in frame.columns])
+
+
+def _digest(table: pa.Table) -> str:
+    digest = hashlib.sha256()
+    for batch in table.to_batches():
+        digest.update(batch.serialize())
+    # A serialised batch holds a dictionary's indices, but not its values.
+    for column in table.columns:
+        for chunk in column.chunks if pa.types.is_dictionary(column.type) else ():
+            digest.update(pa.record_batch([chunk.dictionary], ["values"]).serialize())
+    digest.update(str(table.schema.remove_metadata()).encode())
+    return digest.hexdigest()
+
+
+class MemoryTable(Source):
+    def __init__(self, table: pa.Table, name: str) -> None:
+        self.table, self.name, self.columns = table, name, table.column_names
+        self.check_names()
+
+    def stamp(self) -> Any:
+        return _digest(self.table)
+
+    def spans(self) -> list[Span]:
+        return [(start, start + CHUNK_ROWS) for start in range(0, len(self.table), CHUNK_ROWS)]
+
+    def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
+        yield self.table[slice(*span)].select(columns or self.columns)
+
+
+class RayBlocks(Source):
+    """A Ray Dataset, executed once: a second run of it might give other rows. Its blocks stay in the cluster."""
+
+    def __init__(self, dataset: Any, name: str) -> None:
+        dataset = dataset.copy(dataset, _deep_copy=True)
+        dataset.context.execution_options.preserve_order = True
+        dataset = dataset.materialize()
+        self.name, self.rows = name, dataset.count()
+        self.columns = dataset.columns() or []
+        self.blocks = dataset.to_arrow_refs()
+
+    def is_empty(self) -> bool:
+        return not self.rows
+
+    def stamp(self) -> Any:
+        import ray
+
+        digest = ray.remote(_digest)
+        return ray.get([digest.remote(block) for block in self.blocks])
+
+    def spans(self) -> list[Span]:
+        return [(index, index + 1) for index in range(len(self.blocks))]
+
+    def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
+        import ray
+
+        for block in self.blocks[slice(*span)]:
+            if len(table := ray.get(block)):
+                for name in set(self.columns) - set(table.column_names):
+                    table = table.append_column(name, pa.nulls(len(table)))
+                yield table.select(columns or self.columns)
+
+
+def open_memory(rows: Any, name: str) -> Source:
+    library = type(rows).__module__.partition(".")[0]
+    if library == "ray":
+        return RayBlocks(rows, f"{name} (a Ray Dataset)")
+    if isinstance(rows, list | tuple):
+        return MemoryTable(table_from_rows(rows, name), name)
+    if library == "pandas" and hasattr(rows, "columns"):
+        return MemoryTable(_table_from_frame(rows), f"{name} (a DataFrame)")
+    if hasattr(rows, "__arrow_c_stream__") and hasattr(rows, "schema"):
+        return MemoryTable(pa.table(rows), f"{name} (a table)")
+    raise InputError(
+        f"{name} is a {type(rows).__name__}. Give a path, a list of dicts, a DataFrame, an Arrow table or a Ray Dataset."
+    )

@@ -1,0 +1,61 @@
+"""One worker's batches, sliced from windows that are read ahead in a thread."""
+
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.data.cache import Split
+from scarabs.data.order import Order, cut
+
+_EVALUATION_WINDOW = 1 << 17
+
+
+@dataclass(frozen=True)
+class Examples:
+    table: pa.Table
+    rows: np.ndarray  # their numbers in the split
+    # A worker with no share of a small batch must still join the step. It gets a stand-in that counts for nothing.
+    stand_in: bool = False
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def cut(self, size: int) -> list["Examples"]:
+        """Nearly equal parts of at most `size` examples."""
+        edges = cut(len(self), -(-len(self) // size))
+        return [self._slice(start, end) for start, end in zip(edges[:-1], edges[1:], strict=True)]
+
+    def _slice(self, start: int, end: int) -> "Examples":
+        return Examples(self.table.slice(start, end - start), self.rows[start:end], self.stand_in)
+
+
+def training_batches(split: Split, order: Order, step: int, rank: int, workers: int) -> Generator[Examples, None, None]:
+    """This worker's share of every batch from `step` on, without end."""
+
+    def read_window(first: int) -> list[Examples]:
+        batches = order.window(first)
+        shares = [batch[len(batch) * rank // workers : len(batch) * (rank + 1) // workers] for batch in batches]
+        taken = [share if len(share) else batch[:1] for share, batch in zip(shares, batches, strict=True)]
+        table, starts = split.take(np.concatenate(taken)), np.cumsum([0, *map(len, taken)])
+        return [
+            Examples(table.slice(start, len(rows)), rows, stand_in=not len(share))
+            for start, rows, share in zip(starts, taken, shares, strict=False)
+        ]
+
+    with ThreadPoolExecutor(1) as pool:
+        window = pool.submit(read_window, step)
+        while True:
+            batches, step = window.result(), order.window_end(step)
+            window = pool.submit(read_window, step)
+            yield from batches
+
+
+def evaluation_batches(split: Split, size: int, rank: int, workers: int) -> Iterator[Examples]:
+    """This worker's run of the rows, in order. Together the workers see each row once."""
+    start, end = cut(len(split), workers)[rank : rank + 2]
+    for first in range(start, end, _EVALUATION_WINDOW):
+        rows = np.arange(first, min(first + _EVALUATION_WINDOW, end))
+        yield from Examples(split.take(rows), rows).cut(size)

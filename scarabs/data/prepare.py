@@ -1,0 +1,99 @@
+"""From raw sources to a cache of encoded rows, which is named by everything that produced it."""
+
+import uuid
+from collections import defaultdict
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import scarabs
+from scarabs.data.cache import Part, Split, write_part
+from scarabs.data.source import Source
+from scarabs.data.splits import Mapper, Share, divide
+from scarabs.errors import InputError
+from scarabs.hashing import fingerprint
+from scarabs.job import SPLITS, Job
+from scarabs.storage import Place
+from scarabs.tasks.base import Findings, Task, load_task, task_class
+
+FORMAT_VERSION = 1
+_MANIFEST = "manifest.json"
+_PREPROCESSING = "preprocessing"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    folder: Place
+    splits: dict[str, Split]
+    findings: Findings
+    identity: dict[str, str]  # digests of the content: the same for files that were only moved or touched
+
+    @property
+    def preprocessing(self) -> Place:
+        """The files that go into every model folder."""
+        return self.folder / _PREPROCESSING
+
+    def task(self) -> Task:
+        return load_task(self.preprocessing)
+
+
+def cache_key(job: Job, sources: dict[str, list[Source]]) -> str:
+    settings = {key: value for key, value in job.to_dict()["data"].items() if key not in (*SPLITS, "cache_dir")}
+    stamps = {split: [source.stamp() for source in opened] for split, opened in sources.items()}
+    seed = job.seed if job.data.holds_out and not job.data.split_by else None
+    return fingerprint([FORMAT_VERSION, scarabs.__version__, job.task, settings, stamps, seed])
+
+
+def find_prepared(cache: Place, key: str) -> Prepared | None:
+    """An earlier preparation with this key, if it is finished and undamaged."""
+    for folder in cache.children() if cache.is_folder() else ():
+        if folder.name.startswith(f"{key}-"):
+            try:
+                manifest = (folder / _MANIFEST).read_json()
+                prepared, sizes = _open(folder, manifest), folder.sizes()
+                parts = [part for split in prepared.splits.values() for part in split.parts]
+                whole = all(sizes.get(part.file) == part.size for part in parts)
+                if whole and prepared.task().identity() == manifest["preprocessing"]:
+                    return prepared
+            except (OSError, ValueError, KeyError):
+                continue
+    return None
+
+
+def prepare(job: Job, sources: dict[str, list[Source]], cache: Place, key: str, mapper: Mapper) -> Prepared:
+    shares = divide(job, sources, mapper)
+    task, findings = task_class(job.task).fit(job, [share for share in shares if share.split == "train"], mapper)
+    task.check_sources([source for opened in sources.values() for source in opened], labelled=True)
+    # A folder of its own, since jobs that share a cache may prepare the same data at once.
+    folder = cache / f"{key}-{uuid.uuid4().hex[:8]}"
+    try:
+        parts: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        for written in mapper(partial(_encode, task, folder), list(enumerate(shares))):
+            for split, part in written:
+                parts[split].append(asdict(part))
+        if job.data.holds_out and "valid" not in parts:
+            raise InputError("data.train has too few rows to hold some out. Give data.valid, or data.valid_fraction=0.")
+        task.save(folder / _PREPROCESSING)
+        manifest = {"parts": parts, "findings": asdict(findings), "preprocessing": task.identity()}
+        (folder / _MANIFEST).write_json({"format_version": FORMAT_VERSION, **manifest})
+    except BaseException:
+        folder.remove()
+        raise
+    return _open(folder, manifest)
+
+
+def _encode(task: Task, folder: Place, numbered: tuple[int, Share]) -> list[tuple[str, Part]]:
+    number, share = numbered
+    written = []
+    for index, (split, chunk) in enumerate(share.chunks(task.columns(labelled=True))):
+        with chunk.blame():
+            table = task.encode(chunk.table, labelled=True)
+        written.append((split, write_part(folder, f"{split}-{number:05d}-{index:03d}.arrow", table)))
+    return written
+
+
+def _open(folder: Place, manifest: dict[str, Any]) -> Prepared:
+    parts = manifest["parts"]
+    splits = {name: Split(folder, [Part(**part) for part in parts[name]]) for name in SPLITS if name in parts}
+    identity = {"preprocessing": manifest["preprocessing"], **{name: split.digest for name, split in splits.items()}}
+    return Prepared(folder, splits, Findings(**manifest["findings"]), identity)

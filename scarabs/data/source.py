@@ -1,0 +1,133 @@
+"""What every kind of input has in common: it is cut into pieces, and a piece is read as chunks of rows."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scarabs.errors import InputError, quoted
+
+CHUNK_ROWS = 1 << 17
+
+# A start and an end, in the source's own unit: bytes, row groups or rows. `None` is the end of the source.
+Span = tuple[int, int | None]
+
+
+class Source(ABC):
+    """One file, or one table in memory."""
+
+    name: str
+    columns: list[str]
+    missing_column_hint = ""
+    is_delimited = False  # every cell is text, and a row may be blank
+    has_fixed_types = True
+    is_file = False
+
+    @abstractmethod
+    def stamp(self) -> Any:
+        """A JSON value that changes whenever the rows do."""
+
+    @abstractmethod
+    def spans(self) -> list[Span]:
+        """Parts that can be read side by side."""
+
+    @abstractmethod
+    def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
+        """Tables with at least `columns`, or with all of them for `None`."""
+
+    def lacks(self, columns: Sequence[str]) -> list[str]:
+        return [column for column in columns if column not in self.columns]
+
+    def is_empty(self) -> bool:
+        return not any(len(table) for table in self.read((0, None), None))
+
+    def check_names(self) -> None:
+        for name, count in Counter(self.columns).items():
+            if count > 1:
+                raise InputError(f"{self.name} has {count} columns named {quoted(name)}. Rename or remove the extras.")
+
+
+class BadValue(Exception):
+    """A value that cannot be used, at position `row` of the array in hand. `Chunk.blame` names its file and row."""
+
+    def __init__(self, row: int, problem: str, column: str | None = None) -> None:
+        super().__init__(row, problem, column)
+        self.row, self.problem, self.column = int(row), problem, column
+
+
+@contextmanager
+def in_column(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BadValue as bad:
+        raise BadValue(bad.row, bad.problem.replace("COLUMN", name), name) from None
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The unit of parallel work."""
+
+    source: Source
+    span: Span = (0, None)
+
+    def chunks(self, columns: Sequence[str] | None = None, skip_blank_rows: bool = False) -> Iterator["Chunk"]:
+        skip_blank_rows = skip_blank_rows and self.source.is_delimited
+        done = 0
+        # Only all of its cells show that a row is blank. So a chunk may hold more columns than were asked for.
+        for table in self.source.read(self.span, None if skip_blank_rows else columns):
+            for start in range(0, len(table), 2 * CHUNK_ROWS):
+                part = table.slice(start, 2 * CHUNK_ROWS)
+                chunk = Chunk(part, self, np.arange(done, done + len(part)))
+                yield chunk.without_blank_rows() if skip_blank_rows else chunk
+                done += len(part)
+
+    def locate(self, row: int) -> str:
+        """Name a row of this piece. Reads the file up to here, which only an error pays for."""
+        start = self.span[0]
+        before = sum(map(len, self.source.read((0, start), self.source.columns[:1]))) if start else 0
+        return f"{self.source.name}, row {before + row + 1}"
+
+
+@dataclass(frozen=True)
+class Chunk:
+    table: pa.Table
+    piece: Piece
+    rows: np.ndarray  # where each row stands in the piece
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def select(self, keep: np.ndarray) -> "Chunk":
+        return self if keep.all() else replace(self, table=self.table.filter(keep), rows=self.rows[keep])
+
+    def without_blank_rows(self) -> "Chunk":
+        """Drop the rows of bare delimiters that spreadsheets leave in a CSV file."""
+        blank = np.ones(len(self), bool)
+        for column in self.table.columns:
+            blank &= pc.is_null(column).to_numpy()
+            if not blank.any():
+                break
+        return self.select(~blank)
+
+    @contextmanager
+    def blame(self) -> Iterator[None]:
+        try:
+            yield
+        except BadValue as bad:
+            where = self.piece.locate(int(self.rows[bad.row]))
+            raise InputError(f"{where}, column {quoted(bad.column)}: {bad.problem}") from None
+
+
+def column_of(table: pa.Table, name: str) -> pa.Array:
+    """One column as a plain array."""
+    column = table[name]
+    array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if isinstance(array, pa.ExtensionArray) and "uuid" not in array.type.extension_name:
+        array = array.storage
+    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array

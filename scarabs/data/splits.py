@@ -1,0 +1,138 @@
+"""The rows of each split, as units of work that any mapper can run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from scarabs.data import values
+from scarabs.data.histogram import Histogram
+from scarabs.data.inputs import cut_into_pieces, open_sources, require_columns
+from scarabs.data.source import BadValue, Chunk, Piece, Source, column_of, in_column
+from scarabs.errors import InputError
+from scarabs.hashing import seeded
+from scarabs.job import SPLITS, Job
+from scarabs.machine import cores
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Mapper(Protocol):
+    def __call__(self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+        """The results in the order of the items, computed in parallel."""
+
+
+def map_in_threads(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+    """The mapper of a run without Ray. Arrow and NumPy release the interpreter's lock."""
+    pool = ThreadPoolExecutor(cores())
+    try:
+        yield from pool.map(function, items)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@dataclass(frozen=True)
+class SeededHoldout:
+    """Holds out one row, chosen by the seed, from each run of 1 / `fraction` rows."""
+
+    fraction: float
+    seed: int
+
+    def __call__(self, chunk: Chunk, first_row: int) -> np.ndarray:
+        rows = first_row + np.arange(len(chunk))
+        share = max(round(self.fraction * 10**6), 1)
+        group = rows * share // 10**6
+        start, end = (-(-edge * 10**6 // share) for edge in (group, group + 1))
+        return rows == start + (seeded(group, self.seed) % (end - start).astype(np.uint64)).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class LatestHoldout:
+    """Holds out the rows from a point in time on. Rows of one instant stay together."""
+
+    column: str
+    pattern: str | None
+    since: float = np.inf
+
+    def order(self, chunk: Chunk) -> np.ndarray:
+        with chunk.blame(), in_column(self.column):
+            found = values.instants(column_of(chunk.table, self.column), self.pattern)
+            if (gaps := np.isnan(found)).any():
+                raise BadValue(int(np.argmax(gaps)), "data.split_by needs a value in every row. Fill it in.")
+        return found
+
+    def __call__(self, chunk: Chunk, first_row: int) -> np.ndarray:
+        return self.order(chunk) >= self.since
+
+
+@dataclass(frozen=True)
+class Share:
+    """One piece of input, and the split or splits that its rows go to."""
+
+    split: str
+    piece: Piece
+    holdout: SeededHoldout | LatestHoldout | None = None
+    first_row: int = 0
+
+    def chunks(self, columns: Sequence[str]) -> Iterator[tuple[str, Chunk]]:
+        if isinstance(self.holdout, LatestHoldout) and self.holdout.column not in columns:
+            columns = [*columns, self.holdout.column]
+        first_row = self.first_row
+        for chunk in self.piece.chunks(columns, skip_blank_rows=True):
+            parts = {self.split: chunk}
+            if self.holdout:
+                held = self.holdout(chunk, first_row)
+                parts = {"train": chunk.select(~held), "valid": chunk.select(held)}
+            yield from ((split, part) for split, part in parts.items() if len(part))
+            first_row += len(chunk)
+
+
+def open_splits(job: Job) -> dict[str, list[Source]]:
+    given = {split: getattr(job.data, split) for split in SPLITS}
+    sources = {
+        split: open_sources(rows, f"data.{split}", job.data) for split, rows in given.items() if rows is not None
+    }
+    if job.data.split_by:
+        require_columns(sources["train"], [job.data.split_by], "which data.split_by names")
+    return sources
+
+
+def divide(job: Job, sources: dict[str, list[Source]], mapper: Mapper) -> list[Share]:
+    shares = []
+    for split, opened in sources.items():
+        pieces = cut_into_pieces(opened)
+        if split != "train" or not job.data.holds_out:
+            shares += [Share(split, piece) for piece in pieces]
+        elif job.data.split_by:
+            latest = _latest_rows(job, job.data.split_by, pieces, mapper)
+            shares += [Share(split, piece, latest) for piece in pieces]
+        else:
+            # A row's number in the whole split decides, so the choice does not depend on the pieces.
+            holdout = SeededHoldout(job.data.valid_fraction, job.seed)
+            starts = accumulate(mapper(_count_rows, pieces[:-1]), initial=0)
+            shares += [Share(split, piece, holdout, start) for piece, start in zip(pieces, starts, strict=True)]
+    return shares
+
+
+def _count_rows(piece: Piece) -> int:
+    return sum(map(len, piece.chunks(piece.source.columns[:1], skip_blank_rows=True)))
+
+
+def _histogram_of_order(holdout: LatestHoldout, piece: Piece) -> Histogram:
+    chunks = Share("train", piece).chunks([holdout.column])
+    return sum((Histogram.of(holdout.order(chunk)) for _, chunk in chunks), Histogram())
+
+
+def _latest_rows(job: Job, column: str, pieces: list[Piece], mapper: Mapper) -> LatestHoldout:
+    pattern: Any = getattr(job.data.features.get(column), "format", None)
+    order = sum(mapper(partial(_histogram_of_order, LatestHoldout(column, pattern)), pieces), Histogram())
+    if len(order.bins) < 2:
+        raise InputError(f"data.split_by: every row has the same {column!r}. Name a column that orders the rows.")
+    earlier = np.cumsum(order.counts)[:-1]
+    first_held = 1 + int(np.argmin(np.abs(earlier - (1 - job.data.valid_fraction) * order.total)))
+    return LatestHoldout(column, pattern, float(order.values[first_held]))

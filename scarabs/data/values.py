@@ -1,0 +1,267 @@
+"""Columns as keys, numbers, instants or lists. A value means the same whichever format it came in.
+
+Text is examined once for each distinct value, not once a row.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scarabs.data.source import BadValue
+from scarabs.errors import quoted
+
+GAP = ""
+_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+# These are gaps among numbers and dates only: among words, `NA` may be Namibia.
+_GAP_WORDS = ["", "-", "--", ".", "?", "\\n", "#n/a", "n/a", "na", "<na>", "nat", "nil", "none", "null"]
+_GAP_WORDS += [sign + word for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")]
+_ISO_TIME = r"^\d{4}-\d\d-\d\d([T ]\d\d(:\d\d(:\d\d(\.\d{1,9})?)?)? ?(Z|UTC|[+-]\d\d(:?\d\d)?)?)?$"
+_FLAGS = pa.array(["True", "TRUE", "False", "FALSE"], pa.large_string())
+_LIST_ITEM = r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]+))\s*,?"""
+
+
+class Keys(NamedTuple):
+    """Row `i` holds `texts[codes[i]]`. A gap is `GAP`, and `texts` may repeat."""
+
+    codes: np.ndarray
+    texts: pa.Array
+
+    def first_row(self, chosen: np.ndarray) -> tuple[int, str]:
+        row = int(np.argmax(chosen[self.codes]))
+        return row, self.texts[int(self.codes[row])].as_py()
+
+
+class Lists(NamedTuple):
+    lengths: np.ndarray
+    items: pa.Array
+
+    @contextmanager
+    def blame_rows(self) -> Iterator[None]:
+        """Report a bad item by the row that holds it."""
+        try:
+            yield
+        except BadValue as bad:
+            raise BadValue(int(np.searchsorted(np.cumsum(self.lengths), bad.row, side="right")), bad.problem) from None
+
+
+def flags(array: pa.Array) -> np.ndarray:
+    return array.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def matches(texts: pa.Array, pattern: str) -> np.ndarray:
+    return flags(pc.match_substring_regex(texts, pattern))
+
+
+def any_text_has(texts: pa.Array, *marks: bytes) -> bool:
+    """A search of the raw bytes, which spares most columns of ids a pattern."""
+    data = texts.buffers()[2]
+    return data is not None and any(map(data.to_pybytes().__contains__, marks))
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def is_numeric(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def is_time(kind: pa.DataType) -> bool:
+    return pa.types.is_timestamp(kind) or pa.types.is_date(kind)
+
+
+def keys(array: pa.Array) -> Keys:
+    """Values as canonical text: 7, 7.0, "7" and " 7.0" are all "7", while "007" stays itself."""
+    if pa.types.is_nested(array.type):
+        row = int(np.argmax(flags(array.is_valid()))) if len(array) else 0
+        if array.null_count < len(array):
+            raise BadValue(
+                row,
+                f"{quoted(array[row].as_py())} is not a single value. A flat list takes the kind sequence or vector; "
+                "flatten anything deeper into columns, or add the column to data.ignore.",
+            )
+        array = pa.nulls(len(array))
+    if isinstance(array, pa.ExtensionArray):  # UUIDs
+        array = pa.array([value and str(value) for value in array.to_pylist()], pa.string())
+    if pa.types.is_null(array.type) or pa.types.is_string_view(array.type):
+        array = array.cast(pa.large_string())
+    if pa.types.is_float16(array.type):
+        array = array.cast(pa.float32())
+    encoded = array.dictionary_encode(null_encoding="encode")
+    return Keys(encoded.indices.to_numpy(), _canonical(encoded.dictionary).fill_null(GAP))
+
+
+def _canonical(values: pa.Array) -> pa.Array:
+    kind = values.type
+    if pa.types.is_floating(kind):
+        return _float_text(values)
+    if pa.types.is_timestamp(kind):
+        text = values.cast(pa.timestamp(kind.unit)).cast(pa.large_string())
+        return pc.replace_substring_regex(text, r"( 00:00:00)?(\.0+)?$", "")
+    try:
+        text = values.cast(pa.large_string())
+    except pa.ArrowInvalid:  # bytes that are not text
+        return pa.array([value and value.hex() for value in values.to_pylist()], pa.large_string())
+    if pa.types.is_integer(kind):
+        return text
+    text = pc.utf8_trim_whitespace(text)
+    if flags(spelt := pc.is_in(text, _FLAGS)).any():
+        text = pc.if_else(spelt, pc.ascii_lower(text), text)
+    if any_text_has(text, b"."):
+        text = pc.replace_substring_regex(text, r"^(-?\d+)\.0+$", r"\1")
+    if any_text_has(text, b"+", b"-") and (power := matches(text, r"^-?\d(\.\d+)?[eE][+-]\d\d?$")).any():
+        text = pc.replace_with_mask(text, power, _float_text(text.filter(power).cast(pa.float64())))
+    return text
+
+
+def _float_text(values: pa.Array) -> pa.Array:
+    whole = pc.and_(pc.equal(values, pc.floor(values)), pc.less(pc.abs(values), 2.0**63))
+    integers = pc.if_else(whole, values, None).cast(pa.int64(), safe=False)
+    text = pc.if_else(whole, integers.cast(pa.large_string()), values.cast(pa.large_string()))
+    return pc.if_else(pc.is_finite(values), text, None)
+
+
+def gap_words(texts: pa.Array) -> np.ndarray:
+    return flags(pc.is_in(pc.ascii_lower(texts), pa.array(_GAP_WORDS, texts.type)))
+
+
+def parse_numbers(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Each text's number, or NaN; and which texts are words, neither a number nor a gap."""
+    numeric = matches(texts, _NUMBER)
+    parsed = np.full(len(texts), np.nan)
+    parsed[numeric] = texts.filter(numeric).cast(pa.float64()).to_numpy()
+    parsed[np.isinf(parsed)] = np.nan
+    return parsed, ~numeric & ~gap_words(texts)
+
+
+def numbers(array: pa.Array) -> np.ndarray:
+    """Doubles, with NaN for a gap and for what is not finite."""
+    if is_numeric(array.type) or pa.types.is_boolean(array.type):
+        found = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        return np.where(np.isfinite(found), found, np.nan)
+    found = keys(array)
+    return numbers_of(found)[found.codes]
+
+
+def numbers_of(found: Keys) -> np.ndarray:
+    """The number of each of the texts."""
+    parsed, words = parse_numbers(found.texts)
+    if words.any():
+        for flag, number in (("false", 0), ("true", 1)):
+            spelt = flags(pc.equal(found.texts, flag))
+            parsed[spelt], words[spelt] = number, False
+    if words.any():
+        row, text = found.first_row(words)
+        comma = " set data.decimal=, if its comma is a decimal mark," if re.search(r"\d,\d", text) else ""
+        raise BadValue(
+            row,
+            f"{quoted(text)} is not a number. Write it plainly or leave the cell empty,{comma} "
+            "or train with data.features.COLUMN.kind=category if the column holds names.",
+        )
+    return parsed
+
+
+def looks_like_time(texts: pa.Array) -> np.ndarray:
+    return matches(texts, _ISO_TIME)
+
+
+def epoch_seconds(counts: np.ndarray) -> np.ndarray:
+    """Counts since 1970 in seconds, ms, µs or ns. From 1973 to 5138, their size tells the unit."""
+    return counts / 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], np.abs(np.nan_to_num(counts)), side="right")
+
+
+def instants(array: pa.Array, pattern: str | None = None) -> np.ndarray:
+    """Seconds since 1970, with NaN for a gap. A time with a zone is taken in UTC, one without as it stands."""
+    if is_time(array.type):
+        return _seconds(array)
+    if is_numeric(array.type) and not pattern:
+        return epoch_seconds(numbers(array))
+    found = keys(array)
+    if pattern:
+        seconds = _seconds(pc.strptime(found.texts, pattern, "s", error_is_null=True))
+    else:
+        seconds = epoch_seconds(parse_numbers(found.texts)[0])
+    iso = looks_like_time(found.texts) & np.isnan(seconds)
+    seconds[iso] = _parse_iso(found.texts.filter(iso))
+    if (unread := np.isnan(seconds) & ~gap_words(found.texts)).any():
+        row, text = found.first_row(unread)
+        expected = f"the format {pattern!r}" if pattern else "a form such as 2025-01-31 14:00:00"
+        fix = "data.features.COLUMN={kind: timestamp, format: '%d/%m/%Y'}"
+        raise BadValue(row, f"{quoted(text)} is not a time in {expected}. Correct it, or give its format, as in {fix}.")
+    return seconds[found.codes]
+
+
+def _seconds(times: pa.Array) -> np.ndarray:
+    if pa.types.is_date(times.type):
+        times = times.cast(pa.timestamp("s"), safe=False)
+    per_second = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[times.type.unit]
+    return numbers(times.cast(pa.int64())) / per_second
+
+
+def _parse_iso(texts: pa.Array) -> np.ndarray:
+    """NaN for the first impossible date and for those after it."""
+    texts = pc.replace_substring_regex(texts, r"(\.\d{6})\d+", r"\1")
+    texts = pc.replace_substring_regex(texts, r"^(.{10})$", r"\1T00")
+    texts = pc.replace_substring_regex(texts, r"^(.{11}[\d:.]+) ?(?:UTC|Z)?$", r"\1Z")
+    texts = pc.replace_substring_regex(texts, r" ([+-])", r"\1")
+    good, bad, seconds = 0, len(texts) + 1, np.full(len(texts), np.nan)
+    count = len(texts)
+    while count > good:  # Arrow does not say which text failed, so bisect
+        try:
+            seconds[:count] = _seconds(texts[:count].cast(pa.timestamp("us", "UTC")))
+            good = count
+        except pa.ArrowInvalid:
+            bad = count
+        count = (good + bad) // 2
+    return seconds
+
+
+def bracketed(texts: pa.Array) -> np.ndarray:
+    return flags(pc.and_(pc.starts_with(texts, "["), pc.ends_with(texts, "]")))
+
+
+def lists(array: pa.Array, separator: str | None = None) -> Lists:
+    """Rows as lists. Text is read as `[a, b]`, or cut at `separator`; any other value is a list of one."""
+    if not is_list(array.type):
+        found = keys(array)
+        array = _split(found.texts, separator).take(found.codes)
+    items = array.flatten()
+    if pa.types.is_dictionary(items.type):
+        items = items.dictionary_decode()
+    return Lists(pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64), items)
+
+
+def _split(texts: pa.Array, separator: str | None) -> pa.Array:
+    """Mark the end of each item with a control character, and cut there."""
+    end = "\x1f"
+    marked = pc.replace_substring(texts, separator, end) if separator else texts
+    if (chosen := bracketed(texts)).any():
+        written = texts.filter(chosen)
+        inner = pc.utf8_trim_whitespace(pc.utf8_slice_codeunits(written, 1, -1))
+        # NumPy prints no commas, and Python and JSON have their own words for a gap.
+        spaced = pc.replace_substring_regex(inner, r"\s+", ",")
+        inner = pc.if_else(pc.match_substring_regex(inner, r"^(?:[-+.\de\s]|nan)*$"), spaced, inner)
+        inner = pc.replace_substring_regex(
+            inner, r"""\s*(?:None|null|nan|NaN)\s*(,|$)|("[^"]*"|'[^']*'|[^,]+)""", r" \1\2"
+        )
+        items = pc.replace_substring_regex(inner, _LIST_ITEM, rf"\1\2\3{end}")
+        items = pc.replace_substring_regex(items, f"{end}$", "")
+        if (escaped := flags(pc.match_substring(written, "\\"))).any():
+            pairs = zip(written.filter(escaped).to_pylist(), items.filter(escaped).to_pylist(), strict=True)
+            exact = [_json_items(text, end) or fallback for text, fallback in pairs]
+            items = pc.replace_with_mask(items, escaped, pa.array(exact, items.type))
+        marked = pc.replace_with_mask(marked, chosen, items)
+    return pc.split_pattern(pc.if_else(pc.equal(marked, GAP), None, marked), end)
+
+
+def _json_items(text: str, end: str) -> str | None:
+    try:
+        return end.join("" if item is None else str(item) for item in json.loads(text))
+    except ValueError:
+        return None

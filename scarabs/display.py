@@ -1,0 +1,113 @@
+"""What the user sees of a run: a bar on a terminal, and plain lines in a log."""
+
+import math
+import time
+from datetime import timedelta
+from typing import Any
+
+from rich import progress as bars
+
+from scarabs.console import console, say, show_table, warn
+from scarabs.data.prepare import Prepared
+from scarabs.signals import StopRequest
+from scarabs.training.plan import Plan
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+def _metrics_text(metrics: dict[str, Any]) -> str:
+    shown = (
+        f"{name} {'undefined' if value is None else f'{value:.4f}'}"
+        for name, value in metrics.items()
+        if name != "rows"
+    )
+    return ", ".join(shown)
+
+
+def show_data(prepared: Prepared, seconds: float | None) -> None:
+    header, *rows = prepared.findings.table
+    show_table(header, rows)
+    sizes = ", ".join(f"{len(split):,} {name}" for name, split in prepared.splits.items())
+    say(f"Rows: {sizes} ({'from the cache' if seconds is None else f'prepared in {seconds:.1f} s'}).")
+    for message in prepared.findings.warnings:
+        warn(message)
+
+
+def show_summary(report: dict[str, Any], model_dir: str) -> None:
+    ending = " and stopped early" if report["stopped_early"] else ""
+    say(
+        f"Trained {report['steps']:,} steps{ending}: {report['train_seconds']:.1f} s at "
+        f"{report['examples_per_second']:,.0f} examples/s."
+    )
+    for split in ("valid", "test"):
+        if split in report:
+            say(f"  {split:<5}  {_metrics_text(report[split])} ({report[split]['rows']:,} rows)", "bold")
+    say(f"  model  {model_dir} (from step {report['best_step']:,})")
+
+
+class Display:
+    """Takes the events of a run. In a run without Ray it is also the worker's channel."""
+
+    def __init__(self, stop: StopRequest) -> None:
+        self.stop = stop
+        columns = bars.BarColumn(), bars.TextColumn("{task.description}", markup=False)
+        self._bar = bars.Progress(
+            *columns, console=console, transient=True, refresh_per_second=4, redirect_stdout=False
+        )
+        self._line = self._bar.add_task("")
+        self._told_of_stop = self._told_of_undefined = False
+
+    def send(self, event: str, **details: Any) -> None:
+        getattr(self, f"_{event}")(**details)
+
+    def stop_requested(self) -> bool:
+        is_requested = self.stop.signal_number is not None
+        if is_requested and not self._told_of_stop:
+            self._told_of_stop = True
+            say("Saving a checkpoint before stopping. Interrupt again to stop at once.")
+        return is_requested
+
+    def close(self) -> None:
+        self.stop.can_wait = False
+        if console.is_terminal:
+            self._bar.stop()
+
+    def _started(self, plan: Plan, step: int, workers: int, device: str, threads: int) -> None:
+        job, self._total = plan.job, plan.total_steps
+        self._may_stop_early = bool(job.train.early_stopping)
+        where = f"{workers} GPU" if device == "cuda" else f"{workers} worker"
+        where += "s" * (workers > 1) + (f" with {threads} thread{'s' * (threads > 1)}" if device == "cpu" else "")
+        say(
+            f"Training {job.model.name} on {where}, in {job.train.precision}: {'up to ' * self._may_stop_early}"
+            f"{self._total:,} steps of {plan.order.batch_size:,} examples, {plan.order.steps_per_epoch:,} an epoch."
+        )
+        if step:
+            say(f"Continuing from step {step:,}.")
+        self._first_step, self._started_at = step, time.monotonic()
+        self._shown_at = self._started_at
+        self._bar.update(self._line, total=self._total, completed=step)
+        if console.is_terminal:
+            self._bar.start()
+        self.stop.can_wait = True
+
+    def _stepped(self, step: int, loss: float, rate: float) -> None:
+        now = time.monotonic()
+        left = (now - self._started_at) / max(step - self._first_step, 1) * max(self._total - step, 0)
+        parts = [f"step {step:,}/{self._total:,}", *([] if math.isnan(loss) else [f"loss {loss:.4f}"])]
+        parts += [
+            f"{rate:,.0f} examples/s",
+            f"{'at most ' * self._may_stop_early}{timedelta(seconds=round(left))} left",
+        ]
+        self._bar.update(self._line, completed=step, description="  ".join(parts))
+        if not console.is_terminal and now - self._shown_at >= _SECONDS_BETWEEN_LINES:
+            self._shown_at = now
+            say("  ".join(parts))
+
+    def _validated(self, step: int, epoch: float, metrics: dict[str, Any], is_best: bool) -> None:
+        say(f"epoch {round(epoch, 2):g}, step {step:,}: valid {_metrics_text(metrics)}{' (best)' * is_best}")
+        if None in metrics.values() and not self._told_of_undefined:
+            self._told_of_undefined = True
+            warn("The validation rows hold only one class, so the best model is chosen by the metrics that remain.")
+
+    def _warned(self, message: str) -> None:
+        warn(message)

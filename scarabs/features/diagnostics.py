@@ -1,0 +1,109 @@
+"""What a user should know about the columns before trusting a score."""
+
+import numpy as np
+
+from scarabs.data import values
+from scarabs.errors import quoted
+from scarabs.features import settings
+from scarabs.features.encoder import TableEncoder
+from scarabs.features.inference import MOSTLY, share_matching
+from scarabs.features.profile import Profile
+from scarabs.metrics import roc_auc
+
+LEAK_AUC = 0.99
+_ENOUGH_ROWS = 50
+_ENOUGH_REPEATS = 10
+
+
+def is_unique_per_row(profile: Profile) -> bool:
+    rows = profile.tally["rows"]
+    return not profile.lengths and rows >= _ENOUGH_ROWS and len(profile.counts) >= 0.98 * rows
+
+
+def _auc_alone(profile: Profile) -> float:
+    """How well the column predicts the label alone. Only groups too large to be pure by chance count."""
+    if profile.lengths or profile.tally["rows"] < _ENOUGH_ROWS:
+        return 0.0
+    histogram, found = profile.histogram, [0.0]
+    groups = [(profile.counts.counts(), profile.counts.positives())]
+    if histogram.total:
+        by_order = roc_auc(histogram.values, histogram.positives, histogram.counts - histogram.positives)
+        if by_order is not None and histogram.total >= profile.tally["rows"] / 2:
+            found.append(max(by_order, 1 - by_order))
+        bucket = (np.cumsum(histogram.counts) - histogram.counts) // max(histogram.total / 64, 2 * _ENOUGH_REPEATS)
+        counts, positives = (np.bincount(bucket.astype(int), part) for part in (histogram.counts, histogram.positives))
+    else:
+        counts = positives = np.zeros(0)
+    # A gap is a group too: a price that is filled in only after a purchase gives the purchase away.
+    gaps = profile.tally["rows"] - histogram.total, profile.tally["positives"] - histogram.positives.sum()
+    if not profile.tally["words"] and histogram.total:
+        groups.append((np.append(counts, gaps[0]), np.append(positives, gaps[1])))
+    for counts, positives in groups:
+        large = counts >= _ENOUGH_REPEATS
+        counts, positives = counts[large], positives[large]
+        # With few positives among many groups, some ranking of the groups fits them by chance.
+        rarer = min(positives.sum(), counts.sum() - positives.sum())
+        mixed = np.count_nonzero(positives if rarer == positives.sum() else counts - positives)
+        if counts.sum() >= profile.tally["rows"] / 2 and rarer >= 3 * mixed:
+            found.append(roc_auc(positives / counts, positives, counts - positives) or 0.0)
+    return max(found)
+
+
+def warnings(encoder: TableEncoder, profiles: dict[str, Profile], listed: set[str]) -> list[str]:
+    found = []
+    for column in encoder.columns:
+        name, profile = quoted(column.name), profiles[column.name]
+        ignore = "add it to data.ignore"
+        if (auc := _auc_alone(profile)) >= LEAK_AUC:
+            found.append(
+                f"Column {name} gives the label away: alone it reaches an AUC of {auc:.3f}. "
+                f"If it is not known at prediction time, {ignore}."
+            )
+        elif is_unique_per_row(profile):
+            found.append(f"Column {name} is unique per row. If it only identifies the row, {ignore}.")
+        if column.name not in listed and isinstance(column.feature, settings.Category):
+            found += _doubts_about_a_category(column.name, profile)
+    return found
+
+
+def _doubts_about_a_category(name: str, profile: Profile) -> list[str]:
+    tally, texts = profile.tally, profile.counts.values()
+    if not tally["singles"]:
+        return [f"Column {quoted(name)} is empty in every training row."]
+    if tally["words"] and tally["numbers"] >= tally["singles"] / 2:
+        words = texts.filter(values.parse_numbers(texts)[1])
+        if len(words) < (1 - MOSTLY) * len(texts) or tally["fractions"]:
+            return [
+                f"Column {quoted(name)} mixes numbers with words such as {quoted(min(words.to_pylist()))}, so it is "
+                "read as a category. If it is a quantity, leave those cells empty."
+            ]
+    date = r"^(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?[- ]\pL{3,9}[- ]\d{2,4}|\pL{3,9} \d\d?,? \d{4})([ T,]|$)"
+    if tally["words"] and share_matching(profile, date, b"/", b".", b"-", b" ") >= MOSTLY:
+        return [
+            f"Column {quoted(name)} looks like dates in a local form, and is read as a category. To use them as "
+            f"times, give the format: data.features.{name}={{kind: timestamp, format: '%d/%m/%Y'}}."
+        ]
+    return []
+
+
+def overview(encoder: TableEncoder, listed: set[str]) -> list[list[str]]:
+    """A table of the features, header first."""
+    rows = [["Column", "Kind", "Encoding", "Kind from"]]
+    for column in encoder.columns:
+        feature, details = column.feature, []
+        if isinstance(feature, settings.Sequence):
+            details.append(f"the {feature.keep} {feature.length}")
+        if column.owner not in (None, column.name):
+            details.append(f"table of {column.owner}")
+        elif isinstance(feature, settings.Ids) and feature.hash_buckets:
+            details.append(f"{feature.hash_buckets:,} hash buckets")
+        elif column.owner:
+            details.append(f"{encoder.lookups[column.owner].rows - 1:,} values")
+        if "edges" in column.fitted:
+            details.append(f"{len(column.fitted['edges']) + 1} buckets")
+        if isinstance(feature, settings.Timestamp):
+            details += feature.parts
+        if isinstance(feature, settings.Vector):
+            details.append(f"{feature.size} numbers")
+        rows.append([column.name, feature.kind, ", ".join(details), "job" if column.name in listed else "inferred"])
+    return rows

@@ -1,0 +1,131 @@
+"""From a scan of the training rows to a fitted encoder."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import pyarrow.compute as pc
+
+from scarabs.data import values
+from scarabs.data.inputs import common_columns
+from scarabs.data.source import Source
+from scarabs.data.splits import Mapper, Share, map_in_threads
+from scarabs.errors import InputError, quoted, suggestion
+from scarabs.features import settings
+from scarabs.features.columns import COLUMNS
+from scarabs.features.diagnostics import is_unique_per_row
+from scarabs.features.encoder import TableEncoder
+from scarabs.features.inference import infer_kind, infer_owner
+from scarabs.features.labels import BinaryLabel
+from scarabs.features.profile import Profile
+from scarabs.features.scan import scan
+from scarabs.features.settings import Feature
+from scarabs.features.vocabulary import Counts, Vocabulary
+from scarabs.job import Data
+
+LONGEST_INFERRED_SEQUENCE = 50
+DEFAULT_BUCKETS = 16
+# The row numbers that pandas writes along with a frame.
+_INDEX_COLUMN = re.compile(r"Unnamed: \d+|__index_level_\d+__")
+
+
+@dataclass(frozen=True)
+class Fitted:
+    encoder: TableEncoder
+    label: BinaryLabel
+    profiles: dict[str, Profile]
+
+
+def feature_columns(data: Data, sources: Sequence[Source]) -> list[str]:
+    found = dict.fromkeys([*common_columns(sources, _left_out(data, sources)), *data.features])
+    if not found:
+        raise InputError(f"{sources[0].name} has no column left to learn from. Check data.ignore and data.delimiter.")
+    return list(found)
+
+
+def _left_out(data: Data, sources: Sequence[Source]) -> list[str]:
+    indexes = (name for source in sources for name in source.columns if _INDEX_COLUMN.fullmatch(name))
+    return [*data.labels, *data.ignore, *(name for name in indexes if name not in data.features)]
+
+
+def fit_table(data: Data, shares: Sequence[Share], mapper: Mapper) -> Fitted:
+    (label,) = data.labels
+    sources = list({id(share.piece.source): share.piece.source for share in shares}.values())
+    names = feature_columns(data, sources)
+    found = scan(shares, label, {name: data.features.get(name) for name in names}, mapper)
+    profiles = found.profiles
+    if late := [name for name in found.met if name not in (*names, *_left_out(data, sources))]:
+        profiles |= scan(shares, label, dict.fromkeys(late), mapper).profiles
+
+    kinds = {name: data.features.get(name) or infer_kind(name, profile) for name, profile in profiles.items()}
+    # A column that lends its table holds ids, whatever it looks like.
+    lenders = {getattr(feature, "share", None) for feature in data.features.values()}
+    for name, kind in kinds.items():
+        if name in lenders and name not in data.features and not isinstance(kind, settings.Ids):
+            kinds[name] = settings.Category()
+    again = {name: kind for name, kind in kinds.items() if name not in data.features}
+    if again := {name: kind for name, kind in again.items() if not profiles[name].suffices_for(kind)}:
+        for name, profile in scan(shares, label, again, mapper).profiles.items():
+            profile.tally = profiles[name].tally
+            profiles[name] = profile
+
+    _share_tables(kinds, data.features)
+    features = {name: _completed(name, kind, profiles[name], data) for name, kind in kinds.items()}
+    columns = [COLUMNS[f.kind](name, f, COLUMNS[f.kind].fit(f, profiles[name])) for name, f in features.items()]
+    encoder = TableEncoder(columns, _fit_vocabularies(features, profiles))
+    return Fitted(encoder, BinaryLabel.fit(label, found.label, [share.piece for share in shares]), profiles)
+
+
+def _share_tables(kinds: dict[str, Feature], listed: Mapping[str, Feature]) -> None:
+    owners = [name for name, kind in kinds.items() if isinstance(kind, settings.Ids) and not kind.share]
+    for name, kind in kinds.items():
+        if isinstance(kind, settings.Sequence) and name not in listed:
+            categories = [owner for owner in owners if isinstance(kinds[owner], settings.Category)]
+            is_shared = any(getattr(feature, "share", None) == name for feature in listed.values())
+            kind.share = None if is_shared else infer_owner(name, categories)
+        elif isinstance(kind, settings.Ids) and kind.share and kind.share not in owners:
+            raise InputError(
+                f"data.features.{name}.share is {quoted(kind.share)}, which is not a category or sequence with a "
+                f"table of its own. {suggestion(kind.share, owners, 'columns with one')}"
+            )
+
+
+def _completed(name: str, given: Feature, profile: Profile, data: Data) -> Feature:
+    """The feature with every value that depends on the data filled in."""
+    feature = given.model_copy()
+    lengths = sorted((length for length in profile.lengths if length), key=lambda n: (profile.lengths[n], n))
+    if isinstance(feature, settings.Sequence):
+        feature.length = feature.length or min(max(lengths, default=1), LONGEST_INFERRED_SEQUENCE)
+    if isinstance(feature, settings.Vector):
+        feature.size = feature.size or (lengths[-1] if lengths else 1)
+    if isinstance(feature, settings.Bucket) and not feature.boundaries:
+        feature.bins = feature.bins or DEFAULT_BUCKETS
+    if isinstance(feature, settings.Integer):
+        feature.min_count = feature.min_count or max(data.min_count or 1, settings.INTEGER_MIN_COUNT)
+    if isinstance(feature, settings.Ids) and not (feature.share or feature.hash_buckets):
+        # A row of its own for every example could only memorise the label.
+        least = 2 if name not in data.features and is_unique_per_row(profile) else 1
+        feature.min_count = feature.min_count or data.min_count or least
+    return feature
+
+
+def countable(feature: Feature, profile: Profile) -> Counts:
+    """The values that may enter a vocabulary. Only a category treats a gap as one."""
+    counts = profile.counts
+    if isinstance(feature, settings.Integer):
+        return counts.where(~values.gap_words(counts.values()))
+    if isinstance(feature, settings.Sequence):
+        return counts.where(values.flags(pc.not_equal(counts.values(), values.GAP)))
+    return counts
+
+
+def _fit_vocabularies(features: Mapping[str, Feature], profiles: Mapping[str, Profile]) -> dict[str, Vocabulary]:
+    def fit(owner: str) -> Vocabulary:
+        users = [name for name, feature in features.items() if owner in (name, getattr(feature, "share", None))]
+        first, *others = (countable(features[name], profiles[name]) for name in users)
+        feature = features[owner]
+        assert isinstance(feature, settings.Ids | settings.Integer)
+        return Vocabulary.fit(sum(others, first), feature.min_count or 1, feature.max_size)
+
+    owners = [name for name, feature in features.items() if getattr(feature, "min_count", None)]
+    return dict(zip(owners, map_in_threads(fit, owners), strict=True))

@@ -1,0 +1,77 @@
+"""The parallel pass over the training rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from scarabs.data.source import column_of, in_column
+from scarabs.data.splits import Mapper, Share
+from scarabs.errors import InputError, quoted
+from scarabs.features.labels import LabelProfile
+from scarabs.features.profile import Profile, profile_column
+from scarabs.features.settings import Feature
+
+
+@dataclass
+class Scan:
+    rows: int = 0
+    label: LabelProfile = field(default_factory=LabelProfile)
+    profiles: dict[str, Profile] = field(default_factory=dict)
+    met: dict[str, None] = field(default_factory=dict)  # every column in the input: JSON rows can bring new ones
+
+    def add(self, other: "Scan") -> None:
+        self.rows += other.rows
+        self.label += other.label
+        self.met |= other.met
+        for name, profile in other.profiles.items():
+            self.profiles[name] = self.profiles.get(name, Profile()) + profile
+
+
+def scan(shares: Sequence[Share], label: str, columns: Mapping[str, Feature | None], mapper: Mapper) -> Scan:
+    """Profile each column, for its kind or, where that is `None`, for any kind."""
+    total, contents = Scan(), _Contents()
+    for share, part in zip(shares, mapper(partial(_scan_share, label, columns), list(enumerate(shares))), strict=True):
+        contents.note(share.piece.source.name, part)
+        total.add(part)
+    if not total.rows:
+        raise InputError("data.train has too few rows to hold some out. Give data.valid, or data.valid_fraction=0.")
+    contents.check()
+    return total
+
+
+def _scan_share(label: str, columns: Mapping[str, Feature | None], numbered: tuple[int, Share]) -> Scan:
+    number, share = numbered
+    total = Scan()
+    for split, chunk in share.chunks([label, *columns]):
+        if split != "train":
+            continue
+        part = Scan(len(chunk), met=dict.fromkeys(chunk.table.column_names))
+        with chunk.blame():
+            classes = part.label.observe(chunk, label, number)
+            for name, feature in columns.items():
+                with in_column(name):
+                    part.profiles[name] = profile_column(name, column_of(chunk.table, name), feature, classes)
+        total.add(part)
+    return total
+
+
+class _Contents:
+    """Finds a column that holds measurements in one file and only words in another, as after a slip in a header."""
+
+    def __init__(self) -> None:
+        self.seen: dict[str, dict[str, set[str]]] = {}
+
+    def note(self, file: str, part: Scan) -> None:
+        for name, profile in part.profiles.items():
+            found = {what for what in ("numbers", "fractions", "words") if profile.tally[what]}
+            self.seen.setdefault(name, {}).setdefault(file, set()).update(found)
+
+    def check(self) -> None:
+        for name, files in self.seen.items():
+            measured = [file for file, found in files.items() if found == {"numbers", "fractions"}]
+            worded = [file for file, found in files.items() if found == {"words"}]
+            if measured and worded:
+                raise InputError(
+                    f"The files' columns disagree: {quoted(name)} holds numbers in {measured[0]} and words in "
+                    f"{worded[0]}. Correct the file, or set data.features.{name}.kind=category."
+                )

@@ -1,0 +1,109 @@
+"""What `data.features` may say about a column."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from scarabs.errors import InputError, listed, quoted, suggestion
+from scarabs.settings import Count, Settings, parse
+
+TimePart = Literal["hour", "weekday", "day", "month"]
+
+# A rarer whole number is read as a quantity alone.
+INTEGER_MIN_COUNT = 10
+
+
+class Feature(Settings):
+    kind: str
+
+
+class Ids(Feature):
+    """A column whose values each get an embedding row."""
+
+    min_count: Count | None = None
+    max_size: Count | None = None
+    hash_buckets: Count | None = None
+    share: str | None = None
+
+    @model_validator(mode="after")
+    def _one_source_of_rows(self) -> Self:
+        limits = self.min_count or self.max_size
+        if self.share and (limits or self.hash_buckets):
+            raise ValueError("a shared table takes min_count, max_size and hash_buckets from its owner; set them there")
+        if self.hash_buckets and limits:
+            raise ValueError("hash_buckets keeps no vocabulary, so leave out min_count and max_size")
+        return self
+
+
+class Category(Ids):
+    kind: Literal["category"] = "category"
+
+
+class Sequence(Ids):
+    kind: Literal["sequence"] = "sequence"
+    length: Count | None = None
+    keep: Literal["last", "first"] = "last"
+    pooling: Literal["mean", "sum"] = "mean"
+    separator: str | None = Field(None, min_length=1)
+
+
+class Number(Feature):
+    kind: Literal["number"] = "number"
+    bins: Count = 16
+
+
+class Integer(Feature):
+    """Whole numbers, read both as ids and as quantities."""
+
+    kind: Literal["integer"] = "integer"
+    bins: Count = 16
+    min_count: Count | None = None
+    max_size: Count | None = None
+
+
+class Bucket(Feature):
+    kind: Literal["bucket"] = "bucket"
+    bins: Count | None = None
+    boundaries: list[float] | None = Field(None, min_length=1)
+
+    @model_validator(mode="after")
+    def _one_way_to_cut(self) -> Self:
+        if self.bins and self.boundaries:
+            raise ValueError("give bins or boundaries, not both")
+        if self.boundaries and self.boundaries != sorted(set(self.boundaries)):
+            raise ValueError("boundaries must rise")
+        return self
+
+
+class Timestamp(Feature):
+    kind: Literal["timestamp"] = "timestamp"
+    parts: list[TimePart] = Field(["hour", "weekday"], min_length=1)
+    format: str | None = None
+
+
+class Vector(Feature):
+    kind: Literal["vector"] = "vector"
+    size: Count | None = None
+    separator: str | None = Field(None, min_length=1)
+
+
+KINDS: dict[str, type[Feature]] = {
+    kind.model_fields["kind"].default: kind for kind in (Category, Sequence, Number, Integer, Bucket, Timestamp, Vector)
+}
+
+
+def parse_feature(column: str, given: Any) -> Feature:
+    at = f"data.features.{column}"
+    if isinstance(given, Feature):
+        return given
+    if isinstance(given, str):
+        given = {"kind": given}
+    if not isinstance(given, Mapping):
+        raise InputError(f"{at} is {quoted(given)}, but must be a kind or a mapping such as {{kind: category}}.")
+    if "kind" not in given:
+        raise InputError(f"{at} has the keys {listed(given)} but no 'kind'. Add one of {listed(KINDS)}.")
+    kind = str(given["kind"])
+    if kind not in KINDS:
+        raise InputError(f"{at}.kind cannot be {quoted(kind)}. {suggestion(kind, KINDS, 'kinds')}")
+    return parse(KINDS[kind], dict(given), at)

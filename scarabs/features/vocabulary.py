@@ -1,0 +1,112 @@
+"""Counting values, and the vocabularies that give each kept value an embedding row."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from scarabs.data.values import flags
+from scarabs.hashing import hash_text
+from scarabs.storage import Place
+
+UNKNOWN = 0
+_COUNTS = pa.schema({"value": pa.large_string(), "count": pa.int64(), "positives": pa.int64()})
+_STORED = pa.schema({"value": pa.large_string(), "count": pa.int64()})
+
+
+@dataclass
+class Counts:
+    """How often each value occurs, and how often in a positive row. Sums of integers, so any order agrees."""
+
+    parts: list[pa.Table] = field(default_factory=list)
+    merged_rows: int = -1  # the size of the first part once merged
+
+    @staticmethod
+    def of(values: pa.Array, counts: np.ndarray, positives: np.ndarray) -> "Counts":
+        return Counts([pa.table([values, counts.astype(np.int64), positives.astype(np.int64)], schema=_COUNTS)])
+
+    def __add__(self, other: "Counts") -> "Counts":
+        total = Counts(self.parts + other.parts, self.merged_rows)
+        # Merging only when the backlog outgrows the result keeps time linear, and memory in step with the vocabulary.
+        if sum(map(len, total.parts)) > 3 * max(total.merged_rows, 1 << 17):
+            total.table()
+        return total
+
+    def table(self) -> pa.Table:
+        if len(self.parts) != 1 or self.merged_rows < 0:
+            parts = pa.concat_tables([_COUNTS.empty_table(), *self.parts])
+            sums = parts.group_by("value", use_threads=False).aggregate([("count", "sum"), ("positives", "sum")])
+            merged = sums.select(["value", "count_sum", "positives_sum"]).rename_columns(_COUNTS.names)
+            self.parts, self.merged_rows = [merged.combine_chunks()], len(merged)
+        return self.parts[0]
+
+    def __len__(self) -> int:
+        return len(self.table())
+
+    def values(self) -> pa.Array:
+        return self.table()["value"].combine_chunks()
+
+    def counts(self) -> np.ndarray:
+        return self.table()["count"].to_numpy()
+
+    def positives(self) -> np.ndarray:
+        return self.table()["positives"].to_numpy()
+
+    def where(self, keep: np.ndarray) -> "Counts":
+        return Counts([self.table().filter(keep)], int(keep.sum()))
+
+
+class Vocabulary:
+    """Value `i` has row `i + 1`, and row 0 takes every other value."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.table = table.cast(_STORED).combine_chunks()
+        self.values = self.table["value"].combine_chunks()
+        # Arrow's own lookup would rebuild its hash table on every call; sorted hashes are built once.
+        hashes = hash_text(self.values)
+        self._order = np.argsort(hashes).astype(np.int32)
+        self._hashes = hashes[self._order]
+
+    @staticmethod
+    def fit(counts: Counts, min_count: int, max_size: int | None) -> "Vocabulary":
+        """The most frequent values first, and ties by their bytes, so that the order is the data's alone."""
+        table = counts.where(counts.counts() >= min_count).table()
+        table = table.sort_by([("count", "descending"), ("value", "ascending")])[:max_size]
+        return Vocabulary(table.select(_STORED.names))
+
+    @property
+    def rows(self) -> int:
+        return len(self.values) + 1
+
+    def counts(self) -> np.ndarray:
+        return self.table["count"].to_numpy()
+
+    def lookup(self, texts: pa.Array) -> np.ndarray:
+        rows = np.full(len(texts), UNKNOWN, np.int32)
+        if not len(self.values):
+            return rows
+        hashes = hash_text(texts)
+        order = np.argsort(hashes)  # searching in order stays in the processor's cache
+        at = np.minimum(np.searchsorted(self._hashes, hashes[order]), len(self.values) - 1)
+        hit = self._hashes[at] == hashes[order]
+        rows[order[hit]] = self._order[at[hit]] + 1
+        found = np.flatnonzero(rows)
+        collided = found[~flags(pc.equal(self.values.take(rows[found] - 1), texts.take(found)))]
+        if len(collided):
+            rows[collided] = pc.index_in(texts.take(collided), self.values).fill_null(-1).to_numpy() + 1
+        return rows
+
+    def digest(self) -> str:
+        return hashlib.sha256(self._hashes.tobytes() + self._order.tobytes() + self.counts().tobytes()).hexdigest()
+
+    def save(self, place: Place) -> None:
+        with place.writing() as stream:
+            pq.write_table(self.table, stream, use_dictionary=False, write_page_checksum=True)
+
+    @staticmethod
+    def load(place: Place) -> "Vocabulary":
+        with place.open() as stream:
+            return Vocabulary(pq.ParquetFile(stream, page_checksum_verification=True).read())

@@ -1,0 +1,104 @@
+"""A trained model with its preprocessing: raw rows in, predictions out. It starts no Ray."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from scarabs.data.inputs import open_sources
+from scarabs.data.source import Chunk, Piece, Source
+from scarabs.errors import InputError
+from scarabs.job import Reading
+from scarabs.settings import parse
+from scarabs.storage import Place
+from scarabs.tasks.base import PREPROCESSING_FILE, Task, load_task
+
+
+def find_model(location: str | os.PathLike[str]) -> Place:
+    """A model or checkpoint folder. A run's folder stands for its model."""
+    folder = Place.of(location)
+    for candidate in (folder, folder / "model"):
+        if folder.is_folder() and (candidate / PREPROCESSING_FILE).exists():
+            return candidate
+    problem = f"has no {PREPROCESSING_FILE}, so it is not a scarabs model" if folder.exists() else "does not exist"
+    raise InputError(f"{folder} {problem}. Name the 'model' folder of a finished run, or one of its checkpoints.")
+
+
+class Predictor:
+    def __init__(self, folder: Place, task: Task) -> None:
+        from scarabs.training.hardware import choose_device
+
+        self._task = task
+        with folder.on_disk() as local:
+            self.model = task.load_model(local).to(choose_device("auto")).eval()
+
+    def predict(self, rows: Any, **reading: Any) -> list[dict[str, Any]]:
+        """One dict for each row, in order: its own columns, then the predictions.
+
+        `rows` is a list of dicts, a DataFrame, an Arrow table or paths; `reading` takes `delimiter` and the like.
+        """
+        rows = [rows] if isinstance(rows, Mapping) else rows
+        if hasattr(rows, "__len__") and not isinstance(rows, str) and not len(rows):
+            return []
+        sources = open_input(self._task, rows, parse(Reading, reading), labelled=False)
+        scored = list(self.scored(sources))
+        inputs = rows
+        if not (isinstance(rows, list | tuple) and isinstance(rows[0], Mapping)):
+            inputs = [row for table, _ in scored for row in table.to_pylist()]
+        added = [row for _, predictions in scored for row in predictions.to_pylist()]
+        return [
+            {input_name(name, row, new): value for name, value in row.items()} | new
+            for row, new in zip(inputs, added, strict=True)
+        ]
+
+    def evaluate(self, rows: Any, **reading: Any) -> dict[str, Any]:
+        """The task's metrics over labelled rows, and their number."""
+        return self.metrics(open_input(self._task, rows, parse(Reading, reading), labelled=True))
+
+    def metrics(self, sources: Sequence[Source]) -> dict[str, Any]:
+        from scarabs.training.scoring import joined
+
+        columns = self._task.columns(labelled=True)
+        chunks = (chunk for source in sources for chunk in Piece(source).chunks(columns, skip_blank_rows=True))
+        sizes, parts = zip(*((len(chunk), self._observe(chunk, True)) for chunk in chunks if len(chunk)), strict=True)
+        return {**self._task.metrics(joined(parts)), "rows": sum(sizes)}
+
+    def scored(self, sources: Sequence[Source]) -> Iterator[tuple[pa.Table, pa.Table]]:
+        """The input a chunk at a time, each with its predictions."""
+        for source in sources:
+            for chunk in Piece(source).chunks():
+                table = chunk.table
+                for name in set(self._task.columns(labelled=False)).difference(table.column_names):
+                    table = table.append_column(name, pa.nulls(len(table)))  # a key that these JSON rows leave out
+                observed = self._observe(Chunk(table, chunk.piece, chunk.rows), labelled=False)
+                yield chunk.table, self._task.predictions(observed)
+
+    def _observe(self, chunk: Chunk, labelled: bool) -> dict[str, Any]:
+        from scarabs.training.scoring import joined, observe
+
+        with chunk.blame():
+            encoded = self._task.encode(chunk.table, labelled)
+        size = self._task.scoring_batch_size
+        return joined(observe(self._task, self.model, (encoded.slice(at, size) for at in range(0, len(encoded), size))))
+
+
+def input_name(name: str, inputs: Any, added: Any) -> str:
+    """An input column keeps its name, unless a prediction takes it."""
+    if name not in added:
+        return name
+    while name in inputs or name in added:
+        name = f"input_{name}"
+    return name
+
+
+def open_input(task: Task, rows: Any, reading: Reading, labelled: bool) -> list[Source]:
+    sources = open_sources(rows, "The input", reading)
+    task.check_sources(sources, labelled)
+    return sources
+
+
+def load(model: str | os.PathLike[str]) -> Predictor:
+    """Open a model or checkpoint folder, here or in an object store."""
+    folder = find_model(model)
+    return Predictor(folder, load_task(folder))

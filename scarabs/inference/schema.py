@@ -1,0 +1,93 @@
+"""One type for each input column in the output, though chunks and files may disagree."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scarabs.data import values
+from scarabs.data.source import Source, column_of
+
+_WHOLE = r"^(0|-?[1-9]\d{0,17})$"
+# No leading zeros and no more digits than a double prints, so that ids written as text stay text.
+_REAL = r"^-?((0|[1-9]\d{0,14})(\.\d{1,22})?|[1-9](\.\d+)?[eE][+-]\d\d?)$"
+
+
+def as_json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_plain)
+    except ValueError:
+        return as_json(_finite(value))
+
+
+def _plain(value: Any) -> str:
+    return value.hex() if isinstance(value, bytes) else str(value)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def as_text(array: pa.Array) -> pa.Array:
+    write = as_json if pa.types.is_nested(array.type) else _plain
+    if not isinstance(array, pa.ExtensionArray):
+        try:
+            return array.cast(pa.string())
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            pass
+    return pa.array([None if value is None else write(value) for value in array.to_pylist()], pa.string())
+
+
+def _type_of_cells(texts: pa.Array) -> pa.DataType:
+    distinct = pc.unique(texts).drop_null()
+    if not len(distinct):
+        return pa.null()
+    if values.matches(distinct, _WHOLE).all():
+        return pa.int64()
+    return pa.float64() if values.matches(distinct, _REAL).all() else pa.string()
+
+
+def _common(kinds: set[pa.DataType], largest: float) -> pa.DataType:
+    if largest > 2**53 and any(map(pa.types.is_floating, kinds)) and any(map(pa.types.is_integer, kinds)):
+        return pa.string()
+    try:
+        return pa.unify_schemas([pa.schema({"": kind}) for kind in kinds], promote_options="permissive").types[0]
+    except pa.ArrowException:
+        return pa.string()
+
+
+def output_schema(sources: Sequence[Source], typed: bool) -> pa.Schema:
+    """With `typed`, a CSV column of plain numbers becomes numbers. Text input is read through once to find out."""
+    kinds: dict[str, set[pa.DataType]] = {}
+    largest: dict[str, float] = {}
+    for source in sources:
+        for table in source.read((0, None), None):
+            for name in table.column_names:
+                array = column_of(table, name)
+                kind = _type_of_cells(array) if typed and source.is_delimited else array.type
+                kinds.setdefault(name, set()).add(kind)
+                if pa.types.is_integer(kind):
+                    size = pc.max(pc.abs(array.cast(pa.float64(), safe=False))).as_py() or 0
+                    largest[name] = max(largest.get(name, 0), size)
+            if len(sources) == 1 and source.has_fixed_types and not (typed and source.is_delimited):
+                break
+    return pa.schema({name: _common(found, largest.get(name, 0)) for name, found in kinds.items()})
+
+
+def conform(table: pa.Table, schema: pa.Schema) -> list[pa.Array]:
+    columns = []
+    for field in schema:
+        array = column_of(table, field.name) if field.name in table.column_names else None
+        if array is None or array.null_count == len(array):
+            columns.append(pa.nulls(len(table), field.type))
+        else:
+            columns.append(as_text(array) if field.type == pa.string() else array.cast(field.type))
+    return columns

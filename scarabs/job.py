@@ -1,0 +1,190 @@
+"""A job's settings. `None` and "auto" stand for a value that the task or the machine settles later."""
+
+import codecs
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, field_validator, model_validator
+
+from scarabs.errors import InputError, quoted, suggestion
+from scarabs.features.settings import Feature, parse_feature
+from scarabs.settings import Count, Names, NonNegative, Positive, Rate, Settings, Whole, explain
+from scarabs.tasks import TASKS, task_rules
+
+SPLITS = ("train", "valid", "test")
+
+
+def _path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Path = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+Interval = Count | Literal["epoch"]
+
+
+class Reading(Settings):
+    """How files are read. `predict` and `evaluate` take these too."""
+
+    format: Literal["auto", "csv", "tsv", "json", "jsonl", "parquet"] = "auto"
+    delimiter: str | None = None
+    encoding: str | None = None
+    decimal: Literal[".", ","] = "."
+    quotes: bool | None = None
+    column_names: Names | None = None
+
+    @field_validator("delimiter")
+    @classmethod
+    def _one_character(cls, delimiter: str | None) -> str | None:
+        delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
+        if delimiter is not None and (len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n'):
+            raise ValueError("expected one ASCII character, or 'tab'")
+        return delimiter
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError("expected an encoding such as utf-8, cp1252 or gbk") from None
+        return encoding and codecs.lookup(encoding).name
+
+
+class Data(Reading):
+    train: Any
+    valid: Any = None
+    test: Any = None
+    labels: Names = Field(default_factory=list)
+    ignore: Names = Field(default_factory=list)
+    features: dict[str, SerializeAsAny[Feature]] = Field(default_factory=dict)
+    min_count: Count | None = None
+    valid_fraction: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    split_by: str | None = None
+    grow_vocabulary: bool = False
+    cache_dir: Path | None = None
+
+    @field_validator(*SPLITS)
+    @classmethod
+    def _paths_or_rows(cls, source: Any) -> Any:
+        if isinstance(source, list | tuple):
+            return [_path_as_text(item) for item in source]
+        if isinstance(source, int | float | bytes | Mapping):
+            raise ValueError("expected a path, a list of paths, a DataFrame, an Arrow table or a Ray Dataset")
+        return _path_as_text(source)
+
+    @field_validator("features", mode="before")
+    @classmethod
+    def _by_kind(cls, features: Any) -> Any:
+        if not isinstance(features, Mapping):
+            return {} if features is None else features
+        return {str(column): parse_feature(str(column), given) for column, given in features.items()}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.train is None:
+            raise InputError("The job needs 'data.train'. Add it to the job file, or pass data.train=...")
+        if self.split_by and (self.valid is not None or not self.valid_fraction):
+            raise InputError(
+                "data.split_by holds out part of data.train, but data.valid or data.valid_fraction=0 says not to. "
+                "Remove one of them."
+            )
+        return self
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether the validation rows are taken from `train`."""
+        return self.valid is None and self.valid_fraction > 0
+
+
+class Model(Settings):
+    name: Path | None = None
+    config: dict[str, Any] = Field(default_factory=dict)
+
+
+class Train(Settings):
+    epochs: Count | None = None
+    max_steps: Count | None = None
+    batch_size: Count | None = None
+    micro_batch_size: Count | None = None
+    optimizer: Literal["adamw", "adagrad", "sgd", "lion"] = "adamw"
+    learning_rate: Positive | None = None
+    betas: tuple[Rate, Rate] | None = None
+    momentum: Rate = 0.0
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: NonNegative | None = None
+    schedule: Literal["constant", "linear", "cosine", "plateau"] | None = None
+    warmup_steps: Whole = 0
+    plateau_factor: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    plateau_patience: Count | None = None
+    early_stopping: Whole | None = None
+    metric: str | None = None
+    embedding_l2: NonNegative | None = None
+    embedding_update: Literal["auto", "dense", "lazy"] = "auto"
+    id_dropout: Rate | None = None
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    log_every: Interval = 50
+    eval_every: Interval = "epoch"
+    save_every: Interval = "epoch"
+    keep_checkpoints: Count = 2
+    engine: Literal["auto", "ddp"] = "auto"
+
+    @model_validator(mode="after")
+    def _suits_the_optimizer(self) -> Self:
+        if self.momentum and self.optimizer != "sgd":
+            raise InputError(f"train.momentum belongs to sgd, and train.optimizer is {self.optimizer}. Remove it.")
+        if self.betas and self.optimizer not in ("adamw", "lion"):
+            raise InputError(f"train.betas belong to adamw and lion, not to {self.optimizer}. Remove them.")
+        return self
+
+
+class Cluster(Settings):
+    workers: Whole | None = None
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    cpus_per_worker: Positive | None = None
+
+
+class Job(Settings):
+    """Everything that `scarabs.train` needs. Takes the keys of a job file, and raises `InputError` for a bad one."""
+
+    task: str
+    output_dir: Path | None = None
+    seed: Annotated[Whole, Field(lt=2**63)] = 2025
+    overwrite: bool = False
+    data: Data
+    model: Model = Field(default_factory=Model)
+    train: Train = Field(default_factory=Train)
+    cluster: Cluster = Field(default_factory=Cluster)
+
+    def __init__(self, /, **keys: Any) -> None:
+        try:
+            super().__init__(**keys)
+        except ValidationError as error:
+            raise explain(error, Job) from None
+
+    @field_validator("model", "train", "cluster", mode="before")
+    @classmethod
+    def _empty_section(cls, section: Any) -> Any:
+        return {} if section is None else section
+
+    @model_validator(mode="after")
+    def _suits_the_task(self) -> Self:
+        if self.task not in TASKS:
+            raise InputError(f"Unknown task {quoted(self.task)}. {suggestion(self.task, TASKS, 'tasks')}")
+        task_rules(self.task)(self)
+        return self
+
+    def to_dict(self) -> dict[str, Any]:
+        """The job as plain nested values. Tables given in memory are passed through, not copied."""
+        keys = self.model_dump(mode="json", exclude={"data": set(SPLITS)})
+        features = {name: kind.model_dump(mode="json", exclude_none=True) for name, kind in self.data.features.items()}
+        sources = {split: getattr(self.data, split) for split in SPLITS}
+        keys["data"] = {**sources, **keys["data"], "features": features}
+        return keys
+
+    def updated(self, **changes: Any) -> "Job":
+        """A checked copy. A mapping changes some keys of a section; any other value replaces a top-level key."""
+        keys = self.to_dict()
+        for name, change in changes.items():
+            keys[name] = {**keys[name], **change} if isinstance(change, Mapping) else change
+        return Job(**keys)

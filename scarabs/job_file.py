@@ -1,0 +1,153 @@
+"""Jobs as YAML: reading a file, laying `key=value` overrides over it, and writing one out."""
+
+import io
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import SafeConstructor
+
+from scarabs.errors import InputError, check_version, quoted
+from scarabs.job import SPLITS, Job
+
+FORMAT_VERSION = 1
+_URI = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
+_PATH_KEYS = [("output_dir",), ("data", "cache_dir"), *(("data", split) for split in SPLITS)]
+
+
+class _Constructor(SafeConstructor):
+    """Keeps dates and zero-padded numbers as text: in a job they are names of folders and columns."""
+
+    def construct_whole(self, node: Any) -> Any:
+        padded = re.fullmatch(r"0\d+", node.value)
+        return node.value if padded else self.construct_yaml_int(node)
+
+
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_yaml_str)
+_Constructor.add_constructor("tag:yaml.org,2002:int", _Constructor.construct_whole)
+
+
+def _parse_yaml(text: str | bytes) -> Any:
+    # YAML 1.2: `2e-5` is a number, `no` is a word, and a key given twice is an error.
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _Constructor
+    return yaml.load(text)
+
+
+def parse_job_text(text: bytes, name: object) -> dict[str, Any]:
+    try:
+        keys = _parse_yaml(text)
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{name}, line {mark.line + 1}" if mark else name
+        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+        fix = "Indent with spaces, not tabs." if "\\t" in problem else "A job file is YAML, saved as UTF-8."
+        raise InputError(f"{where}: {problem}. {fix}") from None
+    if not isinstance(keys, dict):
+        raise InputError(f"{name} holds no job. A job file is YAML with keys such as 'task' and 'data'.")
+    check_version(keys.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, name)
+    return {str(key): value for key, value in keys.items()}
+
+
+def read_job_file(path: str) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            text = file.read()
+    except OSError as error:
+        raise InputError(f"Cannot read the job file {path}: {error.strerror}. Check its path.") from None
+    return _anchor(parse_job_text(text, path), os.path.dirname(os.path.abspath(path)))
+
+
+def is_override(argument: str) -> bool:
+    """Whether a command-line argument is `key=value`, and not a path such as `day=3/part.csv`."""
+    key, equals, _ = argument.partition("=")
+    return bool(equals) and (key.startswith("data.") or "/" not in key) and not os.path.exists(argument)
+
+
+def parse_override(argument: str) -> tuple[list[str], Any]:
+    key, equals, text = argument.partition("=")
+    if not equals or not all(key.split(".")):
+        raise InputError(f"Expected key=value, such as train.epochs=3, but got {quoted(argument)}.")
+    # Only lists, mappings, quoted text and bare words go to YAML: `*.csv` and `|` mean themselves.
+    if not re.fullmatch(r"[\[{\"'].*|[\w.+~-]*", text, re.DOTALL) or text == "-":
+        return key.split("."), text
+    try:
+        return key.split("."), _parse_yaml(text)
+    except (YAMLError, ValueError, TypeError) as error:
+        problem = getattr(error, "problem", error)
+        raise InputError(f"The value of {key} is not YAML: {problem}. Quote it whole: '{key}=[a, b]'.") from None
+
+
+def apply_overrides(keys: Mapping[str, Any], arguments: Iterable[str]) -> dict[str, Any]:
+    result = dict(keys)
+    for argument in arguments:
+        path, value = parse_override(argument)
+        result = _replace(result, path, value)
+    return result
+
+
+def _replace(section: Any, path: list[str], value: Any) -> dict[str, Any]:
+    copy = dict(section) if isinstance(section, Mapping) else {}
+    first, *rest = path
+    inner = copy.get(first)
+    if len(rest) == 1 and isinstance(inner, str) and rest != ["kind"] and first not in ("model", "data"):
+        inner = {"kind": inner}  # the short form of a feature, `user: category`
+    copy[first] = _replace(inner, rest, value) if rest else value
+    return copy
+
+
+def absolute(path: str, folder: str) -> str:
+    if _URI.match(path):
+        return path
+    return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
+
+
+def _anchor(keys: dict[str, Any], folder: str) -> dict[str, Any]:
+    """Make paths absolute, since a worker's current folder is not the driver's."""
+
+    def anchored(value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchored(item) if isinstance(item, str) else item for item in value]
+        if not isinstance(value, str) or not value:
+            return value
+        return absolute(value, folder)
+
+    for *sections, key in _PATH_KEYS:
+        section = keys.get(sections[0]) if sections else keys
+        if isinstance(section, Mapping) and key in section:
+            keys = _replace(keys, [*sections, key], anchored(section[key]))
+    return keys
+
+
+def load_job(job: Job | Mapping[str, Any] | str | os.PathLike[str], overrides: Iterable[str] = ()) -> Job:
+    """A checked job with absolute paths."""
+    if isinstance(job, str | os.PathLike):
+        keys = read_job_file(os.fspath(job))
+    elif isinstance(job, Job | Mapping):
+        keys = job.to_dict() if isinstance(job, Job) else {str(key): value for key, value in job.items()}
+    else:
+        raise InputError(f"A job is a dict, a scarabs.Job or the path of a YAML file, not a {type(job).__name__}.")
+    checked = Job(**apply_overrides(keys, overrides))
+    return Job(**_anchor(checked.to_dict(), os.getcwd()))
+
+
+def job_from_arguments(arguments: Sequence[str], default: Mapping[str, Any] | None = None) -> Job:
+    """The job of a command line: an optional file, then overrides."""
+    if arguments and not is_override(arguments[0]):
+        return load_job(arguments[0], arguments[1:])
+    return load_job(default or {}, arguments)
+
+
+def job_text(job: Job) -> str:
+    """The job as YAML that trains the same model again."""
+    keys = {"format_version": FORMAT_VERSION, **job.to_dict(), "overwrite": False}
+    yaml = YAML(typ="safe", pure=True)
+    yaml.default_flow_style = None
+    yaml.width = 120
+    yaml.representer.sort_base_mapping_type_on_output = False
+    text = io.StringIO()
+    yaml.dump(json.loads(json.dumps(keys)), text)  # through JSON, so that equal lists get no YAML anchors
+    return text.getvalue()

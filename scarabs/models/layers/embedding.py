@@ -1,0 +1,100 @@
+"""Every field's vector from one lookup in one table."""
+
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import initialization
+
+
+class Table(nn.Module):
+    """Embedding rows. The trainer finds these to penalise them and to update them sparsely."""
+
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(rows, width))
+        self.sparse = False  # dense gradients suit every optimizer of a user's own loop
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return F.embedding(rows, self.weight, sparse=self.sparse)
+
+    def sums(self, rows: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:
+        """Weighted sums over runs of rows, without storing a vector for each."""
+        return F.embedding_bag(rows, self.weight, starts, mode="sum", per_sample_weights=weights, sparse=self.sparse)
+
+
+def table_starts(tables: list[dict[str, Any]]) -> list[int]:
+    """Where each table starts in the fused one, and where the last ends. Row 0 is for padding."""
+    return list(accumulate((table["rows"] for table in tables), initial=1))
+
+
+class FieldEmbedding(nn.Module):
+    """Maps `ids` (batch, slots) and `values` (batch, dense) to (batch, fields, width).
+
+    A field's vector sums one row from each of its tables, or pools a sequence, and adds a linear map of its
+    dense values. Ids count from 0 within each table, and -1 is padding. Sharding would go here.
+    """
+
+    offsets: Tensor
+    slot_fields: Tensor
+    field_starts: Tensor
+    averaged: Tensor
+    dense_fields: Tensor
+
+    def __init__(self, tables: list[dict[str, Any]], fields: list[dict[str, Any]], width: int) -> None:
+        super().__init__()
+        self.fields, self.width, self.starts = fields, width, table_starts(tables)
+        self.table = Table(self.starts[-1], width)
+        self.has_padding = any("length" in field for field in fields)
+        dense_size = sum(field.get("dense_size", 0) for field in fields)
+        self.dense = nn.Parameter(torch.empty(dense_size, width)) if dense_size else None
+        for name, constant in self._constants().items():
+            self.register_buffer(name, constant, persistent=False)
+
+    def _constants(self) -> dict[str, Tensor]:
+        slots = [field["tables"] * field.get("length", 1) for field in self.fields]
+        sizes = [field.get("dense_size", 0) for field in self.fields]
+        return {
+            "offsets": torch.tensor([self.starts[table] for tables in slots for table in tables]),
+            "slot_fields": torch.tensor([index for index, tables in enumerate(slots) for _ in tables]),
+            "field_starts": torch.tensor([0, *accumulate(map(len, slots[:-1]))]),
+            "averaged": torch.tensor([field.get("pooling") == "mean" for field in self.fields]),
+            "dense_fields": torch.tensor([index for index, size in enumerate(sizes) for _ in range(size)]).long(),
+        }
+
+    def reset(self, deviation: float) -> None:
+        initialization.normal_(self.table.weight, std=deviation)
+        if self.dense is not None:
+            initialization.normal_(self.dense, std=deviation)
+        # `from_pretrained` builds the model without memory, and leaves these to be filled again.
+        for name, constant in self._constants().items():
+            getattr(self, name).copy_(constant)
+
+    def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
+        batch, slots = ids.shape
+        rows, weights = ids + self.offsets, None
+        if slots == len(self.fields) and not self.has_padding:
+            vectors = self.table(rows)
+        else:
+            if self.has_padding:
+                rows, weights = self._without_padding(rows, ids >= 0)
+            starts = torch.arange(batch, device=ids.device)[:, None] * slots + self.field_starts
+            vectors = self.table.sums(rows.flatten(), starts.flatten(), weights).view(
+                batch, len(self.fields), self.width
+            )
+        if self.dense is None:
+            return vectors
+        if values is None:
+            raise ValueError("This model has dense features, so it needs `values` beside `ids`.")
+        # One product with a block matrix, so that a wide vector never becomes (batch, dense, width).
+        blocks = F.one_hot(self.dense_fields, len(self.fields))[:, :, None] * self.dense[:, None, :]
+        with torch.autocast(ids.device.type, enabled=False):
+            return torch.addmm(vectors.flatten(1), values.to(blocks.dtype), blocks.flatten(1)).view_as(vectors)
+
+    def _without_padding(self, rows: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
+        weights = present.to(self.table.weight.dtype)
+        counts = weights.new_zeros(len(rows), len(self.fields)).index_add_(1, self.slot_fields, weights)
+        divisors = torch.where(self.averaged, counts.clamp(min=1), 1)
+        return rows * present, (weights / divisors.index_select(1, self.slot_fields)).flatten()

@@ -1,0 +1,161 @@
+"""A run's folder: what lies where, who may write to it, and whether a job continues the run in it."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from scarabs.errors import InputError, check_version, quoted
+from scarabs.job import SPLITS, Job
+from scarabs.job_file import job_text
+from scarabs.lock import locked
+from scarabs.result import Result
+from scarabs.settings import flatten
+from scarabs.storage import PARTIAL, Place
+
+FORMAT_VERSION = 1
+STATE_FILE = "state.json"
+OPTIMIZER_FILE = "optimizer.safetensors"
+# Keys that may differ when a run continues. The data is compared by its content, not by its paths.
+_MAY_CHANGE = re.compile(
+    r"output_dir|overwrite|cluster\..*|data\.(train|valid|test|cache_dir|format|delimiter|encoding|decimal|quotes)"
+    r"|train\.(epochs|max_steps|micro_batch_size|engine|log_every|eval_every|save_every|keep_checkpoints)"
+)
+_CACHE_ENTRY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")
+
+
+def defining_keys(job: Job) -> dict[str, Any]:
+    """The settings that make a job this job and no other."""
+    keys = job.to_dict()
+    keys["data"] = {key: value for key, value in keys["data"].items() if key not in SPLITS}
+    return {key: value for key, value in flatten(keys).items() if not _MAY_CHANGE.fullmatch(key)}
+
+
+class RunFolder:
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.model, self.checkpoints, self.cache = place / "model", place / "checkpoints", place / "cache"
+        self.job, self.record, self.result = place / "job.yaml", place / "run.json", place / "result.json"
+        self.metrics, self.tensorboard = place / "metrics.jsonl", place / "tensorboard"
+        self.ray_log = place / "ray.log"
+
+    def __str__(self) -> str:
+        return str(self.place)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Hold the folder for one run. If the run is refused, no new folder is left behind."""
+        with ExitStack() as stack:
+            created, place = [], self.place
+            while place.is_local and not place.exists():
+                created.append(place)
+                place = place.parent
+            for folder in [*reversed(created), self.cache]:
+                stack.callback(_remove_if_empty, folder)
+            try:
+                self.place.make_folder()
+            except OSError as error:
+                raise InputError(f"Cannot create {self}: {error.strerror}. Choose another output_dir.") from None
+            if self.place.is_local and not os.access(self.place.path, os.W_OK):
+                raise InputError(f"Cannot write to {self}: permission denied. Choose another output_dir.")
+            stack.enter_context(locked(self.place))
+            self._refuse_foreign_files()
+            yield
+
+    def _refuse_foreign_files(self) -> None:
+        for place in () if self.record.exists() else (self.job, *self._outputs()):
+            if place.exists():
+                raise InputError(
+                    f"{self} already holds {quoted(place.name)}, which is not from a scarabs run and would be "
+                    "replaced. Choose another output_dir."
+                )
+
+    def _outputs(self) -> list[Place]:
+        return [self.result, self.model, self.checkpoints, self.metrics, self.tensorboard, self.ray_log]
+
+    def checkpoint(self, step: int) -> Place:
+        return self.checkpoints / f"step-{step}"
+
+    def checkpoint_steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d+)", place.name) for place in self.checkpoints.children())
+        return sorted(int(name[1]) for name in names if name)
+
+    def earlier_run(self) -> dict[str, Any] | None:
+        """The record of the run in this folder, if it has saved anything that could be lost."""
+        if not self.record.exists() or not (self.checkpoint_steps() or self.model.exists()):
+            return None
+        try:
+            record = self.record.read_json()
+            check_version(record["format_version"], FORMAT_VERSION, self.record)
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{self.record} is damaged. Restore it, or start again with overwrite=true.") from None
+        return record
+
+    def refuse_other_job(self, earlier: dict[str, Any], keys: dict[str, Any], identity: dict[str, str]) -> None:
+        """Compare as far as `keys` and `identity` go. A key that one release lacks says nothing."""
+        before, content = earlier["job"], earlier["content"]
+        changes = [
+            f"{key} was {quoted(before[key])} and is now {quoted(value)}"
+            for key, value in keys.items()
+            if key in before and before[key] != value
+        ]
+        # Inferred settings follow the data, so they are named only if no stated one explains the difference.
+        stated = [change for change in changes if not change.startswith("data.features.")]
+        splits = [f"data.{split}" for split in SPLITS if identity and content.get(split) != identity.get(split)]
+        if identity and content["preprocessing"] != identity["preprocessing"]:
+            splits = ["data.train"]
+        if not any(change.startswith(("data.", "seed")) for change in stated) and splits:
+            changes = [f"the rows of {' and '.join(splits)}, or their encoding, have changed", *changes]
+        if changes:
+            more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
+            raise InputError(
+                f"{self} holds a different job: {'; '.join(changes[:3])}{more}. Choose another output_dir, or "
+                "pass overwrite=true to replace it."
+            )
+
+    def finished_result(self) -> dict[str, Any] | None:
+        with suppress(FileNotFoundError, ValueError):
+            return self.result.read_json() if self.model.exists() else None
+        return None
+
+    def clear(self) -> None:
+        """Remove an earlier run, and leave whatever else the user keeps here."""
+        self.result.remove()
+        # Newest first, so that an interrupted clearing leaves a run that can still continue.
+        for step in reversed(self.checkpoint_steps()):
+            self.remove_checkpoint(step)
+        for place in (self.model, self.metrics, self.ray_log):
+            place.remove()
+        for place in self.tensorboard.children():
+            if place.name.startswith("events.out.tfevents."):
+                place.remove()
+
+    def remove_checkpoint(self, step: int) -> None:
+        self.checkpoint(step).withdraw(last=STATE_FILE)
+
+    def tidy(self, cache_in_use: Place) -> None:
+        """Remove what a killed run left half-written, and data that was prepared for an earlier job."""
+        for place in (*self.place.children(), *self.checkpoints.children()):
+            if place.name.endswith(PARTIAL):
+                place.remove()
+        for place in self.cache.children():
+            if _CACHE_ENTRY.fullmatch(place.name) and place.path != cache_in_use.path:
+                place.remove()
+
+    def write_job(self, job: Job, identity: dict[str, str]) -> None:
+        self.record.write_json({"format_version": FORMAT_VERSION, "job": defining_keys(job), "content": identity})
+        self.job.write_bytes(job_text(job).encode())
+
+    def to_result(self, report: dict[str, Any]) -> Result:
+        names = ("steps", "best_step", "resumed_from_step", "train_seconds", "examples_per_second")
+        metrics = {split: report[split] for split in ("valid", "test") if split in report}
+        return Result(str(self), str(self.model), metrics, **{name: report[name] for name in names})
+
+
+def _remove_if_empty(folder: Place) -> None:
+    if folder.is_local:
+        with suppress(OSError):
+            os.rmdir(folder.path)

@@ -1,0 +1,193 @@
+"""Files and folders on a local disk or in an object store, through `pyarrow.fs`."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import fs
+
+from scarabs.errors import InputError
+
+PARTIAL = ".partial"
+
+
+@dataclass(frozen=True)
+class Place:
+    system: fs.FileSystem
+    path: str
+    scheme: str = ""  # such as "s3://"; empty on a local disk
+
+    @staticmethod
+    def of(location: str | os.PathLike[str]) -> "Place":
+        text = os.fspath(location)
+        scheme, separator, _ = text.partition("://")
+        if not separator or "/" in scheme:
+            return Place(fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text)))
+        try:
+            system, path = fs.FileSystem.from_uri(text)
+        except (pa.ArrowException, OSError, ValueError, ImportError) as error:
+            raise InputError(f"Cannot open {text}: {error}. Use a local path, s3:// or gs://.") from None
+        return Place(system, path.rstrip("/"), "" if scheme == "file" else f"{scheme}://")
+
+    def __str__(self) -> str:
+        return self.scheme + self.path
+
+    def __truediv__(self, name: str) -> "Place":
+        return replace(self, path=f"{self.path.rstrip('/')}/{name}")
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Place":
+        return replace(self, path=self.path.rpartition("/")[0] or "/")
+
+    @property
+    def is_local(self) -> bool:
+        return not self.scheme
+
+    def info(self) -> fs.FileInfo:
+        return self.system.get_file_info(self.path)
+
+    def exists(self) -> bool:
+        return self.info().type != fs.FileType.NotFound
+
+    def is_folder(self) -> bool:
+        return self.info().type == fs.FileType.Directory
+
+    def children(self) -> list["Place"]:
+        found = self.system.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
+        return [replace(self, path=path) for path in sorted(info.path for info in found)]
+
+    def sizes(self) -> dict[str, int]:
+        """The size of every file below this folder, by its relative path."""
+        found = self.system.get_file_info(fs.FileSelector(self.path, recursive=True, allow_not_found=True))
+        skip = len(self.path.rstrip("/")) + 1
+        return dict(sorted((info.path[skip:], info.size) for info in found if info.is_file))
+
+    def open(self) -> pa.NativeFile:
+        return self.system.open_input_file(self.path)
+
+    def map(self) -> pa.NativeFile:
+        """Open for scattered reads."""
+        return pa.memory_map(self.path) if self.is_local else self.open()
+
+    def read_bytes(self) -> bytes:
+        with self.open() as file:
+            return file.read()
+
+    def read_json(self) -> Any:
+        return json.loads(self.read_bytes())
+
+    def make_folder(self) -> None:
+        if self.is_local:  # object stores have no folders
+            os.makedirs(self.path, exist_ok=True)
+
+    @contextmanager
+    def writing(self) -> Iterator[pa.NativeFile]:
+        """A stream whose file appears whole or not at all, as it does in an object store."""
+        if not self.is_local:
+            with self.system.open_output_stream(self.path, compression=None) as stream:
+                yield stream
+            return
+        self.parent.make_folder()
+        partial = f"{self.path}.{os.getpid()}{PARTIAL}"
+        try:
+            with pa.OSFile(partial, "wb") as stream:
+                yield stream
+            os.replace(partial, self.path)
+        finally:
+            Path(partial).unlink(missing_ok=True)
+
+    def write_bytes(self, content: bytes | pa.Buffer) -> None:
+        with self.writing() as stream:
+            stream.write(content)
+
+    def write_json(self, value: Any) -> None:
+        self.write_bytes(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+
+    def copy_to(self, target: "Place") -> None:
+        if self.is_local and target.is_local:
+            target.parent.make_folder()
+            shutil.copyfile(self.path, target.path)
+            return
+        with self.open() as source, target.writing() as stream:
+            while block := source.read_buffer(32 << 20):
+                stream.write(block)
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            if self.is_local and os.path.islink(self.path):
+                os.unlink(self.path)
+            elif self.is_folder():
+                self.system.delete_dir(self.path)
+            elif self.exists():
+                self.system.delete_file(self.path)
+
+    def withdraw(self, last: str) -> None:
+        """Remove a published folder, so that no half of it is ever taken for the whole."""
+        if self.is_local and self.exists():
+            hidden = self.parent / f".{self.name}.old{PARTIAL}"
+            hidden.remove()
+            os.rename(self.path, hidden.path)
+            hidden.remove()
+        (self / last).remove()
+        self.remove()
+
+    @contextmanager
+    def publishing(self, last: str) -> Iterator[Path]:
+        """A local folder to fill, which then replaces this one.
+
+        A local folder is renamed into place. An object store cannot rename, so the file `last` goes up after
+        all others and marks the folder as whole.
+        """
+        if not self.is_local:
+            with tempfile.TemporaryDirectory() as staging:
+                yield Path(staging)
+                self.withdraw(last)
+                for name in sorted(Place.of(staging).sizes(), key=lambda name: name == last):
+                    (Place.of(staging) / name).copy_to(self / name)
+            return
+        new, old = (self.parent / f".{self.name}.{age}{PARTIAL}" for age in ("new", "old"))
+        try:
+            new.remove()
+            new.make_folder()
+            yield Path(new.path)
+            for name in new.sizes():
+                _flush((new / name).path)
+            old.remove()
+            if self.exists():
+                os.rename(self.path, old.path)
+            os.rename(new.path, self.path)
+            _flush(self.parent.path)
+            old.remove()
+        finally:
+            new.remove()
+
+    @contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        """This folder as a local one, downloaded if need be."""
+        if self.is_local:
+            yield Path(self.path)
+            return
+        with tempfile.TemporaryDirectory() as copy:
+            for name in self.sizes():
+                (self / name).copy_to(Place.of(copy) / name)
+            yield Path(copy)
+
+
+def _flush(path: str) -> None:
+    """Without this, a power cut can leave a renamed folder with empty files."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

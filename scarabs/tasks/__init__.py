@@ -1,0 +1,19 @@
+"""The registry of tasks. It imports nothing heavy, since every job is checked against it."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+# For each task: the class that does its work, and the function that checks a job before any of it starts.
+TASKS = {
+    "ctr": ("scarabs.tasks.ctr:CtrTask", "scarabs.tasks.rules:check_ctr"),
+}
+
+
+def imported(reference: str) -> Any:
+    module, _, name = reference.partition(":")
+    return getattr(import_module(module), name)
+
+
+def task_rules(name: str) -> Callable[[Any], None]:
+    return imported(TASKS[name][1])

@@ -1,0 +1,148 @@
+"""What the shared preparation, loop and predictor need from a task.
+
+A task object is its fitted preprocessing. Ray Data workers encode with it, so a task's module imports torch
+only inside the methods that use a model.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.data.inputs import require_columns
+from scarabs.data.loader import Examples
+from scarabs.data.source import Source
+from scarabs.data.splits import Mapper, Share
+from scarabs.errors import InputError, check_version
+from scarabs.job import Job
+from scarabs.storage import Place
+from scarabs.tasks import TASKS, imported
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    import torch
+    from transformers import PreTrainedModel
+
+    Batch = dict[str, torch.Tensor]
+
+FORMAT_VERSION = 1
+PREPROCESSING_FILE = "preprocessing.json"
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What fitting has to tell the user."""
+
+    table: list[list[str]]  # header first
+    warnings: list[str]
+
+
+class Task(ABC):
+    name: ClassVar[str]
+    metric_signs: ClassVar[Mapping[str, int]]  # 1 where more is better, else -1. The first is the headline.
+    scoring_batch_size: ClassVar[int]
+
+    # Preparing
+
+    @classmethod
+    @abstractmethod
+    def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]]) -> None:
+        """Refuse what the files' headers already show to be wrong, before Ray starts."""
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
+        """Learn the preprocessing from the training rows."""
+
+    @abstractmethod
+    def columns(self, labelled: bool) -> list[str]: ...
+
+    def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
+        require_columns(sources, self.columns(labelled), "which the model is trained with")
+
+    @abstractmethod
+    def encode(self, table: pa.Table, labelled: bool) -> pa.Table:
+        """Raw rows as the examples that the cache holds."""
+
+    @abstractmethod
+    def settle(self, job: Job, examples: int) -> Job:
+        """The job with this task's defaults and inferred values filled in."""
+
+    # Storing
+
+    @abstractmethod
+    def describe(self, folder: Place) -> dict[str, Any]:
+        """The preprocessing as JSON values, after writing whatever is too large for JSON into `folder`."""
+
+    @classmethod
+    @abstractmethod
+    def restore(cls, described: dict[str, Any], folder: Place) -> Self: ...
+
+    @abstractmethod
+    def identity(self) -> str:
+        """A digest of the preprocessing."""
+
+    def save(self, folder: Place) -> None:
+        described = {"format_version": FORMAT_VERSION, "task": self.name, **self.describe(folder)}
+        (folder / PREPROCESSING_FILE).write_json(described)
+
+    # Training
+
+    @abstractmethod
+    def new_model(self, job: Job) -> PreTrainedModel: ...
+
+    @abstractmethod
+    def load_model(self, folder: Path) -> PreTrainedModel: ...
+
+    @abstractmethod
+    def collate(self, table: pa.Table) -> Batch:
+        """Encoded examples as tensors."""
+
+    def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
+        """Collates the examples of an epoch. Noise must depend on the seed, epoch and row alone, not the worker."""
+        return lambda examples, epoch: self.collate(examples.table)
+
+    def loss_terms(self, examples: Examples) -> int:
+        """How many terms `loss` sums. The loop divides once, by their number in the whole batch."""
+        return len(examples)
+
+    @abstractmethod
+    def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor: ...
+
+    # Scoring
+
+    @abstractmethod
+    def observe(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
+        """The few values for each example that metrics and predictions are made from."""
+
+    @abstractmethod
+    def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+        """Metrics over a whole set; `None` for one that it leaves undefined."""
+
+    @abstractmethod
+    def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
+        """The columns that `predict` adds."""
+
+
+def task_class(name: str) -> type[Task]:
+    return imported(TASKS[name][0])
+
+
+def load_task(folder: Place) -> Task:
+    file = folder / PREPROCESSING_FILE
+    try:
+        described = file.read_json()
+        check_version(described["format_version"], FORMAT_VERSION, file)
+        if described["task"] not in TASKS:
+            raise InputError(f"{folder} is for the task {described['task']!r}. Upgrade scarabs to open it.")
+        return task_class(described["task"]).restore(described, folder)
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"The preprocessing in {folder} is damaged: {error}. Copy the whole folder again.") from None

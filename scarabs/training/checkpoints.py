@@ -1,0 +1,92 @@
+"""Checkpoints: a model folder, the optimizer's tensors and `state.json`, which lists the other files."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from scarabs.errors import check_version
+from scarabs.models.loading import save_model
+from scarabs.run_folder import OPTIMIZER_FILE, STATE_FILE, RunFolder
+from scarabs.storage import Place
+from scarabs.tasks.base import PREPROCESSING_FILE
+from scarabs.training.engine import Engine
+from scarabs.training.progress import Progress
+
+FORMAT_VERSION = 1
+
+
+class Checkpoints:
+    def __init__(self, folder: RunFolder, preprocessing: Place, keep: int) -> None:
+        self.folder, self.preprocessing, self.keep = folder, preprocessing, keep
+
+    def save(self, engine: Engine, progress: Progress) -> None:
+        place = self.folder.checkpoint(progress.step)
+        with place.publishing(last=STATE_FILE) as new:
+            try:
+                save_model(engine.model, new)
+                save_file(engine.optimizer_tensors(), new / OPTIMIZER_FILE)
+            except SafetensorError as error:
+                raise OSError(str(error)) from None
+            for name in self.preprocessing.sizes():
+                (self.preprocessing / name).copy_to(Place.of(new) / name)
+            state = {"format_version": FORMAT_VERSION, "progress": asdict(progress), "files": Place.of(new).sizes()}
+            (Place.of(new) / STATE_FILE).write_json(state)
+        self._prune()
+
+    def _prune(self) -> None:
+        steps = self.folder.checkpoint_steps()
+        newest = steps[-self.keep :]
+        # Should the newest be damaged, the one before it needs its own best too.
+        states = filter(None, (read_state(self.folder.checkpoint(step)) for step in newest))
+        kept = {*newest, *(state["progress"]["best_step"] for state in states)}
+        for step in steps:
+            if step not in kept:
+                self.folder.remove_checkpoint(step)
+
+    def find_newest(self) -> tuple[Progress | None, list[str]]:
+        """The newest whole checkpoint, and warnings about the damaged ones that were passed over."""
+        warnings = []
+        for step in reversed(self.folder.checkpoint_steps()):
+            place = self.folder.checkpoint(step)
+            if not (state := read_state(place)):
+                warnings.append(
+                    f"The checkpoint {place} is damaged or incomplete, so the run continues from before it."
+                )
+                self.folder.remove_checkpoint(step)
+                continue
+            progress = Progress(**state["progress"])
+            if progress.best_step is not None and not read_state(best := self.folder.checkpoint(progress.best_step)):
+                warnings.append(f"The best checkpoint {best} is damaged or gone, so a later one takes its place.")
+                progress.best_step = progress.best_score = progress.evaluated_step = None
+            return progress, warnings
+        return None, warnings
+
+    def export(self, step: int) -> None:
+        """Make one checkpoint the run's model."""
+        source = self.folder.checkpoint(step)
+        with self.folder.model.publishing(last=PREPROCESSING_FILE) as new:
+            for name in source.sizes():
+                if name not in (STATE_FILE, OPTIMIZER_FILE):
+                    (source / name).copy_to(Place.of(new) / name)
+
+
+def read_state(checkpoint: Place) -> dict[str, Any] | None:
+    """`None` unless every file is there at its full size."""
+    try:
+        state = (checkpoint / STATE_FILE).read_json()
+        version, files = state["format_version"], state["files"]
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+    check_version(version, FORMAT_VERSION, checkpoint)
+    return state if files.items() <= checkpoint.sizes().items() else None
+
+
+@torch.no_grad()
+def load_optimizer(engine: Engine, checkpoint: Path) -> None:
+    with safe_open(checkpoint / OPTIMIZER_FILE, "pt") as file:
+        for name, tensor in engine.optimizer_tensors().items():
+            tensor.copy_(file.get_tensor(name))

@@ -1,0 +1,107 @@
+"""Gradients and updates, on one worker or across several with DDP."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from scarabs.job import Train
+from scarabs.models.layers import Table
+from scarabs.training import hardware
+from scarabs.training.optimizers import build_optimizer, moment_names
+from scarabs.training.tables import DenseUpdate, LazyUpdate
+from scarabs.training.world import World
+
+
+def _add_buckets(
+    group: torch.distributed.ProcessGroup, bucket: torch.distributed.GradBucket
+) -> torch.futures.Future[Tensor]:
+    """DDP would average. Losses are already divided by the whole batch's count, so their gradients add."""
+    work = torch.distributed.all_reduce(bucket.buffer(), group=group, async_op=True)
+    return work.get_future().then(lambda done: done.value()[0])
+
+
+class Engine:
+    def __init__(self, model: nn.Module, train: Train, world: World) -> None:
+        self.model, self.train, self.world = model.to(world.device), train, world
+        is_lazy = train.embedding_update == "lazy"
+        self.tables = {
+            f"{name}.weight": LazyUpdate(module, moment_names(train)) if is_lazy else DenseUpdate(module)
+            for name, module in model.named_modules()
+            if isinstance(module, Table)
+        }
+        self.parameters: dict[str, Tensor] = {
+            name: self.tables[name].parameter if name in self.tables else parameter
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad
+        }
+        self.optimizer = build_optimizer(list(self.parameters.values()), train)
+        self.scaler = torch.amp.GradScaler(world.device.type, enabled=train.precision == "fp16")
+        self._ddp = self._wrap(model) if world.size > 1 else None
+
+    def _wrap(self, model: nn.Module) -> DistributedDataParallel:
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, list(self.tables))
+        for table in self.tables.values():  # a seed gives other numbers on another type of CPU
+            self.world.copy_from_first(table.weight.detach())
+        warnings.filterwarnings("ignore", ".*find_unused_parameters=True was specified.*")
+        # Looking for unused parameters also keeps DDP from regrouping its buckets after the first step,
+        # which would change the order of sums in a continued run.
+        ddp = DistributedDataParallel(model, forward_sync_buffers=False, find_unused_parameters=True)
+        ddp.register_comm_hook(ddp.process_group, _add_buckets)
+        return ddp
+
+    def backward(self, loss_of: Callable[[nn.Module], Tensor], is_last: bool) -> Tensor:
+        """Add one forward pass to the step's gradients. Workers exchange them in their last."""
+        precision, device = self.train.precision, self.world.device
+        with self._ddp.no_sync() if self._ddp and not is_last else nullcontext(), hardware.emulation(precision, device):
+            with torch.autocast(device.type, hardware.DTYPES.get(precision), enabled=precision != "fp32"):
+                loss = loss_of(self._ddp or self.model)
+            self.scaler.scale(loss).backward()
+        for table in self.tables.values():
+            table.collect()
+        return loss.detach()
+
+    @torch.no_grad()
+    def step(self, learning_rate: float) -> Tensor:
+        """Update the weights, and return the gradient's norm before clipping."""
+        for table in self.tables.values():
+            table.before_step(self.world, self.optimizer.state[table.parameter])
+        self.scaler.unscale_(self.optimizer)
+        for table in self.tables.values():
+            if self.train.embedding_l2 and table.parameter.grad is not None:
+                table.parameter.grad.add_(table.parameter, alpha=self.train.embedding_l2)
+        norm = self._clip()
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        for table in self.tables.values():
+            table.after_step(self.optimizer.state[table.parameter])
+        self.optimizer.zero_grad()
+        return norm
+
+    def _clip(self) -> Tensor:
+        parameters, limit = list(self.parameters.values()), self.train.max_grad_norm
+        norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None], foreach=True)
+        # On a GPU, reading the norm would cost more than scaling by one.
+        if limit and (norm.is_cuda or norm > limit):
+            nn.utils.clip_grads_with_norm_(parameters, limit, norm, foreach=True)
+        return norm
+
+    def agree_on_buffers(self) -> None:
+        """Each worker keeps batch-norm statistics of its own rows. What is scored and saved is the first one's."""
+        for buffer in self.model.buffers():
+            if buffer.is_floating_point():
+                self.world.copy_from_first(buffer)
+
+    def optimizer_tensors(self) -> dict[str, Tensor]:
+        """The live state by `parameter/name`, which is the same at any worker count and for lazy or dense tables."""
+        tensors = {}
+        for name, parameter in self.parameters.items():
+            state = self.optimizer.state[parameter]
+            state = self.tables[name].whole_state(state) if name in self.tables else state
+            tensors |= {f"{name}/{key}": tensor for key, tensor in state.items()}
+        return tensors

@@ -1,0 +1,75 @@
+"""Precision, threads and memory, set to suit the machine."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from scarabs.errors import InputError
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(wanted: str) -> torch.device:
+    if wanted == "gpu" and not torch.cuda.is_available():
+        raise InputError("cluster.device is gpu, but torch finds none here. Use cluster.device=auto, or a CUDA build.")
+    return torch.device("cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def is_native(precision: str, device: torch.device) -> bool:
+    if precision == "fp32":
+        return True
+    if device.type == "cuda":
+        return precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
+    has = torch.cpu.get_capabilities()
+    features = ("avx512_bf16", "amx_bf16", "bf16") if precision == "bf16" else ("avx512_fp16", "amx_fp16")
+    is_x86 = has.get("architecture") == "x86_64"
+    return any(map(has.get, features)) and (is_x86 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()))
+
+
+def best_precision(device: torch.device) -> str:
+    return "bf16" if is_native("bf16", device) else "fp32"
+
+
+class _WideProducts(TorchDispatchMode):
+    """Multiplies half-precision matrices in fp32 and rounds the result, as the hardware instructions do.
+
+    On a CPU without them, torch's own fallback is ten to fifty times as slow.
+    """
+
+    PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self.PRODUCTS and args[0].dtype in DTYPES.values():
+            return func(*(matrix.float() for matrix in args), **kwargs or {}).to(args[0].dtype)
+        return func(*args, **kwargs or {})
+
+
+def emulation(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    return _WideProducts() if device.type == "cpu" and not is_native(precision, device) else nullcontext()
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel at once, so every step would fault its activations in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 32 << 20)  # the most that it allows
+        mallopt(trim_threshold, 1 << 30)
+
+
+@contextmanager
+def tuned(device: torch.device, threads: int) -> Iterator[None]:
+    """An in-process run gives the caller's thread count and random state back afterwards."""
+    keep_freed_memory()
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(before)

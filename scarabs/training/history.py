@@ -1,0 +1,53 @@
+"""A run's curves, in `metrics.jsonl` and for TensorBoard."""
+
+import json
+import math
+import tempfile
+from contextlib import suppress
+from typing import Any
+
+from tensorboardX import SummaryWriter
+
+from scarabs.run_folder import RunFolder
+from scarabs.storage import Place
+
+
+class History:
+    def __init__(self, folder: RunFolder, from_step: int) -> None:
+        """Lines past `from_step` were lost with the steps that they describe, and will be written again."""
+        self.folder, self._lines = folder, []
+        for line in folder.metrics.read_bytes().splitlines() if folder.metrics.exists() else ():
+            with suppress(ValueError, KeyError, TypeError):  # a line that a kill cut short
+                if json.loads(line)["step"] <= from_step:
+                    self._lines.append(line + b"\n")
+        folder.metrics.write_bytes(b"".join(self._lines))
+        # An object store cannot append, so files are kept here and uploaded with each checkpoint.
+        self._staging = None if folder.place.is_local else tempfile.TemporaryDirectory()
+        self._events = Place.of(self._staging.name) if self._staging else folder.tensorboard
+        self._board = SummaryWriter(self._events.path, purge_step=from_step + 1, flush_secs=10)
+
+    def add(self, step: int, epoch: float, split: str, values: dict[str, Any]) -> None:
+        values = {name: value if value is None or math.isfinite(value) else None for name, value in values.items()}
+        prefix = "" if split == "train" else f"{split}_"
+        line = {"step": step, "epoch": round(epoch, 4), **{prefix + name: value for name, value in values.items()}}
+        self._lines.append(json.dumps(line).encode() + b"\n")
+        if not self._staging:
+            with open(self.folder.metrics.path, "ab") as file:
+                file.write(self._lines[-1])
+        for name, value in values.items():
+            if value is not None and name != "rows":
+                self._board.add_scalar(f"{split}/{name}", value, step)
+
+    def flush(self) -> None:
+        self._board.flush()
+        self._upload()
+
+    def _upload(self) -> None:
+        if self._staging:
+            self.folder.metrics.write_bytes(b"".join(self._lines))
+            for file in self._events.children():
+                file.copy_to(self.folder.tensorboard / file.name)
+
+    def close(self) -> None:
+        self._board.close()
+        self._upload()

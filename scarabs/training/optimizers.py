@@ -1,0 +1,59 @@
+"""The optimizers, with all their state allocated up front so that it can be saved, loaded and indexed by row."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scarabs.job import Train
+
+
+class Lion(torch.optim.Optimizer):
+    """Chen et al. 2023, "Symbolic Discovery of Optimization Algorithms", algorithm 2."""
+
+    def __init__(self, groups: Iterable[dict[str, Any]], lr: float, betas: tuple[float, float]) -> None:
+        super().__init__(groups, {"lr": lr, "betas": betas, "weight_decay": 0.0})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            rate, (direction_beta, memory_beta) = group["lr"], group["betas"]
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    average = self.state[parameter]["exp_avg"]
+                    direction = average.lerp(parameter.grad, 1 - direction_beta).sign_()
+                    parameter.mul_(1 - rate * group["weight_decay"]).sub_(direction, alpha=rate)
+                    average.lerp_(parameter.grad, 1 - memory_beta)
+
+
+def moment_names(train: Train) -> list[str]:
+    """The optimizer's tensors that have the shape of their parameter."""
+    momentum = ["momentum_buffer"] if train.momentum else []
+    return {"adamw": ["exp_avg", "exp_avg_sq"], "adagrad": ["sum"], "sgd": momentum, "lion": ["exp_avg"]}[
+        train.optimizer
+    ]
+
+
+def build_optimizer(parameters: list[Tensor], train: Train) -> torch.optim.Optimizer:
+    # Biases and the scales of norms are not decayed.
+    groups = [
+        {"params": [parameter for parameter in parameters if parameter.ndim > 1], "weight_decay": train.weight_decay},
+        {"params": [parameter for parameter in parameters if parameter.ndim <= 1], "weight_decay": 0.0},
+    ]
+    rate, betas, device = train.learning_rate or 0.0, train.betas or (0.0, 0.0), parameters[0].device
+    optimizer: torch.optim.Optimizer
+    if train.optimizer == "adamw":
+        optimizer = torch.optim.AdamW(groups, rate, betas, fused=True)
+    elif train.optimizer == "adagrad":
+        optimizer = torch.optim.Adagrad(groups, rate, fused=device.type == "cpu")
+    elif train.optimizer == "sgd":
+        optimizer = torch.optim.SGD(groups, rate, train.momentum, fused=True)
+    else:
+        optimizer = Lion(groups, rate, betas)
+    for parameter in parameters:
+        state = optimizer.state[parameter]
+        state.update({name: torch.zeros_like(parameter) for name in moment_names(train)})
+        if train.optimizer == "adamw":
+            state["step"] = torch.zeros((), device=device)
+    return optimizer

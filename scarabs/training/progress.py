@@ -1,0 +1,48 @@
+"""Where a run stands. With the weights and the optimizer's tensors, this is all that a restart needs.
+
+Batches, id dropout and the random state of each step derive from the seed and the step, so none is stored.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from scarabs.job import Train
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    examples: int = 0
+    train_seconds: float = 0.0
+
+    # Since the last logged line.
+    loss_sum: float = 0.0
+    loss_terms: int = 0
+
+    best_step: int | None = None
+    best_score: float | None = None
+    best_metrics: dict[str, Any] = field(default_factory=dict)
+    evaluated_step: int | None = None
+
+    # These follow the regular evaluations alone, so that ending a run early and extending it changes nothing.
+    record_score: float | None = None
+    stale_evaluations: int = 0
+    plateau_cuts: int = 0
+    stopped_early: bool = False
+
+    loss_scaler: dict[str, Any] = field(default_factory=dict)
+
+    def note_evaluation(self, metrics: dict[str, Any], score: float, is_regular: bool, train: Train) -> None:
+        """`score` is the chosen metric, turned so that more is better."""
+        self.evaluated_step = self.step
+        if self.best_score is None or score > self.best_score:
+            self.best_step, self.best_score, self.best_metrics = self.step, score, metrics
+        if not is_regular:
+            return
+        if self.record_score is None or score > self.record_score:
+            self.record_score, self.stale_evaluations = score, 0
+        elif self.step > train.warmup_steps:
+            self.stale_evaluations += 1
+            if train.schedule == "plateau" and self.stale_evaluations % (train.plateau_patience or 1) == 0:
+                self.plateau_cuts += 1
+            self.stopped_early = self.stale_evaluations == train.early_stopping

@@ -1,0 +1,58 @@
+"""Where the loop's news goes. The first worker writes and reports; the others hold the silent base class."""
+
+import time
+from typing import Any
+
+from scarabs.training.checkpoints import Checkpoints
+from scarabs.training.engine import Engine
+from scarabs.training.history import History
+from scarabs.training.plan import Channel, Plan
+from scarabs.training.progress import Progress
+
+
+class Recorder:
+    def stepped(self, progress: Progress) -> None:
+        pass
+
+    def log(self, progress: Progress, line: dict[str, float]) -> None:
+        pass
+
+    def validated(self, progress: Progress, metrics: dict[str, Any]) -> None:
+        pass
+
+    def save(self, engine: Engine, progress: Progress) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class WritingRecorder(Recorder):
+    def __init__(self, plan: Plan, checkpoints: Checkpoints, channel: Channel, from_step: int) -> None:
+        self.checkpoints, self.channel, self.steps_per_epoch = checkpoints, channel, plan.order.steps_per_epoch
+        self.history = History(plan.folder, from_step)
+        self.save_seconds, self._loss, self._shown_at = 0.0, float("nan"), 0.0
+
+    def stepped(self, progress: Progress) -> None:
+        if time.monotonic() - self._shown_at > 0.1:
+            self._shown_at = time.monotonic()
+            loss = progress.loss_sum / progress.loss_terms if progress.loss_terms else self._loss
+            self.channel.send("stepped", step=progress.step, loss=loss, rate=progress.examples / progress.train_seconds)
+
+    def log(self, progress: Progress, line: dict[str, float]) -> None:
+        self._loss = line["loss"]
+        self.history.add(progress.step, progress.step / self.steps_per_epoch, "train", line)
+
+    def validated(self, progress: Progress, metrics: dict[str, Any]) -> None:
+        epoch, is_best = progress.step / self.steps_per_epoch, progress.best_step == progress.step
+        self.history.add(progress.step, epoch, "valid", metrics)
+        self.channel.send("validated", step=progress.step, epoch=epoch, metrics=metrics, is_best=is_best)
+
+    def save(self, engine: Engine, progress: Progress) -> None:
+        started = time.perf_counter()
+        self.history.flush()  # first, so that the curves never stop short of a checkpoint
+        self.checkpoints.save(engine, progress)
+        self.save_seconds += time.perf_counter() - started
+
+    def close(self) -> None:
+        self.history.close()

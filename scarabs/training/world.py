@@ -1,0 +1,61 @@
+"""The workers of a run, and what they exchange. Every worker must reach each of these calls."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class World:
+    def __init__(self, device: torch.device, distributed: bool) -> None:
+        self.device = device
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
+        # Counts travel between the hosts, so that reading them does not wait for a GPU.
+        self._hosts = dist.new_group(backend="gloo") if self.size > 1 and device.type != "cpu" else None
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def add_counts(self, counts: Sequence[int]) -> list[int]:
+        if self.size == 1:
+            return list(counts)
+        total = torch.tensor(counts, dtype=torch.int64)
+        dist.all_reduce(total, group=self._hosts)
+        return total.tolist()
+
+    def add(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def gather(self, value: T) -> list[T]:
+        """Every worker's value, in the order of their ranks."""
+        if self.size == 1:
+            return [value]
+        gathered: list[Any] = [None] * self.size
+        dist.all_gather_object(gathered, value, group=self._hosts)
+        return gathered
+
+    def join(self, *tensors: Tensor) -> list[Tensor]:
+        """Each tensor followed by the other workers', whose lengths may differ."""
+        lengths = self.add_counts([len(tensors[0]) * (rank == self.rank) for rank in range(self.size)])
+        joined = []
+        for tensor in tensors:
+            padded = tensor.new_zeros(max(lengths), *tensor.shape[1:])
+            padded[: len(tensor)] = tensor
+            parts = [torch.empty_like(padded) for _ in lengths]
+            dist.all_gather(parts, padded)
+            joined.append(torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)]))
+        return joined
+
+    def copy_from_first(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            dist.broadcast(tensor, 0)
+
+    def wait(self) -> None:
+        self.add_counts([0])
