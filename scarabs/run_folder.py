@@ -151,7 +151,7 @@ class RunFolder:
 
     def to_result(self, report: dict[str, Any]) -> Result:
         names = ("steps", "best_step", "resumed_from_step", "train_seconds", "examples_per_second")
-        metrics = {split: report[split] for split in ("valid", "test") if split in report}
+        metrics: dict[str, Any] = {split: report[split] for split in ("valid", "test") if split in report}
         return Result(str(self), str(self.model), metrics, **{name: report[name] for name in names})
 
 

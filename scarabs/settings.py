@@ -80,7 +80,7 @@ def _follow(section: type[BaseModel], location: tuple[int | str, ...]) -> tuple[
 def _section(parent: type[BaseModel], name: str) -> type[BaseModel] | None:
     if name not in parent.model_fields:
         return None
-    annotation = parent.model_fields[name].annotation
+    annotation: Any = parent.model_fields[name].annotation
     is_section = isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, BaseModel)
     return annotation if is_section else None
 

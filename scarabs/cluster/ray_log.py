@@ -17,6 +17,7 @@ class RayLog:
         self._file = tempfile.TemporaryFile("w+", encoding="utf-8")  # noqa: SIM115
         self._handler = logging.StreamHandler(self._file)
         self._handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        self._handler.setLevel(logging.INFO)
         self.place: Place | None = None
 
     @contextmanager
@@ -34,7 +35,7 @@ class RayLog:
     def note_session(self) -> None:
         from scarabs.cluster.workarounds import session_logs
 
-        logging.getLogger("ray").info("The logs of Ray's processes and of the workers are in %s", session_logs())
+        logging.getLogger("ray").warning("The logs of Ray's processes and of the workers are in %s", session_logs())
 
     def keep_at(self, place: Place) -> None:
         self.place = place
@@ -43,9 +44,10 @@ class RayLog:
 
     def flush(self) -> None:
         if self.place:
-            with self._handler.lock or suppress():
-                self._file.seek(0)
-                text = self._file.read()
+            self._handler.acquire()
+            self._file.seek(0)
+            text = self._file.read()
+            self._handler.release()
             with suppress(OSError):  # a full disk is reported by the run itself
                 self.place.write_bytes(self._earlier + text.encode())
 

@@ -3,6 +3,7 @@
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -26,7 +27,7 @@ class Examples:
     def cut(self, size: int) -> list["Examples"]:
         """Nearly equal parts of at most `size` examples."""
         edges = cut(len(self), -(-len(self) // size))
-        return [self._slice(start, end) for start, end in zip(edges[:-1], edges[1:], strict=True)]
+        return [self._slice(start, end) for start, end in pairwise(edges)]
 
     def _slice(self, start: int, end: int) -> "Examples":
         return Examples(self.table.slice(start, end - start), self.rows[start:end], self.stand_in)

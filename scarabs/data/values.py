@@ -23,7 +23,7 @@ _GAP_WORDS = ["", "-", "--", ".", "?", "\\n", "#n/a", "n/a", "na", "<na>", "nat"
 _GAP_WORDS += [sign + word for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")]
 _ISO_TIME = r"^\d{4}-\d\d-\d\d([T ]\d\d(:\d\d(:\d\d(\.\d{1,9})?)?)? ?(Z|UTC|[+-]\d\d(:?\d\d)?)?)?$"
 _FLAGS = pa.array(["True", "TRUE", "False", "FALSE"], pa.large_string())
-_LIST_ITEM = r"""\s*(?:"([^"]*)"|'([^']*)'|([^,]+))\s*,?"""
+_LIST_ITEM = r"""\s*(?:"([^"]*)"|'([^']*)'|(?:None|null|nan|NaN)\s*(?:,|$)|([^,]+))\s*,?"""
 
 
 class Keys(NamedTuple):
@@ -244,12 +244,9 @@ def _split(texts: pa.Array, separator: str | None) -> pa.Array:
     if (chosen := bracketed(texts)).any():
         written = texts.filter(chosen)
         inner = pc.utf8_trim_whitespace(pc.utf8_slice_codeunits(written, 1, -1))
-        # NumPy prints no commas, and Python and JSON have their own words for a gap.
+        # NumPy prints no commas.
         spaced = pc.replace_substring_regex(inner, r"\s+", ",")
         inner = pc.if_else(pc.match_substring_regex(inner, r"^(?:[-+.\de\s]|nan)*$"), spaced, inner)
-        inner = pc.replace_substring_regex(
-            inner, r"""\s*(?:None|null|nan|NaN)\s*(,|$)|("[^"]*"|'[^']*'|[^,]+)""", r" \1\2"
-        )
         items = pc.replace_substring_regex(inner, _LIST_ITEM, rf"\1\2\3{end}")
         items = pc.replace_substring_regex(items, f"{end}$", "")
         if (escaped := flags(pc.match_substring(written, "\\"))).any():

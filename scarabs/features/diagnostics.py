@@ -21,32 +21,32 @@ def is_unique_per_row(profile: Profile) -> bool:
 
 
 def _auc_alone(profile: Profile) -> float:
-    """How well the column predicts the label alone. Only groups too large to be pure by chance count."""
-    if profile.lengths or profile.tally["rows"] < _ENOUGH_ROWS:
+    """How well the column predicts the label alone, by its order or by groups of its values."""
+    tally, histogram = profile.tally, profile.histogram
+    if profile.lengths or tally["rows"] < _ENOUGH_ROWS:
         return 0.0
-    histogram, found = profile.histogram, [0.0]
-    groups = [(profile.counts.counts(), profile.counts.positives())]
-    if histogram.total:
+    found = [_auc_of_groups(profile.counts.counts(), profile.counts.positives(), tally["rows"])]
+    if histogram.total and not tally["words"]:
         by_order = roc_auc(histogram.values, histogram.positives, histogram.counts - histogram.positives)
-        if by_order is not None and histogram.total >= profile.tally["rows"] / 2:
+        if by_order is not None and histogram.total >= tally["rows"] / 2:
             found.append(max(by_order, 1 - by_order))
-        bucket = (np.cumsum(histogram.counts) - histogram.counts) // max(histogram.total / 64, 2 * _ENOUGH_REPEATS)
-        counts, positives = (np.bincount(bucket.astype(int), part) for part in (histogram.counts, histogram.positives))
-    else:
-        counts = positives = np.zeros(0)
-    # A gap is a group too: a price that is filled in only after a purchase gives the purchase away.
-    gaps = profile.tally["rows"] - histogram.total, profile.tally["positives"] - histogram.positives.sum()
-    if not profile.tally["words"] and histogram.total:
-        groups.append((np.append(counts, gaps[0]), np.append(positives, gaps[1])))
-    for counts, positives in groups:
-        large = counts >= _ENOUGH_REPEATS
-        counts, positives = counts[large], positives[large]
-        # With few positives among many groups, some ranking of the groups fits them by chance.
-        rarer = min(positives.sum(), counts.sum() - positives.sum())
-        mixed = np.count_nonzero(positives if rarer == positives.sum() else counts - positives)
-        if counts.sum() >= profile.tally["rows"] / 2 and rarer >= 3 * mixed:
-            found.append(roc_auc(positives / counts, positives, counts - positives) or 0.0)
+        size = max(histogram.total / 64, 2 * _ENOUGH_REPEATS)
+        bucket = ((np.cumsum(histogram.counts) - histogram.counts) // size).astype(int)
+        # Gaps are a group too: a price that is filled in only after a purchase gives the purchase away.
+        counts = np.append(np.bincount(bucket, histogram.counts), tally["rows"] - histogram.total)
+        positives = np.append(np.bincount(bucket, histogram.positives), tally["positives"] - histogram.positives.sum())
+        found.append(_auc_of_groups(counts, positives, tally["rows"]))
     return max(found)
+
+
+def _auc_of_groups(counts: np.ndarray, positives: np.ndarray, rows: int) -> float:
+    """Ranks groups by their own rate, where they are too large and too few to fit the labels by chance."""
+    large = counts >= _ENOUGH_REPEATS
+    counts, positives = counts[large], positives[large]
+    rarer = min(positives, counts - positives, key=np.sum)
+    if counts.sum() < rows / 2 or rarer.sum() < 3 * np.count_nonzero(rarer):
+        return 0.0
+    return roc_auc(positives / counts, positives, counts - positives) or 0.0
 
 
 def warnings(encoder: TableEncoder, profiles: dict[str, Profile], listed: set[str]) -> list[str]:

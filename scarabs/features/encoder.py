@@ -45,7 +45,7 @@ class TableEncoder:
             used = {(column.owner, "values"): self.lookups[column.owner].rows} if column.owner else {}
             used |= {(column.name, role): rows for role, rows in column.own_tables().items()}
             sizes |= used
-            field = {"name": column.name, "tables": [list(sizes).index(key) for key in used]}
+            field: dict[str, Any] = {"name": column.name, "tables": [list(sizes).index(key) for key in used]}
             if isinstance(column.feature, settings.Sequence):
                 field |= {"length": column.feature.length, "pooling": column.feature.pooling}
             fields.append(field | ({"dense_size": column.dense_size} if column.dense_size else {}))

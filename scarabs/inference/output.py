@@ -46,20 +46,26 @@ class Output:
         tables = self._joined(scored)
         with disk_errors(self.place):
             if self.format == "parts":
-                with self.place.publishing(last="_SUCCESS") as folder:
-                    for number, table in enumerate(tables):
-                        pq.write_table(table, folder / f"part-{number:05d}.parquet")
-                    (folder / "_SUCCESS").touch()
-                return self._rows
-            with self.place.writing() as file:
-                with pa.CompressedOutputStream(file, "gzip") if self.is_gzipped else nullcontext(file) as stream:
-                    if self.format == "parquet":
-                        _write_parquet(tables, stream)
-                    elif self.format == "jsonl":
-                        _write_json_lines(tables, stream)
-                    else:
-                        _write_delimited(tables, stream, "\t" if self.format == "tsv" else ",")
+                self._write_parts(tables)
+            else:
+                with self.place.writing() as file:
+                    self._write_file(tables, file)
         return self._rows
+
+    def _write_parts(self, tables: Iterator[pa.Table]) -> None:
+        with self.place.publishing(last="_SUCCESS") as folder:
+            for number, table in enumerate(tables):
+                pq.write_table(table, folder / f"part-{number:05d}.parquet")
+            (folder / "_SUCCESS").touch()
+
+    def _write_file(self, tables: Iterator[pa.Table], file: pa.NativeFile) -> None:
+        with pa.CompressedOutputStream(file, "gzip") if self.is_gzipped else nullcontext(file) as stream:
+            if self.format == "parquet":
+                _write_parquet(tables, stream)
+            elif self.format == "jsonl":
+                _write_json_lines(tables, stream)
+            else:
+                _write_delimited(tables, stream, "\t" if self.format == "tsv" else ",")
 
     def _joined(self, scored: Iterable[tuple[pa.Table, pa.Table]]) -> Iterator[pa.Table]:
         schema = output_schema(self.sources, typed=self.format not in ("csv", "tsv"))

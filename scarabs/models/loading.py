@@ -44,4 +44,7 @@ def load_whole(auto_class: Any, folder: Path) -> PreTrainedModel:
         raise InputError(f"The model in {folder} is damaged: {cause}. Copy the whole folder again.") from None
     if wrong := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
         raise InputError(f"The weights in {folder} do not fit its config.json: {listed(wrong, 3)}. Copy it again.")
+    # Weights come mapped from the file at odd addresses, where matrix products round differently.
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone()
     return model

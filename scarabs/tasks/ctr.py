@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 # From about here, updating every row in every step costs more than sorting out the rows in use.
 LAZY_FROM_ROWS = 200_000
+FULL_BATCH = 4096
+FULL_BATCH_RATES = {"adamw": 3e-3, "adagrad": 3e-2, "sgd": 0.3, "lion": 9e-4}
 
 
 class CtrTask(Task):
@@ -78,12 +80,15 @@ class CtrTask(Task):
         name, train = job.model.name or DEFAULT_CTR_MODEL, job.train
         table_rows = sum(table["rows"] for table in self.encoder.layout()["tables"])
         update = "lazy" if table_rows >= LAZY_FROM_ROWS else "dense"
+        # Small sets get small batches, so that an epoch is still a few dozen steps, and a rate to match.
+        batch_size = train.batch_size or min(max(2 ** int(math.log2(max(examples / 32, 1))), 32), FULL_BATCH)
+        rate = FULL_BATCH_RATES[train.optimizer] * min(max((batch_size / FULL_BATCH) ** 0.5, 1 / 3), 1)
         defaults = {
-            # Small sets get small batches, so that an epoch is still a few dozen steps.
-            "batch_size": min(max(2 ** int(math.log2(max(examples / 32, 1))), 32), 4096),
-            "learning_rate": {"adamw": 1e-3, "adagrad": 1e-2, "sgd": 0.1, "lion": 3e-4}[train.optimizer],
+            "batch_size": batch_size,
+            "learning_rate": float(f"{rate:.2g}"),
             "max_grad_norm": 10.0,
-            "embedding_l2": 1e-3,
+            # The loss is a mean, so a fixed prior on the embeddings weighs less the more rows there are.
+            "embedding_l2": float(f"{min(2000 / examples, 0.01):.2g}"),
             "id_dropout": 0.01,
         }
         return job.updated(

@@ -12,9 +12,7 @@ CTR_METRICS = {"roc_auc": 1, "log_loss": -1}
 def check_ctr(job: Job) -> None:
     data = job.data
     if not data.labels:
-        raise InputError(
-            "The job needs 'data.labels', the column to predict. Pass, for example, 'data.labels=[click]'."
-        )
+        raise InputError("The job needs 'data.labels', the column to predict. Pass 'data.labels=[click]', say.")
     if len(data.labels) > 1:
         raise InputError(f"data.labels names {listed(data.labels)}, but these models learn one label. Keep one.")
     roles = {"data.labels": data.labels, "data.ignore": data.ignore, "data.features": list(data.features)}

@@ -53,9 +53,7 @@ class Checkpoints:
         for step in reversed(self.folder.checkpoint_steps()):
             place = self.folder.checkpoint(step)
             if not (state := read_state(place)):
-                warnings.append(
-                    f"The checkpoint {place} is damaged or incomplete, so the run continues from before it."
-                )
+                warnings.append(f"The checkpoint {place} is damaged, so the run continues from before it.")
                 self.folder.remove_checkpoint(step)
                 continue
             progress = Progress(**state["progress"])

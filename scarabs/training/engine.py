@@ -99,7 +99,7 @@ class Engine:
 
     def optimizer_tensors(self) -> dict[str, Tensor]:
         """The live state by `parameter/name`, which is the same at any worker count and for lazy or dense tables."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, parameter in self.parameters.items():
             state = self.optimizer.state[parameter]
             state = self.tables[name].whole_state(state) if name in self.tables else state

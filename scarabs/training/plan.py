@@ -43,14 +43,9 @@ class Plan:
 
 def check_validation_is_there(job: Job) -> None:
     if job.data.valid is None and not job.data.holds_out:
-        for key, needs_it in {
-            "early_stopping": job.train.early_stopping,
-            "schedule": job.train.schedule == "plateau",
-        }.items():
-            if needs_it:
-                raise InputError(
-                    f"train.{key} follows the validation metric, and data.valid_fraction is 0. Change one."
-                )
+        key = "early_stopping" if job.train.early_stopping else "schedule" if job.train.schedule == "plateau" else None
+        if key:
+            raise InputError(f"train.{key} follows the validation metric, and data.valid_fraction is 0. Change one.")
 
 
 def with_loop_defaults(job: Job, prepared: Prepared, headline: str, earlier: dict[str, Any]) -> Job:

@@ -136,7 +136,11 @@ class DelimitedFile(TextFile):
         return csv.read_csv(
             pa.BufferReader(block),
             csv.ReadOptions(column_names=self.columns, block_size=len(block) + 1, use_threads=False),
-            csv.ParseOptions(self.dialect.delimiter, quote_char='"' if self.dialect.quotes else False),
+            csv.ParseOptions(
+                delimiter=self.dialect.delimiter,
+                quote_char='"' if self.dialect.quotes else False,
+                newlines_in_values=self.dialect.quotes and b'"' in block,
+            ),
             csv.ConvertOptions(
                 column_types=dict.fromkeys(columns, pa.string()),
                 include_columns=columns,
@@ -163,7 +167,9 @@ def _uses_quotes(head: bytes, delimiter: str, options: Reading) -> bool:
     if options.quotes is not None:
         return options.quotes
     # Many TSV writers never quote, so that a cell may well start with a quotation mark.
-    return delimiter != "\t" or not re.search(rb'(?:^|[\t\r\n])"(?:[^"\t\r\n]++|"")*+" *+[^\t\r\n]', head)
+    quoting = Dialect(delimiter, quotes=True)
+    endings = (head, head + b'"')  # the head may end inside a quoted cell
+    return delimiter != "\t" or any(quoting.whole_records(text) == len(text) for text in endings)
 
 
 def _with_decimal_points(table: pa.Table) -> pa.Table:

@@ -58,7 +58,7 @@ class JsonFile(TextFile):
     def _objects(self, offset: int, block: bytes) -> list[Any]:
         """The exact reading: slower than Arrow's, but it takes mixed types and names a bad line."""
         text, decoder = self.decode(offset, block), json.JSONDecoder(object_pairs_hook=_unique_keys)
-        rows, position = [], 0
+        rows, position = list[Any](), 0
         while found := re.compile(r"\S").search(text, position):
             position = found.start()
             try:

@@ -127,5 +127,5 @@ def open_memory(rows: Any, name: str) -> Source:
     if hasattr(rows, "__arrow_c_stream__") and hasattr(rows, "schema"):
         return MemoryTable(pa.table(rows), f"{name} (a table)")
     raise InputError(
-        f"{name} is a {type(rows).__name__}. Give a path, a list of dicts, a DataFrame, an Arrow table or a Ray Dataset."
+        f"{name} is a {type(rows).__name__}. Give paths, a list of dicts, a DataFrame, an Arrow table or a Ray Dataset."
     )

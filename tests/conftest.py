@@ -1,0 +1,51 @@
+import os
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import HealthCheck, settings
+
+from scarabs.simulate import click_log
+from tests.helpers import train
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+os.environ.pop("RAY_ADDRESS", None)  # tests never join a developer's own cluster
+
+
+@pytest.fixture(scope="session")
+def clicks():
+    return click_log(3000, seed=1, users=150, items=60)
+
+
+@pytest.fixture(scope="session")
+def files(clicks, tmp_path_factory):
+    """A `data` section. The sizes divide by no batch size or worker count in use."""
+    folder = tmp_path_factory.mktemp("clicks")
+    for name, rows in {"train": clicks[:2305], "valid": clicks[2305:2708], "test": clicks[2708:]}.items():
+        pq.write_table(rows, folder / f"{name}.parquet")
+    return {"labels": ["click"], **{name: str(folder / f"{name}.parquet") for name in ("train", "valid", "test")}}
+
+
+@pytest.fixture(scope="session")
+def trained(files, tmp_path_factory):
+    """A finished run. Tests must not change it."""
+    return train(tmp_path_factory.mktemp("trained"), files, epochs=4, learning_rate=0.01)
+
+
+@pytest.fixture(scope="session")
+def ray_instance():
+    from scarabs.cluster.workarounds import embedded_ray
+
+    with embedded_ray(num_cpus=3):
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("SCARABS_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not (folder / "bank_marketing").is_dir():
+        pytest.skip("the public data sets are absent; set SCARABS_DATA to their folder")
+    return folder

@@ -1,0 +1,100 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import torch
+from safetensors.torch import load_file
+
+import scarabs
+from scarabs.data.inputs import cut_into_pieces, open_sources
+from scarabs.data.splits import divide, map_in_threads, open_splits
+from scarabs.job import Reading
+from scarabs.job_file import load_job
+from scarabs.tasks.ctr import CtrTask
+
+ROOT = Path(__file__).parents[1]
+SMALL = {"embedding_size": 4, "hidden_units": [16, 8]}
+
+
+def job(folder, data, model="deepfm", config=None, workers=0, seed=3, overwrite=False, **train):
+    train = {"batch_size": 128, "precision": "fp32", **({} if "max_steps" in train else {"epochs": 1}), **train}
+    return {
+        "task": "ctr",
+        "output_dir": str(folder),
+        "seed": seed,
+        "overwrite": overwrite,
+        "data": data,
+        "model": {"name": model, "config": SMALL | (config or {})},
+        "train": train,
+        "cluster": {"workers": workers, "device": "cpu"},
+    }
+
+
+def train(*arguments, **keys):
+    return scarabs.train(job(*arguments, **keys))
+
+
+def write_job(path, keys):
+    path.write_text(json.dumps(keys))
+    return str(path)
+
+
+def fit(rows, mapper=map_in_threads, **data):
+    """The preprocessing that a job learns, and its findings."""
+    checked = load_job({"task": "ctr", "data": {"train": rows, "labels": ["y"], "valid_fraction": 0, **data}})
+    sources = open_splits(checked)
+    CtrTask.check_input(checked, sources)
+    return CtrTask.fit(checked, divide(checked, sources, mapper), mapper)
+
+
+def labelled(**columns):
+    rows = len(next(iter(columns.values())))
+    return pa.table({**columns, "y": [row % 2 for row in range(rows)]})
+
+
+def read(path, **options):
+    pieces = cut_into_pieces(open_sources(path, "data.train", Reading(**options)))
+    return [row for piece in pieces for chunk in piece.chunks(skip_blank_rows=True) for row in chunk.table.to_pylist()]
+
+
+def logged(folder, key="loss"):
+    lines = map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines())
+    return [(line["step"], line[key]) for line in lines if key in line]
+
+
+def losses(folder):
+    return [loss for _, loss in logged(folder)]
+
+
+def last_checkpoint(folder):
+    return max((Path(folder) / "checkpoints").glob("step-*"), key=lambda path: int(path.name[5:]))
+
+
+def weights(folder):
+    return load_file(last_checkpoint(folder) / "model.safetensors")
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=tolerance)
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in sorted(Path(folder).rglob("*"))}
+
+
+def clean_environment(**extra):
+    """Without what the tests' own Ray has set."""
+    kept = {key: value for key, value in os.environ.items() if not key.startswith(("RAY_", "GLOO_", "NCCL_"))}
+    return kept | extra
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "scarabs", *map(str, arguments)]
+
+
+def run(*arguments, **options):
+    options = {"env": clean_environment(), "timeout": 300, **options}
+    return subprocess.run(command(*arguments), capture_output=True, text=True, **options)

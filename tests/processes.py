@@ -1,0 +1,70 @@
+"""Starting real runs, and finding the processes that they start."""
+
+import subprocess
+import time
+import uuid
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import ray  # noqa: F401 (brings its own psutil)
+
+import psutil  # isort: skip
+
+from tests.helpers import clean_environment
+
+
+def wait_until(condition, seconds=180, pause=0.02):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(pause)
+    return found
+
+
+class Running:
+    """A command in a session of its own, with its messages in a file."""
+
+    def __init__(self, command, folder, **options):
+        self.log = Path(folder) / f"{uuid.uuid4().hex}.log"
+        with open(self.log, "w") as log:
+            options = {"env": clean_environment(), **options}
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True, **options)
+        self._seen = set()
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def descendants(self):
+        """Those still alive, of all that were ever seen."""
+        with suppress(psutil.Error):
+            self._seen.update(psutil.Process(self.process.pid).children(recursive=True))
+        alive = []
+        for process in self._seen:
+            with suppress(psutil.Error):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    alive.append(process)
+        return alive
+
+    def wait_for(self, condition):
+        def is_met():
+            assert self.process.poll() is None, self.output
+            return condition()
+
+        wait_until(is_met)
+        self.descendants()
+
+    def finish(self):
+        return self.process.wait(300)
+
+
+@contextmanager
+def running(command, folder, **options):
+    started = Running(command, folder, **options)
+    try:
+        yield started
+    finally:
+        for process in [*started.descendants(), started.process]:
+            with suppress(psutil.Error):
+                process.kill()
+        started.process.wait()

@@ -1,0 +1,85 @@
+import ipaddress
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import clean_environment, command, job, logged, write_job
+from tests.processes import running, wait_until
+
+# No packet can leave this namespace, so each call is seen without being made to anyone.
+ISOLATED = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+ISOLATED += ["sh", "-c", 'ip link set lo up && exec "$@"', "isolated"]
+TRACED = [
+    "strace",
+    "-f",
+    "--seccomp-bpf",
+    "-qq",
+    "-e",
+    "trace=bind,connect,sendto,sendmsg,sendmmsg",
+    "-e",
+    "signal=none",
+]
+
+
+def trace(arguments, folder):
+    """The calls of a command that name an address other than loopback, or a name server."""
+    if not (shutil.which("strace") and shutil.which("unshare")) or subprocess.run([*ISOLATED, "true"]).returncode:
+        assert not os.environ.get("CI"), "CI must be able to watch system calls"
+        pytest.skip("needs strace, iproute2 and network namespaces")
+    (folder / "home").mkdir()
+    done = subprocess.run(
+        [*ISOLATED, *TRACED, "-o", folder / "calls", *arguments],
+        env=clean_environment(HOME=str(folder / "home")),
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert done.returncode == 0, done.stderr
+    calls, offending = 0, []
+    for line in (folder / "calls").read_text().splitlines():
+        for text in re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', line):
+            address, calls = ipaddress.ip_address(text), calls + 1
+            if not (getattr(address, "ipv4_mapped", None) or address).is_loopback or "port=htons(53)" in line:
+                offending.append(line)
+    return done, calls, offending
+
+
+def test_the_watch_notices_an_open_port(tmp_path):
+    code = "import socket; socket.socket().bind(('127.0.0.1', 0)); socket.socket().bind(('', 0))"
+    _, calls, offending = trace([sys.executable, "-c", code], tmp_path)
+    assert (calls, len(offending)) == (2, 1)
+
+
+def test_a_run_stays_on_loopback_and_keeps_ray_quiet(files, tmp_path):
+    path = write_job(tmp_path / "job.yaml", job(tmp_path / "run", files, workers=2))
+    # A program may well import Ray first, after which Ray no longer reads its environment.
+    code = "import ray, sys, scarabs; scarabs.train(sys.argv[1]); assert not ray.is_initialized()"
+    done, calls, offending = trace([sys.executable, "-c", code, path], tmp_path)
+    assert calls > 20
+    assert offending == []
+    assert done.stdout == ""
+    assert not re.search(r"INFO|WARN|pid=|\bray\b", done.stderr.replace(str(tmp_path), ""), re.IGNORECASE), done.stderr
+    assert not list((tmp_path / "home").glob(".ray*"))
+
+
+@pytest.mark.parametrize("moment", ["starting", "training"])
+def test_ctrl_c_stops_every_process(files, tmp_path, moment):
+    path = write_job(tmp_path / "job.yaml", job(tmp_path / "run", files, workers=1, epochs=10_000, log_every=1))
+    with running(command("train", path), tmp_path) as run:
+        if moment == "starting":
+            run.wait_for(lambda: len(run.descendants()) >= 2)
+        else:
+            run.wait_for(lambda: "epoch 1," in run.output)
+        os.killpg(run.process.pid, signal.SIGINT)  # as a terminal does
+        assert run.finish() == 130, run.output
+        wait_until(lambda: not run.descendants(), 20)
+    assert "Traceback" not in run.output
+    if moment == "training":
+        step = logged(tmp_path / "run")[-1][0]
+        assert f"saved at step {step:,}" in run.output
+        assert (tmp_path / f"run/checkpoints/step-{step}/state.json").exists()
