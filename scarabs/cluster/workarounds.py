@@ -30,7 +30,7 @@ _LOOPBACK_ENVIRONMENT = {
 def _connected(**options: Any) -> Iterator[None]:
     terminate = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(log_to_driver=False, configure_logging=False, **options)
+        ray.init(log_to_driver=False, **options)
         if threading.current_thread() is threading.main_thread() and terminate is not None:
             signal.signal(signal.SIGTERM, terminate)  # Ray's own handler would exit without a checkpoint
         yield

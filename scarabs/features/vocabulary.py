@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from scarabs.data.source import column_of
 from scarabs.data.values import flags
 from scarabs.hashing import hash_text
 from scarabs.storage import Place
@@ -38,16 +39,17 @@ class Counts:
     def table(self) -> pa.Table:
         if len(self.parts) != 1 or self.merged_rows < 0:
             parts = pa.concat_tables([_COUNTS.empty_table(), *self.parts])
-            sums = parts.group_by("value", use_threads=False).aggregate([("count", "sum"), ("positives", "sum")])
-            merged = sums.select(["value", "count_sum", "positives_sum"]).rename_columns(_COUNTS.names)
-            self.parts, self.merged_rows = [merged.combine_chunks()], len(merged)
+            distinct = parts["value"].combine_chunks().dictionary_encode()
+            codes, size = distinct.indices.to_numpy(), len(distinct.dictionary)
+            sums = (np.bincount(codes, parts[name].to_numpy(), size) for name in ("count", "positives"))
+            self.parts, self.merged_rows = Counts.of(distinct.dictionary, *sums).parts, size
         return self.parts[0]
 
     def __len__(self) -> int:
         return len(self.table())
 
     def values(self) -> pa.Array:
-        return self.table()["value"].combine_chunks()
+        return column_of(self.table(), "value")
 
     def counts(self) -> np.ndarray:
         return self.table()["count"].to_numpy()

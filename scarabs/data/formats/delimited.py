@@ -14,6 +14,7 @@ from scarabs.errors import InputError, quoted
 from scarabs.job import Reading
 
 _DELIMITERS = ",\t;|\x01"
+_PARSED_AT_ONCE = 1 << 18  # bytes; twice as fast while they fit in the processor's cache
 _DECIMAL_COMMA = r"^\s*[+-]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+([eE][+-]?\d+)?)?\s*$"
 
 
@@ -91,7 +92,8 @@ class DelimitedFile(TextFile):
         return []
 
     def whole_records(self, block: bytes, at_end: bool) -> int:
-        return self.dialect.whole_records(block[: super().whole_records(block, at_end)])
+        end = super().whole_records(block, at_end)
+        return self.dialect.whole_records(block[:end]) if b'"' in block else end
 
     def unfinished_record(self, offset: int) -> InputError:
         if not self.dialect.quotes:
@@ -116,7 +118,7 @@ class DelimitedFile(TextFile):
 
     def _parse(self, offset: int, block: bytes, columns: list[str]) -> pa.Table:
         try:
-            return self._arrow_table(self.dialect.tightened(block), columns)
+            return self._arrow_table(self.dialect.tightened(block), columns, _PARSED_AT_ONCE)
         except pa.ArrowInvalid:
             self.decode(offset, block)
         records = []
@@ -129,13 +131,14 @@ class DelimitedFile(TextFile):
                     f"columns, cut at {quoted(self.dialect.delimiter)}. Fix the line, remove any title above the "
                     "header, or set data.delimiter."
                 )
-        # Only lines of white space were in the way.
-        return self._arrow_table(self.dialect.tightened(b"".join(records) + b"\n"), columns)
+        # Only lines of white space were in the way, or a very long one.
+        block = self.dialect.tightened(b"".join(records) + b"\n")
+        return self._arrow_table(block, columns, len(block))
 
-    def _arrow_table(self, block: bytes, columns: list[str]) -> pa.Table:
+    def _arrow_table(self, block: bytes, columns: list[str], at_once: int) -> pa.Table:
         return csv.read_csv(
             pa.BufferReader(block),
-            csv.ReadOptions(column_names=self.columns, block_size=len(block) + 1, use_threads=False),
+            csv.ReadOptions(column_names=self.columns, block_size=at_once, use_threads=False),
             csv.ParseOptions(
                 delimiter=self.dialect.delimiter,
                 quote_char='"' if self.dialect.quotes else False,

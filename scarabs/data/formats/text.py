@@ -11,7 +11,7 @@ from scarabs.data.source import Span
 from scarabs.errors import InputError
 from scarabs.storage import Place
 
-BLOCK_BYTES = 32 << 20
+BLOCK_BYTES = 30 << 20  # from 32 MB, glibc maps fresh pages for every block
 HEAD_BYTES = 1 << 18
 LONGEST_RECORD = 256 << 20
 _MARKS = {
@@ -120,8 +120,11 @@ class TextFile(File):
     def spans(self) -> list[Span]:
         if not self.text.seekable or self.place.info().size <= BLOCK_BYTES:
             return [(0, None)]
-        starts = [offset for offset, _ in self.blocks((0, None))][1:]
-        return list(zip([0, *starts], [*starts, None], strict=True))
+        starts = [0]
+        for offset, _ in self.blocks((0, None), min(BLOCK_BYTES, HEAD_BYTES)):
+            if offset - starts[-1] >= 0.95 * BLOCK_BYTES:  # so that a piece is read as one block
+                starts.append(offset)
+        return list(zip(starts, [*starts[1:], None], strict=True))
 
     def line_at(self, offset: int) -> str:
         """Name the line at an offset. Reads the file up to there, which only an error pays for."""

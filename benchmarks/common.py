@@ -1,0 +1,63 @@
+"""What the benchmarks share."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import scarabs
+from scarabs.console import console
+from scarabs.machine import cores
+from scarabs.training.hardware import best_precision
+
+HERE = Path(__file__).parent
+# Plain Adam and no regulariser, as the peers are run.
+BARE = {"batch_size": 4096, "learning_rate": 1e-3, "embedding_l2": 0}
+
+
+def arguments(description: str | None, data: bool = False, peers: bool = False) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    if data:
+        parser.add_argument("data", type=Path, help="the folder of the public data sets")
+    if peers:
+        parser.add_argument("--peers", default=".venv-peers/bin/python", help="the Python that `make peers` sets up")
+    return parser
+
+
+def data_section(folder: Path, **extra: Any) -> dict[str, Any]:
+    return {path.stem: path for path in folder.glob("*.parquet")} | {"labels": ["label"], **extra}
+
+
+def train(job: dict[str, Any]) -> scarabs.Result:
+    """Train quietly in a folder that is thrown away."""
+    console.quiet = True
+    with tempfile.TemporaryDirectory() as folder:
+        return scarabs.train({"task": "ctr", **job, "output_dir": folder})
+
+
+def run_timed(*command: object) -> tuple[float, Any]:
+    """A process's wall time, and the JSON on the last line that it printed."""
+    started = time.perf_counter()
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, env=os.environ | {"THREADS": str(cores())}
+    )
+    if done.returncode:
+        sys.exit(done.stderr)
+    return time.perf_counter() - started, json.loads(done.stdout.splitlines()[-1])
+
+
+def report(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    name = torch.cuda.get_device_name() if device.type == "cuda" else torch.cpu.get_capabilities().get("cpu_name")
+    print(f"{name}, {cores()} cores, fastest precision {best_precision(device)}, torch {torch.__version__}\n")
+    print("| " + " | ".join(header) + " |\n|" + "---|" * len(header))
+    for row in rows:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -1,0 +1,34 @@
+"""The cost of a DeepFM step with 2 and with 20 million embedding rows. Ids are uniform, the worst case for caches."""
+
+from statistics import median
+
+import numpy as np
+import pyarrow as pa
+from common import arguments, report, train
+
+FIELDS, STEPS = 26, 100
+
+
+def step_seconds(table: pa.Table, rows: int, hidden_units: list[int]) -> float:
+    features = {name: {"kind": "category", "hash_buckets": rows // FIELDS} for name in table.column_names[1:]}
+    job = {
+        "data": {"train": table, "labels": ["label"], "features": features, "valid_fraction": 0},
+        "model": {"config": {"hidden_units": hidden_units}},
+        "train": {"batch_size": 4096, "max_steps": STEPS},
+        "cluster": {"workers": 0},
+    }
+    return train(job).train_seconds / STEPS
+
+
+if __name__ == "__main__":
+    arguments(__doc__).parse_args()
+    random, size, rows = np.random.default_rng(0), 4096 * STEPS, []
+    table = pa.table(
+        {"label": random.random(size) < 0.3} | {f"C{n}": random.integers(2**40, size=size) for n in range(FIELDS)}
+    )
+    # The small network leaves little but the table's own cost, as fast matrix hardware would.
+    for hidden_units in ([400, 400, 400], [64]):
+        rounds = [[step_seconds(table, count, hidden_units) for count in (2_000_000, 20_000_000)] for _ in range(3)]
+        small, large = map(median, zip(*rounds, strict=True))
+        rows.append([hidden_units, f"{small * 1000:.1f}", f"{large * 1000:.1f}", f"{large / small:.2f}"])
+    report(["Hidden units", "2 million rows, ms a step", "20 million", "Ratio"], rows)
