@@ -9,6 +9,7 @@ from rich import progress as bars
 
 from scarabs.console import console, say, show_table, warn
 from scarabs.data.prepare import Prepared
+from scarabs.errors import counted
 from scarabs.signals import StopRequest
 from scarabs.training.plan import Plan
 
@@ -75,8 +76,9 @@ class Display:
     def _started(self, plan: Plan, step: int, workers: int, device: str, threads: int) -> None:
         job, self._total = plan.job, plan.total_steps
         self._may_stop_early = bool(job.train.early_stopping)
-        where = f"{workers} GPU" if device == "cuda" else f"{workers} worker"
-        where += "s" * (workers > 1) + (f" with {threads} thread{'s' * (threads > 1)}" if device == "cpu" else "")
+        where = counted(workers, "GPU")
+        if device == "cpu":
+            where = f"{counted(workers, 'worker')} with {counted(threads, 'thread')}"
         say(
             f"Training {job.model.name} on {where}, in {job.train.precision}: {'up to ' * self._may_stop_early}"
             f"{self._total:,} steps of {plan.order.batch_size:,} examples, {plan.order.steps_per_epoch:,} an epoch."

@@ -25,6 +25,10 @@ def disk_errors(folder: object) -> Iterator[None]:
         ) from None
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def listed(names: Iterable[object], most: int = 12) -> str:
     shown = [quoted(name) for name in names]
     more = f" and {len(shown) - most} more" if len(shown) > most else ""

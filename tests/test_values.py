@@ -37,7 +37,8 @@ def test_different_values_keep_different_keys():
     assert keys(texts) == texts
 
 
-def test_flags_dates_and_gaps_have_one_key():
+def test_accents_flags_dates_and_gaps_have_one_key():
+    assert keys(["e\u0301", None]) == ["\xe9", ""]
     assert keys([True, False]) == keys(["True", "FALSE"]) == ["true", "false"]
     assert keys([date(2025, 1, 2)]) == keys([datetime(2025, 1, 2)]) == ["2025-01-02"]
     assert keys([None, float("nan"), float("inf")]) == keys([None, "", " "]) == keys([None] * 3) == [values.GAP] * 3
@@ -60,6 +61,7 @@ def test_a_word_is_no_number(text):
 def test_an_instant_is_the_same_in_every_form(time):
     seconds = int(time.replace(tzinfo=UTC).timestamp())
     forms = [time, time.replace(tzinfo=UTC), str(time), f"{time.isoformat()}Z", f"{time}.000000000 UTC", str(seconds)]
+    forms += [f"{time:%Y/%m/%d %H:%M:%S}"]
     forms += [seconds * 1000**power for power in range(4)]
     assert [values.instants(pa.array([form]))[0] for form in forms] == pytest.approx([seconds] * len(forms), abs=1e-3)
     assert values.instants(pa.array([f"{time}+02:00"]))[0] == seconds - 7200

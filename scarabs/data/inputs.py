@@ -114,7 +114,7 @@ def _open_file(place: Place, options: Reading) -> Source | None:
         source = ParquetFile(place)
     else:
         text = Text(place, options.encoding)
-        if text.head.startswith(b"PAR1") or b"\0" in text.head[:4096]:
+        if text.head.startswith(b"PAR1") or b"\0" in text.head.partition(b"\n")[0]:
             raise InputError(f"{place} is not text. Give Parquet (not zipped as a whole), CSV or JSON Lines.")
         named_json = re.search(r"\.(nd)?jsonl?(\.gz|\.zst)?$", place.name.lower())
         looks_json = named_json or re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', text.head)

@@ -21,7 +21,7 @@ _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 # These are gaps among numbers and dates only: among words, `NA` may be Namibia.
 _GAP_WORDS = ["", "-", "--", ".", "?", "\\n", "#n/a", "n/a", "na", "<na>", "nat", "nil", "none", "null"]
 _GAP_WORDS += [sign + word for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")]
-_ISO_TIME = r"^\d{4}-\d\d-\d\d([T ]\d\d(:\d\d(:\d\d(\.\d{1,9})?)?)? ?(Z|UTC|[+-]\d\d(:?\d\d)?)?)?$"
+_ISO_TIME = r"^\d{4}(-\d\d-|/\d\d/)\d\d([T ]\d\d(:\d\d(:\d\d(\.\d{1,9})?)?)? ?(Z|UTC|[+-]\d\d(:?\d\d)?)?)?$"
 _FLAGS = pa.array(["True", "TRUE", "False", "FALSE"], pa.large_string())
 _LIST_ITEM = r"""\s*(?:"([^"]*)"|'([^']*)'|(?:None|null|nan|NaN)\s*(?:,|$)|([^,]+))\s*,?"""
 
@@ -111,6 +111,8 @@ def _canonical(values: pa.Array) -> pa.Array:
     if pa.types.is_integer(kind):
         return text
     text = pc.utf8_trim_whitespace(text)
+    if not flags(pc.string_is_ascii(text).fill_null(True)).all():
+        text = pc.utf8_normalize(text, "NFC")  # macOS writes an accent apart from its letter
     if flags(spelt := pc.is_in(text, _FLAGS)).any():
         text = pc.if_else(spelt, pc.ascii_lower(text), text)
     if any_text_has(text, b"."):
@@ -206,7 +208,7 @@ def _seconds(times: pa.Array) -> np.ndarray:
 
 def _parse_iso(texts: pa.Array) -> np.ndarray:
     """NaN for the first impossible date and for those after it."""
-    texts = pc.replace_substring_regex(texts, r"(\.\d{6})\d+", r"\1")
+    texts = pc.replace_substring_regex(pc.replace_substring(texts, "/", "-"), r"(\.\d{6})\d+", r"\1")
     texts = pc.replace_substring_regex(texts, r"^(.{10})$", r"\1T00")
     texts = pc.replace_substring_regex(texts, r"^(.{11}[\d:.]+) ?(?:UTC|Z)?$", r"\1Z")
     texts = pc.replace_substring_regex(texts, r" ([+-])", r"\1")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from scarabs.data import values
-from scarabs.errors import quoted
+from scarabs.errors import counted, quoted
 from scarabs.features import settings
 from scarabs.features.encoder import TableEncoder
 from scarabs.features.inference import MOSTLY, share_matching
@@ -98,9 +98,9 @@ def overview(encoder: TableEncoder, listed: set[str]) -> list[list[str]]:
         elif isinstance(feature, settings.Ids) and feature.hash_buckets:
             details.append(f"{feature.hash_buckets:,} hash buckets")
         elif column.owner:
-            details.append(f"{encoder.lookups[column.owner].rows - 1:,} values")
+            details.append(counted(encoder.lookups[column.owner].rows - 1, "value"))
         if "edges" in column.fitted:
-            details.append(f"{len(column.fitted['edges']) + 1} buckets")
+            details.append(counted(len(column.fitted["edges"]) + 1, "bucket"))
         if isinstance(feature, settings.Timestamp):
             details += feature.parts
         if isinstance(feature, settings.Vector):

@@ -122,7 +122,7 @@ def _profile_for_any_kind(
     if tally["numbers"]:
         numeric = ~np.isnan(numbers)
         tally["codes"] = int(counts[numeric][values.matches(found.texts.filter(numeric), r"^(0\d+|-?\d{16,})$")].sum())
-    if tally["words"] and values.any_text_has(found.texts, b"-"):
+    if tally["words"] and values.any_text_has(found.texts, b"-", b"/"):
         tally["times"] = int(counts[values.looks_like_time(found.texts)].sum())
     tally["singles"] = tally["numbers"] + tally["words"]
     if _needs_no_counts(tally):
