@@ -4,7 +4,7 @@ import sys
 import tempfile
 from contextlib import closing
 
-from scarabs.cluster.backends import backend_for
+from scarabs.cluster.backends import Shared, backend_for
 from scarabs.data.prepare import cache_key, prepare
 from scarabs.data.splits import open_splits
 from scarabs.job_file import load_job
@@ -13,5 +13,5 @@ from scarabs.storage import Place
 job = load_job({"task": "ctr", "data": {"train": sys.argv[1], "labels": ["label"], "valid_fraction": 0}})
 with tempfile.TemporaryDirectory() as folder, closing(backend_for(job.cluster)) as backend:
     sources = open_splits(job)
-    task = prepare(job, sources, Place.of(folder), cache_key(job, sources), backend.mapper()).task()
+    task = prepare(job, sources, None, Place.of(folder), cache_key(job, sources, None), backend.mapper(Shared())).task()
 print(sum(vocabulary.rows for name, vocabulary in task.encoder.vocabularies.items() if name.startswith("C")))

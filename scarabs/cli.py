@@ -76,14 +76,15 @@ def train(
 
 def _open(model: str, arguments: Sequence[str], labelled: bool) -> tuple[Any, Any, Any]:
     """The model's folder, its task and the checked input: all that can be refused before torch is imported."""
-    from scarabs.inference.predictor import find_model, open_input
+    from scarabs.cluster.submitted import earlier_output
+    from scarabs.inference.predictor import open_input
     from scarabs.job import Reading
     from scarabs.job_file import apply_overrides, is_override
     from scarabs.settings import parse
-    from scarabs.tasks.base import load_task
+    from scarabs.tasks.base import find_model, load_task
 
     keys = apply_overrides({}, [argument.removeprefix("data.") for argument in filter(is_override, arguments)])
-    reading, folder = parse(Reading, keys, "data"), find_model(model)
+    reading, folder = parse(Reading, keys, "data"), find_model(earlier_output(model))
     task = load_task(folder)
     return folder, task, open_input(task, [path for path in arguments if not is_override(path)], reading, labelled)
 
@@ -97,12 +98,14 @@ def predict(
     ],
 ) -> None:
     """Write each input row with its prediction."""
+    from scarabs.cluster.submitted import lasting_output
     from scarabs.console import say
     from scarabs.inference.output import Output
     from scarabs.inference.predictor import Predictor
 
     with plain_errors():
         folder, task, sources = _open(model, inputs, labelled=False)
+        output = lasting_output(output, "--output")
         rows = Output(output, sources).write(Predictor(folder, task).scored(sources))
         say(f"Wrote {rows:,} rows to {output}.")
 

@@ -7,6 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from scarabs.errors import without_secrets
+
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 
@@ -16,7 +18,7 @@ def _printable(text: str) -> str:
 
 
 def say(message: str, style: str | None = None) -> None:
-    console.print(_printable(message), style=style, soft_wrap=True)
+    console.print(_printable(without_secrets(message)), style=style, soft_wrap=True)
 
 
 def warn(message: str) -> None:

@@ -30,6 +30,8 @@ def show_data(prepared: Prepared, seconds: float | None) -> None:
     show_table(header, rows)
     sizes = ", ".join(f"{len(split):,} {name}" for name, split in prepared.splits.items())
     say(f"Rows: {sizes} ({'from the cache' if seconds is None else f'prepared in {seconds:.1f} s'}).")
+    for message in prepared.findings.notes:
+        say(message)
     for message in prepared.findings.warnings:
         warn(message)
 
@@ -75,6 +77,8 @@ class Display:
 
     def _started(self, plan: Plan, step: int, workers: int, device: str, threads: int) -> None:
         job, self._total = plan.job, plan.total_steps
+        if self.stop.can_wait:
+            say("Workers were lost or added, so Ray Train has started them again.")
         self._may_stop_early = bool(job.train.early_stopping)
         where = counted(workers, "GPU")
         if device == "cpu":
@@ -110,6 +114,9 @@ class Display:
         if None in metrics.values() and not self._told_of_undefined:
             self._told_of_undefined = True
             warn("The validation rows hold only one class, so the best model is chosen by the metrics that remain.")
+
+    def _noted(self, message: str) -> None:
+        say(message)
 
     def _warned(self, message: str) -> None:
         warn(message)

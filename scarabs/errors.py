@@ -1,6 +1,7 @@
 """The errors that reach a user as one message, and the helpers that word them."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -23,6 +24,17 @@ def disk_errors(folder: object) -> Iterator[None]:
             f"Cannot write to or read from {folder}: {cause}. What was saved before is whole. Free some space or "
             "restore access, then run the same command again."
         ) from None
+
+
+def not_shared(what: object, who: str) -> InputError:
+    return InputError(
+        f"{who} cannot see {what}. On several nodes, use s3://, gs:// or a folder that all of them mount at one path."
+    )
+
+
+def without_secrets(text: str) -> str:
+    """A URI may carry its credentials, as in `s3://key:secret@bucket`."""
+    return re.sub(r"(?<=://)[^\s/:@]+:[^\s@]+@", "", text)
 
 
 def counted(count: int, noun: str) -> str:

@@ -11,6 +11,7 @@ from scarabs.errors import InputError, quoted, suggestion
 from scarabs.features.settings import Feature, parse_feature
 from scarabs.settings import Count, Names, NonNegative, Positive, Rate, Settings, Whole, explain
 from scarabs.tasks import TASKS, task_rules
+from scarabs.zoo import ZOO
 
 SPLITS = ("train", "valid", "test")
 
@@ -62,6 +63,7 @@ class Data(Reading):
     valid_fraction: Annotated[float, Field(ge=0, le=0.5)] = 0.1
     split_by: str | None = None
     grow_vocabulary: bool = False
+    retire_after: Count | None = None
     cache_dir: Path | None = None
 
     @field_validator(*SPLITS)
@@ -84,6 +86,8 @@ class Data(Reading):
     def _consistent(self) -> Self:
         if self.train is None:
             raise InputError("The job needs 'data.train'. Add it to the job file, or pass data.train=...")
+        if self.retire_after and not self.grow_vocabulary:
+            raise InputError("data.retire_after changes the vocabularies, so it needs data.grow_vocabulary=true.")
         if self.split_by and (self.valid is not None or not self.valid_fraction):
             raise InputError(
                 "data.split_by holds out part of data.train, but data.valid or data.valid_fraction=0 says not to. "
@@ -97,6 +101,11 @@ class Data(Reading):
         return self.valid is None and self.valid_fraction > 0
 
 
+def is_folder_name(name: str | None) -> bool:
+    """Whether `model.name` is a path, not the name of an architecture."""
+    return name is not None and name not in ZOO and ("/" in name or os.path.isdir(name))
+
+
 class Model(Settings):
     name: Path | None = None
     config: dict[str, Any] = Field(default_factory=dict)
@@ -104,11 +113,11 @@ class Model(Settings):
 
 class Train(Settings):
     epochs: Count | None = None
-    max_steps: Count | None = None
+    max_steps: Whole | None = None
     batch_size: Count | None = None
     micro_batch_size: Count | None = None
     optimizer: Literal["adamw", "adagrad", "sgd", "lion"] = "adamw"
-    learning_rate: Positive | None = None
+    learning_rate: NonNegative | None = None
     betas: tuple[Rate, Rate] | None = None
     momentum: Rate = 0.0
     weight_decay: NonNegative = 0.0
@@ -139,9 +148,17 @@ class Train(Settings):
 
 
 class Cluster(Settings):
-    workers: Whole | None = None
+    workers: Whole | tuple[Count, Count] | None = None
     device: Literal["auto", "cpu", "gpu"] = "auto"
     cpus_per_worker: Positive | None = None
+    max_restarts: Whole = 10
+
+    @field_validator("workers")
+    @classmethod
+    def _rising(cls, workers: Any) -> Any:
+        if isinstance(workers, tuple) and workers[0] > workers[1]:
+            raise ValueError("expected [fewest, most]")
+        return workers
 
 
 class Job(Settings):

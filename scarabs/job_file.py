@@ -10,8 +10,9 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
-from scarabs.errors import InputError, check_version, quoted
+from scarabs.errors import InputError, check_version, quoted, without_secrets
 from scarabs.job import SPLITS, Job
+from scarabs.zoo import ZOO
 
 FORMAT_VERSION = 1
 _URI = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
@@ -119,6 +120,9 @@ def _anchor(keys: dict[str, Any], folder: str) -> dict[str, Any]:
         section = keys.get(sections[0]) if sections else keys
         if isinstance(section, Mapping) and key in section:
             keys = _replace(keys, [*sections, key], anchored(section[key]))
+    name = keys["model"].get("name") if isinstance(keys.get("model"), Mapping) else None
+    if isinstance(name, str) and name not in ZOO and ("/" in name or os.path.isdir(absolute(name, folder))):
+        keys = _replace(keys, ["model", "name"], anchored(name))
     return keys
 
 
@@ -150,4 +154,4 @@ def job_text(job: Job) -> str:
     yaml.representer.sort_base_mapping_type_on_output = False
     text = io.StringIO()
     yaml.dump(json.loads(json.dumps(keys)), text)  # through JSON, so that equal lists get no YAML anchors
-    return text.getvalue()
+    return without_secrets(text.getvalue())

@@ -1,12 +1,19 @@
-"""Keeps two live runs out of one folder, without leaving anything that a killed run would have to clean up."""
+"""Keeps two live runs out of one folder, without leaving anything that would block the run after a killed one."""
 
 import fcntl
 import os
+import threading
+import time
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 
 from scarabs.errors import InputError
 from scarabs.storage import Place
+
+BEAT_SECONDS = 2.0
+# A lease that does not change for this long belongs to a dead run. Watching it needs no agreement on the time.
+SILENCE_SECONDS = 10.0
 
 
 def _in_use(folder: Place) -> InputError:
@@ -15,13 +22,71 @@ def _in_use(folder: Place) -> InputError:
 
 @contextmanager
 def locked(folder: Place) -> Iterator[None]:
-    """The kernel releases the lock when its process ends, however it ends."""
+    """On a disk, the kernel releases the lock when its process ends, however it ends."""
+    if not folder.is_local:
+        with _leased(folder):
+            yield
+        return
     descriptor = os.open(folder.path, os.O_RDONLY)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_trusted = not _is_on_network(folder)
         except BlockingIOError:
             raise _in_use(folder) from None
-        yield
+        except OSError:  # a file system without locks
+            is_trusted = False
+        with nullcontext() if is_trusted else _leased(folder):
+            yield
     finally:
         os.close(descriptor)
+
+
+def _is_on_network(folder: Place) -> bool:
+    """NFS and its kin keep the lock of a folder to one machine."""
+    path = os.path.realpath(folder.path) + "/"
+    try:
+        with open("/proc/self/mounts") as file:
+            mounts = [line.split()[1:3] for line in file]
+    except OSError:
+        return False
+    above = [(len(point), kind) for point, kind in mounts if path.startswith(point.rstrip("/") + "/")]
+    return max(above, default=(0, ""))[1].startswith(("nfs", "cifs", "smb", "lustre", "ceph", "fuse"))
+
+
+@contextmanager
+def _leased(folder: Place) -> Iterator[None]:
+    """A file that its owner keeps rewriting."""
+    lease, owner = folder / ".lease", uuid.uuid4().hex
+
+    def read() -> bytes | None:
+        try:
+            return lease.read_bytes()
+        except FileNotFoundError:
+            return None
+
+    found, deadline = read(), time.monotonic() + SILENCE_SECONDS
+    while found and time.monotonic() < deadline:
+        time.sleep(BEAT_SECONDS / 4)
+        if (latest := read()) and latest != found:
+            raise _in_use(folder)
+        found = latest
+    lease.write_bytes(f"{owner} 0".encode())
+    time.sleep(BEAT_SECONDS / 2)  # of two runs that start together, the later writer wins
+    if not (read() or b"").startswith(owner.encode()):
+        raise _in_use(folder)
+    is_over = threading.Event()
+
+    def beat() -> None:
+        while not is_over.wait(BEAT_SECONDS):
+            with suppress(OSError):
+                lease.write_bytes(f"{owner} {time.monotonic()}".encode())
+
+    (heart := threading.Thread(target=beat, daemon=True)).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        heart.join()
+        with suppress(OSError):
+            lease.remove()

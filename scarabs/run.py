@@ -4,24 +4,35 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import dataclass
 from typing import Any
 
-from scarabs.cluster.backends import Backend, backend_for
+from scarabs.cluster.backends import Backend, Shared, backend_for
+from scarabs.cluster.submitted import earlier_output, lasting_output, within_working_copy
 from scarabs.console import say
+from scarabs.data.formats.file import File
 from scarabs.data.prepare import Prepared, cache_key, find_prepared, prepare
 from scarabs.data.source import Source
 from scarabs.data.splits import open_splits
 from scarabs.display import Display, show_data, show_summary
 from scarabs.errors import InputError, disk_errors
 from scarabs.hashing import fingerprint
-from scarabs.job import Job
+from scarabs.job import Job, is_folder_name
 from scarabs.job_file import load_job
 from scarabs.result import Result
 from scarabs.run_folder import RunFolder, defining_keys
 from scarabs.signals import Interrupted, StopRequest
 from scarabs.storage import Place
 from scarabs.tasks.base import task_class
+from scarabs.tasks.origin import Origin, open_origin
 from scarabs.training.plan import Plan, check_validation_is_there, with_loop_defaults
+
+
+@dataclass(frozen=True)
+class Inputs:
+    job: Job
+    sources: dict[str, list[Source]]
+    origin: Origin | None
 
 
 def train(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Result:
@@ -32,45 +43,69 @@ def train(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Result:
     job, stop = load_job(job), StopRequest()
     check_validation_is_there(job)
     with stop.listening(), closing(backend_for(job.cluster)) as backend:
-        sources = open_splits(job)
-        task_class(job.task).check_input(job, sources)
-        job = _with_paths_only(job, sources)
-        folder = RunFolder(Place.of(str(job.output_dir)))
-        with disk_errors(folder), folder.claimed():
-            report = _run(job, sources, folder, backend, stop)
+        if backend.is_follower:
+            return backend.follow(stop)
+        try:
+            inputs = _open_inputs(job)
+            folder = RunFolder(Place.of(str(inputs.job.output_dir)))
+            with disk_errors(folder), folder.claimed():
+                report = _run(inputs, folder, backend, stop)
+        except Exception as error:
+            backend.announce(error)
+            raise
+        backend.announce(result := folder.to_result(report))
     show_summary(report, str(folder.model))
-    return folder.to_result(report)
+    return result
 
 
-def _with_paths_only(job: Job, sources: Mapping[str, list[Source]]) -> Job:
-    """The job with an output folder, and with a note in place of each table in memory."""
-    given = {split: getattr(job.data, split) for split in sources}
-    in_memory = [split for split, opened in sources.items() if not opened[0].is_file]
-    if job.output_dir is None:
+def _open_inputs(job: Job) -> Inputs:
+    """Also settles where the output goes, and puts a note in the job in place of each table in memory."""
+    if is_folder_name(job.model.name):
+        job = job.updated(model={"name": earlier_output(str(job.model.name))})
+    sources = open_splits(job)
+    in_memory = [split for split, opened in sources.items() if not isinstance(opened[0], File)]
+    output = job.output_dir
+    if output is None:
         # Named by the job, so that the same command continues its run and another job does not collide with it.
-        data = given | {split: sources[split][0].stamp() for split in in_memory}
-        job = job.updated(output_dir=os.path.abspath(f"runs/{job.task}-{fingerprint([defining_keys(job), data])[:8]}"))
-    return job.updated(data=dict.fromkeys(in_memory, "(given in memory)"))
+        paths = {split: str(getattr(job.data, split)) for split in sources if split not in in_memory}
+        data = {split: within_working_copy(path) or path for split, path in paths.items()}
+        data |= {split: sources[split][0].stamp() for split in in_memory}
+        output = os.path.abspath(f"runs/{job.task}-{fingerprint([defining_keys(job), data])[:8]}")
+    cache = job.data.cache_dir and lasting_output(job.data.cache_dir, "data.cache_dir")
+    notes = dict.fromkeys(in_memory, "(given in memory)")
+    job = job.updated(output_dir=lasting_output(output, "output_dir"), data={**notes, "cache_dir": cache})
+    origin = open_origin(job)
+    task_class(job.task).check_input(job, sources, origin)
+    return Inputs(job, sources, origin)
 
 
-def _run(
-    job: Job, sources: dict[str, list[Source]], folder: RunFolder, backend: Backend, stop: StopRequest
-) -> dict[str, Any]:
+def _shared(inputs: Inputs, folder: RunFolder) -> Shared:
+    cache, origin = inputs.job.data.cache_dir, inputs.origin
+    read = {
+        f"data.{split}": [source.place for source in opened if isinstance(source, File)]
+        for split, opened in inputs.sources.items()
+    }
+    read |= {"model.name": [origin.folder / "config.json"]} if origin else {}
+    return Shared(read, {"output_dir": folder.place} | ({"data.cache_dir": Place.of(cache)} if cache else {}))
+
+
+def _run(inputs: Inputs, folder: RunFolder, backend: Backend, stop: StopRequest) -> dict[str, Any]:
+    job, sources, origin, shared = inputs.job, inputs.sources, inputs.origin, _shared(inputs, folder)
     earlier = None if job.overwrite else folder.earlier_run()
     if earlier:  # what the job states can be compared before any data is read
         stated = {key: value for key, value in defining_keys(job).items() if value not in (None, "auto")}
         folder.refuse_other_job(earlier, stated, {})
     cache = Place.of(job.data.cache_dir) if job.data.cache_dir else folder.cache
-    key, started = cache_key(job, sources), time.perf_counter()
+    key, started = cache_key(job, sources, origin), time.perf_counter()
     cached = find_prepared(cache, key)
-    prepared = cached or prepare(job, sources, cache, key, backend.mapper(folder.place, cache))
+    prepared = cached or prepare(job, sources, origin, cache, key, backend.mapper(shared))
     try:
         seconds = None if cached else time.perf_counter() - started
-        plan = _make_plan(job, prepared, folder, earlier)
+        plan = _make_plan(inputs, prepared, folder, earlier)
         if earlier and (report := _finished(plan)):
             folder.tidy(prepared.folder)
             return report
-        backend.start(folder.place, cache)
+        backend.start(shared)
     except InputError:
         if not cached and not job.data.cache_dir:
             prepared.folder.remove()
@@ -79,7 +114,9 @@ def _run(
     show_data(prepared, seconds)
     if not earlier:
         folder.clear()
-        folder.write_job(plan.job, prepared.identity)
+        folder.write_job(plan.job, plan.identity, plan.total_steps)
+    elif job.train.schedule in ("linear", "cosine") and earlier["total_steps"] != plan.total_steps:
+        say(f"The {job.train.schedule} schedule now follows the new length of {plan.total_steps:,} steps.")
     folder.tidy(prepared.folder)
     with closing(Display(stop)) as display:
         try:
@@ -89,13 +126,14 @@ def _run(
     return folder.result.read_json()
 
 
-def _make_plan(job: Job, prepared: Prepared, folder: RunFolder, earlier: dict[str, Any] | None) -> Plan:
-    task = prepared.task()
-    job = task.settle(job, len(prepared.splits["train"]))
+def _make_plan(inputs: Inputs, prepared: Prepared, folder: RunFolder, earlier: dict[str, Any] | None) -> Plan:
+    task, origin = prepared.task(), inputs.origin
+    job = task.settle(inputs.job, len(prepared.splits["train"]), origin)
     job = with_loop_defaults(job, prepared, next(iter(task.metric_signs)), earlier["job"] if earlier else {})
+    identity = prepared.identity | ({"origin": origin.identity()} if origin else {})
     if earlier:
-        folder.refuse_other_job(earlier, defining_keys(job), prepared.identity)
-    return Plan(job, prepared, folder)
+        folder.refuse_other_job(earlier, defining_keys(job), identity)
+    return Plan(job, prepared, folder, identity, origin.folder if origin else None)
 
 
 def _finished(plan: Plan) -> dict[str, Any] | None:
@@ -106,8 +144,9 @@ def _finished(plan: Plan) -> dict[str, Any] | None:
         more = "" if report["stopped_early"] else "Raise train.epochs or train.max_steps to extend it. "
         say(f"The run in {folder} is already finished. {more}Pass overwrite=true to train it again.")
         return report
-    if report and not folder.checkpoint_steps():
-        raise InputError(f"{folder} has no checkpoint left to extend its run from. Choose another output_dir.")
-    if report and plan.job.train.schedule in ("linear", "cosine"):
-        say(f"The {plan.job.train.schedule} schedule now follows the new length of {plan.total_steps:,} steps.")
+    if folder.has_model() and not folder.checkpoint_steps():
+        raise InputError(
+            f"{folder} has no checkpoint left to continue from. Start from its model, with model.name={folder.model} "
+            "and another output_dir."
+        )
     return None

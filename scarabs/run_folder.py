@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from scarabs.errors import InputError, check_version, quoted
-from scarabs.job import SPLITS, Job
+from scarabs.job import SPLITS, Job, is_folder_name
 from scarabs.job_file import job_text
 from scarabs.lock import locked
 from scarabs.result import Result
@@ -22,6 +22,9 @@ _MAY_CHANGE = re.compile(
     r"output_dir|overwrite|cluster\..*|data\.(train|valid|test|cache_dir|format|delimiter|encoding|decimal|quotes)"
     r"|train\.(epochs|max_steps|micro_batch_size|engine|log_every|eval_every|save_every|keep_checkpoints)"
 )
+_MODEL_FILE = re.compile(
+    r"config\.json|preprocessing\.json|model(-\d+-of-\d+)?\.safetensors.*|vocabularies/\d+\.parquet"
+)
 _CACHE_ENTRY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")
 
 
@@ -29,6 +32,8 @@ def defining_keys(job: Job) -> dict[str, Any]:
     """The settings that make a job this job and no other."""
     keys = job.to_dict()
     keys["data"] = {key: value for key, value in keys["data"].items() if key not in SPLITS}
+    if is_folder_name(job.model.name):  # compared by content too
+        keys["model"]["name"] = "a trained model"
     return {key: value for key, value in flatten(keys).items() if not _MAY_CHANGE.fullmatch(key)}
 
 
@@ -83,7 +88,7 @@ class RunFolder:
 
     def earlier_run(self) -> dict[str, Any] | None:
         """The record of the run in this folder, if it has saved anything that could be lost."""
-        if not self.record.exists() or not (self.checkpoint_steps() or self.model.exists()):
+        if not self.record.exists() or not (self.checkpoint_steps() or self.has_model()):
             return None
         try:
             record = self.record.read_json()
@@ -102,13 +107,16 @@ class RunFolder:
             for key, value in keys.items()
             if key in before and before[key] != value
         ]
-        # Inferred settings follow the data, so they are named only if no stated one explains the difference.
+        # Other settings make another encoding too, so the content is blamed only if no stated one explains it.
         stated = [change for change in changes if not change.startswith("data.features.")]
-        splits = [f"data.{split}" for split in SPLITS if identity and content.get(split) != identity.get(split)]
-        if identity and content["preprocessing"] != identity["preprocessing"]:
-            splits = ["data.train"]
-        if not any(change.startswith(("data.", "seed")) for change in stated) and splits:
-            changes = [f"the rows of {' and '.join(splits)}, or their encoding, have changed", *changes]
+        if identity and not any(change.startswith(("data.", "seed", "model.name")) for change in stated):
+            differing = [key for key in {**content, **identity} if content.get(key) != identity.get(key)]
+            splits = ["train"] if "preprocessing" in differing else [key for key in differing if key in SPLITS]
+            if "origin" in differing:
+                changes.insert(0, "the model that model.name names has changed")
+            elif splits:
+                named = " and ".join(f"data.{split}" for split in splits)
+                changes.insert(0, f"the rows of {named}, or their encoding, have changed")
         if changes:
             more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
             raise InputError(
@@ -118,7 +126,7 @@ class RunFolder:
 
     def finished_result(self) -> dict[str, Any] | None:
         with suppress(FileNotFoundError, ValueError):
-            return self.result.read_json() if self.model.exists() else None
+            return self.result.read_json() if self.has_model() else None
         return None
 
     def clear(self) -> None:
@@ -127,11 +135,21 @@ class RunFolder:
         # Newest first, so that an interrupted clearing leaves a run that can still continue.
         for step in reversed(self.checkpoint_steps()):
             self.remove_checkpoint(step)
-        for place in (self.model, self.metrics, self.ray_log):
+        own = [self.model / name for name in self.model.sizes() if _MODEL_FILE.fullmatch(name)]
+        for place in (*own, self.metrics, self.ray_log):
             place.remove()
+        if not self.model.sizes():
+            self.model.remove()
         for place in self.tensorboard.children():
             if place.name.startswith("events.out.tfevents."):
                 place.remove()
+
+    def strangers_in_model(self) -> list[str]:
+        """Files that the user has put into the model's folder."""
+        return [name for name in self.model.sizes() if not _MODEL_FILE.fullmatch(name)]
+
+    def has_model(self) -> bool:
+        return (self.model / "config.json").exists()
 
     def remove_checkpoint(self, step: int) -> None:
         self.checkpoint(step).withdraw(last=STATE_FILE)
@@ -139,14 +157,15 @@ class RunFolder:
     def tidy(self, cache_in_use: Place) -> None:
         """Remove what a killed run left half-written, and data that was prepared for an earlier job."""
         for place in (*self.place.children(), *self.checkpoints.children()):
-            if place.name.endswith(PARTIAL):
+            if place.name.startswith(".") and place.name.endswith(PARTIAL):
                 place.remove()
         for place in self.cache.children():
             if _CACHE_ENTRY.fullmatch(place.name) and place.path != cache_in_use.path:
                 place.remove()
 
-    def write_job(self, job: Job, identity: dict[str, str]) -> None:
-        self.record.write_json({"format_version": FORMAT_VERSION, "job": defining_keys(job), "content": identity})
+    def write_job(self, job: Job, identity: dict[str, str], total_steps: int) -> None:
+        record = {"job": defining_keys(job), "content": identity, "total_steps": total_steps}
+        self.record.write_json({"format_version": FORMAT_VERSION, **record})
         self.job.write_bytes(job_text(job).encode())
 
     def to_result(self, report: dict[str, Any]) -> Result:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ class Place:
     system: fs.FileSystem
     path: str
     scheme: str = ""  # such as "s3://"; empty on a local disk
+    query: str = ""  # such as "?region=us-east-1"
 
     @staticmethod
     def of(location: str | os.PathLike[str]) -> "Place":
@@ -34,10 +36,11 @@ class Place:
             system, path = fs.FileSystem.from_uri(text)
         except (pa.ArrowException, OSError, ValueError, ImportError) as error:
             raise InputError(f"Cannot open {text}: {error}. Use a local path, s3:// or gs://.") from None
-        return Place(system, path.rstrip("/"), "" if scheme == "file" else f"{scheme}://")
+        query = "".join(text.partition("?")[1:])
+        return Place(system, path.rstrip("/"), "" if scheme == "file" else f"{scheme}://", query)
 
     def __str__(self) -> str:
-        return self.scheme + self.path
+        return self.scheme + self.path + self.query
 
     def __truediv__(self, name: str) -> "Place":
         return replace(self, path=f"{self.path.rstrip('/')}/{name}")
@@ -53,6 +56,11 @@ class Place:
     @property
     def is_local(self) -> bool:
         return not self.scheme
+
+    def holds(self, other: "Place") -> bool:
+        """Whether `other` is this place or lies below it, links followed."""
+        outer, inner = (os.path.realpath(place.path) if place.is_local else place.path for place in (self, other))
+        return self.scheme == other.scheme and f"{inner}/".startswith(f"{outer.rstrip('/')}/")
 
     def info(self) -> fs.FileInfo:
         return self.system.get_file_info(self.path)
@@ -76,10 +84,6 @@ class Place:
     def open(self) -> pa.NativeFile:
         return self.system.open_input_file(self.path)
 
-    def map(self) -> pa.NativeFile:
-        """Open for scattered reads."""
-        return pa.memory_map(self.path) if self.is_local else self.open()
-
     def read_bytes(self) -> bytes:
         with self.open() as file:
             return file.read()
@@ -95,11 +99,14 @@ class Place:
     def writing(self) -> Iterator[pa.NativeFile]:
         """A stream whose file appears whole or not at all, as it does in an object store."""
         if not self.is_local:
-            with self.system.open_output_stream(self.path, compression=None) as stream:
-                yield stream
+            # Closing a stream publishes it, even after an error, so the upload waits until the file is whole.
+            with tempfile.TemporaryDirectory() as staging:
+                with pa.OSFile(f"{staging}/file", "wb") as stream:
+                    yield stream
+                (Place.of(staging) / "file").copy_to(self)
             return
         self.parent.make_folder()
-        partial = f"{self.path}.{os.getpid()}{PARTIAL}"
+        partial = (self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}{PARTIAL}").path
         try:
             with pa.OSFile(partial, "wb") as stream:
                 yield stream
@@ -110,16 +117,18 @@ class Place:
     def write_bytes(self, content: bytes | pa.Buffer) -> None:
         with self.writing() as stream:
             stream.write(content)
+            if self.is_local:
+                os.fsync(stream.fileno())
 
     def write_json(self, value: Any) -> None:
         self.write_bytes(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
 
     def copy_to(self, target: "Place") -> None:
+        target.parent.make_folder()
         if self.is_local and target.is_local:
-            target.parent.make_folder()
             shutil.copyfile(self.path, target.path)
             return
-        with self.open() as source, target.writing() as stream:
+        with self.open() as source, target.system.open_output_stream(target.path, compression=None) as stream:
             while block := source.read_buffer(32 << 20):
                 stream.write(block)
 

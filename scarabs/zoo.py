@@ -8,6 +8,8 @@ from typing import Any, Literal
 from scarabs.errors import InputError, quoted, suggestion
 from scarabs.settings import Count, Rate, Settings, parse
 
+MODEL_TYPE_PREFIX = "scarabs_"  # keeps these apart from transformers' own model types
+
 
 class MlpSettings(Settings):
     embedding_size: Count = 10

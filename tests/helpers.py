@@ -46,7 +46,7 @@ def fit(rows, mapper=map_in_threads, **data):
     """The preprocessing that a job learns, and its findings."""
     checked = load_job({"task": "ctr", "data": {"train": rows, "labels": ["y"], "valid_fraction": 0, **data}})
     sources = open_splits(checked)
-    CtrTask.check_input(checked, sources)
+    CtrTask.check_input(checked, sources, None)
     return CtrTask.fit(checked, divide(checked, sources, mapper), mapper)
 
 

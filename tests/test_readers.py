@@ -149,7 +149,10 @@ def test_files_must_agree_on_columns_but_not_on_their_order(save, tmp_path):
 def test_a_json_key_may_first_appear_late(save):
     rows = [{"y": row % 2, "a": "some text to fill the first block"} for row in range(9000)] + [{"y": 1, "late": "z"}]
     task, _ = fit(save("".join(json.dumps(row) + "\n" for row in rows), "rows.jsonl"))
-    assert task.encoder.vocabularies["late"].table.to_pydict() == {"value": ["", "z"], "count": [9000, 1]}
+    assert task.encoder.vocabularies["late"].table.select([0, 1]).to_pydict() == {
+        "value": ["", "z"],
+        "count": [9000, 1],
+    }
 
 
 def test_the_index_that_pandas_writes_is_not_a_feature(tmp_path):

@@ -1,37 +1,61 @@
-"""Where a run's work happens: in this process, or on Ray."""
+"""Where a run's work happens: in this process, on Ray, or in the processes of `torchrun`."""
 
-from typing import Protocol
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from scarabs.data.splits import Mapper, map_in_threads
 from scarabs.job import Cluster
 from scarabs.machine import cores
+from scarabs.result import Result
+from scarabs.signals import StopRequest
 from scarabs.storage import Place
 from scarabs.training.plan import Channel, Plan
 
 
-class Backend(Protocol):
-    def start(self, *shared: Place) -> None:
-        """Get ready, or refuse what cannot be done. All workers must see the `shared` places. May be called again."""
+@dataclass(frozen=True)
+class Shared:
+    """What every worker must see, by the job's key."""
 
-    def mapper(self, *shared: Place) -> Mapper:
-        """Start, and return the mapper for preparation."""
-
-    def fit(self, plan: Plan, channel: Channel) -> None: ...
-
-    def close(self) -> None: ...
+    read: Mapping[str, Sequence[Place]] = field(default_factory=dict)
+    written: Mapping[str, Place] = field(default_factory=dict)
 
 
-class InProcess:
+class Backend:
+    """Only `torchrun` has followers: processes that run the user's program too, and wait for the first one's word."""
+
+    @property
+    def is_follower(self) -> bool:
+        return False
+
+    def start(self, shared: Shared) -> None:
+        """Get ready, or refuse what cannot be done. May be called again."""
+        raise NotImplementedError
+
+    def mapper(self, shared: Shared) -> Mapper:
+        return map_in_threads
+
+    def fit(self, plan: Plan, channel: Channel) -> None:
+        raise NotImplementedError
+
+    def announce(self, outcome: Result | BaseException) -> None:
+        """Tell the followers how the run ended."""
+
+    def follow(self, stop: StopRequest) -> Result:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class InProcess(Backend):
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
 
-    def start(self, *shared: Place) -> None:
+    def start(self, shared: Shared) -> None:
         from scarabs.training.hardware import choose_device
 
         self.device = choose_device(self.cluster.device)
-
-    def mapper(self, *shared: Place) -> Mapper:
-        return map_in_threads
 
     def fit(self, plan: Plan, channel: Channel) -> None:
         from scarabs.training.worker import run_worker
@@ -40,11 +64,12 @@ class InProcess:
         threads = max(int(self.cluster.cpus_per_worker or cores()), 1)
         run_worker(plan, World(self.device, distributed=False), threads, channel)
 
-    def close(self) -> None:
-        pass
-
 
 def backend_for(cluster: Cluster) -> Backend:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        from scarabs.cluster.torchrun import Torchrun
+
+        return Torchrun(cluster)
     if cluster.workers == 0:
         return InProcess(cluster)
     from scarabs.cluster.on_ray import OnRay

@@ -4,40 +4,41 @@ import os
 import sys
 from contextlib import ExitStack
 
+from scarabs.cluster.backends import Backend, Shared
 from scarabs.cluster.ray_log import RayLog
 from scarabs.data.splits import Mapper
 from scarabs.job import Cluster
-from scarabs.storage import Place
 from scarabs.training.plan import Channel, Plan
 
 
-class OnRay:
+class OnRay(Backend):
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self._stack, self._is_started = cluster, ExitStack(), False
         self.log = RayLog()
         if "ray.data" in sys.modules:  # a Ray Dataset among the inputs runs before `start`
             self._stack.enter_context(self.log.capturing())
 
-    def start(self, *shared: Place) -> None:
+    def start(self, shared: Shared) -> None:
         if self._is_started:
             return
         import ray
         import ray.data
 
-        from scarabs.cluster import resources, workarounds
+        from scarabs.cluster import resources, visibility, workarounds
 
         self._is_started = True
         self._stack.enter_context(self.log.capturing())
-        self.is_embedded = not ray.is_initialized() and os.environ.get("RAY_ADDRESS", "") in ("", "local")
-        if self.is_embedded:
+        is_embedded = not ray.is_initialized() and os.environ.get("RAY_ADDRESS", "") in ("", "local")
+        if is_embedded:
             self._stack.enter_context(workarounds.embedded_ray())
         elif not ray.is_initialized():
             self._stack.enter_context(workarounds.joined_ray())
         self.log.note_session()
-        self.workers = resources.plan_workers(self.cluster, self.is_embedded)
+        self.workers = resources.plan_workers(self.cluster, is_embedded)
+        visibility.check_visible(shared.read, shared.written)
 
-    def mapper(self, *shared: Place) -> Mapper:
-        self.start(*shared)
+    def mapper(self, shared: Shared) -> Mapper:
+        self.start(shared)
         from scarabs.cluster.ray_data import map_on_ray_data
 
         return map_on_ray_data

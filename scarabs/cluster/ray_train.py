@@ -7,6 +7,7 @@ import threading
 import time
 import uuid
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any
 from unittest.mock import patch
 
@@ -17,40 +18,58 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from scarabs.cluster.mailbox import POLL_SECONDS, Mailbox
 from scarabs.cluster.ray_log import RayLog
 from scarabs.cluster.ray_worker import train_on_worker
-from scarabs.cluster.resources import Workers
+from scarabs.cluster.resources import Workers, fit_to_what_is_free
 from scarabs.cluster.workarounds import torch_trainer
-from scarabs.errors import TrainingError
+from scarabs.errors import TrainingError, counted
+from scarabs.storage import PARTIAL
 from scarabs.training.plan import Channel, Plan
 
 # How long the other workers get to notice that one has met an error.
 _GRACE_SECONDS = 20
+_TIMING = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5", "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "30"}
+
+
+class _NoRoom(Exception):
+    """The workers found no place in time."""
 
 
 def fit_on_ray_train(plan: Plan, workers: Workers, channel: Channel, log: RayLog) -> None:
+    while True:
+        try:
+            return _fit(plan, workers, channel, log)
+        except _NoRoom:
+            before, workers = workers, fit_to_what_is_free(plan.job.cluster, workers)
+            size = f"{counted(workers.count, 'worker')} with {workers.cpus:g} CPUs each"
+            message = f"Still waiting for room for {size}." if workers == before else f"Making do with {size}."
+            channel.send("noted", message=message)
+
+
+def _fit(plan: Plan, workers: Workers, channel: Channel, log: RayLog) -> None:
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     mailbox = Mailbox.options(scheduling_strategy=here).remote()  # type: ignore[attr-defined]
     # Ray Train would silently continue a run of the same name. Checkpoints are ours, so each start gets a new one.
-    scratch = plan.folder.place / f".ray-{uuid.uuid4().hex[:8]}.partial"
+    scratch = plan.folder.place / f".ray-{uuid.uuid4().hex[:8]}{PARTIAL}"
+    scaling = ray.train.ScalingConfig(
+        num_workers=(workers.count, workers.most) if workers.most else workers.count,
+        use_gpu=workers.use_gpu,
+        resources_per_worker={"CPU": workers.cpus, **({"GPU": 1} if workers.use_gpu else {})},
+    )
+    # Restarted workers continue from the newest checkpoint. Ray would wait for ever for room; we would rather adapt.
+    failures = ray.train.FailureConfig(max_failures=plan.job.cluster.max_restarts, controller_failure_limit=0)
+    run = ray.train.RunConfig(
+        name=scratch.name, storage_path=scratch.parent.path, storage_filesystem=scratch.system, failure_config=failures
+    )
+    # The plan is pickled here, so that the controller between us and the workers need not import what it holds.
+    config = {"plan": pickle.dumps(plan), "workers": workers, "mailbox": mailbox}
     try:
-        with log.capturing(), patch.dict(os.environ, RAY_TRAIN_HEALTH_CHECK_INTERVAL_S="0.5"):
-            trainer = torch_trainer(
-                train_on_worker,
-                # Pickled here, so that the controller between us and the workers need not import what it holds.
-                train_loop_config={"plan": pickle.dumps(plan), "workers": workers, "mailbox": mailbox},
-                scaling_config=ray.train.ScalingConfig(
-                    num_workers=workers.count,
-                    use_gpu=workers.use_gpu,
-                    resources_per_worker={"CPU": workers.cpus, **({"GPU": 1} if workers.use_gpu else {})},
-                ),
-                run_config=ray.train.RunConfig(
-                    name=scratch.name, storage_path=scratch.parent.path, storage_filesystem=scratch.system
-                ),
-            )
+        with log.capturing(), patch.dict(os.environ, _TIMING | os.environ):
+            trainer = torch_trainer(train_on_worker, train_loop_config=config, scaling_config=scaling, run_config=run)
             _relay(_in_background(trainer.fit), mailbox, channel, log)
     finally:
         ray.kill(mailbox)
         log.flush()
-        scratch.remove()
+        with suppress(OSError):
+            scratch.remove()
 
 
 def _in_background(function: Any) -> Future[Any]:
@@ -81,5 +100,8 @@ def _relay(fit: Future[Any], mailbox: Any, channel: Channel, log: RayLog) -> Non
         raise pickle.loads(ending)
     if error := fit.exception():
         logging.getLogger("ray").error("Training failed", exc_info=error)
+        failure = getattr(error, "controller_failure", None)
+        if type(failure).__name__ == "WorkerGroupStartupTimeoutError":
+            raise _NoRoom
         cause = [line.strip() for line in str(error).splitlines() if line.strip()][-1]
         raise TrainingError(f"The workers were lost: {cause} See {log.place}, and run the same command to continue.")

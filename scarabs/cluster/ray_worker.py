@@ -18,7 +18,7 @@ def train_on_worker(config: dict[str, Any]) -> None:
     import torch.distributed as dist
 
     from scarabs.training.worker import run_worker
-    from scarabs.training.world import World
+    from scarabs.training.world import World, is_lost_peer
 
     mailbox, workers = config["mailbox"], config["workers"]
     try:
@@ -34,8 +34,7 @@ def train_on_worker(config: dict[str, Any]) -> None:
         if dist.get_rank() == 0:
             ray.get(mailbox.end_with.remote(pickle.dumps(stopped)))
     except Exception as error:
-        is_lost_peer = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))
-        if not ray.get(mailbox.end_with.remote(None if is_lost_peer else _pickled(error))):
+        if not ray.get(mailbox.end_with.remote(None if is_lost_peer(error) else _pickled(error))):
             raise
         with suppress(Exception):  # frees the workers that wait for this one
             dist.distributed_c10d._abort_process_group() if workers.use_gpu else dist.destroy_process_group()

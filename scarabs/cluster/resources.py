@@ -1,10 +1,10 @@
 """How many workers a job gets, and with what. Ray would wait for ever for workers that cannot exist."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ray
 
-from scarabs.cluster.workarounds import autoscaler_node_types
+from scarabs.cluster.workarounds import autoscaler_node_types, free_resources
 from scarabs.console import say
 from scarabs.errors import InputError
 from scarabs.job import Cluster
@@ -20,6 +20,7 @@ class Workers:
     count: int
     cpus: float
     use_gpu: bool
+    most: int | None = None  # if elastic; `count` is then the fewest
 
     @property
     def threads(self) -> int:
@@ -37,6 +38,12 @@ def choose_workers(cluster: Cluster, live: Nodes, possible: Nodes) -> Workers:
     """`possible` holds the nodes that an autoscaler could reach."""
     gpus_now, gpus_ever = (room(nodes, LEAST_CPUS, use_gpu=True) for nodes in (live, possible))
     use_gpu = cluster.device == "gpu" or (cluster.device == "auto" and max(gpus_now, gpus_ever) > 0)
+    if isinstance(cluster.workers, tuple):
+        # Sized for as many as the nodes hold at a core each, so that there is room for the run to grow into.
+        fewest, most = cluster.workers
+        reachable = max(room(nodes, cluster.cpus_per_worker or 1, use_gpu) for nodes in (live, possible))
+        fixed = cluster.model_copy(update={"workers": max(min(most, reachable), fewest)})
+        return replace(choose_workers(fixed, live, possible), count=fewest, most=most if most > fewest else None)
     count = cluster.workers or (max(gpus_now, 1) if use_gpu else 1)
     # The most whole cores at which all workers fit: on the nodes of today, or else on those to come.
     for nodes in (live, possible):
@@ -64,3 +71,12 @@ def plan_workers(cluster: Cluster, is_embedded: bool) -> Workers:
     if room(live, workers.cpus, workers.use_gpu) < workers.count:
         say(f"The autoscaler has to add nodes for {workers.count} workers, which may take minutes.")
     return workers
+
+
+def fit_to_what_is_free(cluster: Cluster, workers: Workers) -> Workers:
+    """The same workers with fewer cores each, if that lets them start now: after a node was lost, or beside other jobs."""
+    same = {"device": "gpu" if workers.use_gpu else "cpu"}
+    try:
+        return choose_workers(cluster.model_copy(update=same), [(free, 1) for free in free_resources()], [])
+    except InputError:
+        return workers

@@ -3,17 +3,22 @@
 `tests/test_embedded_ray.py` watches the system calls of a whole run. Run it before allowing a newer Ray.
 """
 
+import json
 import os
 import secrets
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import ray
 
+import scarabs
+from scarabs.cluster.submitted import within_working_copy
 from scarabs.errors import InputError
 
 _LOOPBACK_ENVIRONMENT = {
@@ -40,7 +45,7 @@ def _connected(**options: Any) -> Iterator[None]:
 
 @contextmanager
 def embedded_ray(**options: Any) -> Iterator[None]:
-    from ray._private import node, ray_constants
+    from ray._private import node, ray_constants, services
 
     # A token of its own keeps other users of the machine out, and writes nothing into the home folder.
     token = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
@@ -51,15 +56,25 @@ def embedded_ray(**options: Any) -> Iterator[None]:
         # One machine needs neither it nor an autoscaler.
         for unneeded in ("start_api_server", "start_monitor"):
             stack.enter_context(patch.object(node.Node, unneeded, lambda *_, **__: None))
+        if sys.platform == "linux":
+            # A SIGTERM to the whole process group must leave the workers time to save. They still die with us.
+            stack.enter_context(patch.object(services, "ConsolePopen", partial(services.ConsolePopen, process_group=0)))
         stack.enter_context(_connected(address="local", include_dashboard=False, **options))
         yield
+
+
+def _with_this_package() -> dict[str, Any] | None:
+    """Workers get the driver's own copy of scarabs, whichever they have installed, unless the job ships it itself."""
+    package = os.path.dirname(scarabs.__file__)
+    submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
+    return None if "py_modules" in submitted or within_working_copy(package) == "scarabs" else {"py_modules": [package]}
 
 
 @contextmanager
 def joined_ray() -> Iterator[None]:
     with ExitStack() as stack:
         try:
-            stack.enter_context(_connected())
+            stack.enter_context(_connected(runtime_env=_with_this_package()))
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
             cause = str(error).partition("\n")[0].rstrip(". ")
             raise InputError(
@@ -75,6 +90,10 @@ def session_logs() -> str:
 
 def is_on_loopback() -> bool:
     return ray.util.get_node_ip_address() in ("127.0.0.1", "::1")
+
+
+def free_resources() -> list[dict[str, float]]:
+    return list(ray._private.state.available_resources_per_node().values())
 
 
 def autoscaler_node_types() -> list[tuple[dict[str, float], int]]:

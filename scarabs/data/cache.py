@@ -1,8 +1,15 @@
-"""Encoded rows on disk: Arrow files of small batches, which a worker reads by position."""
+"""Encoded rows, in files that a worker reads by position.
+
+A part holds an Arrow schema, small record batches, and then the offset of each batch and of the offsets themselves.
+Arrow's own file reader would make two requests of an object store for every batch.
+"""
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +19,7 @@ from scarabs.storage import Place
 
 # The least that a worker can read. Small, so that workers seldom need the same batch.
 BATCH_BYTES = 16 << 10
+REQUESTS_AT_ONCE = 32
 _WORD = 1 << 64
 _BASE = 0x2545F4914F6CDD1D
 
@@ -34,15 +42,21 @@ class Part:
     size: int
     digest: int
 
+    @property
+    def batches(self) -> int:
+        return math.ceil(self.rows / self.batch_rows)
+
 
 def write_part(folder: Place, file: str, table: pa.Table) -> Part:
     batch_rows = max(1, BATCH_BYTES * len(table) // table.nbytes)
+    messages = [
+        table.schema.serialize(),
+        *(batch.serialize() for batch in table.combine_chunks().to_batches(batch_rows)),
+    ]
+    offsets = np.cumsum([message.size for message in messages], dtype="<i8")
     with (folder / file).writing() as stream:
-        with pa.ipc.new_file(buffered := pa.BufferedOutputStream(stream, 4 << 20), table.schema) as writer:
-            writer.write_table(table.combine_chunks(), max_chunksize=batch_rows)
-        buffered.detach()
-        size = stream.tell()
-    return Part(file, len(table), batch_rows, size, _digest(table))
+        stream.writelines([*messages, offsets.tobytes()])
+    return Part(file, len(table), batch_rows, int(offsets[-1]) + offsets.nbytes, _digest(table))
 
 
 def _digest(table: pa.Table) -> int:
@@ -55,6 +69,14 @@ def _digest(table: pa.Table) -> int:
     return int(np.dot(rows, np.cumprod(np.full(len(rows), _BASE, np.uint64))))
 
 
+class _Run(NamedTuple):
+    """Neighbouring batches, which one request fetches."""
+
+    place: Place
+    schema: pa.Schema
+    offsets: np.ndarray
+
+
 class Split:
     """The encoded rows of one split, numbered in the order of the input."""
 
@@ -62,7 +84,8 @@ class Split:
         self.folder, self.parts = folder, list(parts)
         self._starts = np.cumsum([0, *(part.rows for part in parts)])
         self._batch_rows = np.array([part.batch_rows for part in parts])
-        self._first_batches = np.cumsum([0, *(math.ceil(part.rows / part.batch_rows) for part in parts)])
+        self._first_batches = np.cumsum([0, *(part.batches for part in parts)])
+        self._layouts: dict[int, tuple[pa.Schema, np.ndarray]] = {}
         self.bytes_read = 0
 
     def __len__(self) -> int:
@@ -80,16 +103,33 @@ class Split:
         part = np.searchsorted(self._starts, rows, side="right") - 1
         batch, within = np.divmod(rows - self._starts[part], self._batch_rows[part])
         needed, which = np.unique(self._first_batches[part] + batch, return_inverse=True)
-        batches = []
-        for index, numbers in enumerate(np.split(needed, np.searchsorted(needed, self._first_batches[1:-1]))):
-            if len(numbers):
-                batches += self._read(self.parts[index], numbers - self._first_batches[index])
+        by_part = np.split(needed, np.searchsorted(needed, self._first_batches[1:-1]))
+        wanted = [
+            (index, numbers - self._first_batches[index]) for index, numbers in enumerate(by_part) if len(numbers)
+        ]
+        with ThreadPoolExecutor(1 if self.folder.is_local else REQUESTS_AT_ONCE) as pool:
+            runs = [run for found in pool.map(lambda pair: self._runs(*pair), wanted) for run in found]
+            batches = [batch for found in pool.map(_read_run, runs) for batch in found]
+        self.bytes_read += sum(int(run.offsets[-1] - run.offsets[0]) for run in runs)
         starts = np.cumsum([0, *map(len, batches)])
         table = pa.Table.from_batches(batches).combine_chunks()
-        self.bytes_read += table.nbytes
         return table.take(starts[which] + within)
 
-    def _read(self, part: Part, numbers: np.ndarray) -> list[pa.RecordBatch]:
-        with (self.folder / part.file).map() as file:
-            reader = pa.ipc.open_file(file)
-            return [reader.get_batch(number) for number in numbers.tolist()]
+    def _runs(self, index: int, numbers: np.ndarray) -> list[_Run]:
+        part, place = self.parts[index], self.folder / self.parts[index].file
+        if index not in self._layouts:
+            with place.open() as file:
+                size = 8 * (part.batches + 1)
+                offsets = np.frombuffer(file.read_at(size, part.size - size), "<i8")
+                self._layouts[index] = pa.ipc.read_schema(pa.py_buffer(file.read_at(int(offsets[0]), 0))), offsets
+        schema, offsets = self._layouts[index]
+        runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
+        return [_Run(place, schema, offsets[run[0] : run[-1] + 2]) for run in runs]
+
+
+def _read_run(run: _Run) -> list[pa.RecordBatch]:
+    with run.place.open() as file:
+        file.seek(int(run.offsets[0]))
+        content = file.read_buffer(int(run.offsets[-1] - run.offsets[0]))
+    edges = pairwise((run.offsets - run.offsets[0]).tolist())
+    return [pa.ipc.read_record_batch(content.slice(start, end - start), run.schema) for start, end in edges]

@@ -9,12 +9,13 @@ from typing import Any
 import scarabs
 from scarabs.data.cache import Part, Split, write_part
 from scarabs.data.source import Source
-from scarabs.data.splits import Mapper, Share, divide
-from scarabs.errors import InputError
+from scarabs.data.splits import TOO_FEW_ROWS, Mapper, Share, divide
+from scarabs.errors import InputError, not_shared
 from scarabs.hashing import fingerprint
 from scarabs.job import SPLITS, Job
 from scarabs.storage import Place
 from scarabs.tasks.base import Findings, Task, load_task, task_class
+from scarabs.tasks.origin import Origin
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
@@ -37,11 +38,13 @@ class Prepared:
         return load_task(self.preprocessing)
 
 
-def cache_key(job: Job, sources: dict[str, list[Source]]) -> str:
+def cache_key(job: Job, sources: dict[str, list[Source]], origin: Origin | None) -> str:
     settings = {key: value for key, value in job.to_dict()["data"].items() if key not in (*SPLITS, "cache_dir")}
     stamps = {split: [source.stamp() for source in opened] for split, opened in sources.items()}
     seed = job.seed if job.data.holds_out and not job.data.split_by else None
-    return fingerprint([FORMAT_VERSION, scarabs.__version__, job.task, settings, stamps, seed])
+    return fingerprint(
+        [FORMAT_VERSION, scarabs.__version__, job.task, settings, stamps, seed, origin and origin.task.identity()]
+    )
 
 
 def find_prepared(cache: Place, key: str) -> Prepared | None:
@@ -60,9 +63,13 @@ def find_prepared(cache: Place, key: str) -> Prepared | None:
     return None
 
 
-def prepare(job: Job, sources: dict[str, list[Source]], cache: Place, key: str, mapper: Mapper) -> Prepared:
+def prepare(
+    job: Job, sources: dict[str, list[Source]], origin: Origin | None, cache: Place, key: str, mapper: Mapper
+) -> Prepared:
     shares = divide(job, sources, mapper)
-    task, findings = task_class(job.task).fit(job, [share for share in shares if share.split == "train"], mapper)
+    training = [share for share in shares if share.split == "train"]
+    fit = origin.task.refit if origin else task_class(job.task).fit
+    task, findings = fit(job, training, mapper)
     task.check_sources([source for opened in sources.values() for source in opened], labelled=True)
     # A folder of its own, since jobs that share a cache may prepare the same data at once.
     folder = cache / f"{key}-{uuid.uuid4().hex[:8]}"
@@ -71,8 +78,10 @@ def prepare(job: Job, sources: dict[str, list[Source]], cache: Place, key: str, 
         for written in mapper(partial(_encode, task, folder), list(enumerate(shares))):
             for split, part in written:
                 parts[split].append(asdict(part))
-        if job.data.holds_out and "valid" not in parts:
-            raise InputError("data.train has too few rows to hold some out. Give data.valid, or data.valid_fraction=0.")
+        if job.data.holds_out and not parts.keys() >= {"train", "valid"}:
+            raise InputError(TOO_FEW_ROWS)
+        if {part["file"] for written in parts.values() for part in written} - folder.sizes().keys():
+            raise not_shared(cache, "A node that joined the cluster")
         task.save(folder / _PREPROCESSING)
         manifest = {"parts": parts, "findings": asdict(findings), "preprocessing": task.identity()}
         (folder / _MANIFEST).write_json({"format_version": FORMAT_VERSION, **manifest})
@@ -88,7 +97,7 @@ def _encode(task: Task, folder: Place, numbered: tuple[int, Share]) -> list[tupl
     for index, (split, chunk) in enumerate(share.chunks(task.columns(labelled=True))):
         with chunk.blame():
             table = task.encode(chunk.table, labelled=True)
-        written.append((split, write_part(folder, f"{split}-{number:05d}-{index:03d}.arrow", table)))
+        written.append((split, write_part(folder, f"{split}-{number:05d}-{index:03d}.rows", table)))
     return written
 
 

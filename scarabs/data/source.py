@@ -27,7 +27,6 @@ class Source(ABC):
     missing_column_hint = ""
     is_delimited = False  # every cell is text, and a row may be blank
     has_fixed_types = True
-    is_file = False
 
     @abstractmethod
     def stamp(self) -> Any:

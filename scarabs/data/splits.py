@@ -18,6 +18,7 @@ from scarabs.hashing import seeded
 from scarabs.job import SPLITS, Job
 from scarabs.machine import cores
 
+TOO_FEW_ROWS = "data.train has too few rows to hold some out. Give data.valid, or data.valid_fraction=0."
 T = TypeVar("T")
 R = TypeVar("R")
 

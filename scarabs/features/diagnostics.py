@@ -86,7 +86,7 @@ def _doubts_about_a_category(name: str, profile: Profile) -> list[str]:
     return []
 
 
-def overview(encoder: TableEncoder, listed: set[str]) -> list[list[str]]:
+def overview(encoder: TableEncoder, listed: set[str], otherwise: str = "inferred") -> list[list[str]]:
     """A table of the features, header first."""
     rows = [["Column", "Kind", "Encoding", "Kind from"]]
     for column in encoder.columns:
@@ -105,5 +105,5 @@ def overview(encoder: TableEncoder, listed: set[str]) -> list[list[str]]:
             details += feature.parts
         if isinstance(feature, settings.Vector):
             details.append(f"{feature.size} numbers")
-        rows.append([column.name, feature.kind, ", ".join(details), "job" if column.name in listed else "inferred"])
+        rows.append([column.name, feature.kind, ", ".join(details), "job" if column.name in listed else otherwise])
     return rows

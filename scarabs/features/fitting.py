@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow.compute as pc
 
@@ -37,13 +38,13 @@ class Fitted:
 
 
 def feature_columns(data: Data, sources: Sequence[Source]) -> list[str]:
-    found = dict.fromkeys([*common_columns(sources, _left_out(data, sources)), *data.features])
+    found = dict.fromkeys([*common_columns(sources, left_out(data, sources)), *data.features])
     if not found:
         raise InputError(f"{sources[0].name} has no column left to learn from. Check data.ignore and data.delimiter.")
     return list(found)
 
 
-def _left_out(data: Data, sources: Sequence[Source]) -> list[str]:
+def left_out(data: Data, sources: Sequence[Source]) -> list[str]:
     indexes = (name for source in sources for name in source.columns if _INDEX_COLUMN.fullmatch(name))
     return [*data.labels, *data.ignore, *(name for name in indexes if name not in data.features)]
 
@@ -54,7 +55,7 @@ def fit_table(data: Data, shares: Sequence[Share], mapper: Mapper) -> Fitted:
     names = feature_columns(data, sources)
     found = scan(shares, label, {name: data.features.get(name) for name in names}, mapper)
     profiles = found.profiles
-    if late := [name for name in found.met if name not in (*names, *_left_out(data, sources))]:
+    if late := [name for name in found.met if name not in (*names, *left_out(data, sources))]:
         profiles |= scan(shares, label, dict.fromkeys(late), mapper).profiles
 
     kinds = {name: data.features.get(name) or infer_kind(name, profile) for name, profile in profiles.items()}
@@ -109,7 +110,7 @@ def _completed(name: str, given: Feature, profile: Profile, data: Data) -> Featu
     return feature
 
 
-def countable(feature: Feature, profile: Profile) -> Counts:
+def _countable(feature: Feature, profile: Profile) -> Counts:
     """The values that may enter a vocabulary. Only a category treats a gap as one."""
     counts = profile.counts
     if isinstance(feature, settings.Integer):
@@ -119,13 +120,16 @@ def countable(feature: Feature, profile: Profile) -> Counts:
     return counts
 
 
-def _fit_vocabularies(features: Mapping[str, Feature], profiles: Mapping[str, Profile]) -> dict[str, Vocabulary]:
+def counts_for_table(owner: str, features: Mapping[str, Feature], profiles: Mapping[str, Profile]) -> Counts:
+    users = [name for name, feature in features.items() if owner in (name, getattr(feature, "share", None))]
+    first, *others = (_countable(features[name], profiles[name]) for name in users)
+    return sum(others, first)
+
+
+def _fit_vocabularies(features: Mapping[str, Any], profiles: Mapping[str, Profile]) -> dict[str, Vocabulary]:
     def fit(owner: str) -> Vocabulary:
-        users = [name for name, feature in features.items() if owner in (name, getattr(feature, "share", None))]
-        first, *others = (countable(features[name], profiles[name]) for name in users)
         feature = features[owner]
-        assert isinstance(feature, settings.Ids | settings.Integer)
-        return Vocabulary.fit(sum(others, first), feature.min_count or 1, feature.max_size)
+        return Vocabulary.fit(counts_for_table(owner, features, profiles), feature.min_count, feature.max_size)
 
     owners = [name for name, feature in features.items() if getattr(feature, "min_count", None)]
     return dict(zip(owners, map_in_threads(fit, owners), strict=True))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from scarabs.data.source import column_of, in_column
-from scarabs.data.splits import Mapper, Share
+from scarabs.data.splits import TOO_FEW_ROWS, Mapper, Share
 from scarabs.errors import InputError, quoted
 from scarabs.features.labels import LabelProfile
 from scarabs.features.profile import Profile, profile_column
@@ -34,7 +34,7 @@ def scan(shares: Sequence[Share], label: str, columns: Mapping[str, Feature | No
         contents.note(share.piece.source.name, part)
         total.add(part)
     if not total.rows:
-        raise InputError("data.train has too few rows to hold some out. Give data.valid, or data.valid_fraction=0.")
+        raise InputError(TOO_FEW_ROWS)
     contents.check()
     return total
 

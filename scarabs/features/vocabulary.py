@@ -15,7 +15,8 @@ from scarabs.storage import Place
 
 UNKNOWN = 0
 _COUNTS = pa.schema({"value": pa.large_string(), "count": pa.int64(), "positives": pa.int64()})
-_STORED = pa.schema({"value": pa.large_string(), "count": pa.int64()})
+# `idle_runs` counts the runs in a row, up to this model, whose training rows lacked the value.
+_STORED = pa.schema({"value": pa.large_string(), "count": pa.int64(), "idle_runs": pa.int32()})
 
 
 @dataclass
@@ -61,6 +62,12 @@ class Counts:
         return Counts([self.table().filter(keep)], int(keep.sum()))
 
 
+def _most_frequent(counts: Counts, min_count: int, most: int | None) -> pa.Table:
+    table = counts.where(counts.counts() >= min_count).table()
+    table = table.sort_by([("count", "descending"), ("value", "ascending")])[:most]
+    return pa.table([table["value"], table["count"], np.zeros(len(table), np.int32)], schema=_STORED)
+
+
 class Vocabulary:
     """Value `i` has row `i + 1`, and row 0 takes every other value."""
 
@@ -75,9 +82,21 @@ class Vocabulary:
     @staticmethod
     def fit(counts: Counts, min_count: int, max_size: int | None) -> "Vocabulary":
         """The most frequent values first, and ties by their bytes, so that the order is the data's alone."""
-        table = counts.where(counts.counts() >= min_count).table()
-        table = table.sort_by([("count", "descending"), ("value", "ascending")])[:max_size]
-        return Vocabulary(table.select(_STORED.names))
+        return Vocabulary(_most_frequent(counts, min_count, max_size))
+
+    def grown(
+        self, counts: Counts, min_count: int, max_size: int | None, retire_after: int | None
+    ) -> tuple["Vocabulary", int]:
+        """With the new values after the old ones, which keep their order; and how many old ones were retired."""
+        rows = self.lookup(counts.values())
+        seen = np.bincount(rows, counts.counts(), self.rows)[1:].astype(np.int64)
+        idle = np.where(seen > 0, 0, self.table["idle_runs"].to_numpy() + 1)
+        kept = pa.table([self.values, self.counts() + seen, idle], schema=_STORED).filter(
+            idle < (retire_after or np.inf)
+        )
+        room = max_size and max(max_size - len(kept), 0)
+        new = _most_frequent(counts.where(rows == UNKNOWN), min_count, room)
+        return Vocabulary(pa.concat_tables([kept, new])), len(self.values) - len(kept)
 
     @property
     def rows(self) -> int:
@@ -102,7 +121,10 @@ class Vocabulary:
         return rows
 
     def digest(self) -> str:
-        return hashlib.sha256(self._hashes.tobytes() + self._order.tobytes() + self.counts().tobytes()).hexdigest()
+        in_order = np.empty_like(self._hashes)
+        in_order[self._order] = self._hashes
+        numbers = (in_order, self.counts(), self.table["idle_runs"].to_numpy())
+        return hashlib.sha256(b"".join(array.tobytes() for array in numbers)).hexdigest()
 
     def save(self, place: Place) -> None:
         with place.writing() as stream:

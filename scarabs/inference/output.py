@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from pyarrow import csv
 
 from scarabs.data import values
+from scarabs.data.formats.file import File
 from scarabs.data.source import Source, column_of
 from scarabs.errors import InputError, disk_errors
 from scarabs.inference.predictor import input_name
@@ -32,7 +33,7 @@ class Output:
         is_folder = location.endswith("/") or self.place.is_folder()
         if (self.format == "parquet" and self.is_gzipped) or (not suffix and "." in self.place.name and not is_folder):
             raise InputError(f"--output {location} must end in .parquet, .csv, .tsv or .jsonl, or be a folder.")
-        if any(f"{source.name}/".startswith(f"{self.place}/") for source in sources):
+        if any(isinstance(source, File) and self.place.holds(source.place) for source in sources):
             raise InputError(f"--output {location} would replace the input. Choose another path.")
         is_replaceable = (
             self.format == "parts" and self.place.is_folder() and all(map(_PART.fullmatch, self.place.sizes()))

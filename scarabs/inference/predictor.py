@@ -8,21 +8,10 @@ import pyarrow as pa
 
 from scarabs.data.inputs import open_sources
 from scarabs.data.source import Chunk, Piece, Source
-from scarabs.errors import InputError
 from scarabs.job import Reading
 from scarabs.settings import parse
 from scarabs.storage import Place
-from scarabs.tasks.base import PREPROCESSING_FILE, Task, load_task
-
-
-def find_model(location: str | os.PathLike[str]) -> Place:
-    """A model or checkpoint folder. A run's folder stands for its model."""
-    folder = Place.of(location)
-    for candidate in (folder, folder / "model"):
-        if folder.is_folder() and (candidate / PREPROCESSING_FILE).exists():
-            return candidate
-    problem = f"has no {PREPROCESSING_FILE}, so it is not a scarabs model" if folder.exists() else "does not exist"
-    raise InputError(f"{folder} {problem}. Name the 'model' folder of a finished run, or one of its checkpoints.")
+from scarabs.tasks.base import Task, find_model, load_task
 
 
 class Predictor:

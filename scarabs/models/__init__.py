@@ -6,11 +6,12 @@ from typing import Any
 from transformers import AutoConfig, AutoModel
 
 from scarabs.errors import InputError
-from scarabs.models.base import MODEL_TYPE_PREFIX, TabularModel
+from scarabs.models.base import TabularModel
 from scarabs.models.dcnv2 import DCNv2, DCNv2Config
 from scarabs.models.deepfm import DeepFM, DeepFMConfig
 from scarabs.models.dnn import DNN, DNNConfig
 from scarabs.models.loading import load_whole
+from scarabs.zoo import MODEL_TYPE_PREFIX
 
 __all__ = ["DNN", "DCNv2", "DCNv2Config", "DNNConfig", "DeepFM", "DeepFMConfig"]
 

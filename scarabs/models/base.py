@@ -10,10 +10,9 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 
 from scarabs.errors import check_version
 from scarabs.models.layers import MLP, FieldEmbedding, Logit
-from scarabs.zoo import ZOO, complete_config
+from scarabs.zoo import MODEL_TYPE_PREFIX, ZOO, complete_config
 
 FORMAT_VERSION = 1
-MODEL_TYPE_PREFIX = "scarabs_"
 EMBEDDING_DEVIATION = 1e-2
 
 

@@ -6,9 +6,10 @@ only inside the methods that use a model.
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -29,7 +30,11 @@ if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedModel
 
+    from scarabs.tasks.origin import Origin
+
     Batch = dict[str, torch.Tensor]
+    # From a parameter's name and one of the optimizer's tensors for it, to that tensor for the new model.
+    Carry = Callable[[str, torch.Tensor], torch.Tensor]
 
 FORMAT_VERSION = 1
 PREPROCESSING_FILE = "preprocessing.json"
@@ -41,6 +46,7 @@ class Findings:
 
     table: list[list[str]]  # header first
     warnings: list[str]
+    notes: list[str] = field(default_factory=list)
 
 
 class Task(ABC):
@@ -52,13 +58,17 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]]) -> None:
+    def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
         """Refuse what the files' headers already show to be wrong, before Ray starts."""
 
     @classmethod
     @abstractmethod
     def fit(cls, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
         """Learn the preprocessing from the training rows."""
+
+    @abstractmethod
+    def refit(self, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
+        """The preprocessing of a job that starts from this task's model."""
 
     @abstractmethod
     def columns(self, labelled: bool) -> list[str]: ...
@@ -71,7 +81,7 @@ class Task(ABC):
         """Raw rows as the examples that the cache holds."""
 
     @abstractmethod
-    def settle(self, job: Job, examples: int) -> Job:
+    def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
         """The job with this task's defaults and inferred values filled in."""
 
     # Storing
@@ -99,6 +109,10 @@ class Task(ABC):
 
     @abstractmethod
     def load_model(self, folder: Path) -> PreTrainedModel: ...
+
+    @abstractmethod
+    def inherit_model(self, job: Job, earlier: Self, folder: Path) -> tuple[PreTrainedModel, Carry]:
+        """The model in `folder`, whose task is `earlier`, fitted to this one; and how its optimizer's state follows."""
 
     @abstractmethod
     def collate(self, table: pa.Table) -> Batch:
@@ -132,6 +146,16 @@ class Task(ABC):
 
 def task_class(name: str) -> type[Task]:
     return imported(TASKS[name][0])
+
+
+def find_model(location: str | os.PathLike[str]) -> Place:
+    """A model or checkpoint folder. A run's folder stands for its model."""
+    folder = Place.of(location)
+    for candidate in (folder, folder / "model"):
+        if folder.is_folder() and (candidate / PREPROCESSING_FILE).exists():
+            return candidate
+    problem = f"has no {PREPROCESSING_FILE}, so it is not a scarabs model" if folder.exists() else "does not exist"
+    raise InputError(f"{folder} {problem}. Name the 'model' folder of a finished run, or one of its checkpoints.")
 
 
 def load_task(folder: Place) -> Task:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -16,9 +16,10 @@ from scarabs.data.inputs import require_columns
 from scarabs.data.loader import Examples
 from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Share
-from scarabs.features import diagnostics
+from scarabs.errors import InputError, listed, quoted
+from scarabs.features import diagnostics, growth
 from scarabs.features.encoder import TableEncoder
-from scarabs.features.fitting import feature_columns, fit_table
+from scarabs.features.fitting import feature_columns, fit_table, left_out
 from scarabs.features.id_dropout import IdDropout
 from scarabs.features.labels import BinaryLabel
 from scarabs.hashing import fingerprint
@@ -26,7 +27,7 @@ from scarabs.job import Job
 from scarabs.storage import Place
 from scarabs.tasks.base import Findings, Task
 from scarabs.tasks.rules import CTR_METRICS, DEFAULT_CTR_MODEL
-from scarabs.zoo import complete_config
+from scarabs.zoo import MODEL_TYPE_PREFIX, ZOO, complete_config
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -34,7 +35,8 @@ if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedModel
 
-    from scarabs.tasks.base import Batch
+    from scarabs.tasks.base import Batch, Carry
+    from scarabs.tasks.origin import Origin
 
 # From about here, updating every row in every step costs more than sorting out the rows in use.
 LAZY_FROM_ROWS = 200_000
@@ -51,10 +53,15 @@ class CtrTask(Task):
         self.encoder, self.label = encoder, label
 
     @classmethod
-    def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]]) -> None:
+    def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
         data, train = job.data, sources["train"]
         everything = [source for opened in sources.values() for source in opened]
         require_columns(everything, data.labels, "which data.labels names")
+        if origin and isinstance(origin.task, CtrTask):
+            growth.check_features(origin.task.encoder, data, origin.folder)
+            origin.task.check_sources(everything, labelled=False)
+            _inherited_config(job, origin)
+            return
         require_columns(train, list(data.features), "which data.features names")
         # A misspelt name here would leave in the very column that was meant to go.
         if absent := [name for name in data.ignore if all(source.lacks([name]) for source in everything)]:
@@ -63,10 +70,21 @@ class CtrTask(Task):
 
     @classmethod
     def fit(cls, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
-        fitted, listed = fit_table(job.data, shares, mapper), set(job.data.features)
-        table = diagnostics.overview(fitted.encoder, listed)
-        warnings = diagnostics.warnings(fitted.encoder, fitted.profiles, listed)
+        fitted, stated = fit_table(job.data, shares, mapper), set(job.data.features)
+        table = diagnostics.overview(fitted.encoder, stated)
+        warnings = diagnostics.warnings(fitted.encoder, fitted.profiles, stated)
         return cls(fitted.encoder, fitted.label), Findings(table, warnings)
+
+    def refit(self, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
+        data, encoder, notes = job.data, self.encoder, list[str]()
+        if data.grow_vocabulary:
+            encoder, notes = growth.grow(encoder, data, shares, mapper)
+        sources = [share.piece.source for share in shares]
+        accounted_for = {*encoder.names, *left_out(data, sources)}
+        unused = dict.fromkeys(name for source in sources for name in source.columns if name not in accounted_for)
+        warnings = [f"The earlier model has no field for {listed(unused)}, which it goes on without."] if unused else []
+        findings = Findings(diagnostics.overview(encoder, set(), "earlier model"), warnings, notes)
+        return type(self)(encoder, replace(self.label, name=data.labels[0])), findings
 
     def columns(self, labelled: bool) -> list[str]:
         return self.encoder.names + ([self.label.name] if labelled else [])
@@ -76,8 +94,9 @@ class CtrTask(Task):
         matrices["ids"], matrices["values"] = self.encoder.encode(table)
         return pa.table({name: matrix_column(matrix) for name, matrix in matrices.items() if matrix.shape[1]})
 
-    def settle(self, job: Job, examples: int) -> Job:
+    def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
         name, train = job.model.name or DEFAULT_CTR_MODEL, job.train
+        config = _inherited_config(job, origin) if origin else complete_config(name, job.model.config)
         table_rows = sum(table["rows"] for table in self.encoder.layout()["tables"])
         update = "lazy" if table_rows >= LAZY_FROM_ROWS else "dense"
         # Small sets get small batches, so that an epoch is still a few dozen steps, and a rate to match.
@@ -93,7 +112,7 @@ class CtrTask(Task):
         }
         return job.updated(
             data={"features": {column.name: column.feature for column in self.encoder.columns}},
-            model={"name": name, "config": complete_config(name, job.model.config)},
+            model={"name": name, "config": config},
             train={key: value for key, value in defaults.items() if getattr(train, key) is None}
             | ({"embedding_update": update} if train.embedding_update == "auto" else {}),
         )
@@ -127,6 +146,12 @@ class CtrTask(Task):
 
         return load_tabular(folder, self.encoder.layout())
 
+    def inherit_model(self, job: Job, earlier: Self, folder: Path) -> tuple[PreTrainedModel, Carry]:
+        from scarabs.models.growing import with_new_rows
+
+        origins, is_new = growth.row_origins(earlier.encoder, self.encoder)
+        return with_new_rows(earlier.load_model(folder), self.encoder.layout() | job.model.config, origins, is_new)
+
     def collate(self, table: pa.Table) -> Batch:
         import torch
 
@@ -158,3 +183,19 @@ class CtrTask(Task):
     def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
         probability = metrics.sigmoid(observed["logits"])
         return pa.table({"prediction": self.label.decode(probability >= 0.5), "probability": probability})
+
+
+def _inherited_config(job: Job, origin: Origin) -> dict[str, Any]:
+    """The earlier model's settings. Only dropout, which has no weights, may change."""
+    name = str(origin.config.get("model_type")).removeprefix(MODEL_TYPE_PREFIX)
+    if name not in ZOO:
+        raise InputError(f"{origin.folder} holds a model of the unknown type {quoted(name)}. Upgrade scarabs.")
+    before = complete_config(name, {key: origin.config[key] for key in ZOO[name].model_fields if key in origin.config})
+    config = complete_config(name, before | job.model.config)
+    for key, value in config.items():
+        if value != before[key] and key != "dropout":
+            raise InputError(
+                f"model.config.{key} is {quoted(value)}, but {origin.folder} was trained with {quoted(before[key])}. "
+                "Leave it out, or train a new model."
+            )
+    return config

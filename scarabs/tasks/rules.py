@@ -1,7 +1,7 @@
 """What each task asks of a job, checked without reading data or importing torch."""
 
 from scarabs.errors import InputError, listed, quoted, suggestion
-from scarabs.job import Job
+from scarabs.job import Job, is_folder_name
 from scarabs.zoo import complete_config
 
 DEFAULT_CTR_MODEL = "deepfm"
@@ -22,4 +22,5 @@ def check_ctr(job: Job) -> None:
     if job.train.metric not in (None, *CTR_METRICS):
         hint = suggestion(str(job.train.metric), CTR_METRICS, "metrics")
         raise InputError(f"train.metric cannot be {quoted(job.train.metric)}. {hint}")
-    complete_config(job.model.name or DEFAULT_CTR_MODEL, job.model.config)
+    if not is_folder_name(job.model.name):
+        complete_config(job.model.name or DEFAULT_CTR_MODEL, job.model.config)

@@ -2,19 +2,22 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from scarabs.errors import check_version
+from scarabs.errors import InputError, check_version
 from scarabs.models.loading import save_model
 from scarabs.run_folder import OPTIMIZER_FILE, STATE_FILE, RunFolder
 from scarabs.storage import Place
 from scarabs.tasks.base import PREPROCESSING_FILE
 from scarabs.training.engine import Engine
 from scarabs.training.progress import Progress
+
+if TYPE_CHECKING:
+    from scarabs.tasks.base import Carry
 
 FORMAT_VERSION = 1
 
@@ -66,7 +69,10 @@ class Checkpoints:
     def export(self, step: int) -> None:
         """Make one checkpoint the run's model."""
         source = self.folder.checkpoint(step)
-        with self.folder.model.publishing(last=PREPROCESSING_FILE) as new:
+        model = self.folder.model
+        with model.publishing(last=PREPROCESSING_FILE) as new:
+            for name in self.folder.strangers_in_model():
+                (model / name).copy_to(Place.of(new) / name)
             for name in source.sizes():
                 if name not in (STATE_FILE, OPTIMIZER_FILE):
                     (source / name).copy_to(Place.of(new) / name)
@@ -84,7 +90,17 @@ def read_state(checkpoint: Place) -> dict[str, Any] | None:
 
 
 @torch.no_grad()
-def load_optimizer(engine: Engine, checkpoint: Path) -> None:
-    with safe_open(checkpoint / OPTIMIZER_FILE, "pt") as file:
-        for name, tensor in engine.optimizer_tensors().items():
-            tensor.copy_(file.get_tensor(name))
+def load_optimizer(engine: Engine, checkpoint: Path, carry: "Carry" = lambda name, tensor: tensor) -> bool:
+    """Returns whether the state there is of this engine's kind of optimizer, and so was loaded."""
+    tensors = engine.optimizer_tensors()
+    try:
+        with safe_open(checkpoint / OPTIMIZER_FILE, "pt") as file:
+            if set(file.keys()) != tensors.keys():
+                return False
+            for name, tensor in tensors.items():
+                tensor.copy_(carry(name.rpartition("/")[0], file.get_tensor(name)))
+    except SafetensorError as error:
+        raise InputError(
+            f"{checkpoint / OPTIMIZER_FILE} is damaged: {error}. Remove or restore that checkpoint."
+        ) from None
+    return True

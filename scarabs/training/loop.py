@@ -53,8 +53,8 @@ class Loop:
             self.plan.prepared.splits["train"], self.order, progress.step, world.rank, world.size
         )
         with closing(batches):
-            if self.finished and (progress.best_step is None or progress.evaluated_step != progress.step):
-                self.validate(is_regular=False)  # the run's length was lowered to where it had stopped
+            if self.finished and not (progress.step and progress.evaluated_step == progress.step):
+                self.validate(is_regular=False)  # no step is left, as when the run's length was lowered
                 self.save()
             while not self.finished:
                 started = time.perf_counter()

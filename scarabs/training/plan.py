@@ -9,6 +9,7 @@ from scarabs.data.prepare import Prepared
 from scarabs.errors import InputError
 from scarabs.job import Job
 from scarabs.run_folder import RunFolder
+from scarabs.storage import Place
 
 # Without a stated length, early stopping ends a run, and this only bounds it.
 MOST_EPOCHS = 100
@@ -30,6 +31,8 @@ class Plan:
     job: Job
     prepared: Prepared
     folder: RunFolder
+    identity: dict[str, str]  # digests of the data, the preprocessing and the earlier model
+    origin: Place | None  # the trained model to start from
 
     @property
     def order(self) -> Order:
@@ -38,7 +41,7 @@ class Plan:
     @property
     def total_steps(self) -> int:
         train = self.job.train
-        return train.max_steps or (train.epochs or 1) * self.order.steps_per_epoch
+        return (train.epochs or 1) * self.order.steps_per_epoch if train.max_steps is None else train.max_steps
 
 
 def check_validation_is_there(job: Job) -> None:
@@ -51,7 +54,7 @@ def check_validation_is_there(job: Job) -> None:
 def with_loop_defaults(job: Job, prepared: Prepared, headline: str, earlier: dict[str, Any]) -> Job:
     """`earlier` holds the settings of the run that this one continues."""
     train, has_validation = job.train, "valid" in prepared.splits
-    has_length = bool(train.epochs or train.max_steps)
+    has_length = train.epochs is not None or train.max_steps is not None
     steps_per_epoch = math.ceil(len(prepared.splits["train"]) / (train.batch_size or 1))
     # Frequent evaluations are noisy, so patience grows with them.
     patience = 1 if train.eval_every == "epoch" else min(math.ceil(steps_per_epoch / train.eval_every), 5)

@@ -31,7 +31,7 @@ class WritingRecorder(Recorder):
     def __init__(self, plan: Plan, checkpoints: Checkpoints, channel: Channel, from_step: int) -> None:
         self.checkpoints, self.channel, self.steps_per_epoch = checkpoints, channel, plan.order.steps_per_epoch
         self.history = History(plan.folder, from_step)
-        self.save_seconds, self._loss, self._shown_at = 0.0, float("nan"), 0.0
+        self._loss, self._shown_at = float("nan"), 0.0
 
     def stepped(self, progress: Progress) -> None:
         if time.monotonic() - self._shown_at > 0.1:
@@ -49,10 +49,8 @@ class WritingRecorder(Recorder):
         self.channel.send("validated", step=progress.step, epoch=epoch, metrics=metrics, is_best=is_best)
 
     def save(self, engine: Engine, progress: Progress) -> None:
-        started = time.perf_counter()
-        self.history.flush()  # first, so that the curves never stop short of a checkpoint
+        self.history.upload()  # first, so that the curves never stop short of a checkpoint
         self.checkpoints.save(engine, progress)
-        self.save_seconds += time.perf_counter() - started
 
     def close(self) -> None:
         self.history.close()

@@ -1,15 +1,17 @@
 """A worker's run from start to end: the same function in this process and under Ray Train."""
 
+import os
 from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from scarabs.errors import TrainingError, disk_errors
-from scarabs.run_folder import FORMAT_VERSION
+from scarabs.errors import InputError, TrainingError, disk_errors, not_shared
+from scarabs.run_folder import FORMAT_VERSION, OPTIMIZER_FILE
 from scarabs.signals import Interrupted
-from scarabs.tasks.base import Task
+from scarabs.storage import Place
+from scarabs.tasks.base import Task, load_task
 from scarabs.training import hardware
 from scarabs.training.checkpoints import Checkpoints, load_optimizer
 from scarabs.training.engine import Engine
@@ -23,10 +25,12 @@ from scarabs.training.world import World
 def run_worker(plan: Plan, world: World, threads: int, channel: Channel) -> None:
     with hardware.tuned(world.device, threads), disk_errors(plan.folder):
         plan = _with_precision(plan, world, channel)
+        if not plan.prepared.preprocessing.exists():
+            raise not_shared(plan.prepared.folder, f"The node {os.uname().nodename}")
         task = plan.prepared.task()
         checkpoints = Checkpoints(plan.folder, plan.prepared.preprocessing, plan.job.train.keep_checkpoints)
         progress = world.gather(_open_run(plan, checkpoints, channel) if world.is_first else Progress())[0]
-        engine, resumed_from = _build_engine(plan, task, world, progress), progress.step
+        engine, resumed_from = _build_engine(plan, task, world, progress, channel), progress.step
         recorder = WritingRecorder(plan, checkpoints, channel, progress.step) if world.is_first else Recorder()
         if world.is_first:
             hardware_used = {"workers": world.size, "device": world.device.type, "threads": threads}
@@ -60,18 +64,30 @@ def _open_run(plan: Plan, checkpoints: Checkpoints, channel: Channel) -> Progres
     progress, warnings = checkpoints.find_newest()
     for message in warnings:
         channel.send("warned", message=message)
-    plan.folder.write_job(plan.job, plan.prepared.identity)
+    plan.folder.write_job(plan.job, plan.identity, plan.total_steps)
     plan.folder.result.remove()
-    return progress or Progress()
+    return progress if progress and progress.step else Progress()
 
 
-def _build_engine(plan: Plan, task: Task, world: World, progress: Progress) -> Engine:
+def _inherit(plan: Plan, origin: Place, task: Task, world: World, channel: Channel) -> Engine:
+    with origin.on_disk() as folder:
+        model, carry = task.inherit_model(plan.job, load_task(Place.of(folder)), folder)
+        engine = Engine(model.train(), plan.job.train, world)
+        if (folder / OPTIMIZER_FILE).exists() and not load_optimizer(engine, folder, carry):
+            channel.send("warned", message=f"{origin} was trained with another optimizer, so this one starts afresh.")
+    return engine
+
+
+def _build_engine(plan: Plan, task: Task, world: World, progress: Progress, channel: Channel) -> Engine:
+    torch.default_generator.manual_seed(plan.job.seed)
+    if not progress.step and plan.origin:
+        return _inherit(plan, plan.origin, task, world, channel)
     if not progress.step:
-        torch.default_generator.manual_seed(plan.job.seed)
         return Engine(task.new_model(plan.job).train(), plan.job.train, world)
     with plan.folder.checkpoint(progress.step).on_disk() as checkpoint:
         engine = Engine(task.load_model(checkpoint).train(), plan.job.train, world)
-        load_optimizer(engine, checkpoint)
+        if not load_optimizer(engine, checkpoint):
+            raise InputError(f"The optimizer's state in {checkpoint} is of another job. Remove that checkpoint.")
     if progress.loss_scaler:
         engine.scaler.load_state_dict(progress.loss_scaler)
     return engine
@@ -87,7 +103,7 @@ def _report(loop: Loop, resumed_from: int) -> dict[str, Any]:
         "stopped_early": progress.stopped_early,
         "resumed_from_step": resumed_from,
         "train_seconds": progress.train_seconds,
-        "examples_per_second": progress.examples / progress.train_seconds,
+        "examples_per_second": progress.examples / progress.train_seconds if progress.step else 0.0,
         **({"valid": progress.best_metrics} if progress.best_metrics else {}),
     }
     if "test" in plan.prepared.splits:

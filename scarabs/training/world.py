@@ -10,6 +10,11 @@ from torch import Tensor
 T = TypeVar("T")
 
 
+def is_lost_peer(error: Exception) -> bool:
+    """Whether an error only says that another worker has gone."""
+    return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error).lower())
+
+
 class World:
     def __init__(self, device: torch.device, distributed: bool) -> None:
         self.device = device

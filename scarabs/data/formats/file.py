@@ -28,8 +28,6 @@ def reading(name: object) -> Iterator[None]:
 
 
 class File(Source):
-    is_file = True
-
     def __init__(self, place: Place) -> None:
         self.place, self.name = place, str(place)
 

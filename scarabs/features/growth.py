@@ -1,0 +1,81 @@
+"""Carrying an earlier model's preprocessing over to new data, with or without new values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from scarabs.data.splits import Mapper, Share
+from scarabs.errors import InputError, quoted, suggestion
+from scarabs.features.columns import Column
+from scarabs.features.encoder import TableEncoder
+from scarabs.features.fitting import counts_for_table
+from scarabs.features.scan import scan
+from scarabs.features.vocabulary import UNKNOWN
+from scarabs.job import Data
+
+# These only decide which new values get a row, so a later run may change them.
+_LIMITS = ("min_count", "max_size")
+
+
+def check_features(old: TableEncoder, data: Data, model: object) -> None:
+    """The daily job may repeat its features, but the model's tables were learnt with the old ones."""
+    known = {column.name: column.feature.model_dump() for column in old.columns}
+    for name in (*data.ignore, *data.labels):
+        if name in known:
+            raise InputError(f"{model} was trained with {quoted(name)} as a feature, so it must stay one.")
+    for name, feature in data.features.items():
+        if name not in known:
+            raise InputError(
+                f"data.features names {quoted(name)}, but {model} was trained without it, and a trained model cannot "
+                f"gain a column. {suggestion(name, known, 'columns')}"
+            )
+        stated = feature.model_dump(exclude_defaults=True) | {"kind": feature.kind}
+        for key, value in sorted(stated.items(), key=lambda item: item[0] != "kind"):
+            if value != known[name].get(key) and not (key in _LIMITS and name in old.vocabularies):
+                raise InputError(
+                    f"data.features.{name}.{key} is {quoted(value)}, but {model} was trained with "
+                    f"{quoted(known[name].get(key))}. Leave it out, or train a new model."
+                )
+
+
+def grow(old: TableEncoder, data: Data, shares: Sequence[Share], mapper: Mapper) -> tuple[TableEncoder, list[str]]:
+    """The encoder with the new training rows' values appended, and a line on each table's growth."""
+    columns = [_with_limits(column, data) if column.name in old.vocabularies else column for column in old.columns]
+    features = {column.name: column.feature for column in columns if column.owner in old.vocabularies}
+    profiles = scan(shares, data.labels[0], features, mapper).profiles
+    vocabularies, lines = {}, []
+    for name, before in old.vocabularies.items():
+        feature, counts = features[name], counts_for_table(name, features, profiles)
+        after, retired = before.grown(counts, feature.min_count, feature.max_size, data.retire_after)
+        vocabularies[name] = after
+        new = after.rows - before.rows + retired
+        change = f"{new:,} new" + (f", {retired:,} retired" if data.retire_after else "")
+        lines.append(f"Table {quoted(name)}: {before.rows - 1:,} -> {after.rows - 1:,} values ({change}).")
+    return TableEncoder(columns, vocabularies), lines
+
+
+def _with_limits(column: Column[Any], data: Data) -> Column[Any]:
+    stated = {key: getattr(data.features.get(column.name), key, None) for key in _LIMITS}
+    if data.min_count and not stated["min_count"]:
+        floor = column.feature.min_count if column.feature.kind == "integer" else 1
+        stated["min_count"] = max(data.min_count, floor)
+    feature = column.feature.model_copy(update={key: value for key, value in stated.items() if value})
+    return type(column)(column.name, feature, column.fitted)
+
+
+def row_origins(old: TableEncoder, new: TableEncoder) -> tuple[np.ndarray, np.ndarray]:
+    """For each row of the new fused table: the old row that it starts from, and whether its value is new.
+
+    A new value starts from its table's unknown row, which is what the old model used for it.
+    """
+    origins, is_new, start = [np.zeros(1, np.int64)], [np.zeros(1, bool)], 1  # row 0 is for padding
+
+    for table in old.layout()["tables"]:
+        rows = np.arange(table["rows"])
+        if table["role"] == "values" and (name := table["column"]) in old.vocabularies:
+            rows = np.append(UNKNOWN, old.vocabularies[name].lookup(new.vocabularies[name].values))
+        origins.append(start + rows)
+        is_new.append((rows == UNKNOWN) & (np.arange(len(rows)) > 0))
+        start += table["rows"]
+    return np.concatenate(origins), np.concatenate(is_new)

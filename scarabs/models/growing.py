@@ -1,0 +1,30 @@
+"""A trained tabular model with other rows in its tables."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from scarabs.models.base import TabularModel
+from scarabs.models.layers import Table
+
+
+def with_new_rows(
+    old: TabularModel, changes: dict[str, Any], origins: np.ndarray, is_new: np.ndarray
+) -> tuple[TabularModel, Callable[[str, Tensor], Tensor]]:
+    """Row `i` starts as the old row `origins[i]`. The function returned does the same for an optimizer's moments."""
+    config = copy.deepcopy(old.config)
+    config.update(changes)
+    model, rows = type(old)(config), torch.from_numpy(origins)
+    tables = {f"{name}.weight" for name, module in old.named_modules() if isinstance(module, Table)}
+    model.load_state_dict({name: held[rows] if name in tables else held for name, held in old.state_dict().items()})
+
+    def carry(name: str, moment: Tensor) -> Tensor:
+        if name not in tables or not moment.ndim:
+            return moment
+        return moment[rows].masked_fill_(torch.from_numpy(is_new)[:, None], 0)
+
+    return model, carry

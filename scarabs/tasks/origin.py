@@ -1,0 +1,46 @@
+"""The trained model that a job starts from, when `model.name` is a folder."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+from scarabs.errors import InputError
+from scarabs.job import Job, is_folder_name
+from scarabs.storage import Place
+from scarabs.tasks.base import Task, find_model, load_task
+
+
+@dataclass(frozen=True)
+class Origin:
+    folder: Place
+    task: Task
+    config: dict[str, Any]
+
+    def identity(self) -> str:
+        digest = hashlib.sha256(self.task.identity().encode())
+        for name in self.folder.sizes():
+            if name.startswith("model") and name.endswith(".safetensors"):
+                with (self.folder / name).open() as file:
+                    while block := file.read(1 << 24):
+                        digest.update(block)
+        return digest.hexdigest()[:16]
+
+
+def open_origin(job: Job) -> Origin | None:
+    if not is_folder_name(job.model.name):
+        return None
+    folder = find_model(str(job.model.name))
+    if job.output_dir:
+        output = Place.of(job.output_dir)
+        if output.holds(folder) or folder.holds(output):
+            raise InputError(
+                f"model.name is {folder} and output_dir is {output}, but the earlier run must stay as it is. Choose "
+                "an output_dir beside it, such as one for each day."
+            )
+    task = load_task(folder)
+    if task.name != job.task:
+        raise InputError(f"{folder} was trained for the task {task.name}, not {job.task}. Name another model.")
+    try:
+        return Origin(folder, task, (folder / "config.json").read_json())
+    except (OSError, ValueError) as error:
+        raise InputError(f"The model in {folder} is damaged: {error}. Copy the whole folder again.") from None
