@@ -106,7 +106,7 @@ def predict(
     with plain_errors():
         folder, task, sources = _open(model, inputs, labelled=False)
         output = lasting_output(output, "--output")
-        rows = Output(output, sources).write(Predictor(folder, task).scored(sources))
+        rows = Output(output, sources, folder).write(Predictor(folder, task).scored(sources))
         say(f"Wrote {rows:,} rows to {output}.")
 
 

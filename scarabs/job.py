@@ -30,7 +30,7 @@ class Reading(Settings):
     format: Literal["auto", "csv", "tsv", "json", "jsonl", "parquet"] = "auto"
     delimiter: str | None = None
     encoding: str | None = None
-    decimal: Literal[".", ","] = "."
+    decimal: Literal[".", ","] | None = None
     quotes: bool | None = None
     column_names: Names | None = None
 

@@ -11,6 +11,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
 from scarabs.errors import InputError, check_version, quoted, without_secrets
+from scarabs.features.settings import KINDS
 from scarabs.job import SPLITS, Job
 from scarabs.zoo import ZOO
 
@@ -72,11 +73,15 @@ def parse_override(argument: str) -> tuple[list[str], Any]:
     key, equals, text = argument.partition("=")
     if not equals or not all(key.split(".")):
         raise InputError(f"Expected key=value, such as train.epochs=3, but got {quoted(argument)}.")
+    path = key.split(".")
+    if path[:2] == ["data", "features"] and len(path) > 3:  # a column's own name may hold dots
+        last = -1 if not (text.startswith("{") or text in KINDS) or path[-1] == "kind" else len(path)
+        path = [*path[:2], ".".join(path[2:last]), *path[last:]]
     # Only lists, mappings, quoted text and bare words go to YAML: `*.csv` and `|` mean themselves.
     if not re.fullmatch(r"[\[{\"'].*|[\w.+~-]*", text, re.DOTALL) or text == "-":
-        return key.split("."), text
+        return path, text
     try:
-        return key.split("."), _parse_yaml(text)
+        return path, _parse_yaml(text)
     except (YAMLError, ValueError, TypeError) as error:
         problem = getattr(error, "problem", error)
         raise InputError(f"The value of {key} is not YAML: {problem}. Quote it whole: '{key}=[a, b]'.") from None

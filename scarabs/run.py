@@ -2,6 +2,7 @@
 
 import os
 import time
+import uuid
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from scarabs.job_file import load_job
 from scarabs.result import Result
 from scarabs.run_folder import RunFolder, defining_keys
 from scarabs.signals import Interrupted, StopRequest
-from scarabs.storage import Place
+from scarabs.storage import Place, refuse_file_as_folder
 from scarabs.tasks.base import task_class
 from scarabs.tasks.origin import Origin, open_origin
 from scarabs.training.plan import Plan, check_validation_is_there, with_loop_defaults
@@ -62,6 +63,8 @@ def _open_inputs(job: Job) -> Inputs:
     """Also settles where the output goes, and puts a note in the job in place of each table in memory."""
     if is_folder_name(job.model.name):
         job = job.updated(model={"name": earlier_output(str(job.model.name))})
+    origin = open_origin(job)
+    job = job.updated(data={"decimal": job.data.decimal or origin.task.decimal}) if origin else job
     sources = open_splits(job)
     in_memory = [split for split, opened in sources.items() if not isinstance(opened[0], File)]
     output = job.output_dir
@@ -74,7 +77,8 @@ def _open_inputs(job: Job) -> Inputs:
     cache = job.data.cache_dir and lasting_output(job.data.cache_dir, "data.cache_dir")
     notes = dict.fromkeys(in_memory, "(given in memory)")
     job = job.updated(output_dir=lasting_output(output, "output_dir"), data={**notes, "cache_dir": cache})
-    origin = open_origin(job)
+    if origin:
+        origin.refuse_as_output(Place.of(str(job.output_dir)))
     task_class(job.task).check_input(job, sources, origin)
     return Inputs(job, sources, origin)
 
@@ -96,6 +100,7 @@ def _run(inputs: Inputs, folder: RunFolder, backend: Backend, stop: StopRequest)
         stated = {key: value for key, value in defining_keys(job).items() if value not in (None, "auto")}
         folder.refuse_other_job(earlier, stated, {})
     cache = Place.of(job.data.cache_dir) if job.data.cache_dir else folder.cache
+    refuse_file_as_folder(cache, "data.cache_dir")
     key, started = cache_key(job, sources, origin), time.perf_counter()
     cached = find_prepared(cache, key)
     prepared = cached or prepare(job, sources, origin, cache, key, backend.mapper(shared))
@@ -112,10 +117,9 @@ def _run(inputs: Inputs, folder: RunFolder, backend: Backend, stop: StopRequest)
         raise
 
     show_data(prepared, seconds)
-    if not earlier:
-        folder.clear()
-        folder.write_job(plan.job, plan.identity, plan.total_steps)
-    elif job.train.schedule in ("linear", "cosine") and earlier["total_steps"] != plan.total_steps:
+    if not folder.record.exists():  # marks the folder as ours
+        plan.record()
+    elif earlier and job.train.schedule in ("linear", "cosine") and earlier["total_steps"] != plan.total_steps:
         say(f"The {job.train.schedule} schedule now follows the new length of {plan.total_steps:,} steps.")
     folder.tidy(prepared.folder)
     with closing(Display(stop)) as display:
@@ -133,7 +137,8 @@ def _make_plan(inputs: Inputs, prepared: Prepared, folder: RunFolder, earlier: d
     identity = prepared.identity | ({"origin": origin.identity()} if origin else {})
     if earlier:
         folder.refuse_other_job(earlier, defining_keys(job), identity)
-    return Plan(job, prepared, folder, identity, origin.folder if origin else None)
+    run_id = earlier["run_id"] if earlier else uuid.uuid4().hex
+    return Plan(job, prepared, folder, identity, origin.folder if origin else None, run_id)
 
 
 def _finished(plan: Plan) -> dict[str, Any] | None:

@@ -12,7 +12,7 @@ from scarabs.job_file import job_text
 from scarabs.lock import locked
 from scarabs.result import Result
 from scarabs.settings import flatten
-from scarabs.storage import PARTIAL, Place
+from scarabs.storage import Place, is_partial, refuse_file_as_folder
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
@@ -51,6 +51,7 @@ class RunFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder for one run. If the run is refused, no new folder is left behind."""
+        refuse_file_as_folder(self.place, "output_dir")
         with ExitStack() as stack:
             created, place = [], self.place
             while place.is_local and not place.exists():
@@ -98,6 +99,11 @@ class RunFolder:
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{self.record} is damaged. Restore it, or start again with overwrite=true.") from None
         return record
+
+    def run_id(self) -> str | None:
+        with suppress(FileNotFoundError, ValueError):
+            return self.record.read_json().get("run_id")
+        return None
 
     def refuse_other_job(self, earlier: dict[str, Any], keys: dict[str, Any], identity: dict[str, str]) -> None:
         """Compare as far as `keys` and `identity` go. A key that one release lacks says nothing."""
@@ -157,14 +163,14 @@ class RunFolder:
     def tidy(self, cache_in_use: Place) -> None:
         """Remove what a killed run left half-written, and data that was prepared for an earlier job."""
         for place in (*self.place.children(), *self.checkpoints.children()):
-            if place.name.startswith(".") and place.name.endswith(PARTIAL):
+            if is_partial(place.name):
                 place.remove()
         for place in self.cache.children():
             if _CACHE_ENTRY.fullmatch(place.name) and place.path != cache_in_use.path:
                 place.remove()
 
-    def write_job(self, job: Job, identity: dict[str, str], total_steps: int) -> None:
-        record = {"job": defining_keys(job), "content": identity, "total_steps": total_steps}
+    def write_job(self, job: Job, identity: dict[str, str], total_steps: int, run_id: str) -> None:
+        record = {"run_id": run_id, "job": defining_keys(job), "content": identity, "total_steps": total_steps}
         self.record.write_json({"format_version": FORMAT_VERSION, **record})
         self.job.write_bytes(job_text(job).encode())
 

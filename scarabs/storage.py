@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -16,7 +17,14 @@ from pyarrow import fs
 
 from scarabs.errors import InputError
 
-PARTIAL = ".partial"
+
+def partial_name(name: str) -> str:
+    """A hidden name for something unfinished, which anyone who finds it later may remove."""
+    return f".{name}.{uuid.uuid4().hex[:8]}.partial"
+
+
+def is_partial(name: str) -> bool:
+    return bool(re.fullmatch(r"\..+\.[0-9a-f]{8}\.partial", name))
 
 
 @dataclass(frozen=True)
@@ -106,7 +114,7 @@ class Place:
                 (Place.of(staging) / "file").copy_to(self)
             return
         self.parent.make_folder()
-        partial = (self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}{PARTIAL}").path
+        partial = (self.parent / partial_name(self.name)).path
         try:
             with pa.OSFile(partial, "wb") as stream:
                 yield stream
@@ -144,8 +152,7 @@ class Place:
     def withdraw(self, last: str) -> None:
         """Remove a published folder, so that no half of it is ever taken for the whole."""
         if self.is_local and self.exists():
-            hidden = self.parent / f".{self.name}.old{PARTIAL}"
-            hidden.remove()
+            hidden = self.parent / partial_name(self.name)
             os.rename(self.path, hidden.path)
             hidden.remove()
         (self / last).remove()
@@ -165,14 +172,12 @@ class Place:
                 for name in sorted(Place.of(staging).sizes(), key=lambda name: name == last):
                     (Place.of(staging) / name).copy_to(self / name)
             return
-        new, old = (self.parent / f".{self.name}.{age}{PARTIAL}" for age in ("new", "old"))
+        new, old = self.parent / partial_name(self.name), self.parent / partial_name(self.name)
         try:
-            new.remove()
             new.make_folder()
             yield Path(new.path)
             for name in new.sizes():
                 _flush((new / name).path)
-            old.remove()
             if self.exists():
                 os.rename(self.path, old.path)
             os.rename(new.path, self.path)
@@ -191,6 +196,13 @@ class Place:
             for name in self.sizes():
                 (self / name).copy_to(Place.of(copy) / name)
             yield Path(copy)
+
+
+def refuse_file_as_folder(folder: Place, key: str) -> None:
+    while folder.is_local and not os.path.exists(folder.path):
+        folder = folder.parent
+    if folder.is_local and not folder.is_folder():
+        raise InputError(f"{key} needs a folder at {folder}, which is a file. Choose another path.")
 
 
 def _flush(path: str) -> None:

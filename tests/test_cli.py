@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import scarabs
 from scarabs.cli import app
 from scarabs.data.formats import text
-from tests.helpers import job, snapshot, write_job
+from tests.helpers import job, snapshot, train, write_job
 
 
 def invoke(*arguments):
@@ -84,6 +84,24 @@ def test_a_failed_prediction_leaves_the_earlier_output(trained, rows, tmp_path, 
     assert snapshot(tmp_path) == before
 
 
+def test_predict_replaces_only_its_own_earlier_output(trained, files, tmp_path):
+    (tmp_path / "mine").mkdir()
+    shutil.copy(files["test"], tmp_path / "mine/part-00000.parquet")
+    (tmp_path / "link").symlink_to(tmp_path / "mine")
+    outputs = ["parts", "parts", "mine", "link/part-00000.parquet", "mine/part-00000.parquet/x.csv"]
+    outputs += [f"{trained.output_dir}/metrics.jsonl", f"{trained.model_dir}/vocabularies/001.parquet"]
+    sources = [files["test"]] * 3 + [tmp_path / "mine"] * 4
+    found = [invoke("predict", trained.model_dir, a, "-o", tmp_path / b) for a, b in zip(sources, outputs, strict=True)]
+    assert [done.exit_code for done in found] == [0, 0, 2, 2, 2, 2, 2]
+
+
+def test_a_model_remembers_its_decimal_mark(tmp_path):
+    (tmp_path / "rows.csv").write_text("y;x\n" + "".join(f"{int(n > 150)};1.{n}\n" for n in range(100, 200)))
+    data = {"train": tmp_path / "rows.csv", "valid": tmp_path / "rows.csv", "labels": ["y"], "decimal": ","}
+    result = train(tmp_path / "run", data, epochs=5)
+    assert scarabs.load(result.model_dir).evaluate(tmp_path / "rows.csv") == pytest.approx(result.metrics["valid"])
+
+
 def test_the_python_api_takes_rows_as_they_come(trained, rows, scores):
     model, given = scarabs.load(trained.model_dir), rows[:5].to_dict("records")
     copies = [dict(row) for row in given]
@@ -108,6 +126,8 @@ def test_a_damaged_model_is_refused(trained, files, tmp_path, file):
 BAD = {
     "train.epoch=2": "'train.epochs'",
     "data.train=absent.csv": "absent.csv does not exist",
+    "data.train=''": "data.train is empty",
+    "data.cache_dir=empty.csv": "which is a file",
     "data.train=empty.csv": "empty.csv is empty",
     "data.labels=[clicks]": "Did you mean 'click'",
     "data.ignore=[topics]": "Did you mean 'topic'",

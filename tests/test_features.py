@@ -49,6 +49,7 @@ def encode(task, **columns):
         ("a", ["[1, 2]", "[]"] * (N // 2), "sequence"),
         ("a", ["Comedy|Drama", "War"] * (N // 2), "sequence"),
         ("a", RANDOM.random((N, 3)).tolist(), "vector"),
+        ("a", np.eye(5)[RANDOM.integers(5, size=N)].tolist(), "vector"),
         ("a", [json.dumps(row) for row in RANDOM.random((N, 3)).tolist()], "vector"),
     ],
 )
@@ -144,6 +145,12 @@ def test_a_timestamp_becomes_its_places_in_the_calendar(time):
         [time.hour + 1, time.isoweekday(), time.day, time.month],
         [0] * 4,
     ]
+
+
+@pytest.mark.parametrize("pattern", ["%Y%m%d%H", "%Y%m%d%H%M%S"])
+def test_a_time_written_as_digits_is_not_taken_for_seconds(pattern):
+    times = [int(datetime(2024, 1, 1, hour).strftime(pattern)) for hour in (0, 12)]
+    assert encode(fit(labelled(time=times))[0], time=times)[0].tolist() == [[1, 1], [13, 1]]
 
 
 def test_a_vector_is_standardised_and_its_size_is_held():

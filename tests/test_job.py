@@ -65,6 +65,13 @@ def test_values_mean_what_was_typed():
     assert (job.data.valid, job.output_dir) == (os.path.abspath("*.csv"), os.path.abspath("2025-01-01"))
 
 
+def test_a_columns_name_may_hold_dots():
+    job = job_from_arguments(
+        [*BASE, "data.features.a.b.kind=bucket", "data.features.a.b.bins=3", "data.features.c.d=number"]
+    )
+    assert (job.data.features["a.b"].bins, job.data.features["c.d"].kind) == (3, "number")
+
+
 def test_paths_start_at_the_file_or_at_the_current_folder(tmp_path, monkeypatch):
     (tmp_path / "jobs").mkdir()
     text = "task: ctr\noutput_dir: out\ndata: {train: [a.csv, 's3://b/c'], labels: y, features: {user: category}}"

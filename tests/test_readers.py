@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+from datetime import date, datetime, time
 
 import pandas as pd
 import pyarrow as pa
@@ -14,6 +15,7 @@ from scarabs import InputError
 from scarabs.data import values
 from scarabs.data.formats import text
 from scarabs.data.inputs import open_sources
+from scarabs.data.source import Piece
 from scarabs.job import Reading
 from tests.helpers import fit, read
 
@@ -53,7 +55,6 @@ def test_a_table_reads_the_same_however_it_was_saved(save, content):
 def test_settings_decide_what_a_file_leaves_open(save):
     assert read(save(PLAIN.encode("cp1252")), encoding="cp1252") == ROWS
     assert read(save("007\tZoë\n8\tb c\n"), column_names=["id", "name"]) == ROWS
-    assert read(save("a;b\n1.234,5;x,y\n"), decimal=",") == [{"a": "1234.5", "b": "x,y"}]
     assert read(save('a,b\n1,"x\n2,y\n'), quotes=False) == [{"a": "1", "b": '"x'}, {"a": "2", "b": "y"}]
     assert read(save('a\tb\n1\t"Heat" (1995)\n')) == [{"a": "1", "b": '"Heat" (1995)'}]
 
@@ -173,3 +174,39 @@ def test_parquet_row_groups_become_pieces(tmp_path):
     pq.write_table(pa.table({"x": range(300_000)}), tmp_path / "a.parquet", row_group_size=70_000)
     (source,) = open_sources(tmp_path / "a.parquet", "rows", Reading())
     assert [sum(map(len, source.read(span, None))) for span in source.spans()] == [140_000, 140_000, 20_000]
+
+
+def test_decimal_commas_apply_to_quantities_alone(save):
+    features = {"tags": {"kind": "sequence", "separator": ","}}
+    encoder = fit(save("y;price;tags;name\n0;1.234,5;1,2;1.234\n1;2,5;3;x\n"), decimal=",", features=features)[
+        0
+    ].encoder
+    assert encoder.columns[0].fitted["knots"] == [2.5, 1234.5]
+    assert [found.values.to_pylist() for found in encoder.vocabularies.values()] == [["1", "2", "3"], ["1.234", "x"]]
+
+
+def test_nothing_in_a_folder_is_dropped_unsaid(save, tmp_path, capsys):
+    save("y,,a,,\n0,p,q,,\n1,p,q,,\n", "site=1/licensed_users.csv")
+    save("{}", "run/run.json")
+    save("task: ctr", "run/job.yaml")
+    assert fit(tmp_path)[0].encoder.names == ["Unnamed: 1", "a"]
+    assert "named for 'site'" in capsys.readouterr().err
+
+
+def test_unusual_column_types_read_like_their_text():
+    frame = pd.DataFrame(
+        {
+            "user": ["p", "q"],
+            "y": [0, 1],
+            "sparse": pd.arrays.SparseArray([0, 5]),
+            "mixed": pd.Categorical([1, "a"]),
+            "month": pd.period_range("2025-01", periods=2, freq="M"),
+            "clock": [time(1, 3), time(0, 0)],
+            "when": [date(2025, 1, 1), datetime(2025, 1, 1, 15)],
+        }
+    )
+    as_text = pa.table({name: pa.array(map(str, column), pa.string_view()) for name, column in frame.items()})
+    task = fit(as_text)[0]
+    assert fit(frame.set_index("user"))[0].identity() == task.identity()
+    (chunk,) = Piece(open_sources(frame, "rows", Reading())[0]).chunks()
+    assert task.encoder.encode(chunk.table)[0][:, -2].tolist() == [1, 16]  # the hours

@@ -151,9 +151,10 @@ def test_held_out_rows_are_seeded_and_kept_out_of_the_vocabulary(tmp_path, monke
     assert whole == cut_up != reseeded
 
 
-def test_split_by_holds_out_the_latest_rows(tmp_path):
+@pytest.mark.parametrize("written", [lambda day: f"2025-01-{day:02d}", lambda day: day * 10**10])
+def test_split_by_holds_out_the_latest_rows(tmp_path, written):
     days = np.random.default_rng(0).permutation(np.arange(400) // 20 + 1)
-    table = labelled(day=[f"2025-01-{day:02d}" for day in days], a=[f"d{day}" for day in days])
+    table = labelled(day=[written(day) for day in days], a=[f"d{day}" for day in days])
     result = train(tmp_path, {"train": table, "labels": ["y"], "split_by": "day", "ignore": ["day"]})
     assert vocabulary_of(result, "a") == {f"d{day}" for day in range(1, 19)}
     assert result.metrics["valid"]["rows"] == 40

@@ -5,7 +5,6 @@ import os
 import pickle
 import threading
 import time
-import uuid
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any
@@ -21,7 +20,7 @@ from scarabs.cluster.ray_worker import train_on_worker
 from scarabs.cluster.resources import Workers, fit_to_what_is_free
 from scarabs.cluster.workarounds import torch_trainer
 from scarabs.errors import TrainingError, counted
-from scarabs.storage import PARTIAL
+from scarabs.storage import partial_name
 from scarabs.training.plan import Channel, Plan
 
 # How long the other workers get to notice that one has met an error.
@@ -48,7 +47,7 @@ def _fit(plan: Plan, workers: Workers, channel: Channel, log: RayLog) -> None:
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     mailbox = Mailbox.options(scheduling_strategy=here).remote()  # type: ignore[attr-defined]
     # Ray Train would silently continue a run of the same name. Checkpoints are ours, so each start gets a new one.
-    scratch = plan.folder.place / f".ray-{uuid.uuid4().hex[:8]}{PARTIAL}"
+    scratch = plan.folder.place / partial_name("ray")
     scaling = ray.train.ScalingConfig(
         num_workers=(workers.count, workers.most) if workers.most else workers.count,
         use_gpu=workers.use_gpu,

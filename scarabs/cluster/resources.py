@@ -74,7 +74,7 @@ def plan_workers(cluster: Cluster, is_embedded: bool) -> Workers:
 
 
 def fit_to_what_is_free(cluster: Cluster, workers: Workers) -> Workers:
-    """The same workers with fewer cores each, if that lets them start now: after a node was lost, or beside other jobs."""
+    """The workers with fewer cores each, if that lets them start now: after a lost node, or beside other jobs."""
     same = {"device": "gpu" if workers.use_gpu else "cpu"}
     try:
         return choose_workers(cluster.model_copy(update=same), [(free, 1) for free in free_resources()], [])

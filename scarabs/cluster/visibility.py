@@ -1,7 +1,6 @@
 """Checks that every node sees a job's local paths, since a worker that does not would write into the void."""
 
 import os
-import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -9,7 +8,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from scarabs.errors import not_shared
-from scarabs.storage import PARTIAL, Place
+from scarabs.storage import Place, partial_name
 
 _PATIENCE_SECONDS = 300  # a node may first have to set up the job's environment
 
@@ -27,7 +26,7 @@ def check_visible(read: Mapping[str, Sequence[Place]], written: Mapping[str, Pla
     others = [node for node in ray.nodes() if node["Alive"] and node["NodeID"] != here and node["Resources"].get("CPU")]
     if not others:
         return
-    probes = {key: folder / f".{uuid.uuid4().hex}{PARTIAL}" for key, folder in written.items() if folder.is_local}
+    probes = {key: folder / partial_name("probe") for key, folder in written.items() if folder.is_local}
     try:
         for probe in probes.values():
             probe.write_bytes(b"")

@@ -19,7 +19,7 @@ from scarabs.job import Reading
 from scarabs.storage import Place
 
 # Markers, checksums, hidden files, notes and spreadsheets' lock files that lie beside data.
-_NOT_DATA = re.compile(r"(^|/)([._]|~\$|readme|licen[cs]e)|\.(md|crc|md5|sha256|partial)$", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(^|/)([._]|~\$|(readme|licen[cs]e)(\.txt|\.rst)?$)|\.(md|crc|md5|sha256)$", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?\[]")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
@@ -43,7 +43,7 @@ def open_sources(given: Any, key: str, options: Reading) -> list[Source]:
         if source.is_empty():
             raise InputError(f"{source.name} is empty: it has no rows.")
         return [source]
-    if not given:
+    if not given or "" in given:
         raise InputError(f"{key} is empty. Name at least one file.")
     return [source for path in given for source in _open_path(os.fspath(path), key, options)]
 
@@ -55,6 +55,9 @@ def _open_path(path: str, key: str, options: Reading) -> list[Source]:
     sources = [source for _, source in opened if source]
     if not sources:
         raise InputError(f"{path} is empty: it has no rows. Point {key} at a file with data.")
+    partitions = {name for source in sources for name in re.findall(r"/(\w+)=[^/]*(?=/)", source.name[len(path) :])}
+    if unread := sorted(partitions.difference(sources[0].columns)):
+        warn(f"The folders in {path} are named for {listed(unread)}, but only columns inside the files are read.")
     # Spark and Hive leave empty parts behind.
     if empty := [place.name for place, source in opened if not source]:
         warn(f"Skipping files without rows in {path}: {listed(empty, 3)}.")
@@ -72,11 +75,17 @@ def _find_files(path: str, key: str) -> list[Place]:
         raise InputError(f"{key}: {path} {problem}. {fix}")
     files = []
     for match in matches:
-        inside = match.is_folder()
-        files += [match / name for name in match.sizes() if not _NOT_DATA.search(name)] if inside else [match]
+        files += _files_below(match) if match.is_folder() else [match]
     if not files:
         raise InputError(f"{key}: {path} holds no data files. Point it at Parquet, CSV or JSON Lines files.")
     return list({file.path: file for file in files}.values())
+
+
+def _files_below(folder: Place) -> list[Place]:
+    names = list(folder.sizes())
+    runs = tuple(name.removesuffix("run.json") for name in names if name.endswith("/run.json"))
+    runs = tuple(run for run in runs if f"{run}job.yaml" in names)  # an output_dir among the data
+    return [folder / name for name in names if not (_NOT_DATA.search(name) or name.startswith(runs))]
 
 
 def _glob(pattern: Place) -> list[Place]:

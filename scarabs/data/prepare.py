@@ -70,6 +70,7 @@ def prepare(
     training = [share for share in shares if share.split == "train"]
     fit = origin.task.refit if origin else task_class(job.task).fit
     task, findings = fit(job, training, mapper)
+    task.decimal = job.data.decimal
     task.check_sources([source for opened in sources.values() for source in opened], labelled=True)
     # A folder of its own, since jobs that share a cache may prepare the same data at once.
     folder = cache / f"{key}-{uuid.uuid4().hex[:8]}"

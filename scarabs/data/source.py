@@ -14,6 +14,8 @@ import pyarrow.compute as pc
 from scarabs.errors import InputError, quoted
 
 CHUNK_ROWS = 1 << 17
+# The metadata of a table whose text has decimal commas. Only a column's kind tells whether `1,2` is a number.
+DECIMAL_COMMA = {b"scarabs.decimal": b","}
 
 # A start and an end, in the source's own unit: bytes, row groups or rows. `None` is the end of the source.
 Span = tuple[int, int | None]
@@ -48,6 +50,8 @@ class Source(ABC):
 
     def check_names(self) -> None:
         for name, count in Counter(self.columns).items():
+            if not name:
+                raise InputError(f"{self.name} has a column without a name. Name or remove it.")
             if count > 1:
                 raise InputError(f"{self.name} has {count} columns named {quoted(name)}. Rename or remove the extras.")
 
@@ -80,6 +84,7 @@ class Piece:
         done = 0
         # Only all of its cells show that a row is blank. So a chunk may hold more columns than were asked for.
         for table in self.source.read(self.span, None if skip_blank_rows else columns):
+            table = _with_common_types(table)
             for start in range(0, len(table), 2 * CHUNK_ROWS):
                 part = table.slice(start, 2 * CHUNK_ROWS)
                 chunk = Chunk(part, self, np.arange(done, done + len(part)))
@@ -121,6 +126,24 @@ class Chunk:
         except BadValue as bad:
             where = self.piece.locate(int(self.rows[bad.row]))
             raise InputError(f"{where}, column {quoted(bad.column)}: {bad.problem}") from None
+
+
+def _common_type(kind: pa.DataType) -> pa.DataType:
+    """Many of Arrow's functions do not take its newer types."""
+    if isinstance(kind, pa.ListType | pa.LargeListType) and _common_type(kind.value_type) != kind.value_type:
+        return pa.large_list(_common_type(kind.value_type))
+    if pa.types.is_decimal(kind) and kind.bit_width < 128:
+        return pa.decimal128(kind.precision, kind.scale)
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _common_type(kind.value_type), kind.ordered)
+    if pa.types.is_binary_view(kind):
+        return pa.large_binary()
+    return pa.large_string() if pa.types.is_string_view(kind) else kind
+
+
+def _with_common_types(table: pa.Table) -> pa.Table:
+    schema = pa.schema([field.with_type(_common_type(field.type)) for field in table.schema], table.schema.metadata)
+    return table if schema == table.schema else table.cast(schema)
 
 
 def column_of(table: pa.Table, name: str) -> pa.Array:

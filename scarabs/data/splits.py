@@ -62,7 +62,7 @@ class LatestHoldout:
 
     def order(self, chunk: Chunk) -> np.ndarray:
         with chunk.blame(), in_column(self.column):
-            found = values.instants(column_of(chunk.table, self.column), self.pattern)
+            found = values.instants(column_of(chunk.table, self.column), self.pattern, from_number=np.asarray)
             if (gaps := np.isnan(found)).any():
                 raise BadValue(int(np.argmax(gaps)), "data.split_by needs a value in every row. Fill it in.")
         return found

@@ -5,7 +5,7 @@ Text is examined once for each distinct value, not once a row.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from scarabs.data.source import BadValue
+from scarabs.data.source import DECIMAL_COMMA, BadValue
 from scarabs.errors import quoted
 
 GAP = ""
@@ -22,6 +22,7 @@ _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _GAP_WORDS = ["", "-", "--", ".", "?", "\\n", "#n/a", "n/a", "na", "<na>", "nat", "nil", "none", "null"]
 _GAP_WORDS += [sign + word for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")]
 _ISO_TIME = r"^\d{4}(-\d\d-|/\d\d/)\d\d([T ]\d\d(:\d\d(:\d\d(\.\d{1,9})?)?)? ?(Z|UTC|[+-]\d\d(:?\d\d)?)?)?$"
+_DECIMAL_COMMA = r"^\s*[+-]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+([eE][+-]?\d+)?)?\s*$"
 _FLAGS = pa.array(["True", "TRUE", "False", "FALSE"], pa.large_string())
 _LIST_ITEM = r"""\s*(?:"([^"]*)"|'([^']*)'|(?:None|null|nan|NaN)\s*(?:,|$)|([^,]+))\s*,?"""
 
@@ -76,6 +77,15 @@ def is_time(kind: pa.DataType) -> bool:
     return pa.types.is_timestamp(kind) or pa.types.is_date(kind)
 
 
+def has_decimal_commas(table: pa.Table) -> bool:
+    return table.schema.metadata == DECIMAL_COMMA
+
+
+def with_decimal_points(texts: pa.Array) -> pa.Array:
+    pointed = pc.replace_substring(pc.replace_substring(texts, ".", ""), ",", ".")
+    return pc.if_else(pc.match_substring_regex(texts, _DECIMAL_COMMA), pointed, texts)
+
+
 def keys(array: pa.Array) -> Keys:
     """Values as canonical text: 7, 7.0, "7" and " 7.0" are all "7", while "007" stays itself."""
     if pa.types.is_nested(array.type):
@@ -89,7 +99,7 @@ def keys(array: pa.Array) -> Keys:
         array = pa.nulls(len(array))
     if isinstance(array, pa.ExtensionArray):  # UUIDs
         array = pa.array([value and str(value) for value in array.to_pylist()], pa.string())
-    if pa.types.is_null(array.type) or pa.types.is_string_view(array.type):
+    if pa.types.is_null(array.type):
         array = array.cast(pa.large_string())
     if pa.types.is_float16(array.type):
         array = array.cast(pa.float32())
@@ -101,8 +111,8 @@ def _canonical(values: pa.Array) -> pa.Array:
     kind = values.type
     if pa.types.is_floating(kind):
         return _float_text(values)
-    if pa.types.is_timestamp(kind):
-        text = values.cast(pa.timestamp(kind.unit)).cast(pa.large_string())
+    if pa.types.is_timestamp(kind) or pa.types.is_time(kind):
+        text = (values if pa.types.is_time(kind) else values.cast(pa.timestamp(kind.unit))).cast(pa.large_string())
         return pc.replace_substring_regex(text, r"( 00:00:00)?(\.0+)?$", "")
     try:
         text = values.cast(pa.large_string())
@@ -178,17 +188,19 @@ def epoch_seconds(counts: np.ndarray) -> np.ndarray:
     return counts / 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], np.abs(np.nan_to_num(counts)), side="right")
 
 
-def instants(array: pa.Array, pattern: str | None = None) -> np.ndarray:
+def instants(
+    array: pa.Array, pattern: str | None = None, from_number: Callable[[np.ndarray], np.ndarray] = epoch_seconds
+) -> np.ndarray:
     """Seconds since 1970, with NaN for a gap. A time with a zone is taken in UTC, one without as it stands."""
     if is_time(array.type):
         return _seconds(array)
     if is_numeric(array.type) and not pattern:
-        return epoch_seconds(numbers(array))
+        return from_number(numbers(array))
     found = keys(array)
     if pattern:
         seconds = _seconds(pc.strptime(found.texts, pattern, "s", error_is_null=True))
     else:
-        seconds = epoch_seconds(parse_numbers(found.texts)[0])
+        seconds = from_number(parse_numbers(found.texts)[0])
     iso = looks_like_time(found.texts) & np.isnan(seconds)
     seconds[iso] = _parse_iso(found.texts.filter(iso))
     if (unread := np.isnan(seconds) & ~gap_words(found.texts)).any():

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from scarabs.data.source import column_of, in_column
+from scarabs.data.source import in_column
 from scarabs.features import settings
 from scarabs.features.columns import COLUMNS, Column, Hashed
+from scarabs.features.profile import feature_column
 from scarabs.features.vocabulary import Vocabulary
 from scarabs.storage import Place
 
@@ -31,7 +32,7 @@ class TableEncoder:
         ids, dense = [], [np.zeros((0, len(table)))]
         for column in self.columns:
             with in_column(column.name):
-                encoded = column.encode(column_of(table, column.name), self.lookups)
+                encoded = column.encode(feature_column(table, column.name, column.feature), self.lookups)
             ids += [part.T for part in encoded.ids]
             dense += [] if encoded.values is None else [encoded.values.T]
         # Stacked a column at a time and turned once, which is several times as fast as strided writes.

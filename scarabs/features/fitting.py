@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import pyarrow.compute as pc
@@ -26,8 +27,7 @@ from scarabs.job import Data
 
 LONGEST_INFERRED_SEQUENCE = 50
 DEFAULT_BUCKETS = 16
-# The row numbers that pandas writes along with a frame.
-_INDEX_COLUMN = re.compile(r"Unnamed: \d+|__index_level_\d+__")
+_UNNAMED = re.compile(r"Unnamed: \d+")
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,11 @@ def feature_columns(data: Data, sources: Sequence[Source]) -> list[str]:
 
 
 def left_out(data: Data, sources: Sequence[Source]) -> list[str]:
-    indexes = (name for source in sources for name in source.columns if _INDEX_COLUMN.fullmatch(name))
+    indexes = []
+    for source in sources:
+        # The row numbers that pandas writes, and the nothing after a delimiter at the end of each line.
+        indexes += [name for name in source.columns if name == "Unnamed: 0" or name.startswith("__index_level_")]
+        indexes += takewhile(_UNNAMED.fullmatch, reversed(source.columns))
     return [*data.labels, *data.ignore, *(name for name in indexes if name not in data.features)]
 
 

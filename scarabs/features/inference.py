@@ -2,7 +2,7 @@
 
 from scarabs.data import values
 from scarabs.features import settings
-from scarabs.features.profile import Profile, name_words
+from scarabs.features.profile import COMPACT_TIMES, Profile, name_words
 from scarabs.features.settings import Feature
 
 _ID_WORDS = {"id", "ids", "uid", "iid", "uuid", "guid", "key", "code", "hash", "idx", "sku", "zip", "zipcode"}
@@ -18,10 +18,16 @@ def infer_kind(name: str, profile: Profile) -> Feature:
     tally = profile.tally
     present = tally["singles"]
     if tally["lists"] > present or (tally["opened"] and not present):
-        is_measured = tally["fractions"] and not tally["words"]
+        # One-hot and count vectors are whole numbers, but their meaning lies in their places.
+        numbers, lengths = profile.histogram.values, set(profile.lengths) - {0}
+        is_positional = len(lengths) == 1 and lengths != {1} and len(numbers) <= FEW_VALUES and 0 in numbers
+        is_measured = (tally["fractions"] or is_positional) and not tally["words"]
         return settings.Vector() if is_measured else settings.Sequence()
     if not present:
         return settings.Category()
+    for pattern in COMPACT_TIMES.values():
+        if tally[pattern] >= MOSTLY * present:
+            return settings.Timestamp(format=pattern)
     if tally["times"] + tally["epochs"] >= MOSTLY * present:
         return settings.Timestamp()
     is_id = bool(_ID_WORDS.intersection(name_words(name)[-1:]))

@@ -9,11 +9,13 @@ import pyarrow as pa
 
 from scarabs.data import values
 from scarabs.data.histogram import Histogram
+from scarabs.data.source import column_of
 from scarabs.features import settings
 from scarabs.features.settings import Feature
 from scarabs.features.vocabulary import Counts
 
 _TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "at", "epoch", "created", "updated"}
+COMPACT_TIMES = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -37,6 +39,8 @@ class Profile:
     codes                  whole numbers that cannot be quantities: zero-padded, or too long for a double
     epochs, times          numbers that could be recent times under a time-like name; dates and times
     words                  values that are neither a number nor a gap
+    %Y%m%d and the like    numbers under a time-like name that fit this format
+    repointed              chunks whose decimal commas were replaced
     uncounted              values that are missing from `counts`
     """
 
@@ -55,6 +59,8 @@ class Profile:
 
     def suffices_for(self, feature: Feature) -> bool:
         """Whether a profile taken before the kind was known holds all that this kind needs."""
+        if self.tally["repointed"] and not isinstance(feature, settings.QUANTITIES):
+            return False
         if isinstance(feature, settings.Sequence | settings.Vector):
             counted = isinstance(feature, settings.Vector) or not self.tally["uncounted"]
             return counted and self.tally["opened"] == self.tally["rows"]
@@ -62,8 +68,16 @@ class Profile:
         return not self.tally["opened"] and not (needs_counts and self.tally["uncounted"])
 
 
-def profile_column(name: str, array: pa.Array, feature: Feature | None, labels: np.ndarray) -> Profile:
+def feature_column(table: pa.Table, name: str, feature: Feature | None) -> pa.Array:
+    array = column_of(table, name)
+    may_be_number = feature is None or isinstance(feature, settings.QUANTITIES)
+    return values.with_decimal_points(array) if may_be_number and values.has_decimal_commas(table) else array
+
+
+def profile_column(table: pa.Table, name: str, feature: Feature | None, labels: np.ndarray) -> Profile:
+    array = feature_column(table, name, feature)
     profile, found = Profile(Counter(rows=len(array), positives=int(labels.sum()))), None
+    profile.tally["repointed"] = values.has_decimal_commas(table)
     is_list = isinstance(feature, settings.Sequence | settings.Vector)
     if feature is None and not (values.is_numeric(array.type) or values.is_time(array.type)):
         found = None if values.is_list(array.type) else values.keys(array)
@@ -155,3 +169,8 @@ def _tally_numbers(
     if is_timed:
         seconds = values.epoch_seconds(numbers)
         profile.tally["epochs"] = int(counts[(seconds > 6e8) & (seconds < 4.2e9)].sum())  # 1989 to 2103
+        for digits, pattern in COMPACT_TIMES.items():
+            day, clock = np.divmod(numbers, 10 ** (digits - 8))
+            fits = (day >= 1990_01_01) & (day < 2100_00_00) & (clock // 10 ** max(digits - 10, 0) < 24)
+            fits &= np.isin(day // 100 % 100, range(1, 13)) & np.isin(day % 100, range(1, 32))
+            profile.tally[pattern] = int(counts[fits].sum())

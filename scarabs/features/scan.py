@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from scarabs.data.source import column_of, in_column
+from scarabs.data.source import in_column
 from scarabs.data.splits import TOO_FEW_ROWS, Mapper, Share
 from scarabs.errors import InputError, quoted
 from scarabs.features.labels import LabelProfile
@@ -50,7 +50,7 @@ def _scan_share(label: str, columns: Mapping[str, Feature | None], numbered: tup
             classes = part.label.observe(chunk, label, number)
             for name, feature in columns.items():
                 with in_column(name):
-                    part.profiles[name] = profile_column(name, column_of(chunk.table, name), feature, classes)
+                    part.profiles[name] = profile_column(chunk.table, name, feature, classes)
         total.add(part)
     return total
 

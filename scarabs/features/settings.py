@@ -1,7 +1,7 @@
 """What `data.features` may say about a column."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -23,7 +23,7 @@ class Ids(Feature):
 
     min_count: Count | None = None
     max_size: Count | None = None
-    hash_buckets: Count | None = None
+    hash_buckets: Annotated[Count, Field(lt=2**31 - 1)] | None = None  # ids are 32-bit
     share: str | None = None
 
     @model_validator(mode="after")
@@ -88,6 +88,7 @@ class Vector(Feature):
     separator: str | None = Field(None, min_length=1)
 
 
+QUANTITIES = (Number, Integer, Bucket)
 KINDS: dict[str, type[Feature]] = {
     kind.model_fields["kind"].default: kind for kind in (Category, Sequence, Number, Integer, Bucket, Timestamp, Vector)
 }

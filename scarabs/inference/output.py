@@ -15,16 +15,17 @@ from scarabs.data.source import Source, column_of
 from scarabs.errors import InputError, disk_errors
 from scarabs.inference.predictor import input_name
 from scarabs.inference.schema import as_json, as_text, conform, output_schema
-from scarabs.storage import Place
+from scarabs.storage import Place, refuse_file_as_folder
 
 _SUFFIX = re.compile(r"\.(parquet|csv|tsv|jsonl)(\.gz)?$", re.IGNORECASE)
 _PART = re.compile(r"part-\d+\.parquet|_SUCCESS")
+_SIGNATURE = b"scarabs predict\n"  # tells an earlier output, which may be replaced, from the user's own data
 # What a spreadsheet would run as a formula.
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 
 
 class Output:
-    def __init__(self, location: str, sources: Sequence[Source]) -> None:
+    def __init__(self, location: str, sources: Sequence[Source], model: Place) -> None:
         self.place, self.sources = Place.of(location), sources
         suffix = _SUFFIX.search(self.place.name)
         self.format, self.is_gzipped = (suffix[1].lower(), bool(suffix[2])) if suffix else ("parts", False)
@@ -35,9 +36,13 @@ class Output:
             raise InputError(f"--output {location} must end in .parquet, .csv, .tsv or .jsonl, or be a folder.")
         if any(isinstance(source, File) and self.place.holds(source.place) for source in sources):
             raise InputError(f"--output {location} would replace the input. Choose another path.")
-        is_replaceable = (
-            self.format == "parts" and self.place.is_folder() and all(map(_PART.fullmatch, self.place.sizes()))
-        )
+        is_own_file = model.holds(self.place) or (self.place.name == "metrics.jsonl" and model.parent.holds(self.place))
+        if is_own_file and self.place.exists():
+            raise InputError(f"--output {location} would replace a file of the model's run. Choose another path.")
+        refuse_file_as_folder(self.place.parent, "--output")
+        names = self.place.sizes() if self.format == "parts" and self.place.is_folder() else None
+        is_ours = names and "_SUCCESS" in names and (self.place / "_SUCCESS").read_bytes() == _SIGNATURE
+        is_replaceable = names == {} or (names and is_ours and all(map(_PART.fullmatch, names)))
         if self.place.exists() and not is_replaceable and (self.format == "parts" or self.place.is_folder()):
             raise InputError(f"--output {location} holds other files. Name a new or empty folder, or a file.")
 
@@ -57,7 +62,7 @@ class Output:
         with self.place.publishing(last="_SUCCESS") as folder:
             for number, table in enumerate(tables):
                 pq.write_table(table, folder / f"part-{number:05d}.parquet")
-            (folder / "_SUCCESS").touch()
+            (folder / "_SUCCESS").write_bytes(_SIGNATURE)
 
     def _write_file(self, tables: Iterator[pa.Table], file: pa.NativeFile) -> None:
         with pa.CompressedOutputStream(file, "gzip") if self.is_gzipped else nullcontext(file) as stream:

@@ -82,7 +82,7 @@ def input_name(name: str, inputs: Any, added: Any) -> str:
 
 
 def open_input(task: Task, rows: Any, reading: Reading, labelled: bool) -> list[Source]:
-    sources = open_sources(rows, "The input", reading)
+    sources = open_sources(rows, "INPUT", reading.model_copy(update={"decimal": reading.decimal or task.decimal}))
     task.check_sources(sources, labelled)
     return sources
 

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from scarabs.data import values
-from scarabs.data.source import Source, column_of
+from scarabs.data.source import Piece, Source, column_of
 
 _WHOLE = r"^(0|-?[1-9]\d{0,17})$"
-# No leading zeros and no more digits than a double prints, so that ids written as text stay text.
-_REAL = r"^-?((0|[1-9]\d{0,14})(\.\d{1,22})?|[1-9](\.\d+)?[eE][+-]\d\d?)$"
+# No leading or trailing zeros, so that ids and versions written as text stay text.
+_REAL = r"^-?((0|[1-9]\d{0,14})(\.0|\.\d{0,21}[1-9])?|[1-9](\.\d+)?[eE][+-]\d\d?)$"
 
 
 def as_json(value: Any) -> str:
@@ -56,7 +56,10 @@ def _type_of_cells(texts: pa.Array) -> pa.DataType:
 
 
 def _common(kinds: set[pa.DataType], largest: float) -> pa.DataType:
-    if largest > 2**53 and any(map(pa.types.is_floating, kinds)) and any(map(pa.types.is_integer, kinds)):
+    kinds = kinds - {pa.null()} or kinds
+    # Wide integers and decimals do not all fit the type that Arrow would choose, and Parquet has no empty struct.
+    is_delicate = largest > 2**53 or any(map(pa.types.is_decimal, kinds))
+    if (is_delicate and len(kinds) > 1) or any("struct<>" in str(kind) for kind in kinds):
         return pa.string()
     try:
         return pa.unify_schemas([pa.schema({"": kind}) for kind in kinds], promote_options="permissive").types[0]
@@ -69,7 +72,7 @@ def output_schema(sources: Sequence[Source], typed: bool) -> pa.Schema:
     kinds: dict[str, set[pa.DataType]] = {}
     largest: dict[str, float] = {}
     for source in sources:
-        for table in source.read((0, None), None):
+        for table in (chunk.table for chunk in Piece(source).chunks()):
             for name in table.column_names:
                 array = column_of(table, name)
                 kind = _type_of_cells(array) if typed and source.is_delimited else array.type

@@ -53,6 +53,8 @@ class Task(ABC):
     name: ClassVar[str]
     metric_signs: ClassVar[Mapping[str, int]]  # 1 where more is better, else -1. The first is the headline.
     scoring_batch_size: ClassVar[int]
+    # The training files' decimal mark. Other reading settings are detected or fail loudly; a wrong mark would not.
+    decimal: str | None = None
 
     # Preparing
 
@@ -99,7 +101,12 @@ class Task(ABC):
         """A digest of the preprocessing."""
 
     def save(self, folder: Place) -> None:
-        described = {"format_version": FORMAT_VERSION, "task": self.name, **self.describe(folder)}
+        described = {
+            "format_version": FORMAT_VERSION,
+            "task": self.name,
+            "decimal": self.decimal,
+            **self.describe(folder),
+        }
         (folder / PREPROCESSING_FILE).write_json(described)
 
     # Training
@@ -165,7 +172,9 @@ def load_task(folder: Place) -> Task:
         check_version(described["format_version"], FORMAT_VERSION, file)
         if described["task"] not in TASKS:
             raise InputError(f"{folder} is for the task {described['task']!r}. Upgrade scarabs to open it.")
-        return task_class(described["task"]).restore(described, folder)
+        task = task_class(described["task"]).restore(described, folder)
+        task.decimal = described["decimal"]
+        return task
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError) as error:

@@ -16,6 +16,13 @@ class Origin:
     task: Task
     config: dict[str, Any]
 
+    def refuse_as_output(self, output: Place) -> None:
+        if self.folder.holds(output) or any((output / name).holds(self.folder) for name in ("model", "checkpoints")):
+            raise InputError(
+                f"model.name is {self.folder} and output_dir is {output}, but the earlier run must stay as it is. "
+                "Choose an output_dir beside it, such as one for each day."
+            )
+
     def identity(self) -> str:
         digest = hashlib.sha256(self.task.identity().encode())
         for name in self.folder.sizes():
@@ -30,13 +37,6 @@ def open_origin(job: Job) -> Origin | None:
     if not is_folder_name(job.model.name):
         return None
     folder = find_model(str(job.model.name))
-    if job.output_dir:
-        output = Place.of(job.output_dir)
-        if output.holds(folder) or folder.holds(output):
-            raise InputError(
-                f"model.name is {folder} and output_dir is {output}, but the earlier run must stay as it is. Choose "
-                "an output_dir beside it, such as one for each day."
-            )
     task = load_task(folder)
     if task.name != job.task:
         raise InputError(f"{folder} was trained for the task {task.name}, not {job.task}. Name another model.")

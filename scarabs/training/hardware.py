@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from scarabs.errors import InputError
+from scarabs.errors import InputError, TrainingError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -51,6 +51,19 @@ class _WideProducts(TorchDispatchMode):
 
 def emulation(precision: str, device: torch.device) -> AbstractContextManager[Any]:
     return _WideProducts() if device.type == "cpu" and not is_native(precision, device) else nullcontext()
+
+
+@contextmanager
+def memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)):
+            raise
+        raise TrainingError(
+            "Out of memory. Lower train.micro_batch_size, or make the model smaller: model.config, or min_count, "
+            "max_size and hash_buckets in data.features."
+        ) from None
 
 
 def keep_freed_memory() -> None:

@@ -33,6 +33,7 @@ class Plan:
     folder: RunFolder
     identity: dict[str, str]  # digests of the data, the preprocessing and the earlier model
     origin: Place | None  # the trained model to start from
+    run_id: str  # a new one replaces the run in the folder
 
     @property
     def order(self) -> Order:
@@ -42,6 +43,9 @@ class Plan:
     def total_steps(self) -> int:
         train = self.job.train
         return (train.epochs or 1) * self.order.steps_per_epoch if train.max_steps is None else train.max_steps
+
+    def record(self) -> None:
+        self.folder.write_job(self.job, self.identity, self.total_steps, self.run_id)
 
 
 def check_validation_is_there(job: Job) -> None:

@@ -23,14 +23,16 @@ from scarabs.training.world import World
 
 
 def run_worker(plan: Plan, world: World, threads: int, channel: Channel) -> None:
-    with hardware.tuned(world.device, threads), disk_errors(plan.folder):
+    with hardware.tuned(world.device, threads), disk_errors(plan.folder), hardware.memory_errors():
         plan = _with_precision(plan, world, channel)
         if not plan.prepared.preprocessing.exists():
             raise not_shared(plan.prepared.folder, f"The node {os.uname().nodename}")
         task = plan.prepared.task()
         checkpoints = Checkpoints(plan.folder, plan.prepared.preprocessing, plan.job.train.keep_checkpoints)
-        progress = world.gather(_open_run(plan, checkpoints, channel) if world.is_first else Progress())[0]
+        progress = world.gather(_find_progress(plan, checkpoints, channel) if world.is_first else Progress())[0]
         engine, resumed_from = _build_engine(plan, task, world, progress, channel), progress.step
+        if world.is_first:
+            _take_over_folder(plan)
         recorder = WritingRecorder(plan, checkpoints, channel, progress.step) if world.is_first else Recorder()
         if world.is_first:
             hardware_used = {"workers": world.size, "device": world.device.type, "threads": threads}
@@ -60,13 +62,19 @@ def _with_precision(plan: Plan, world: World, channel: Channel) -> Plan:
     return plan
 
 
-def _open_run(plan: Plan, checkpoints: Checkpoints, channel: Channel) -> Progress:
-    progress, warnings = checkpoints.find_newest()
+def _find_progress(plan: Plan, checkpoints: Checkpoints, channel: Channel) -> Progress:
+    progress, warnings = checkpoints.find_newest() if plan.folder.run_id() == plan.run_id else (None, [])
     for message in warnings:
         channel.send("warned", message=message)
-    plan.folder.write_job(plan.job, plan.identity, plan.total_steps)
-    plan.folder.result.remove()
     return progress if progress and progress.step else Progress()
+
+
+def _take_over_folder(plan: Plan) -> None:
+    """Only now that the model stands is an earlier run given up for it."""
+    if plan.folder.run_id() != plan.run_id:
+        plan.folder.clear()
+    plan.record()
+    plan.folder.result.remove()
 
 
 def _inherit(plan: Plan, origin: Place, task: Task, world: World, channel: Channel) -> Engine:

@@ -9,13 +9,12 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from scarabs.data.formats.text import HEAD_BYTES, Text, TextFile, last_line_end
-from scarabs.data.source import Span
+from scarabs.data.source import DECIMAL_COMMA, Span
 from scarabs.errors import InputError, quoted
 from scarabs.job import Reading
 
 _DELIMITERS = ",\t;|\x01"
 _PARSED_AT_ONCE = 1 << 18  # bytes; twice as fast while they fit in the processor's cache
-_DECIMAL_COMMA = r"^\s*[+-]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+([eE][+-]?\d+)?)?\s*$"
 
 
 class Dialect:
@@ -105,7 +104,7 @@ class DelimitedFile(TextFile):
 
     def is_empty(self) -> bool:
         blocks = self.blocks((0, None), HEAD_BYTES)
-        filler = b" \t\r\n" + self.dialect.delimiter.encode()
+        filler = b' "\t\r\n' + self.dialect.delimiter.encode()
         return not any(block[max(self.body - offset, 0) :].strip(filler) for offset, block in blocks)
 
     def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
@@ -114,7 +113,7 @@ class DelimitedFile(TextFile):
                 offset, block = self.body, block[self.body - offset :]
             if block:
                 table = self._parse(offset, block, list(columns or self.columns))
-                yield _with_decimal_points(table) if self.decimal == "," else table
+                yield table.replace_schema_metadata(DECIMAL_COMMA) if self.decimal == "," else table
 
     def _parse(self, offset: int, block: bytes, columns: list[str]) -> pa.Table:
         try:
@@ -173,11 +172,3 @@ def _uses_quotes(head: bytes, delimiter: str, options: Reading) -> bool:
     quoting = Dialect(delimiter, quotes=True)
     endings = (head, head + b'"')  # the head may end inside a quoted cell
     return delimiter != "\t" or any(quoting.whole_records(text) == len(text) for text in endings)
-
-
-def _with_decimal_points(table: pa.Table) -> pa.Table:
-    def converted(column: pa.ChunkedArray) -> pa.ChunkedArray:
-        pointed = pc.replace_substring(pc.replace_substring(column, ".", ""), ",", ".")
-        return pc.if_else(pc.match_substring_regex(column, _DECIMAL_COMMA), pointed, column)
-
-    return pa.table([converted(column) for column in table.columns], names=table.column_names)

@@ -24,6 +24,7 @@ class JsonFile(TextFile):
         super().__init__(text)
         self.is_array = bool(re.match(rb"(\xef\xbb\xbf)?\s*\[", text.head))
         self.columns = next((table.column_names for table in self._tables((0, None), HEAD_BYTES) if len(table)), [])
+        self.check_names()
 
     def spans(self) -> list[Span]:
         return [(0, None)] if self.is_array else super().spans()

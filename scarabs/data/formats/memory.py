@@ -3,6 +3,8 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import date
 from typing import Any
 
 import numpy as np
@@ -18,8 +20,8 @@ _UNCONVERTIBLE = (pa.ArrowException, OverflowError, TypeError, ValueError)
 def _array_from_values(values: Sequence[Any]) -> pa.Array:
     """Values of mixed types, and integers too long for Arrow, become text, which every encoder reads."""
     types = set(map(type, values)) - {type(None)}
-    # Arrow would make 1.0 of True among floats, and split text into letters among lists.
-    is_mixed = len(types) > 1 and (bool in types or str in types)
+    # Arrow would make 1.0 of True among floats, a date of a time among dates, and letters of text among lists.
+    is_mixed = len(types) > 1 and bool(types & {bool, str, date})
     if not is_mixed:
         try:
             return pa.array(values, from_pandas=True)
@@ -32,7 +34,7 @@ def _array_from_values(values: Sequence[Any]) -> pa.Array:
 
 
 def _text(value: Any) -> str | None:
-    if isinstance(value, Mapping | list):
+    if isinstance(value, Mapping | list | bool):
         return json.dumps(value, default=str)
     if value is None or type(value).__name__ in ("NAType", "NaTType") or value != value:
         return None
@@ -48,12 +50,18 @@ def table_from_rows(rows: Sequence[Any], name: str) -> pa.Table:
     return pa.table(columns, names=[str(key) for key in keys])
 
 
+def _array_from_series(series: Any) -> pa.Array:
+    if series.dtype != object and not str(series.dtype).startswith(("period", "interval")):
+        with suppress(*_UNCONVERTIBLE):
+            return pa.array(series, from_pandas=True)
+    return _array_from_values(series.tolist())
+
+
 def _table_from_frame(frame: Any) -> pa.Table:
-    columns = [
-        _array_from_values(series.tolist()) if series.dtype == object else pa.array(series, from_pandas=True)
-        for _, series in frame.items()
-    ]
-    return pa.table(columns, names=[str(name) for name in frame.columns])
+    # A named index is a column, as it is in a file that pandas writes.
+    if named := [name for name in frame.index.names if name is not None and name not in frame.columns]:
+        frame = frame.reset_index(named)
+    return pa.table([_array_from_series(series) for _, series in frame.items()], names=list(map(str, frame.columns)))
 
 
 def _digest(table: pa.Table) -> str:

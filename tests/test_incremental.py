@@ -1,0 +1,135 @@
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import scarabs
+from scarabs import InputError
+from scarabs.features.vocabulary import Vocabulary
+from scarabs.job_file import load_job
+from scarabs.simulate import click_log
+from scarabs.storage import Place
+from tests.helpers import assert_same_weights, labelled, last_checkpoint, snapshot, train
+
+TABLE = "embedding.table.weight"
+
+
+@pytest.fixture(scope="module")
+def tomorrow():
+    """More users and items than the trained model has met."""
+    return {"train": click_log(1500, seed=2, users=300, items=90), "labels": ["click"], "grow_vocabulary": True}
+
+
+def vocabulary(model, index):
+    return Vocabulary.load(Place.of(model) / f"vocabularies/{index:03d}.parquet").values.to_pylist()
+
+
+def scores(model, rows):
+    return [row["probability"] for row in scarabs.load(model).predict(rows)]
+
+
+def test_growing_appends_values_and_changes_no_prediction(trained, tomorrow, tmp_path, capsys):
+    before = snapshot(trained.output_dir)
+    grown = train(tmp_path, tomorrow | {"valid_fraction": 0}, model=trained.model_dir, max_steps=0)
+    assert scores(grown.model_dir, tomorrow["train"]) == scores(trained.model_dir, tomorrow["train"])
+    old, new = vocabulary(trained.model_dir, 1), vocabulary(grown.model_dir, 1)
+    assert new[: len(old)] == old
+    assert set(new) == {*old, *map(str, tomorrow["train"]["user_id"].to_pylist())}
+    assert f"Table 'user_id': {len(old)} -> {len(new)} values ({len(new) - len(old)} new)" in capsys.readouterr().err
+    assert snapshot(trained.output_dir) == before
+
+
+@pytest.mark.parametrize("update", ["dense", "lazy"])
+def test_old_rows_keep_their_optimizer_state_from_a_checkpoint(trained, tomorrow, tmp_path, update):
+    source = last_checkpoint(trained.output_dir)
+    train(tmp_path, tomorrow, model=str(source), max_steps=0, embedding_update=update)
+    old, new = (load_file(folder / "optimizer.safetensors") for folder in (source, last_checkpoint(tmp_path)))
+    tables = [scarabs.load(folder).model.config.tables for folder in (source, tmp_path)]
+    for name in old:
+        if name.startswith(f"{TABLE}/exp_avg"):
+            parts = [
+                state[name][1:].split([table["rows"] for table in sizes])
+                for state, sizes in zip((old, new), tables, strict=True)
+            ]
+            for was, now in zip(*parts, strict=True):
+                assert torch.equal(now[: len(was)], was)
+                assert not now[len(was) :].any()
+            assert len(new[name]) > len(old[name])
+        else:
+            assert torch.equal(new[name], old[name])
+
+
+def test_a_model_continues_with_its_own_preprocessing_and_improves(trained, tomorrow, tmp_path):
+    data = tomorrow | {"grow_vocabulary": False, "valid": tomorrow["train"]}
+    result = train(tmp_path, data, model=trained.output_dir, config={"dropout": 0.1}, epochs=3)
+    assert (tmp_path / "model/preprocessing.json").read_text() == (
+        Place.of(trained.model_dir) / "preprocessing.json"
+    ).read_bytes().decode()
+    assert vocabulary(result.model_dir, 1) == vocabulary(trained.model_dir, 1)
+    assert result.metrics["valid"]["log_loss"] < scarabs.load(trained.model_dir).evaluate(data["valid"])["log_loss"]
+    assert scarabs.load(result.model_dir).model.config.dropout == 0.1
+
+
+def test_an_incremental_run_resumes_and_repeats_like_any_other(trained, tomorrow, files, tmp_path):
+    data = tomorrow | {"train": files["valid"]}
+    source = str(last_checkpoint(trained.output_dir))
+    for folder, steps in [("a", 4), ("a", 9), ("b", 9)]:
+        train(tmp_path / folder, data, model=source, max_steps=steps)
+    assert_same_weights(tmp_path / "a", tmp_path / "b")
+    scarabs.train(load_job(tmp_path / "a/job.yaml", [f"output_dir={tmp_path}/c"]))
+    assert_same_weights(tmp_path / "a", tmp_path / "c")
+    with pytest.raises(InputError, match=r"the model that model\.name names has changed"):
+        train(tmp_path / "a", data, model=str(tmp_path / "b"), max_steps=9)
+
+
+def test_idle_ids_retire_and_the_rest_keep_their_rows(tmp_path):
+    def day(name, users, model, **keys):
+        data = {"train": labelled(user=list(users) * 2), "labels": ["y"], "valid_fraction": 0}
+        data |= {"grow_vocabulary": True, "retire_after": 2}
+        return train(tmp_path / name, data, model=model, **keys).model_dir
+
+    monday = day("monday", "abc", "deepfm", epochs=5)
+    tuesday = day("tuesday", "cde", monday, epochs=5)
+    wednesday = day("wednesday", "bef", tuesday, max_steps=0)
+    assert (vocabulary(tuesday, 0), vocabulary(wednesday, 0)) == (list("abcde"), list("bcdef"))
+    assert scores(wednesday, pa.table({"user": list("bcdea")})) == scores(tuesday, pa.table({"user": list("bcde?")}))
+
+
+def test_growth_keeps_to_the_limits(trained, tomorrow, tmp_path):
+    known = len(vocabulary(trained.model_dir, 1))
+    features = {
+        "user_id": {"kind": "category", "max_size": known + 5},
+        "item": {"kind": "category", "min_count": 10**6},
+    }
+    grown = train(tmp_path, tomorrow | {"features": features}, model=trained.model_dir, max_steps=0).model_dir
+    assert (len(vocabulary(grown, 1)), vocabulary(grown, 2)) == (known + 5, vocabulary(trained.model_dir, 2))
+
+
+@pytest.mark.parametrize(
+    ("data", "keys", "message"),
+    [
+        ({}, {"config": {"embedding_size": 8}}, r"model\.config\.embedding_size is 8, but .* 4"),
+        ({}, {"config": {"embeding_size": 4}}, r"model\.config\.embedding_size"),
+        ({"features": {"price": "category"}}, {}, r"data\.features\.price\.kind is 'category', but .* 'number'"),
+        ({"features": {"prize": "number"}}, {}, "Did you mean 'price'"),
+        ({"ignore": ["price"]}, {}, "must stay one"),
+        ({"train": click_log(50).drop_columns("price")}, {}, "no column 'price'"),
+        ({}, {"model": "no/such/folder"}, "does not exist"),
+    ],
+)
+def test_what_a_trained_model_cannot_take_is_refused(trained, tomorrow, tmp_path, data, keys, message):
+    with pytest.raises(InputError, match=message):
+        train(tmp_path, tomorrow | data, **{"model": trained.model_dir, **keys})
+
+
+def test_a_run_cannot_replace_the_model_it_starts_from(trained, tomorrow):
+    with pytest.raises(InputError, match="the earlier run must stay as it is"):
+        train(trained.output_dir, tomorrow, model=trained.model_dir, overwrite=True)
+
+
+def test_a_new_column_and_another_optimizer_are_mentioned(trained, tomorrow, tmp_path, capsys):
+    data = tomorrow | {"train": tomorrow["train"].append_column("extra", pc.negate(tomorrow["train"]["position"]))}
+    train(tmp_path, data, model=str(last_checkpoint(trained.output_dir)), optimizer="lion")
+    messages = capsys.readouterr().err
+    assert ("no field for 'extra'" in messages, "another optimizer" in messages) == (True, True)
