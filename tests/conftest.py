@@ -13,6 +13,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 os.environ.pop("RAY_ADDRESS", None)  # tests never join a developer's own cluster
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Starting real runs, and finding the processes that they start."""
 
+import socket
 import subprocess
 import time
 import uuid
@@ -11,6 +12,12 @@ import ray  # noqa: F401 (brings its own psutil)
 import psutil  # isort: skip
 
 from tests.helpers import clean_environment
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def wait_until(condition, seconds=180, pause=0.02):
@@ -54,6 +61,12 @@ class Running:
         wait_until(is_met)
         self.descendants()
 
+    def kill(self):
+        for process in [*self.descendants(), self.process]:
+            with suppress(psutil.Error):
+                process.kill()
+        self.process.wait()
+
     def finish(self):
         return self.process.wait(300)
 
@@ -64,7 +77,4 @@ def running(command, folder, **options):
     try:
         yield started
     finally:
-        for process in [*started.descendants(), started.process]:
-            with suppress(psutil.Error):
-                process.kill()
-        started.process.wait()
+        started.kill()

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.helpers import clean_environment, command, job, logged, write_job
+from tests.helpers import assert_same_weights, clean_environment, command, job, logged, write_job
 from tests.processes import running, wait_until
 
 # No packet can leave this namespace, so each call is seen without being made to anyone.
@@ -83,3 +83,28 @@ def test_ctrl_c_stops_every_process(files, tmp_path, moment):
         step = logged(tmp_path / "run")[-1][0]
         assert f"saved at step {step:,}" in run.output
         assert (tmp_path / f"run/checkpoints/step-{step}/state.json").exists()
+
+
+def test_a_run_on_ray_survives_a_killed_worker_a_killed_driver_and_sigterm(files, tmp_path):
+    def arguments(name):
+        keys = {"max_steps": 900, "save_every": 20, "eval_every": 100, "log_every": 7, "config": {"dropout": 0.2}}
+        return command("train", write_job(tmp_path / f"{name}.json", job(tmp_path / name, files, workers=2, **keys)))
+
+    def saved():
+        return max((int(path.name[5:]) for path in tmp_path.glob("run/checkpoints/step-*")), default=0)
+
+    with running(arguments("run"), tmp_path) as run:
+        run.wait_for(saved)
+        next(process for process in run.descendants() if "RayTrainWorker" in " ".join(process.cmdline())).kill()
+        run.wait_for(lambda: "Continuing from step" in run.output)
+        run.process.kill()
+        wait_until(lambda: not run.descendants(), 60)
+    with running(arguments("run"), tmp_path) as run:
+        run.wait_for(lambda: "Continuing from step" in run.output)
+        os.killpg(run.process.pid, signal.SIGTERM)  # as `timeout` does
+        assert (run.finish(), f"saved at step {saved():,}" in run.output) == (143, True), run.output
+    for name in ("run", "unbroken"):
+        with running(arguments(name), tmp_path) as run:
+            assert run.finish() == 0, run.output
+    assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
+    assert logged(tmp_path / "run") == logged(tmp_path / "unbroken")

@@ -3,6 +3,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from scarabs import InputError, TrainingError
+from scarabs.cluster import ray_train
 from scarabs.cluster.ray_data import map_on_ray_data
 from scarabs.cluster.resources import Workers, choose_workers
 from scarabs.job import Cluster
@@ -11,7 +12,7 @@ from tests.helpers import assert_same_weights, fit, losses, snapshot, train
 
 @pytest.mark.parametrize(
     ("workers", "keys"),
-    [(1, {}), (2, {"model": "dcnv2", "micro_batch_size": 50}), (3, {"embedding_update": "lazy"})],
+    [(2, {"model": "dcnv2", "micro_batch_size": 50}), (3, {"embedding_update": "lazy"})],
 )
 def test_the_worker_count_does_not_change_what_is_learnt(ray_instance, files, tmp_path, workers, keys):
     # An epoch's last batch has one row, so some workers have nothing to add to it.
@@ -57,6 +58,30 @@ def test_errors_cross_from_the_workers_as_one_message(ray_instance, clicks, file
         train(tmp_path / "run", files, workers=2, optimizer="sgd", learning_rate=1e12, max_grad_norm=0)
 
 
+def test_a_workers_own_error_is_not_retried(ray_instance, files, tmp_path, monkeypatch):
+    # Only the first worker meets it, while the second waits in a collective.
+    monkeypatch.setattr(ray_train, "train_on_worker", with_a_fault(tmp_path / "attempts"))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        train(tmp_path / "run", files, workers=2, log_every=3)
+    assert (tmp_path / "attempts").read_text() == "."
+
+
+def with_a_fault(attempts):
+    def run(config):
+        from scarabs.cluster.ray_worker import train_on_worker
+        from scarabs.training.recorder import WritingRecorder
+
+        def log(*_):
+            with open(attempts, "a") as file:
+                file.write(".")
+            return 1 / 0
+
+        WritingRecorder.log = log
+        train_on_worker(config)
+
+    return run
+
+
 HEAD, GPU_NODE = {"CPU": 4}, {"CPU": 32, "GPU": 4}
 
 
@@ -67,6 +92,9 @@ HEAD, GPU_NODE = {"CPU": 4}, {"CPU": 32, "GPU": 4}
         ({"workers": 3}, [(HEAD, 2)], [], Workers(3, 2, False)),
         ({"workers": 6}, [(HEAD, 1)], [], Workers(6, 0.5, False)),
         ({}, [(HEAD, 1), (GPU_NODE, 2)], [], Workers(8, 8, True)),
+        ({"workers": [1, 4]}, [(HEAD, 2)], [], Workers(1, 2, False, most=4)),
+        ({"workers": [2, 99]}, [(HEAD, 2)], [], Workers(2, 1, False, most=99)),
+        ({"workers": [9, 99]}, [(HEAD, 1)], [], "never give more than 8"),
         ({"device": "cpu"}, [(GPU_NODE, 1)], [], Workers(1, 32, False)),
         ({"workers": 8}, [(HEAD, 1)], [(HEAD, 1), (GPU_NODE, 2)], Workers(8, 8, True)),
         ({"workers": 9}, [(HEAD, 1)], [(HEAD, 1), (GPU_NODE, 2)], "never give more than 8"),

@@ -2,10 +2,12 @@
 
 import os
 import sys
-from contextlib import ExitStack
+import tempfile
+from contextlib import ExitStack, chdir
 
 from scarabs.cluster.backends import Backend, Shared
 from scarabs.cluster.ray_log import RayLog
+from scarabs.cluster.submitted import within_working_copy
 from scarabs.data.splits import Mapper
 from scarabs.job import Cluster
 from scarabs.training.plan import Channel, Plan
@@ -28,6 +30,9 @@ class OnRay(Backend):
 
         self._is_started = True
         self._stack.enter_context(self.log.capturing())
+        if within_working_copy(os.getcwd()) is not None:
+            # A second node on this machine unpacks that folder anew, and torch cannot load without a current one.
+            self._stack.enter_context(chdir(tempfile.gettempdir()))
         is_embedded = not ray.is_initialized() and os.environ.get("RAY_ADDRESS", "") in ("", "local")
         if is_embedded:
             self._stack.enter_context(workarounds.embedded_ray())

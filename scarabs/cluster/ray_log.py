@@ -35,7 +35,7 @@ class RayLog:
     def note_session(self) -> None:
         from scarabs.cluster.workarounds import session_logs
 
-        logging.getLogger("ray").warning("The logs of Ray's processes and of the workers are in %s", session_logs())
+        logging.getLogger("ray").warning("The logs of Ray's own processes are in %s", session_logs())
 
     def keep_at(self, place: Place) -> None:
         self.place = place

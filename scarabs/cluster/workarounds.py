@@ -4,6 +4,7 @@
 """
 
 import json
+import logging
 import os
 import secrets
 import signal
@@ -31,16 +32,22 @@ _LOOPBACK_ENVIRONMENT = {
 }
 
 
+def _log_instead_of_printing(batch: dict[str, Any], *_: Any, **__: Any) -> None:
+    for line in batch["lines"]:
+        logging.getLogger("ray").info("(%s) %s", batch.get("actor_name") or batch.get("pid"), line)
+
+
 @contextmanager
 def _connected(**options: Any) -> Iterator[None]:
     terminate = signal.getsignal(signal.SIGTERM)
-    try:
-        ray.init(log_to_driver=False, **options)
-        if threading.current_thread() is threading.main_thread() and terminate is not None:
-            signal.signal(signal.SIGTERM, terminate)  # Ray's own handler would exit without a checkpoint
-        yield
-    finally:
-        ray.shutdown()
+    with patch.object(ray._private.worker, "print_worker_logs", _log_instead_of_printing):
+        try:
+            ray.init(**options)
+            if threading.current_thread() is threading.main_thread() and terminate is not None:
+                signal.signal(signal.SIGTERM, terminate)  # Ray's own handler would exit without a checkpoint
+            yield
+        finally:
+            ray.shutdown()
 
 
 @contextmanager

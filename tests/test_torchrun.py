@@ -1,0 +1,50 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+
+from tests.helpers import assert_same_weights, clean_environment, job, losses, train, write_job
+from tests.processes import free_port
+
+
+def torchrun(processes, *program):
+    launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+    launch += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    environment = clean_environment(GLOO_SOCKET_IFNAME="lo")
+    return subprocess.run([*launch, *program], env=environment, capture_output=True, text=True, timeout=300)
+
+
+def test_a_run_changes_launcher_and_worker_count_midway(files, tmp_path):
+    train(tmp_path / "run", files, max_steps=8, log_every=1)
+    path = write_job(tmp_path / "job.json", job(tmp_path / "run", files, workers=None, max_steps=22, log_every=1))
+    program = tmp_path / "program.py"
+    program.write_text(
+        "import os, sys, scarabs\nsteps = scarabs.train(sys.argv[1]).steps\n"
+        "os.write(1, f'{steps} {\"ray\" in sys.modules}\\n'.encode())"
+    )
+    done = torchrun(3, program, path)
+    assert (done.stdout, done.stderr.count("on 3 workers")) == ("22 False\n" * 3, 1), done.stderr
+    assert train(tmp_path / "run", files, max_steps=30, log_every=1).resumed_from_step == 22
+    train(tmp_path / "alone", files, max_steps=30, log_every=1)
+    np.testing.assert_allclose(losses(tmp_path / "run"), losses(tmp_path / "alone"), rtol=0, atol=1e-4)
+
+
+def test_three_workers_resume_bit_for_bit(files, tmp_path):
+    """With more than two, the order of a sum over the workers matters."""
+    config = {"dropout": 0.2, "batch_norm": True}
+    runs = [("a", 10), ("a", 25), ("b", 25)]
+    jobs = [job(tmp_path / name, files, config=config, workers=None, max_steps=n, eval_every=5) for name, n in runs]
+    (tmp_path / "program.py").write_text(
+        "import json, sys, scarabs\nfor job in json.loads(sys.argv[1]): scarabs.train(job)"
+    )
+    done = torchrun(3, tmp_path / "program.py", json.dumps(jobs))
+    assert "Continuing from step 10" in done.stderr
+    assert_same_weights(tmp_path / "a", tmp_path / "b")
+
+
+def test_bad_input_ends_every_process(files, tmp_path):
+    path = write_job(tmp_path / "job.json", job(tmp_path / "run", files | {"labels": ["absent"]}, workers=None))
+    done = torchrun(2, "-m", "scarabs", "train", path)
+    assert done.returncode != 0
+    assert "has no column 'absent'" in done.stderr
