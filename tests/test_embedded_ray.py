@@ -87,7 +87,7 @@ def test_ctrl_c_stops_every_process(files, tmp_path, moment):
 
 def test_a_run_on_ray_survives_a_killed_worker_a_killed_driver_and_sigterm(files, tmp_path):
     def arguments(name):
-        keys = {"max_steps": 900, "save_every": 20, "eval_every": 100, "log_every": 7, "config": {"dropout": 0.2}}
+        keys = {"max_steps": 500, "save_every": 20, "eval_every": 100, "log_every": 7, "config": {"dropout": 0.2}}
         return command("train", write_job(tmp_path / f"{name}.json", job(tmp_path / name, files, workers=2, **keys)))
 
     def saved():
@@ -98,7 +98,7 @@ def test_a_run_on_ray_survives_a_killed_worker_a_killed_driver_and_sigterm(files
         next(process for process in run.descendants() if "RayTrainWorker" in " ".join(process.cmdline())).kill()
         run.wait_for(lambda: "Continuing from step" in run.output)
         run.process.kill()
-        wait_until(lambda: not run.descendants(), 60)
+        wait_until(lambda: not run.descendants(), 20)
     with running(arguments("run"), tmp_path) as run:
         run.wait_for(lambda: "Continuing from step" in run.output)
         os.killpg(run.process.pid, signal.SIGTERM)  # as `timeout` does

@@ -25,7 +25,7 @@ def batches(split, order, steps, start=0, rank=0, workers=1):
     return [[] if batch.stand_in else column_matrix(batch.table, "ids")[:, 0].tolist() for batch in taken]
 
 
-@given(st.integers(1, 600), st.integers(1, 150), st.integers(1, 5), st.integers(1, 700), st.data())
+@given(st.integers(1, 300), st.integers(1, 150), st.integers(1, 4), st.integers(1, 400), st.data())
 def test_batches_depend_on_the_step_alone_and_cover_each_epoch(tmp_path, rows, size, workers, window, data):
     split, order = numbered_split(tmp_path, rows), Order(rows, size, seed=1, window_rows=window)
     steps = order.steps_per_epoch

@@ -8,7 +8,7 @@ import logging
 import os
 import secrets
 import signal
-import sys
+import subprocess
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -63,9 +63,12 @@ def embedded_ray(**options: Any) -> Iterator[None]:
         # One machine needs neither it nor an autoscaler.
         for unneeded in ("start_api_server", "start_monitor"):
             stack.enter_context(patch.object(node.Node, unneeded, lambda *_, **__: None))
-        if sys.platform == "linux":
-            # A SIGTERM to the whole process group must leave the workers time to save. They still die with us.
-            stack.enter_context(patch.object(services, "ConsolePopen", partial(services.ConsolePopen, process_group=0)))
+        # Ray gets a process group of its own, so that a SIGTERM to ours leaves the workers time to save. Its leader
+        # ends that group once our end of the pipe closes, since after a SIGKILL Ray's agents would linger.
+        guard = subprocess.Popen(["sh", "-c", "read _; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0)
+        stack.enter_context(guard)
+        in_group = partial(services.ConsolePopen, process_group=guard.pid)
+        stack.enter_context(patch.object(services, "ConsolePopen", in_group))
         stack.enter_context(_connected(address="local", include_dashboard=False, **options))
         yield
 
