@@ -18,12 +18,14 @@ def row(name: str, settings: str, jobs: list[dict[str, object]]) -> list[object]
     return [name, settings, split, ", ".join(f"{auc:.4f}" for auc in aucs), f"{loss:.4f}"]
 
 
-def rows(data: Path, seeds: int, only: str | None) -> Iterator[list[object]]:
-    for name, ignored in IGNORED.items() if only != "published" else ():
+def rows(data: Path, seeds: int, only: list[str]) -> Iterator[list[object]]:
+    for name, ignored in IGNORED.items():
+        if name not in only:
+            continue
         section = data_section(data / name, ignore=ignored)
         yield row(name, "none", [{"data": section, "seed": 2025 + offset} for offset in range(seeds)])
     published = read_job_file(str(HERE / "jobs/frappe_deepfm.yaml")) | {"data": data_section(data / "frappe")}
-    for precision in ("fp32", "bf16") if only != "defaults" else ():
+    for precision in ("fp32", "bf16") if "published" in only else ():
         yield row(
             "frappe", f"published, {precision}", [published | {"train": published["train"] | {"precision": precision}}]
         )
@@ -32,7 +34,7 @@ def rows(data: Path, seeds: int, only: str | None) -> Iterator[list[object]]:
 if __name__ == "__main__":
     parser = arguments(__doc__, data=True)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--only", choices=["defaults", "published"])
+    parser.add_argument("--only", nargs="+", choices=[*IGNORED, "published"], default=[*IGNORED, "published"])
     options = parser.parse_args()
     report(
         ["Data", "Settings", "Split", "AUC, by seed", "Mean log loss"], rows(options.data, options.seeds, options.only)

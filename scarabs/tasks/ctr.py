@@ -107,7 +107,7 @@ class CtrTask(Task):
             "learning_rate": float(f"{rate:.2g}"),
             "max_grad_norm": 10.0,
             # The loss is a mean, so a fixed prior on the embeddings weighs less the more rows there are.
-            "embedding_l2": float(f"{min(2000 / examples, 0.05):.2g}"),
+            "embedding_l2": float(f"{min(2000 / examples, 0.025):.2g}"),
             "id_dropout": 0.01,
         }
         return job.updated(
