@@ -1,13 +1,16 @@
 """Keeps two live runs out of one folder, without leaving anything that would block the run after a killed one."""
 
+import _thread
 import fcntl
 import os
+import signal
 import threading
 import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 
+from scarabs.console import warn
 from scarabs.errors import InputError
 from scarabs.storage import Place
 
@@ -77,9 +80,15 @@ def _leased(folder: Place) -> Iterator[None]:
         raise _in_use(folder)
     is_over = threading.Event()
 
+    def is_mine() -> bool:
+        return (read() or owner.encode()).startswith(owner.encode())
+
     def beat() -> None:
         while not is_over.wait(BEAT_SECONDS):
             with suppress(OSError):
+                if not is_mine():
+                    warn(f"This run stalled, and another has taken {folder} over.")
+                    return _thread.interrupt_main(signal.SIGTERM)
                 lease.write_bytes(f"{owner} {time.monotonic()}".encode())
 
     (heart := threading.Thread(target=beat, daemon=True)).start()
@@ -89,4 +98,5 @@ def _leased(folder: Place) -> Iterator[None]:
         is_over.set()
         heart.join()
         with suppress(OSError):
-            lease.remove()
+            if is_mine():
+                lease.remove()

@@ -77,7 +77,7 @@ def _open_inputs(job: Job) -> Inputs:
     cache = job.data.cache_dir and lasting_output(job.data.cache_dir, "data.cache_dir")
     notes = dict.fromkeys(in_memory, "(given in memory)")
     job = job.updated(output_dir=lasting_output(output, "output_dir"), data={**notes, "cache_dir": cache})
-    if origin:
+    if origin and not origin.stands_in_for:
         origin.refuse_as_output(Place.of(str(job.output_dir)))
     task_class(job.task).check_input(job, sources, origin)
     return Inputs(job, sources, origin)
@@ -98,6 +98,8 @@ def _run(inputs: Inputs, folder: RunFolder, backend: Backend, stop: StopRequest)
     earlier = None if job.overwrite else folder.earlier_run()
     if earlier:  # what the job states can be compared before any data is read
         stated = {key: value for key, value in defining_keys(job).items() if value not in (None, "auto")}
+        if origin:  # its features come from the earlier model, whatever defaults the job's own have
+            stated = {key: value for key, value in stated.items() if not key.startswith("data.features.")}
         folder.refuse_other_job(earlier, stated, {})
     cache = Place.of(job.data.cache_dir) if job.data.cache_dir else folder.cache
     refuse_file_as_folder(cache, "data.cache_dir")

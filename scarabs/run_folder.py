@@ -15,6 +15,7 @@ from scarabs.settings import flatten
 from scarabs.storage import Place, is_partial, refuse_file_as_folder
 
 FORMAT_VERSION = 1
+PREPROCESSING_FILE = "preprocessing.json"  # written last and removed first, so it marks a model as whole
 STATE_FILE = "state.json"
 OPTIMIZER_FILE = "optimizer.safetensors"
 # Keys that may differ when a run continues. The data is compared by its content, not by its paths.
@@ -70,7 +71,9 @@ class RunFolder:
             yield
 
     def _refuse_foreign_files(self) -> None:
-        for place in () if self.record.exists() else (self.job, *self._outputs()):
+        has_our_job = self.job.exists() and self.job.read_bytes().startswith(b"format_version:")
+        is_ours = self.record.exists() and (self.run_id() or has_our_job)
+        for place in () if is_ours else (self.record, self.job, *self._outputs()):
             if place.exists():
                 raise InputError(
                     f"{self} already holds {quoted(place.name)}, which is not from a scarabs run and would be "
@@ -101,8 +104,9 @@ class RunFolder:
         return record
 
     def run_id(self) -> str | None:
-        with suppress(FileNotFoundError, ValueError):
-            return self.record.read_json().get("run_id")
+        with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
+            record = self.record.read_json()
+            return record["format_version"] and record["run_id"]
         return None
 
     def refuse_other_job(self, earlier: dict[str, Any], keys: dict[str, Any], identity: dict[str, str]) -> None:
@@ -142,7 +146,7 @@ class RunFolder:
         for step in reversed(self.checkpoint_steps()):
             self.remove_checkpoint(step)
         own = [self.model / name for name in self.model.sizes() if _MODEL_FILE.fullmatch(name)]
-        for place in (*own, self.metrics, self.ray_log):
+        for place in (self.model / PREPROCESSING_FILE, *own, self.metrics, self.ray_log):
             place.remove()
         if not self.model.sizes():
             self.model.remove()
@@ -150,19 +154,15 @@ class RunFolder:
             if place.name.startswith("events.out.tfevents."):
                 place.remove()
 
-    def strangers_in_model(self) -> list[str]:
-        """Files that the user has put into the model's folder."""
-        return [name for name in self.model.sizes() if not _MODEL_FILE.fullmatch(name)]
-
     def has_model(self) -> bool:
-        return (self.model / "config.json").exists()
+        return (self.model / PREPROCESSING_FILE).exists()
 
     def remove_checkpoint(self, step: int) -> None:
         self.checkpoint(step).withdraw(last=STATE_FILE)
 
     def tidy(self, cache_in_use: Place) -> None:
         """Remove what a killed run left half-written, and data that was prepared for an earlier job."""
-        for place in (*self.place.children(), *self.checkpoints.children()):
+        for place in (*self.place.children(), *self.checkpoints.children(), *self.model.children()):
             if is_partial(place.name):
                 place.remove()
         for place in self.cache.children():

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -14,15 +15,18 @@ class Interrupted(KeyboardInterrupt):
 
 
 class StopRequest:
-    """A signal raises at once, except that the first one during training waits for a checkpoint."""
+    """A signal raises at once, except that during training it waits for a checkpoint."""
 
     def __init__(self) -> None:
         self.can_wait = False
         self.signal_number: int | None = None
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        is_first, self.signal_number = self.signal_number is None, number
-        if not (self.can_wait and is_first):
+        if self.signal_number is None:
+            self.signal_number, self._first_at = number, time.monotonic()
+        # Launchers pass on signals that their children have had already, so only a later Ctrl-C insists.
+        insists = number == signal.SIGINT and time.monotonic() - self._first_at > 0.5
+        if insists or not self.can_wait:
             raise Interrupted(number)
 
     @contextmanager

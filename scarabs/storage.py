@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -132,13 +131,15 @@ class Place:
         self.write_bytes(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
 
     def copy_to(self, target: "Place") -> None:
-        target.parent.make_folder()
-        if self.is_local and target.is_local:
-            shutil.copyfile(self.path, target.path)
-            return
-        with self.open() as source, target.system.open_output_stream(target.path, compression=None) as stream:
-            while block := source.read_buffer(32 << 20):
+        """The copy appears whole or not at all."""
+        with (
+            self.open() as source,
+            target.writing() if target.is_local else target.system.open_output_stream(target.path, None) as stream,
+        ):
+            while block := source.read_buffer(16 << 20):
                 stream.write(block)
+            if target.is_local:
+                os.fsync(stream.fileno())
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):

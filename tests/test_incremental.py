@@ -1,3 +1,5 @@
+import shutil
+
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
@@ -133,3 +135,23 @@ def test_a_new_column_and_another_optimizer_are_mentioned(trained, tomorrow, tmp
     train(tmp_path, data, model=str(last_checkpoint(trained.output_dir)), optimizer="lion")
     messages = capsys.readouterr().err
     assert ("no field for 'extra'" in messages, "another optimizer" in messages) == (True, True)
+
+
+def test_a_daily_job_continues_after_the_earlier_model_is_gone(trained, tomorrow, tmp_path):
+    source = str(shutil.copytree(trained.model_dir, tmp_path / "yesterday"))
+    data = tomorrow | {"retire_after": 1, "features": {"user_id": {"kind": "category", "min_count": 2}}}
+    for folder, steps in [("a", 4), ("b", 9)]:
+        train(tmp_path / folder, data, model=source, max_steps=steps)
+    shutil.rmtree(source)
+    assert train(tmp_path / "a", data, model=source, max_steps=9).resumed_from_step == 4
+    assert_same_weights(tmp_path / "a", tmp_path / "b")
+
+
+def test_a_daily_job_that_names_only_a_kind_continues(tmp_path):
+    data = {"train": labelled(tags=[[1], [2]] * 20), "labels": ["y"]}
+    first = train(tmp_path / "a", data | {"features": {"tags": {"kind": "sequence", "pooling": "sum"}}})
+    for steps in (1, 2):
+        result = train(
+            tmp_path / "b", data | {"features": {"tags": "sequence"}}, model=first.model_dir, max_steps=steps
+        )
+    assert result.resumed_from_step == 1

@@ -10,8 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import scarabs
-from scarabs import InputError, TrainingError, lock
+from scarabs import InputError, TrainingError, lock, run
+from scarabs.cluster.backends import InProcess
 from scarabs.storage import Place
+from scarabs.training import loop
 from tests.helpers import assert_same_weights, command, job, last_checkpoint, logged, losses, snapshot, train, write_job
 from tests.processes import running
 
@@ -88,7 +90,8 @@ def test_a_killed_run_continues_bit_for_bit(files, unbroken, tmp_path, function,
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_a_checkpoint_first(files, unbroken, tmp_path, number):
     keys = keys_for(tmp_path / "run", files)
-    done = run_until(tmp_path, keys, STEP, 33, f"os.kill(os.getpid(), {number:d})")
+    # Twice, as when a launcher passes on what its whole group was sent.
+    done = run_until(tmp_path, keys, STEP, 33, f"[os.kill(os.getpid(), {number:d}) for _ in range(2)]")
     assert (done.returncode, "saved at step 33" in done.stderr) == (128 + number, True), done.stderr
     assert scarabs.load(tmp_path / "run").evaluate(files["valid"])["rows"] == 403
     result = scarabs.train(keys)
@@ -237,3 +240,18 @@ def test_the_best_checkpoint_outlives_the_limit(files, tmp_path):
     result = scarabs.train(keys_for(tmp_path, files, keep_checkpoints=1))
     assert result.best_step < result.steps
     assert {path.name for path in (tmp_path / "checkpoints").iterdir()} == {f"step-{result.best_step}", "step-95"}
+
+
+@pytest.mark.parametrize("lost", ["optimizer.safetensors", "model.safetensors"])
+def test_a_damaged_best_checkpoint_does_not_cost_the_best_model(files, unbroken, tmp_path, lost):
+    shutil.copytree(unbroken.output_dir, tmp_path, dirs_exist_ok=True)
+    (tmp_path / f"checkpoints/step-{unbroken.best_step}" / lost).unlink()
+    result = scarabs.train(keys_for(tmp_path, files, max_steps=97))
+    assert (result.best_step, result.metrics) == (unbroken.best_step, unbroken.metrics)
+
+
+def test_an_elastic_run_also_saves_by_the_clock(files, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "ELASTIC_SAVE_SECONDS", 0)
+    monkeypatch.setattr(run, "backend_for", InProcess)
+    train(tmp_path, files, workers=[1, 2], max_steps=3, keep_checkpoints=9)
+    assert len(list((tmp_path / "checkpoints").iterdir())) == 3

@@ -228,11 +228,12 @@ def test_a_run_in_this_process_leaves_torch_as_it_was(files, tmp_path):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_a_folder_with_the_users_own_files_is_not_written_over(files, tmp_path):
-    (tmp_path / "job.yaml").write_text("mine")
-    with pytest.raises(InputError, match=r"'job\.yaml', which is not from a scarabs run"):
+@pytest.mark.parametrize("name", ["job.yaml", "run.json", "metrics.jsonl"])
+def test_a_folder_with_the_users_own_files_is_not_written_over(files, tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(InputError, match=f"'{name}', which is not from a scarabs run"):
         train(tmp_path, files, overwrite=True)
-    assert snapshot(tmp_path) == {tmp_path / "job.yaml": b"mine"}
+    assert snapshot(tmp_path) == {tmp_path / name: b"{}"}
 
 
 @pytest.mark.parametrize(

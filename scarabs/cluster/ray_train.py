@@ -20,6 +20,7 @@ from scarabs.cluster.ray_worker import train_on_worker
 from scarabs.cluster.resources import Workers, fit_to_what_is_free
 from scarabs.cluster.workarounds import torch_trainer
 from scarabs.errors import TrainingError, counted
+from scarabs.signals import Interrupted
 from scarabs.storage import partial_name
 from scarabs.training.plan import Channel, Plan
 
@@ -37,6 +38,8 @@ def fit_on_ray_train(plan: Plan, workers: Workers, channel: Channel, log: RayLog
         try:
             return _fit(plan, workers, channel, log)
         except _NoRoom:
+            if channel.stop_requested():
+                raise Interrupted from None
             before, workers = workers, fit_to_what_is_free(plan.job.cluster, workers)
             size = f"{counted(workers.count, 'worker')} with cpus_per_worker={workers.cpus:g}"
             message = f"Still waiting for room for {size}." if workers == before else f"Making do with {size}."

@@ -19,6 +19,7 @@ from scarabs.tasks.origin import Origin
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
+_FROZEN = {"grow_vocabulary": False, "retire_after": None}
 _PREPROCESSING = "preprocessing"
 
 
@@ -69,7 +70,8 @@ def prepare(
     shares = divide(job, sources, mapper)
     training = [share for share in shares if share.split == "train"]
     fit = origin.task.refit if origin else task_class(job.task).fit
-    task, findings = fit(job, training, mapper)
+    has_grown = origin and origin.stands_in_for
+    task, findings = fit(job.updated(data=_FROZEN) if has_grown else job, training, mapper)
     task.decimal = job.data.decimal
     task.check_sources([source for opened in sources.values() for source in opened], labelled=True)
     # A folder of its own, since jobs that share a cache may prepare the same data at once.

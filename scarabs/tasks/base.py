@@ -21,6 +21,7 @@ from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError, check_version
 from scarabs.job import Job
+from scarabs.run_folder import PREPROCESSING_FILE
 from scarabs.storage import Place
 from scarabs.tasks import TASKS, imported
 
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
     Carry = Callable[[str, torch.Tensor], torch.Tensor]
 
 FORMAT_VERSION = 1
-PREPROCESSING_FILE = "preprocessing.json"
 
 
 @dataclass(frozen=True)

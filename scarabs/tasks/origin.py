@@ -1,11 +1,14 @@
 """The trained model that a job starts from, when `model.name` is a folder."""
 
 import hashlib
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
+from scarabs.cluster.submitted import earlier_output
 from scarabs.errors import InputError
 from scarabs.job import Job, is_folder_name
+from scarabs.run_folder import RunFolder
 from scarabs.storage import Place
 from scarabs.tasks.base import Task, find_model, load_task
 
@@ -15,6 +18,8 @@ class Origin:
     folder: Place
     task: Task
     config: dict[str, Any]
+    # Once a run has a checkpoint, that can stand in for an earlier model that is gone. This is the latter's identity.
+    stands_in_for: str | None = None
 
     def refuse_as_output(self, output: Place) -> None:
         if self.folder.holds(output) or any((output / name).holds(self.folder) for name in ("model", "checkpoints")):
@@ -24,6 +29,8 @@ class Origin:
             )
 
     def identity(self) -> str:
+        if self.stands_in_for:
+            return self.stands_in_for
         digest = hashlib.sha256(self.task.identity().encode())
         for name in self.folder.sizes():
             if name.startswith("model") and name.endswith(".safetensors"):
@@ -36,7 +43,16 @@ class Origin:
 def open_origin(job: Job) -> Origin | None:
     if not is_folder_name(job.model.name):
         return None
-    folder = find_model(str(job.model.name))
+    if job.output_dir and not job.overwrite and not Place.of(str(job.model.name)).exists():
+        run = RunFolder(Place.of(earlier_output(job.output_dir)))
+        identity = (run.earlier_run() or {}).get("content", {}).get("origin") if run.run_id() else None
+        for step in reversed(run.checkpoint_steps()) if identity else ():
+            with suppress(InputError):
+                return replace(_open(job, run.checkpoint(step)), stands_in_for=identity)
+    return _open(job, find_model(str(job.model.name)))
+
+
+def _open(job: Job, folder: Place) -> Origin:
     task = load_task(folder)
     if task.name != job.task:
         raise InputError(f"{folder} was trained for the task {task.name}, not {job.task}. Name another model.")

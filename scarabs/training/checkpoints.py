@@ -10,9 +10,8 @@ from safetensors.torch import save_file
 
 from scarabs.errors import InputError, check_version
 from scarabs.models.loading import save_model
-from scarabs.run_folder import OPTIMIZER_FILE, STATE_FILE, RunFolder
+from scarabs.run_folder import OPTIMIZER_FILE, PREPROCESSING_FILE, STATE_FILE, RunFolder
 from scarabs.storage import Place
-from scarabs.tasks.base import PREPROCESSING_FILE
 from scarabs.training.engine import Engine
 from scarabs.training.progress import Progress
 
@@ -60,33 +59,45 @@ class Checkpoints:
                 self.folder.remove_checkpoint(step)
                 continue
             progress = Progress(**state["progress"])
-            if progress.best_step is not None and not read_state(best := self.folder.checkpoint(progress.best_step)):
+            if progress.best_step is not None and not self._secure_best(progress.best_step):
+                best = self.folder.checkpoint(progress.best_step)
                 warnings.append(f"The best checkpoint {best} is damaged or gone, so a later one takes its place.")
                 progress.best_step = progress.best_score = progress.evaluated_step = None
             return progress, warnings
         return None, warnings
 
+    def _secure_best(self, step: int) -> bool:
+        """Whether the best weights are there. The run's finished model can replace a lost copy of them."""
+        place, result = self.folder.checkpoint(step), self.folder.finished_result()
+        if read_state(place, spare=OPTIMIZER_FILE):
+            return True
+        if not result or result["best_step"] != step:
+            return False
+        with place.publishing(last=STATE_FILE) as new:
+            for name in self.folder.model.sizes():
+                (self.folder.model / name).copy_to(Place.of(new) / name)
+            files = Place.of(new).sizes() | {OPTIMIZER_FILE: -1}  # no run can continue from here
+            (Place.of(new) / STATE_FILE).write_json({"format_version": FORMAT_VERSION, "files": files})
+        return True
+
     def export(self, step: int) -> None:
-        """Make one checkpoint the run's model."""
+        """Make one checkpoint the run's model. Within a run only the weights differ, so files go one by one."""
         source = self.folder.checkpoint(step)
-        model = self.folder.model
-        with model.publishing(last=PREPROCESSING_FILE) as new:
-            for name in self.folder.strangers_in_model():
-                (model / name).copy_to(Place.of(new) / name)
-            for name in source.sizes():
-                if name not in (STATE_FILE, OPTIMIZER_FILE):
-                    (source / name).copy_to(Place.of(new) / name)
+        for name in sorted(source.sizes(), key=lambda name: name == PREPROCESSING_FILE):
+            if name not in (STATE_FILE, OPTIMIZER_FILE):
+                (source / name).copy_to(self.folder.model / name)
 
 
-def read_state(checkpoint: Place) -> dict[str, Any] | None:
-    """`None` unless every file is there at its full size."""
+def read_state(checkpoint: Place, spare: str = "") -> dict[str, Any] | None:
+    """`None` unless every file but `spare` is there at its full size."""
     try:
         state = (checkpoint / STATE_FILE).read_json()
         version, files = state["format_version"], state["files"]
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
     check_version(version, FORMAT_VERSION, checkpoint)
-    return state if files.items() <= checkpoint.sizes().items() else None
+    sizes = checkpoint.sizes()
+    return state if all(sizes.get(name) == size for name, size in files.items() if name != spare) else None
 
 
 @torch.no_grad()

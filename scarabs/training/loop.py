@@ -25,6 +25,8 @@ from scarabs.training.scoring import joined, observe, on_device
 
 # Reading a loss makes the host wait for its device and for the other workers, so several are read at once.
 LOSSES_READ_TOGETHER = 10
+# An elastic run restarts from its newest checkpoint whenever workers come or go, and gets no notice of it.
+ELASTIC_SAVE_SECONDS = 300
 
 
 class Loop:
@@ -42,6 +44,7 @@ class Loop:
         self.collate = task.training_collator(plan.job)
         self._unread: list[tuple[Tensor, int]] = []  # each step's share of the mean loss, and the batch's terms
         self._logged = progress.examples, progress.train_seconds
+        self._saved_at = time.monotonic()
 
     @property
     def finished(self) -> bool:
@@ -53,7 +56,8 @@ class Loop:
             self.plan.prepared.splits["train"], self.order, progress.step, world.rank, world.size
         )
         with closing(batches):
-            if self.finished and not (progress.step and progress.evaluated_step == progress.step):
+            is_unscored = "valid" in self.plan.prepared.splits and progress.evaluated_step != progress.step
+            if self.finished and (is_unscored or not progress.step):
                 self.validate(is_regular=False)  # no step is left, as when the run's length was lowered
                 self.save()
             while not self.finished:
@@ -61,7 +65,7 @@ class Loop:
                 rate = learning_rate(train, progress.step, self.total_steps, progress.plateau_cuts)
                 gradient_norm, must_stop = self.step(next(batches), rate)
                 logs, validates, saves = map(self.is_due, (train.log_every, train.eval_every, train.save_every))
-                is_last = self.finished
+                is_last, saves = self.finished, saves or self.is_save_overdue()
                 if logs or validates or saves or is_last or must_stop or len(self._unread) == LOSSES_READ_TOGETHER:
                     self.read_losses()
                 progress.train_seconds += time.perf_counter() - started
@@ -78,6 +82,11 @@ class Loop:
 
     def is_due(self, interval: Interval) -> bool:
         return self.progress.step % (self.order.steps_per_epoch if interval == "epoch" else interval) == 0
+
+    def is_save_overdue(self) -> bool:
+        if not isinstance(self.plan.job.cluster.workers, tuple):
+            return False
+        return self.world.add_counts([time.monotonic() - self._saved_at > ELASTIC_SAVE_SECONDS])[0] > 0
 
     def step(self, examples: Examples, rate: float) -> tuple[Tensor, bool]:
         """One update from this worker's share of a batch. Also returns whether any worker was asked to stop."""
@@ -166,3 +175,4 @@ class Loop:
         self.progress.loss_scaler = self.engine.scaler.state_dict()
         self.recorder.save(self.engine, self.progress)
         self.world.wait()
+        self._saved_at = time.monotonic()

@@ -25,8 +25,9 @@ from scarabs.training.world import World
 def run_worker(plan: Plan, world: World, threads: int, channel: Channel) -> None:
     with hardware.tuned(world.device, threads), disk_errors(plan.folder), hardware.memory_errors():
         plan = _with_precision(plan, world, channel)
-        if not plan.prepared.preprocessing.exists():
-            raise not_shared(plan.prepared.folder, f"The node {os.uname().nodename}")
+        for folder, file in (plan.folder, plan.folder.record), (plan.prepared.folder, plan.prepared.preprocessing):
+            if not file.exists():  # on a node that joined after the driver's own check
+                raise not_shared(folder, f"The node {os.uname().nodename}")
         task = plan.prepared.task()
         checkpoints = Checkpoints(plan.folder, plan.prepared.preprocessing, plan.job.train.keep_checkpoints)
         progress = world.gather(_find_progress(plan, checkpoints, channel) if world.is_first else Progress())[0]
