@@ -1,6 +1,8 @@
 """What this machine offers."""
 
+import ctypes
 import os
+import platform
 from pathlib import Path
 
 
@@ -12,3 +14,12 @@ def cores() -> int:
         return max(1, min(count, int(quota) // int(period)))
     except (OSError, ValueError):  # no cgroup, or the quota "max"
         return count
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel at once, so every step or chunk would fault its own in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 32 << 20)  # the most that it allows
+        mallopt(trim_threshold, 1 << 30)

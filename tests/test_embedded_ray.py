@@ -1,4 +1,5 @@
 import ipaddress
+import json
 import os
 import re
 import shutil
@@ -108,3 +109,10 @@ def test_a_run_on_ray_survives_a_killed_worker_a_killed_driver_and_sigterm(files
             assert run.finish() == 0, run.output
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
     assert logged(tmp_path / "run") == logged(tmp_path / "unbroken")
+
+
+def test_a_program_can_train_twice(files, tmp_path):
+    jobs = [job(tmp_path / str(seed), files, workers=1, seed=seed, max_steps=1) for seed in (1, 2)]
+    code = "import json, sys, scarabs; print([scarabs.train(job).steps for job in json.loads(sys.argv[1])])"
+    with running([sys.executable, "-c", code, json.dumps(jobs)], tmp_path) as run:
+        assert (run.finish(), run.output.splitlines()[-1]) == (0, "[1, 1]"), run.output

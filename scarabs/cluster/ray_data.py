@@ -8,6 +8,7 @@ import pyarrow as pa
 import ray.data
 
 from scarabs.errors import InputError
+from scarabs.machine import keep_freed_memory
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -19,6 +20,7 @@ def map_on_ray_data(function: Callable[[T], R], items: Sequence[T]) -> Iterator[
         return
 
     def prepare(batch: pa.Table) -> Iterator[pa.Table]:
+        keep_freed_memory()
         for index in batch["id"].to_pylist():
             result: Any
             try:

@@ -22,6 +22,8 @@ import scarabs
 from scarabs.cluster.submitted import within_working_copy
 from scarabs.errors import InputError
 
+# A token of its own keeps other users of the machine out, and writes nothing into the home folder.
+_TOKEN = secrets.token_hex(32)
 _LOOPBACK_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes 127.0.0.1 the node's address, with no lookup of a route
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -54,10 +56,11 @@ def _connected(**options: Any) -> Iterator[None]:
 def embedded_ray(**options: Any) -> Iterator[None]:
     from ray._private import node, ray_constants, services
 
-    # A token of its own keeps other users of the machine out, and writes nothing into the home folder.
-    token = {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    forget_token = ray._raylet.AuthenticationTokenLoader.instance().reset_cache  # Ray reads it once a process
     with ExitStack() as stack:
-        stack.enter_context(patch.dict(os.environ, _LOOPBACK_ENVIRONMENT | token))
+        stack.callback(forget_token)
+        stack.enter_context(patch.dict(os.environ, _LOOPBACK_ENVIRONMENT | {"RAY_AUTH_TOKEN": _TOKEN}))
+        forget_token()
         stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # read when Ray was imported
         # The API server asks three clouds' metadata services where it runs, even with usage statistics off.
         # One machine needs neither it nor an autoscaler.

@@ -1,7 +1,5 @@
 """Precision, threads and memory, set to suit the machine."""
 
-import ctypes
-import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -10,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from scarabs.errors import InputError, TrainingError
+from scarabs.machine import keep_freed_memory
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -64,15 +63,6 @@ def memory_errors() -> Iterator[None]:
             "Out of memory. Lower train.micro_batch_size, or make the model smaller: model.config, or min_count, "
             "max_size and hash_buckets in data.features."
         ) from None
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel at once, so every step would fault its activations in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 32 << 20)  # the most that it allows
-        mallopt(trim_threshold, 1 << 30)
 
 
 @contextmanager
