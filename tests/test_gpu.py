@@ -1,0 +1,46 @@
+"""The CUDA paths, against the same jobs on the CPU. They need no Ray."""
+
+import numpy as np
+import pytest
+import torch
+
+import scarabs
+from tests.helpers import assert_same_weights, job, losses
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def train_on(device, folder, data, **keys):
+    keys = job(folder, data, **{"log_every": 1, **keys})
+    return scarabs.train(keys | {"cluster": {"workers": 0, "device": device}})
+
+
+@pytest.mark.parametrize("update", ["dense", "lazy"])
+@pytest.mark.parametrize("optimizer", ["adamw", "adagrad", "sgd", "lion"])
+def test_a_gpu_learns_what_a_cpu_does(files, tmp_path, optimizer, update):
+    for device in ("cpu", "gpu"):
+        train_on(device, tmp_path / device, files, optimizer=optimizer, embedding_update=update, max_steps=10)
+    np.testing.assert_allclose(losses(tmp_path / "gpu"), losses(tmp_path / "cpu"), atol=1e-3)
+
+
+@pytest.mark.parametrize("update", ["dense", "lazy"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_stays_close(files, tmp_path, precision, update):
+    for chosen in ("fp32", precision):
+        train_on("gpu", tmp_path / chosen, files, precision=chosen, embedding_update=update, max_steps=20)
+    np.testing.assert_allclose(losses(tmp_path / precision), losses(tmp_path / "fp32"), atol=5e-3)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_run_continues_to_the_same_weights(files, tmp_path, precision):
+    keys = {"precision": precision, "config": {"dropout": 0.2, "batch_norm": True}}
+    train_on("gpu", tmp_path / "unbroken", files, max_steps=25, **keys)
+    for steps in (11, 25):
+        train_on("gpu", tmp_path / "continued", files, max_steps=steps, **keys)
+    assert_same_weights(tmp_path / "unbroken", tmp_path / "continued")
+
+
+def test_a_model_from_a_cpu_predicts_the_same_on_a_gpu(trained, files):
+    predictor = scarabs.load(trained.model_dir)
+    assert predictor.model.device.type == "cuda"
+    assert predictor.evaluate(files["test"]) == pytest.approx(trained.metrics["test"], abs=1e-4)
