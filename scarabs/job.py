@@ -127,6 +127,7 @@ class Train(Settings):
     plateau_factor: Annotated[float, Field(gt=0, lt=1)] = 0.1
     plateau_patience: Count | None = None
     early_stopping: Whole | None = None
+    min_gain: NonNegative = 0.0
     metric: str | None = None
     embedding_l2: NonNegative | None = None
     embedding_update: Literal["auto", "dense", "lazy"] = "auto"

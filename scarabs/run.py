@@ -79,7 +79,7 @@ def _open_inputs(job: Job) -> Inputs:
     job = job.updated(output_dir=lasting_output(output, "output_dir"), data={**notes, "cache_dir": cache})
     if origin and not origin.stands_in_for:
         origin.refuse_as_output(Place.of(str(job.output_dir)))
-    task_class(job.task).check_input(job, sources, origin)
+    (origin.task if origin else task_class(job.task)).check_input(job, sources, origin)
     return Inputs(job, sources, origin)
 
 

@@ -8,6 +8,8 @@ from typing import Any
 TASKS = {
     "ctr": ("scarabs.tasks.ctr:CtrTask", "scarabs.tasks.rules:check_ctr"),
 }
+# The models of scarabs 0.1.2 bring an encoding of their own, which is stored under this name.
+OLD_FORMAT, OLD_TASK = "nova", "scarabs.nova.task:NovaTask"
 
 
 def imported(reference: str) -> Any:

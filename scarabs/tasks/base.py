@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -23,7 +24,7 @@ from scarabs.errors import InputError, check_version
 from scarabs.job import Job
 from scarabs.run_folder import PREPROCESSING_FILE
 from scarabs.storage import Place
-from scarabs.tasks import TASKS, imported
+from scarabs.tasks import OLD_FORMAT, OLD_TASK, TASKS, imported
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -51,7 +52,8 @@ class Findings:
 
 class Task(ABC):
     name: ClassVar[str]
-    metric_signs: ClassVar[Mapping[str, int]]  # 1 where more is better, else -1. The first is the headline.
+    stored_as: ClassVar[str | None] = None  # in preprocessing.json, where `name` would open another class
+    metric_signs: Mapping[str, int]  # 1 where more is better, else -1. The first is the headline.
     scoring_batch_size: ClassVar[int]
     # The training files' decimal mark. Other reading settings are detected or fail loudly; a wrong mark would not.
     decimal: str | None = None
@@ -103,7 +105,7 @@ class Task(ABC):
     def save(self, folder: Place) -> None:
         described = {
             "format_version": FORMAT_VERSION,
-            "task": self.name,
+            "task": self.stored_as or self.name,
             "decimal": self.decimal,
             **self.describe(folder),
         }
@@ -136,6 +138,10 @@ class Task(ABC):
     @abstractmethod
     def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor: ...
 
+    def training_metrics(self) -> dict[str, float | None]:
+        """What this worker's calls of `loss` add to a logged line."""
+        return {}
+
     # Scoring
 
     @abstractmethod
@@ -152,14 +158,23 @@ class Task(ABC):
 
 
 def task_class(name: str) -> type[Task]:
-    return imported(TASKS[name][0])
+    return imported(OLD_TASK if name == OLD_FORMAT else TASKS[name][0])
+
+
+def _is_in_old_format(folder: Place) -> bool:
+    """scarabs 0.1.2 kept its features and their vocabularies in config.json."""
+    with suppress(OSError, ValueError, AttributeError):
+        return isinstance((folder / "config.json").read_json().get("features"), dict)
+    return False
 
 
 def find_model(location: str | os.PathLike[str]) -> Place:
     """A model or checkpoint folder. A run's folder stands for its model."""
     folder = Place.of(location)
-    for candidate in (folder, folder / "model"):
-        if folder.is_folder() and (candidate / PREPROCESSING_FILE).exists():
+    for candidate in (folder, folder / "model") if folder.is_folder() else ():
+        if (candidate / PREPROCESSING_FILE).exists():
+            return candidate
+        if (candidate / "model.safetensors").exists() and _is_in_old_format(candidate):
             return candidate
     problem = f"has no {PREPROCESSING_FILE}, so it is not a scarabs model" if folder.exists() else "does not exist"
     raise InputError(f"{folder} {problem}. Name the 'model' folder of a finished run, or one of its checkpoints.")
@@ -168,9 +183,11 @@ def find_model(location: str | os.PathLike[str]) -> Place:
 def load_task(folder: Place) -> Task:
     file = folder / PREPROCESSING_FILE
     try:
+        if not file.exists() and _is_in_old_format(folder):
+            return task_class(OLD_FORMAT).restore({}, folder)
         described = file.read_json()
         check_version(described["format_version"], FORMAT_VERSION, file)
-        if described["task"] not in TASKS:
+        if described["task"] not in (*TASKS, OLD_FORMAT):
             raise InputError(f"{folder} is for the task {described['task']!r}. Upgrade scarabs to open it.")
         task = task_class(described["task"]).restore(described, folder)
         task.decimal = described["decimal"]

@@ -134,11 +134,12 @@ class Loop:
 
     def log(self, rate: float, gradient_norm: Tensor) -> None:
         progress, (examples, seconds) = self.progress, self._logged
-        line = {
+        line: dict[str, Any] = {
             "loss": progress.loss_sum / max(progress.loss_terms, 1),
             "learning_rate": rate,
             "grad_norm": float(gradient_norm),
             "examples_per_second": (progress.examples - examples) / (progress.train_seconds - seconds),
+            **self.task.training_metrics(),
         }
         progress.loss_sum, progress.loss_terms = 0.0, 0
         self._logged = progress.examples, progress.train_seconds

@@ -39,7 +39,7 @@ class Progress:
             self.best_step, self.best_score, self.best_metrics = self.step, score, metrics
         if not is_regular:
             return
-        if self.record_score is None or score > self.record_score:
+        if self.record_score is None or score > self.record_score + train.min_gain:
             self.record_score, self.stale_evaluations = score, 0
         elif self.step > train.warmup_steps:
             self.stale_evaluations += 1
