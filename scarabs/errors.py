@@ -62,7 +62,7 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
 def suggestion(name: str, known: Iterable[str], plural: str = "choices") -> str:
     options = list(known)
     close = nearest(name, options)
-    return f"Did you mean {close!r}?" if close else f"The {plural} are {listed(options, 24)}."
+    return f"Did you mean {close!r}?" if close else f"The {plural} are {listed(options, 40)}."
 
 
 def check_version(stored: object, newest: int, what: object) -> None:

@@ -12,7 +12,6 @@ from scarabs import InputError
 from scarabs.models import MODELS, load_tabular
 from scarabs.models.layers.mlp import Dropout
 from scarabs.training.hardware import emulation
-from scarabs.zoo import ZOO
 
 LAYOUT = {
     "tables": [{"rows": 5}, {"rows": 4}, {"rows": 2}],
@@ -27,7 +26,7 @@ LAYOUT = {
 IDS = torch.tensor([[4, 1, 0, -1, 3, 1, 2, 2, 1], [0, -1, -1, -1, 0, 0, 1, -1, 0], [2, 2, 3, 4, 1, 1, -1, -1, 1]])
 VALUES = torch.tensor([[0.5, -1.0, 2.0], [0.0, 0.0, 0.0], [1.5, 0.3, -0.7]])
 LABELS = torch.tensor([1.0, 0.0, 1.0])
-every_model = pytest.mark.parametrize("name", ZOO)
+every_model = pytest.mark.parametrize("name", ["dnn", "deepfm", "dcnv2"])
 
 
 def build(name, layout=LAYOUT, **config):

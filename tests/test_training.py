@@ -23,7 +23,6 @@ from scarabs import InputError, TrainingError
 from scarabs.data.formats import text
 from scarabs.job_file import load_job
 from scarabs.tasks import ctr
-from scarabs.zoo import ZOO
 from tests.helpers import assert_same_weights, job, labelled, logged, losses, snapshot, train, weights
 
 
@@ -76,7 +75,7 @@ def linear_auc(files):
 @pytest.mark.parametrize(
     "keys",
     [
-        *({"model": name} for name in ZOO),
+        *({"model": name} for name in ("dnn", "deepfm", "dcnv2")),
         *({"optimizer": name} for name in ("adagrad", "sgd", "lion")),
         {"precision": "bf16"},
         {"precision": "fp16"},

@@ -1,5 +1,6 @@
 """The tabular models. Importing this package lets `transformers.AutoModel` load their folders."""
 
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -7,18 +8,17 @@ from transformers import AutoConfig, AutoModel
 
 from scarabs.errors import InputError
 from scarabs.models.base import TabularModel
-from scarabs.models.dcnv2 import DCNv2, DCNv2Config
-from scarabs.models.deepfm import DeepFM, DeepFMConfig
-from scarabs.models.dnn import DNN, DNNConfig
 from scarabs.models.loading import load_whole
-from scarabs.zoo import MODEL_TYPE_PREFIX
+from scarabs.zoo import ZOO
 
-__all__ = ["DNN", "DCNv2", "DCNv2Config", "DNNConfig", "DeepFM", "DeepFMConfig"]
+MODELS: dict[str, type[TabularModel]] = {
+    name: getattr(import_module(f"{__name__}.{name}"), entry.model) for name, entry in ZOO.items()
+}
+_CLASSES = {kind.__name__: kind for model in MODELS.values() for kind in (model, model.config_class)}
+globals().update(_CLASSES)
+__all__ = sorted(_CLASSES)
 
-MODELS: dict[str, type[TabularModel]] = {}
-
-for _model in (DNN, DeepFM, DCNv2):
-    MODELS[_model.config_class.model_type.removeprefix(MODEL_TYPE_PREFIX)] = _model
+for _model in MODELS.values():
     AutoConfig.register(_model.config_class.model_type, _model.config_class)
     AutoModel.register(_model.config_class, _model)
 

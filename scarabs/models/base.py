@@ -1,43 +1,42 @@
 """What the tabular models have in common."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, initialization
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from scarabs.errors import check_version
-from scarabs.models.layers import MLP, FieldEmbedding, Logit
-from scarabs.zoo import MODEL_TYPE_PREFIX, ZOO, complete_config
+from scarabs.models.layers import MLP, FieldEmbedding, Intercept, Layer, Logit
+from scarabs.models.losses import label_losses
+from scarabs.zoo import MODEL_TYPE_PREFIX, ZOO, stored_config
 
 FORMAT_VERSION = 1
-EMBEDDING_DEVIATION = 1e-2
 
 
 class TabularConfig(PreTrainedConfig):
-    """The layout of the features, and the settings that `scarabs.zoo` lists for the model.
+    """The layout of the features and labels, and the settings that `scarabs.zoo` lists for the model.
 
     `tables` gives the `rows` of each embedding table. `fields` gives, for each input field, the indices of its
-    `tables`, its `dense_size` if it has dense values, and for a sequence its `length` and `pooling`.
+    `tables`, its `dense_size` if it has dense values, and for a sequence its `length` and `pooling`. `targets` gives
+    each label's `kind` and its number of logits, `size`; without it there is one binary label.
     """
 
     model_type: ClassVar[str]
     tables: list[dict[str, Any]] | None = None
     fields: list[dict[str, Any]] | None = None
-    initial_logit: float = 0.0
+    targets: list[dict[str, Any]] | None = None
+    initial_logit: float | list[float] = 0.0
 
     def __post_init__(self, **keys: Any) -> None:
-        name = self.model_type.removeprefix(MODEL_TYPE_PREFIX)
         check_version(keys.setdefault("format_version", FORMAT_VERSION), FORMAT_VERSION, "The model's config.json")
-        given = {key: keys[key] for key in ZOO[name].model_fields if key in keys}
-        super().__post_init__(**keys | complete_config(name, given))
+        super().__post_init__(**keys | stored_config(self.model_type.removeprefix(MODEL_TYPE_PREFIX), keys))
 
     def to_diff_dict(self) -> dict[str, Any]:
         # transformers would drop whatever equals today's default, and a saved model must outlive those.
-        name = self.model_type.removeprefix(MODEL_TYPE_PREFIX)
-        kept = ("format_version", *ZOO[name].model_fields)
+        kept = ("format_version", *ZOO[self.model_type.removeprefix(MODEL_TYPE_PREFIX)].settings.model_fields)
         return super().to_diff_dict() | {key: getattr(self, key) for key in kept}
 
 
@@ -46,36 +45,83 @@ class TabularModel(PreTrainedModel):
 
     main_input_name = "ids"
     config: Any
+    embedding_deviation: ClassVar[float] = 1e-2
+    # Parameters and buffers with a row for each row of the fused table. They follow it when it grows.
+    row_tensors: ClassVar[tuple[str, ...]] = ("embedding.table.weight",)
 
-    def __init__(self, config: TabularConfig, extra_width: int = 0) -> None:
+    def __init__(
+        self, config: TabularConfig, width: int | None = None, first_order: bool = False, dense: bool = True
+    ) -> None:
+        """A row holds `width` columns and then any first-order weights, so that one lookup serves every part."""
         super().__init__(config)
         if not (config.tables and config.fields):
             raise ValueError("A tabular config needs `tables` and `fields`.")
-        self.embedding = FieldEmbedding(config.tables, config.fields, config.embedding_size + extra_width)
-        self.flat_size = len(config.fields) * config.embedding_size
+        self.targets = config.targets or [{"kind": "binary", "size": 1}]
+        self.outputs, self.fields = sum(head["size"] for head in self.targets), len(config.fields)
+        self.width = config.embedding_size if width is None else width
+        self.flat_size = self.fields * self.width
+        fields = [field if dense else field | {"dense_size": 0} for field in config.fields]
+        self.embedding = FieldEmbedding(config.tables, fields, self.width + self.outputs * first_order)
 
-    def mlp(self, size: int) -> MLP:
-        return MLP(size, self.config.hidden_units, self.config.dropout, self.config.batch_norm)
+    def mlp(self, size: int, units: Sequence[int] | None = None, activation: str = "relu") -> MLP:
+        units = self.config.hidden_units if units is None else units
+        return MLP(size, units, self.config.dropout, self.config.batch_norm, activation)
+
+    def with_first_order(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
+        """The embeddings, and the sum of the first-order weights: (batch, outputs)."""
+        embeddings, weights = vectors.split([self.width, self.outputs], dim=2)
+        return embeddings.contiguous(), weights.sum(1)
 
     def score(self, vectors: Tensor) -> Tensor:
-        """From (batch, fields, width) to (batch, 1)."""
+        """From (batch, fields, width) to (batch, outputs)."""
         raise NotImplementedError
 
+    def run(self, ids: Tensor, values: Tensor | None, with_loss: bool) -> tuple[Tensor, Tensor | None]:
+        """The logits and, where the paper adds a loss of its own, that loss for each row."""
+        return self.score(self.embedding(ids, values)), None
+
+    def completed(self, labels: Tensor) -> Tensor:
+        """The labels as this model's logits mean them."""
+        return labels
+
+    def note_new_rows(self, is_new: Tensor) -> None:
+        """Called after the table has grown."""
+
     def forward(
-        self, ids: Tensor, values: Tensor | None = None, labels: Tensor | None = None
+        self,
+        ids: Tensor,
+        values: Tensor | None = None,
+        labels: Tensor | None = None,
+        weights: Tensor | None = None,
+        offset: float = 0.0,
     ) -> SequenceClassifierOutput:
-        """`logits` come before the sigmoid. With 0/1 `labels`, `loss` is the mean log loss."""
-        logits = self.score(self.embedding(ids, values)).float()
-        loss = None if labels is None else F.binary_cross_entropy_with_logits(logits, labels.view_as(logits).float())
+        """`logits` come before the sigmoid or softmax, and `loss` is the rows' mean of the sum over their labels.
+
+        `labels` and `weights` are (batch, labels). `offset` is added to the logits in the loss alone.
+        """
+        logits, own_loss = self.run(ids, values, labels is not None)
+        logits = logits.float()
+        if labels is None:
+            return SequenceClassifierOutput(logits=logits)
+        labels = self.completed(labels.view(len(logits), -1).float())
+        losses = label_losses(logits + offset if offset else logits, labels, self.targets)
+        losses = losses if own_loss is None else losses + own_loss
+        loss = (losses if weights is None else losses * weights).sum() / len(losses)
         return SequenceClassifierOutput(loss=loss, logits=logits)
 
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
         # transformers calls this after loading too, and only its own functions leave loaded weights alone.
         if isinstance(module, FieldEmbedding):
-            module.reset(EMBEDDING_DEVIATION)
+            module.reset(self.embedding_deviation)
         elif isinstance(module, nn.Linear):
             initialization.xavier_normal_(module.weight)
-            initialization.constant_(module.bias, self.config.initial_logit if isinstance(module, Logit) else 0.0)
-        elif isinstance(module, nn.BatchNorm1d):
+            if module.bias is not None:
+                initialization.zeros_(module.bias)
+        elif isinstance(module, Layer):
+            module.reset()
+        elif isinstance(module, nn.BatchNorm1d | nn.LayerNorm):
             super()._init_weights(module)
+        if isinstance(module, Logit | Intercept):
+            start = torch.tensor(self.config.initial_logit).expand(self.outputs)
+            initialization.copy_(module.bias, start[module.first : module.first + len(module.bias)])

@@ -16,7 +16,7 @@ class DNN(TabularModel):
     def __init__(self, config: DNNConfig) -> None:
         super().__init__(config)
         self.deep = self.mlp(self.flat_size)
-        self.logit = Logit(self.deep.output_size)
+        self.logit = Logit(self.deep.output_size, self.outputs)
         self.post_init()
 
     def score(self, vectors: Tensor) -> Tensor:

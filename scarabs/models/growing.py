@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from scarabs.models.base import TabularModel
-from scarabs.models.layers import Table
 
 
 def with_new_rows(
@@ -19,8 +18,9 @@ def with_new_rows(
     config = copy.deepcopy(old.config)
     config.update(changes)
     model, rows = type(old)(config), torch.from_numpy(origins)
-    tables = {f"{name}.weight" for name, module in old.named_modules() if isinstance(module, Table)}
+    tables = old.row_tensors
     model.load_state_dict({name: held[rows] if name in tables else held for name, held in old.state_dict().items()})
+    model.note_new_rows(torch.from_numpy(is_new))
 
     def carry(name: str, moment: Tensor) -> Tensor:
         if name not in tables or not moment.ndim:

@@ -27,7 +27,7 @@ from scarabs.job import Job
 from scarabs.storage import Place
 from scarabs.tasks.base import Findings, Task
 from scarabs.tasks.rules import CTR_METRICS, DEFAULT_CTR_MODEL
-from scarabs.zoo import MODEL_TYPE_PREFIX, ZOO, complete_config
+from scarabs.zoo import MODEL_TYPE_PREFIX, ZOO, complete_config, stored_config
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -190,7 +190,7 @@ def _inherited_config(job: Job, origin: Origin) -> dict[str, Any]:
     name = str(origin.config.get("model_type")).removeprefix(MODEL_TYPE_PREFIX)
     if name not in ZOO:
         raise InputError(f"{origin.folder} holds a model of the unknown type {quoted(name)}. Upgrade scarabs.")
-    before = complete_config(name, {key: origin.config[key] for key in ZOO[name].model_fields if key in origin.config})
+    before = stored_config(name, origin.config)
     config = complete_config(name, before | job.model.config)
     for key, value in config.items():
         if value != before[key] and key != "dropout":

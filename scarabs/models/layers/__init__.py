@@ -1,7 +1,47 @@
 """The layers that the tabular models share."""
 
+from scarabs.models.layers.attention import SelfAttention
+from scarabs.models.layers.crosses import CIN, CrossNetwork, LowRankMixture, VectorCross
 from scarabs.models.layers.embedding import FieldEmbedding, Table
-from scarabs.models.layers.interactions import CrossNetwork, pairwise_products
-from scarabs.models.layers.mlp import MLP, Logit
+from scarabs.models.layers.experts import Gate, LabelTowers
+from scarabs.models.layers.layer import Layer
+from scarabs.models.layers.mlp import MLP, BatchNorm, Dropout, Tower
+from scarabs.models.layers.outputs import Intercept, Logit, Total
+from scarabs.models.layers.pairs import (
+    Bilinear,
+    each_product,
+    inner_products,
+    pair_count,
+    pair_numbers,
+    pairwise_products,
+    pick,
+    symmetric_polynomials,
+)
 
-__all__ = ["MLP", "CrossNetwork", "FieldEmbedding", "Logit", "Table", "pairwise_products"]
+__all__ = [
+    "CIN",
+    "MLP",
+    "BatchNorm",
+    "Bilinear",
+    "CrossNetwork",
+    "Dropout",
+    "FieldEmbedding",
+    "Gate",
+    "Intercept",
+    "LabelTowers",
+    "Layer",
+    "Logit",
+    "LowRankMixture",
+    "SelfAttention",
+    "Table",
+    "Total",
+    "Tower",
+    "VectorCross",
+    "each_product",
+    "inner_products",
+    "pair_count",
+    "pair_numbers",
+    "pairwise_products",
+    "pick",
+    "symmetric_polynomials",
+]

@@ -49,6 +49,8 @@ class FieldEmbedding(nn.Module):
         self.fields, self.width, self.starts = fields, width, table_starts(tables)
         self.table = Table(self.starts[-1], width)
         self.has_padding = any("length" in field for field in fields)
+        # Where each field starts among a row's ids, and where the last ends.
+        self.slots = list(accumulate((len(field["tables"]) * field.get("length", 1) for field in fields), initial=0))
         dense_size = sum(field.get("dense_size", 0) for field in fields)
         self.dense = nn.Parameter(torch.empty(dense_size, width)) if dense_size else None
         for name, constant in self._constants().items():
@@ -60,7 +62,7 @@ class FieldEmbedding(nn.Module):
         return {
             "offsets": torch.tensor([self.starts[table] for tables in slots for table in tables]),
             "slot_fields": torch.tensor([index for index, tables in enumerate(slots) for _ in tables]),
-            "field_starts": torch.tensor([0, *accumulate(map(len, slots[:-1]))]),
+            "field_starts": torch.tensor(self.slots[:-1]),
             "averaged": torch.tensor([field.get("pooling") == "mean" for field in self.fields]),
             "dense_fields": torch.tensor([index for index, size in enumerate(sizes) for _ in range(size)]).long(),
         }
@@ -72,6 +74,11 @@ class FieldEmbedding(nn.Module):
         # `from_pretrained` builds the model without memory, and leaves these to be filled again.
         for name, constant in self._constants().items():
             getattr(self, name).copy_(constant)
+
+    def rows_of(self, ids: Tensor, field: int) -> Tensor:
+        """One field's rows of the fused table, with 0 for padding."""
+        slots = slice(*self.slots[field : field + 2])
+        return (ids[:, slots] + self.offsets[slots]) * (ids[:, slots] >= 0)
 
     def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
         batch, slots = ids.shape

@@ -1,0 +1,28 @@
+"""Deep & Cross (Wang et al. 2017): cross layers with a vector of weights, beside a deep network."""
+
+import torch
+from torch import Tensor, nn
+
+from scarabs.models.base import TabularConfig, TabularModel
+from scarabs.models.layers import Logit, VectorCross
+
+
+class DCNConfig(TabularConfig):
+    model_type = "scarabs_dcn"
+
+
+class DCN(TabularModel):
+    config_class = DCNConfig
+
+    def __init__(self, config: DCNConfig) -> None:
+        super().__init__(config)
+        self.cross = nn.ModuleList(VectorCross(self.flat_size) for _ in range(config.cross_layers))
+        self.deep = self.mlp(self.flat_size) if config.hidden_units else None
+        self.logit = Logit(self.flat_size + (self.deep.output_size if self.deep else 0), self.outputs)
+        self.post_init()
+
+    def score(self, vectors: Tensor) -> Tensor:
+        flat = crossed = vectors.flatten(1)
+        for layer in self.cross:
+            crossed = layer(flat, crossed)
+        return self.logit(torch.cat([crossed, self.deep(flat)], dim=1) if self.deep else crossed)  # equation 5

@@ -1,0 +1,33 @@
+"""Deep interest network (Zhou et al. 2018): the candidate decides how much each earlier item counts."""
+
+import torch
+from torch import Tensor, nn
+
+from scarabs.models.base import TabularConfig
+from scarabs.models.layers import MLP
+from scarabs.models.sequential import History, SequentialModel
+
+
+class LocalActivation(nn.Module):
+    """The sum of a(e_j, candidate) e_j (equation 3). No softmax: its size tells how strong the interest is."""
+
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        # PReLU, since Dice would take its statistics from the padding too.
+        self.unit, self.weight = MLP(3 * width, [hidden], activation="prelu"), nn.Linear(hidden, 1)
+        self.output_size = width
+
+    def forward(self, history: History) -> Tensor:
+        items, candidate = history.items, history.candidate[:, None].expand_as(history.items)
+        return (self.weight(self.unit(torch.cat([items, candidate, items * candidate], dim=2))) * items).sum(1)
+
+
+class DINConfig(TabularConfig):
+    model_type = "scarabs_din"
+
+
+class DIN(SequentialModel):
+    config_class = DINConfig
+
+    def __init__(self, config: DINConfig) -> None:
+        super().__init__(config, lambda width, length: LocalActivation(width, config.attention_size), "dice")

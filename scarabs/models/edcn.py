@@ -1,0 +1,71 @@
+"""EDCN (Chen et al. 2021): a cross network and a deep network that are joined, and parted again, at each layer."""
+
+import torch
+from torch import Tensor, nn
+from transformers import initialization
+
+from scarabs.models.base import TabularConfig, TabularModel
+from scarabs.models.layers import MLP, BatchNorm, Layer, Logit, VectorCross
+
+
+class Regulation(Layer):
+    """Gives each of the two networks the fields under a softmax of its own."""
+
+    def __init__(self, fields: int, temperature: float) -> None:
+        super().__init__()
+        self.gates, self.temperature = nn.Parameter(torch.empty(2, fields)), temperature
+
+    def reset(self) -> None:
+        initialization.ones_(self.gates)
+
+    def forward(self, flat: Tensor) -> tuple[Tensor, Tensor]:
+        shares = (self.gates / self.temperature).softmax(1)
+        for_cross, for_deep = shares.repeat_interleave(flat.shape[1] // shares.shape[1], dim=1)
+        return flat * for_cross, flat * for_deep
+
+
+class Bridge(nn.Module):
+    def __init__(self, size: int, kind: str) -> None:
+        super().__init__()
+        self.kind = kind
+        if kind == "concatenation":
+            self.dense = MLP(2 * size, [size])
+        elif kind == "attention":
+            self.cross_attention, self.deep_attention = (
+                nn.Sequential(MLP(size, [size]), nn.Linear(size, size, bias=False), nn.Softmax(1)) for _ in range(2)
+            )
+
+    def forward(self, crossed: Tensor, deep: Tensor) -> Tensor:
+        if self.kind == "concatenation":
+            return self.dense(torch.cat([crossed, deep], dim=1))
+        if self.kind == "attention":
+            return self.cross_attention(crossed) * crossed + self.deep_attention(deep) * deep
+        return crossed * deep if self.kind == "product" else crossed + deep
+
+
+class EDCNConfig(TabularConfig):
+    model_type = "scarabs_edcn"
+
+
+class EDCN(TabularModel):
+    config_class = EDCNConfig
+
+    def __init__(self, config: EDCNConfig) -> None:
+        super().__init__(config)
+        size, layers = self.flat_size, range(config.cross_layers)
+        self.norms = nn.ModuleList(BatchNorm(size) if config.batch_norm else nn.Identity() for _ in layers)
+        self.gates = nn.ModuleList(Regulation(self.fields, config.tau) for _ in layers if config.regulation)
+        self.cross = nn.ModuleList(VectorCross(size) for _ in layers)
+        self.deep = nn.ModuleList(self.mlp(size, [size]) for _ in layers)
+        self.bridges = nn.ModuleList(Bridge(size, config.bridge) for _ in layers)
+        self.logit = Logit(3 * size, self.outputs)
+        self.post_init()
+
+    def score(self, vectors: Tensor) -> Tensor:
+        first = joined = vectors.flatten(1)
+        for at, norm in enumerate(self.norms):
+            joined = norm(joined)
+            crossed, deep = self.gates[at](joined) if self.gates else (joined, joined)
+            crossed, deep = self.cross[at](first, crossed), self.deep[at](deep)
+            joined = self.bridges[at](crossed, deep)
+        return self.logit(torch.cat([crossed, deep, joined], dim=1))

@@ -1,0 +1,23 @@
+"""Factorisation machine (Rendle 2010): each pair of fields adds the dot product of its vectors."""
+
+from torch import Tensor
+
+from scarabs.models.base import TabularConfig, TabularModel
+from scarabs.models.layers import Intercept, Total, pairwise_products
+
+
+class FMConfig(TabularConfig):
+    model_type = "scarabs_fm"
+
+
+class FM(TabularModel):
+    config_class = FMConfig
+
+    def __init__(self, config: FMConfig) -> None:
+        super().__init__(config, first_order=True)
+        self.total, self.intercept = Total(self.width, self.outputs), Intercept(self.outputs)
+        self.post_init()
+
+    def score(self, vectors: Tensor) -> Tensor:
+        embeddings, first_order = self.with_first_order(vectors)
+        return self.intercept(first_order + self.total(pairwise_products(embeddings)))  # equation 1

@@ -1,0 +1,66 @@
+"""MaskNet (Wang et al. 2021): each row makes its own masks for the embeddings and hidden layers."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import initialization
+
+from scarabs.models.base import TabularConfig, TabularModel
+from scarabs.models.layers import Dropout, Layer, Logit, Tower
+
+
+class FieldNorm(Layer):
+    """A layer norm for each field."""
+
+    def __init__(self, fields: int, width: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.empty(fields, width)), nn.Parameter(torch.empty(fields, width))
+
+    def reset(self) -> None:
+        initialization.ones_(self.weight)
+        initialization.zeros_(self.bias)
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        return torch.addcmul(self.bias, F.layer_norm(vectors, vectors.shape[2:]), self.weight)
+
+
+class MaskBlock(nn.Module):
+    """ReLU(LN(W (mask(embeddings) * input)))."""
+
+    def __init__(self, flat_size: int, size: int, units: int, ratio: float, dropout: float) -> None:
+        super().__init__()
+        self.mask = Tower(flat_size, [max(1, int(size * ratio)), size])
+        self.linear, self.norm, self.dropout = nn.Linear(size, units, bias=False), nn.LayerNorm(units), Dropout(dropout)
+
+    def forward(self, flat: Tensor, input: Tensor) -> Tensor:
+        return self.dropout(self.norm(self.linear(self.mask(flat) * input)).relu())
+
+
+class MaskNetConfig(TabularConfig):
+    model_type = "scarabs_masknet"
+
+
+class MaskNet(TabularModel):
+    config_class = MaskNetConfig
+
+    def __init__(self, config: MaskNetConfig) -> None:
+        super().__init__(config)
+        size, is_serial = self.flat_size, config.structure == "serial"
+        units = config.hidden_units if is_serial else [config.block_size] * config.blocks
+        inputs = [size, *units[:-1]] if is_serial else [size] * len(units)
+        self.norm = FieldNorm(self.fields, self.width) if config.embedding_norm else nn.Identity()
+        self.blocks = nn.ModuleList(
+            MaskBlock(size, before, after, config.reduction_ratio, config.dropout)
+            for before, after in zip(inputs, units, strict=True)
+        )
+        self.deep = self.mlp(units[-1], []) if is_serial else self.mlp(sum(units))
+        self.logit = Logit(self.deep.output_size, self.outputs)
+        self.post_init()
+
+    def score(self, vectors: Tensor) -> Tensor:
+        flat, hidden = vectors.flatten(1), self.norm(vectors).flatten(1)
+        if self.config.structure == "parallel":
+            return self.logit(self.deep(torch.cat([block(flat, hidden) for block in self.blocks], dim=1)))
+        for block in self.blocks:
+            hidden = block(flat, hidden)
+        return self.logit(hidden)

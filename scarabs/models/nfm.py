@@ -1,0 +1,26 @@
+"""Neural factorisation machine (He and Chua 2017): a deep network above the pooled products."""
+
+from torch import Tensor, nn
+
+from scarabs.models.base import TabularConfig, TabularModel
+from scarabs.models.layers import BatchNorm, Dropout, Logit, pairwise_products
+
+
+class NFMConfig(TabularConfig):
+    model_type = "scarabs_nfm"
+
+
+class NFM(TabularModel):
+    config_class = NFMConfig
+
+    def __init__(self, config: NFMConfig) -> None:
+        super().__init__(config, first_order=True)
+        self.norm = BatchNorm(self.width) if config.batch_norm else nn.Identity()
+        self.dropout, self.deep = Dropout(config.dropout), self.mlp(self.width)
+        self.logit = Logit(self.deep.output_size, self.outputs)
+        self.post_init()
+
+    def score(self, vectors: Tensor) -> Tensor:
+        embeddings, first_order = self.with_first_order(vectors)
+        pooled = self.dropout(self.norm(pairwise_products(embeddings)))  # equation 4, and section 3.2
+        return first_order + self.logit(self.deep(pooled))

@@ -1,0 +1,81 @@
+"""Wide & Deep (Cheng et al. 2016): weights for values and for their crosses, beside a deep network."""
+
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import initialization
+
+from scarabs.models.base import TabularConfig, TabularModel
+from scarabs.models.layers import Layer, Logit, Table
+from scarabs.zoo.needs import crossed_fields
+
+DEFAULT_CROSSES = 45
+_PRIME, _MULTIPLIER = 2**31 - 1, 1_583_458_089
+
+
+class Crosses(Layer):
+    """A weight for each combination of values (equation 1), hashed to a table of fixed size."""
+
+    keys: Tensor
+
+    def __init__(self, slots: list[list[int]], rows: int, buckets: int, outputs: int) -> None:
+        super().__init__()
+        # A shorter cross repeats its last column, so that all are hashed at once.
+        self.slots = [[cross[min(at, len(cross) - 1)] for cross in slots] for at in range(max(map(len, slots)))]
+        self.table = Table(buckets, outputs)
+        # Retiring values renumbers the rows, so each is hashed by a key that stays with it.
+        self.register_buffer("keys", torch.empty(rows, dtype=torch.int64))
+
+    def reset(self) -> None:
+        initialization.zeros_(self.table.weight)
+        initialization.copy_(self.keys, torch.arange(len(self.keys)))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        keys, hashes = self.keys[rows], torch.arange(len(self.slots[0]), device=rows.device)
+        for slots in self.slots:
+            hashes = (hashes * _MULTIPLIER + keys[:, slots]) % _PRIME
+        return self.table(hashes * _MULTIPLIER % _PRIME % len(self.table.weight)).sum(1)
+
+
+def smallest_pairs(config: Any) -> list[list[str]]:
+    """Their combinations recur often enough to be worth remembering."""
+    sizes = {
+        field["name"]: config.tables[field["tables"][0]]["rows"] for field in config.fields if "length" not in field
+    }
+    pairs = sorted(combinations(sizes, 2), key=lambda pair: sizes[pair[0]] * sizes[pair[1]])
+    return [list(pair) for pair in pairs[:DEFAULT_CROSSES]]
+
+
+class WideDeepConfig(TabularConfig):
+    model_type = "scarabs_wide_deep"
+
+
+class WideDeep(TabularModel):
+    config_class = WideDeepConfig
+    row_tensors = (*TabularModel.row_tensors, "crosses.keys")
+
+    def __init__(self, config: WideDeepConfig) -> None:
+        super().__init__(config, first_order=True)
+        if config.crosses is None:  # kept in the config, since the tables' sizes may change
+            config.crosses = smallest_pairs(config)
+        slots = [
+            [self.embedding.slots[at] for at in cross] for cross in crossed_fields(config.crosses, self.config.fields)
+        ]
+        self.crosses = Crosses(slots, self.embedding.starts[-1], config.cross_buckets, self.outputs) if slots else None
+        self.deep = self.mlp(self.flat_size)
+        self.logit = Logit(self.deep.output_size, self.outputs)
+        self.post_init()
+
+    def score(self, vectors: Tensor) -> Tensor:
+        embeddings, first_order = self.with_first_order(vectors)
+        return first_order + self.logit(self.deep(embeddings.flatten(1)))
+
+    def run(self, ids: Tensor, values: Tensor | None, with_loss: bool) -> tuple[Tensor, Tensor | None]:
+        logits = self.score(self.embedding(ids, values))
+        return logits if self.crosses is None else logits + self.crosses(ids + self.embedding.offsets), None
+
+    def note_new_rows(self, is_new: Tensor) -> None:
+        if self.crosses is not None:
+            self.crosses.keys[is_new] = self.crosses.keys.max() + 1 + torch.arange(int(is_new.sum()))
