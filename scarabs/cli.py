@@ -24,6 +24,9 @@ Inputs = Annotated[
     list[str],
     typer.Argument(metavar="INPUT...", help="Files, folders or globs, then any settings such as data.encoding=gbk."),
 ]
+OutputFile = Annotated[
+    str, typer.Option("--output", "-o", metavar="FILE", help=".parquet, .csv, .tsv, .jsonl, or a folder of parts.")
+]
 
 
 @contextmanager
@@ -74,40 +77,63 @@ def train(
         scarabs.train(job)
 
 
-def _open(model: str, arguments: Sequence[str], labelled: bool) -> tuple[Any, Any, Any]:
+def _open(model: str, arguments: Sequence[str], labelled: bool, side: str | None = None) -> tuple[Any, Any, Any]:
     """The model's folder, its task and the checked input: all that can be refused before torch is imported."""
     from scarabs.cluster.submitted import earlier_output
     from scarabs.inference.predictor import open_input
-    from scarabs.job import Reading
     from scarabs.job_file import apply_overrides, is_override
-    from scarabs.settings import parse
     from scarabs.tasks.base import find_model, load_task
 
     keys = apply_overrides({}, [argument.removeprefix("data.") for argument in filter(is_override, arguments)])
-    reading, folder = parse(Reading, keys, "data"), find_model(earlier_output(model))
+    folder, rows = find_model(earlier_output(model)), [path for path in arguments if not is_override(path)]
     task = load_task(folder)
-    return folder, task, open_input(task, [path for path in arguments if not is_override(path)], reading, labelled)
+    if side:
+        from scarabs.tasks.vectors import VectorsTask
+
+        task = VectorsTask(task, side, has_input=bool(rows))
+        rows = rows or task.catalogue_rows()
+    return folder, *open_input(task, rows, keys, labelled, "data")
 
 
-@app.command()
-def predict(
-    model: Model,
-    inputs: Inputs,
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="FILE", help=".parquet, .csv, .tsv, .jsonl, or a folder of parts.")
-    ],
-) -> None:
-    """Write each input row with its prediction."""
+def _write(model: str, inputs: Sequence[str], output: str, side: str | None = None) -> None:
     from scarabs.cluster.submitted import lasting_output
     from scarabs.console import say
     from scarabs.inference.output import Output
     from scarabs.inference.predictor import Predictor
 
     with plain_errors():
-        folder, task, sources = _open(model, inputs, labelled=False)
+        folder, task, sources = _open(model, inputs, labelled=False, side=side)
         output = lasting_output(output, "--output")
         rows = Output(output, sources, folder).write(Predictor(folder, task).scored(sources))
         say(f"Wrote {rows:,} rows to {output}.")
+
+
+@app.command()
+def predict(model: Model, inputs: Inputs, output: OutputFile) -> None:
+    """Write each input row with its prediction."""
+    _write(model, inputs, output)
+
+
+@app.command()
+def embed(
+    model: Model,
+    side: Annotated[str, typer.Argument(metavar="SIDE", help="user or item.")],
+    output: OutputFile,
+    inputs: Annotated[
+        list[str] | None, typer.Argument(metavar="[INPUT]...", help="As for predict. None: the model's catalogue.")
+    ] = None,
+) -> None:
+    """Write a retrieval model's vector of each user or item."""
+    _write(model, inputs or [], output, side)
+
+
+@app.command()
+def models(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="One model, in full.")] = None) -> None:
+    """List the models, with their papers and settings."""
+    from scarabs.zoo.listing import show_model, show_models
+
+    with plain_errors():
+        show_model(name) if name else show_models()
 
 
 @app.command()

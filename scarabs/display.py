@@ -1,7 +1,9 @@
 """What the user sees of a run: a bar on a terminal, and plain lines in a log."""
 
 import math
+import textwrap
 import time
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -16,13 +18,8 @@ from scarabs.training.plan import Plan
 _SECONDS_BETWEEN_LINES = 15
 
 
-def _metrics_text(metrics: dict[str, Any]) -> str:
-    shown = (
-        f"{name} {'undefined' if value is None else f'{value:.4f}'}"
-        for name, value in metrics.items()
-        if name != "rows"
-    )
-    return ", ".join(shown)
+def _metrics_text(metrics: dict[str, Any], names: Iterable[str]) -> str:
+    return ", ".join(f"{name} {'undefined' if metrics[name] is None else f'{metrics[name]:.4f}'}" for name in names)
 
 
 def show_data(prepared: Prepared, seconds: float | None) -> None:
@@ -44,7 +41,11 @@ def show_summary(report: dict[str, Any], model_dir: str) -> None:
     )
     for split in ("valid", "test"):
         if split in report:
-            say(f"  {split:<5}  {_metrics_text(report[split])} ({report[split]['rows']:,} rows)", "bold")
+            metrics = report[split]
+            names = [name for name in metrics if name != "rows"]
+            say(f"  {split:<5}  {_metrics_text(metrics, names[:2])} ({metrics['rows']:,} rows)", "bold")
+            for line in textwrap.wrap(_metrics_text(metrics, names[2:]).replace(" ", "\0").replace(",\0", ", "), 100):
+                say(" " * 9 + line.replace("\0", " "))
     say(f"  model  {model_dir} (from step {report['best_step']:,})")
 
 
@@ -79,7 +80,7 @@ class Display:
         job, self._total = plan.job, plan.total_steps
         if self.stop.can_wait:
             say("Workers were lost or added, so Ray Train has started them again.")
-        self._may_stop_early = bool(job.train.early_stopping)
+        self._may_stop_early, self._metric = bool(job.train.early_stopping), str(job.train.metric)
         where = counted(workers, "GPU")
         if device == "cpu":
             where = f"{counted(workers, 'worker')} with {counted(threads, 'thread')}"
@@ -110,10 +111,14 @@ class Display:
             say("  ".join(parts))
 
     def _validated(self, step: int, epoch: float, metrics: dict[str, Any], is_best: bool) -> None:
-        say(f"epoch {round(epoch, 2):g}, step {step:,}: valid {_metrics_text(metrics)}{' (best)' * is_best}")
-        if None in metrics.values() and not self._told_of_undefined:
+        names = dict.fromkeys([*[name for name in metrics if name != "rows"][:2], self._metric])
+        say(f"epoch {round(epoch, 2):g}, step {step:,}: valid {_metrics_text(metrics, names)}{' (best)' * is_best}")
+        if metrics[self._metric] is None and not self._told_of_undefined:
             self._told_of_undefined = True
-            warn("The validation rows hold only one class, so the best model is chosen by the metrics that remain.")
+            warn(
+                f"The validation rows leave {self._metric} undefined, as when they hold only one class, so the best "
+                "model is chosen by the metrics that remain."
+            )
 
     def _noted(self, message: str) -> None:
         say(message)

@@ -52,11 +52,25 @@ class Reading(Settings):
         return encoding and codecs.lookup(encoding).name
 
 
-class Data(Reading):
+class Ranking(Settings):
+    """Which items retrieval gives a user. `predict` and `evaluate` take these too."""
+
+    top_k: Count | None = None
+    exclude_history: bool | None = None
+
+
+class Data(Ranking, Reading):
     train: Any
     valid: Any = None
     test: Any = None
     labels: Names = Field(default_factory=list)
+    label_kinds: dict[str, Literal["binary", "number", "class"]] = Field(default_factory=dict)
+    weight: str | None = None
+    group_by: str | None = None
+    keep_negatives: Annotated[Positive, Field(le=1)] = 1.0
+    columns: dict[str, str] = Field(default_factory=dict)
+    user_features: Names = Field(default_factory=list)
+    item_features: Names = Field(default_factory=list)
     ignore: Names = Field(default_factory=list)
     features: dict[str, SerializeAsAny[Feature]] = Field(default_factory=dict)
     min_count: Count | None = None
@@ -129,6 +143,7 @@ class Train(Settings):
     early_stopping: Whole | None = None
     min_gain: NonNegative = 0.0
     metric: str | None = None
+    label_weights: dict[str, NonNegative] = Field(default_factory=dict)
     embedding_l2: NonNegative | None = None
     embedding_update: Literal["auto", "dense", "lazy"] = "auto"
     id_dropout: Rate | None = None

@@ -1,24 +1,69 @@
-"""Metrics over a whole set of predictions."""
+"""Metrics over a whole set of predictions. Each is `None` where the set leaves it undefined."""
 
 import numpy as np
 
+Weights = np.ndarray | None
+
+
+def mean(terms: np.ndarray, weights: Weights = None) -> float | None:
+    total = len(terms) if weights is None else weights.sum(dtype=np.float64)
+    return float(np.average(terms.astype(np.float64), weights=weights)) if total else None
+
+
+def by_score(scores: np.ndarray, positives: np.ndarray, negatives: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The distinct scores in rising order, and the positives and negatives of each."""
+    distinct, group = np.unique(scores, return_inverse=True)
+    return distinct, np.bincount(group, positives), np.bincount(group, negatives)
+
 
 def roc_auc(scores: np.ndarray, positives: np.ndarray, negatives: np.ndarray) -> float | None:
-    """The chance that a positive outscores a negative, ties counting half; `None` if a class is absent.
+    """The chance that a positive outscores a negative, ties counting half.
 
-    Each score stands for `positives` and `negatives` rows, so rows may come singly or already counted.
+    Each score stands for `positives` and `negatives` rows, so rows may come singly, weighted or already counted.
     """
-    _, group = np.unique(scores, return_inverse=True)
-    positives, negatives = np.bincount(group, positives), np.bincount(group, negatives)
+    _, positives, negatives = by_score(scores, positives, negatives)
     pairs = positives.sum() * negatives.sum()
-    if not pairs:
-        return None
-    return float(np.dot(positives, np.cumsum(negatives) - negatives / 2) / pairs)
+    return float(np.dot(positives, np.cumsum(negatives) - negatives / 2) / pairs) if pairs else None
 
 
-def log_loss(logits: np.ndarray, labels: np.ndarray) -> float:
+def pr_auc(scores: np.ndarray, positives: np.ndarray, negatives: np.ndarray) -> float | None:
+    """Average precision: the precision at each positive's score, without interpolation."""
+    _, positives, negatives = by_score(-scores, positives, negatives)
+    at = positives > 0
+    return mean(np.cumsum(positives)[at] / np.cumsum(positives + negatives)[at], positives[at])
+
+
+def group_auc(scores: np.ndarray, positives: np.ndarray, negatives: np.ndarray, groups: np.ndarray) -> float | None:
+    """The mean AUC within the groups that have both classes, each weighted by its rows (Zhou et al. 2018, 10)."""
+    distinct, rank = np.unique(scores, return_inverse=True)
+    cells, positives, negatives = by_score(
+        np.unique(groups, return_inverse=True)[1] * len(distinct) + rank, positives, negatives
+    )
+    group = cells // max(len(distinct), 1)
+    all_positives, all_negatives = np.bincount(group, positives), np.bincount(group, negatives)
+    below = np.cumsum(negatives) - negatives / 2 - (np.cumsum(all_negatives) - all_negatives)[group]
+    pairs = all_positives * all_negatives
+    mixed = pairs > 0
+    return mean(np.bincount(group, positives * below)[mixed] / pairs[mixed], (all_positives + all_negatives)[mixed])
+
+
+def log_loss(logits: np.ndarray, labels: np.ndarray, weights: Weights = None) -> float | None:
     logits = logits.astype(np.float64)
-    return float(np.mean(np.logaddexp(0, logits) - labels * logits))
+    return mean(np.logaddexp(0, logits) - labels * logits, weights)
+
+
+def entropy(rate: float) -> float:
+    """The log loss of predicting the rate of positives for every row."""
+    return float(-rate * np.log(rate) - (1 - rate) * np.log1p(-rate)) if 0 < rate < 1 else 0.0
+
+
+def macro_f1(predicted: np.ndarray, truth: np.ndarray, weights: Weights = None) -> float | None:
+    """The mean over the classes that occur or are predicted. Classes are numbers from 0."""
+    size = int(max(predicted.max(initial=0), truth.max(initial=0))) + 1
+    weights = np.ones(len(truth)) if weights is None else weights
+    mentions = np.bincount(predicted, weights, size) + np.bincount(truth, weights, size)
+    right = np.bincount(truth, weights * (predicted == truth), size)
+    return mean(2 * right[mentions > 0] / mentions[mentions > 0])
 
 
 def sigmoid(logits: np.ndarray) -> np.ndarray:

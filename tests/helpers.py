@@ -13,7 +13,7 @@ from scarabs.data.inputs import cut_into_pieces, open_sources
 from scarabs.data.splits import divide, map_in_threads, open_splits
 from scarabs.job import Reading
 from scarabs.job_file import load_job
-from scarabs.tasks.ctr import CtrTask
+from scarabs.tasks.tabular import CtrTask
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"embedding_size": 4, "hidden_units": [16, 8]}

@@ -187,9 +187,9 @@ def test_preprocessing_depends_on_neither_format_nor_division(clicks, tmp_path, 
 @pytest.mark.parametrize("pair", [(0, 1), (-1, 1), (False, True), ("no", "yes"), ("No", "Yes"), (0.0, 1.0)])
 def test_labels_come_back_as_they_were_written(pair):
     table = pa.table({"a": ["p"] * 3, "y": [pair[1], pair[0], pair[0]]})
-    label = fit(table)[0].label
-    assert label.encode(table).tolist() == [1, 0, 0]
-    assert label.decode(np.array([False, True])).to_pylist() == list(pair)
+    (label,) = fit(table)[0].targets.labels
+    assert label.encode(table["y"].chunk(0)).tolist() == [1, 0, 0]
+    assert label.predictions({"logits": np.array([-1.0, 1.0])})["prediction"].to_pylist() == list(pair)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ import scarabs
 from scarabs import InputError, TrainingError
 from scarabs.data.formats import text
 from scarabs.job_file import load_job
-from scarabs.tasks import ctr
+from scarabs.tasks import table
 from tests.helpers import assert_same_weights, job, labelled, logged, losses, snapshot, train, weights
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
@@ -20,6 +21,9 @@ class Examples:
     rows: np.ndarray  # their numbers in the split
     # A worker with no share of a small batch must still join the step. It gets a stand-in that counts for nothing.
     stand_in: bool = False
+    # For a loss that compares examples: the step's batch over all workers, and where these start in it.
+    whole: "Examples | None" = None
+    start: int = 0
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -27,10 +31,12 @@ class Examples:
     def cut(self, size: int) -> list["Examples"]:
         """Nearly equal parts of at most `size` examples."""
         edges = cut(len(self), -(-len(self) // size))
-        return [self._slice(start, end) for start, end in pairwise(edges)]
+        return [self.slice(start, end) for start, end in pairwise(edges)]
 
-    def _slice(self, start: int, end: int) -> "Examples":
-        return Examples(self.table.slice(start, end - start), self.rows[start:end], self.stand_in)
+    def slice(self, start: int, end: int) -> "Examples":
+        return replace(
+            self, table=self.table.slice(start, end - start), rows=self.rows[start:end], start=self.start + start
+        )
 
 
 def training_batches(split: Split, order: Order, step: int, rank: int, workers: int) -> Generator[Examples, None, None]:
@@ -52,6 +58,17 @@ def training_batches(split: Split, order: Order, step: int, rank: int, workers: 
             batches, step = window.result(), order.window_end(step)
             window = pool.submit(read_window, step)
             yield from batches
+
+
+def shares_of_whole_batches(
+    split: Split, order: Order, step: int, rank: int, workers: int
+) -> Generator[Examples, None, None]:
+    """The same shares, each with the whole of its batch. Reading the rest costs what receiving it would."""
+    with closing(training_batches(split, order, step, 0, 1)) as batches:
+        for batch in batches:
+            start, end = cut(len(batch), workers)[rank : rank + 2].tolist()
+            share = batch.slice(start, end) if end > start else batch.slice(0, 1)
+            yield replace(share, stand_in=end == start, whole=batch)
 
 
 def evaluation_batches(split: Split, size: int, rank: int, workers: int) -> Iterator[Examples]:

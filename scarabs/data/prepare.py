@@ -42,7 +42,7 @@ class Prepared:
 def cache_key(job: Job, sources: dict[str, list[Source]], origin: Origin | None) -> str:
     settings = {key: value for key, value in job.to_dict()["data"].items() if key not in (*SPLITS, "cache_dir")}
     stamps = {split: [source.stamp() for source in opened] for split, opened in sources.items()}
-    seed = job.seed if job.data.holds_out and not job.data.split_by else None
+    seed = job.seed if (job.data.holds_out and not job.data.split_by) or job.data.keep_negatives < 1 else None
     return fingerprint(
         [FORMAT_VERSION, scarabs.__version__, job.task, settings, stamps, seed, origin and origin.task.identity()]
     )
@@ -67,7 +67,7 @@ def find_prepared(cache: Place, key: str) -> Prepared | None:
 def prepare(
     job: Job, sources: dict[str, list[Source]], origin: Origin | None, cache: Place, key: str, mapper: Mapper
 ) -> Prepared:
-    shares = divide(job, sources, mapper)
+    shares = divide(job, sources, mapper, task_class(job.task).sampler(job))
     training = [share for share in shares if share.split == "train"]
     fit = origin.task.refit if origin else task_class(job.task).fit
     has_grown = origin and origin.stands_in_for
@@ -83,6 +83,8 @@ def prepare(
                 parts[split].append(asdict(part))
         if job.data.holds_out and not parts.keys() >= {"train", "valid"}:
             raise InputError(TOO_FEW_ROWS)
+        if empty := [split for split in sources if split not in parts]:
+            raise InputError(f"data.{empty[0]} has no row that this task can use. Check its labels.")
         if {part["file"] for written in parts.values() for part in written} - folder.sizes().keys():
             raise not_shared(cache, "A node that joined the cluster")
         task.save(folder / _PREPROCESSING)
@@ -97,10 +99,11 @@ def prepare(
 def _encode(task: Task, folder: Place, numbered: tuple[int, Share]) -> list[tuple[str, Part]]:
     number, share = numbered
     written = []
-    for index, (split, chunk) in enumerate(share.chunks(task.columns(labelled=True))):
+    for index, (split, chunk) in enumerate(share.chunks(task.labelled_columns(share.piece.source))):
         with chunk.blame():
             table = task.encode(chunk.table, labelled=True)
-        written.append((split, write_part(folder, f"{split}-{number:05d}-{index:03d}.rows", table)))
+        if len(table):
+            written.append((split, write_part(folder, f"{split}-{number:05d}-{index:03d}.rows", table)))
     return written
 
 

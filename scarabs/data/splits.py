@@ -71,6 +71,15 @@ class LatestHoldout:
         return self.order(chunk) >= self.since
 
 
+class Sampler(Protocol):
+    """Chooses the training rows to keep, by a column and their numbers in the split."""
+
+    @property
+    def column(self) -> str: ...
+
+    def __call__(self, chunk: Chunk, first_row: int) -> np.ndarray: ...
+
+
 @dataclass(frozen=True)
 class Share:
     """One piece of input, and the split or splits that its rows go to."""
@@ -79,17 +88,17 @@ class Share:
     piece: Piece
     holdout: SeededHoldout | LatestHoldout | None = None
     first_row: int = 0
+    sampler: Sampler | None = None
 
     def chunks(self, columns: Sequence[str]) -> Iterator[tuple[str, Chunk]]:
-        if isinstance(self.holdout, LatestHoldout) and self.holdout.column not in columns:
-            columns = [*columns, self.holdout.column]
+        deciding = [rule.column for rule in (self.holdout, self.sampler) if rule and hasattr(rule, "column")]
         first_row = self.first_row
-        for chunk in self.piece.chunks(columns, skip_blank_rows=True):
-            parts = {self.split: chunk}
-            if self.holdout:
-                held = self.holdout(chunk, first_row)
-                parts = {"train": chunk.select(~held), "valid": chunk.select(held)}
-            yield from ((split, part) for split, part in parts.items() if len(part))
+        for chunk in self.piece.chunks(list(dict.fromkeys([*columns, *deciding])), skip_blank_rows=True):
+            held = self.holdout(chunk, first_row) if self.holdout else np.zeros(len(chunk), bool)
+            kept = ~held & self.sampler(chunk, first_row) if self.sampler else ~held
+            for split, rows in (self.split, kept), ("valid", held):
+                if rows.any():
+                    yield split, chunk.select(rows)
             first_row += len(chunk)
 
 
@@ -103,20 +112,22 @@ def open_splits(job: Job) -> dict[str, list[Source]]:
     return sources
 
 
-def divide(job: Job, sources: dict[str, list[Source]], mapper: Mapper) -> list[Share]:
+def divide(job: Job, sources: dict[str, list[Source]], mapper: Mapper, sampler: Sampler | None = None) -> list[Share]:
     shares = []
     for split, opened in sources.items():
         pieces = cut_into_pieces(opened)
-        if split != "train" or not job.data.holds_out:
+        if split != "train":
             shares += [Share(split, piece) for piece in pieces]
-        elif job.data.split_by:
-            latest = _latest_rows(job, job.data.split_by, pieces, mapper)
-            shares += [Share(split, piece, latest) for piece in pieces]
-        else:
-            # A row's number in the whole split decides, so the choice does not depend on the pieces.
+            continue
+        holdout: SeededHoldout | LatestHoldout | None = None
+        if job.data.split_by:
+            holdout = _latest_rows(job, job.data.split_by, pieces, mapper)
+        elif job.data.holds_out:
             holdout = SeededHoldout(job.data.valid_fraction, job.seed)
-            starts = accumulate(mapper(_count_rows, pieces[:-1]), initial=0)
-            shares += [Share(split, piece, holdout, start) for piece, start in zip(pieces, starts, strict=True)]
+        # A row's number in the whole split decides a seeded choice, so that it does not depend on the pieces.
+        is_seeded = sampler or isinstance(holdout, SeededHoldout)
+        starts = accumulate(mapper(_count_rows, pieces[:-1]), initial=0) if is_seeded else [0] * len(pieces)
+        shares += [Share(split, piece, holdout, start, sampler) for piece, start in zip(pieces, starts, strict=True)]
     return shares
 
 

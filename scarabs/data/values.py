@@ -6,7 +6,7 @@ Text is examined once for each distinct value, not once a row.
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -137,6 +137,17 @@ def _float_text(values: pa.Array) -> pa.Array:
     integers = pc.if_else(whole, values, None).cast(pa.int64(), safe=False)
     text = pc.if_else(whole, integers.cast(pa.large_string()), values.cast(pa.large_string()))
     return pc.if_else(pc.is_finite(values), text, None)
+
+
+def typed(texts: pa.Array) -> pa.Array:
+    """Canonical texts as flags or numbers, if all of them are and none would change its spelling."""
+    if matches(texts, "^(true|false)$").all():
+        return pc.equal(texts, "true")
+    for kind in (pa.int64(), pa.float64()):
+        with suppress(pa.ArrowInvalid):
+            if flags(pc.equal(_canonical(numbers := texts.cast(kind)), texts.cast(pa.large_string()))).all():
+                return numbers
+    return texts.cast(pa.string())
 
 
 def gap_words(texts: pa.Array) -> np.ndarray:

@@ -28,9 +28,9 @@ class TableEncoder:
     def names(self) -> list[str]:
         return [column.name for column in self.columns]
 
-    def encode(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+    def encode(self, table: pa.Table, fields: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
         ids, dense = [], [np.zeros((0, len(table)))]
-        for column in self.columns:
+        for column in self.columns[fields]:
             with in_column(column.name):
                 encoded = column.encode(feature_column(table, column.name, column.feature), self.lookups)
             ids += [part.T for part in encoded.ids]

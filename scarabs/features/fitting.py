@@ -18,12 +18,12 @@ from scarabs.features.columns import COLUMNS
 from scarabs.features.diagnostics import is_unique_per_row
 from scarabs.features.encoder import TableEncoder
 from scarabs.features.inference import infer_kind, infer_owner
-from scarabs.features.labels import BinaryLabel
 from scarabs.features.profile import Profile
 from scarabs.features.scan import scan
 from scarabs.features.settings import Feature
 from scarabs.features.vocabulary import Counts, Vocabulary
 from scarabs.job import Data
+from scarabs.labels.scan import LabelFindings, LabelScan
 
 LONGEST_INFERRED_SEQUENCE = 50
 DEFAULT_BUCKETS = 16
@@ -33,7 +33,7 @@ _UNNAMED = re.compile(r"Unnamed: \d+")
 @dataclass(frozen=True)
 class Fitted:
     encoder: TableEncoder
-    label: BinaryLabel
+    labels: LabelFindings
     profiles: dict[str, Profile]
 
 
@@ -50,17 +50,20 @@ def left_out(data: Data, sources: Sequence[Source]) -> list[str]:
         # The row numbers that pandas writes, and the nothing after a delimiter at the end of each line.
         indexes += [name for name in source.columns if name == "Unnamed: 0" or name.startswith("__index_level_")]
         indexes += takewhile(_UNNAMED.fullmatch, reversed(source.columns))
-    return [*data.labels, *data.ignore, *(name for name in indexes if name not in data.features)]
+    unless_listed = [*indexes, *([data.weight] if data.weight else [])]
+    return [*data.labels, *data.ignore, *(name for name in unless_listed if name not in data.features)]
 
 
-def fit_table(data: Data, shares: Sequence[Share], mapper: Mapper) -> Fitted:
-    (label,) = data.labels
+def fit_table(
+    data: Data, labels: LabelScan, shares: Sequence[Share], mapper: Mapper, only: Sequence[str] | None = None
+) -> Fitted:
+    """An encoder of every column that is not left out, or of those in `only`, in their order."""
     sources = list({id(share.piece.source): share.piece.source for share in shares}.values())
-    names = feature_columns(data, sources)
-    found = scan(shares, label, {name: data.features.get(name) for name in names}, mapper)
+    names = only or feature_columns(data, sources)
+    found = scan(shares, labels, {name: data.features.get(name) for name in names}, mapper)
     profiles = found.profiles
-    if late := [name for name in found.met if name not in (*names, *left_out(data, sources))]:
-        profiles |= scan(shares, label, dict.fromkeys(late), mapper).profiles
+    if not only and (late := [name for name in found.met if name not in (*names, *left_out(data, sources))]):
+        profiles |= scan(shares, labels, dict.fromkeys(late), mapper).profiles
 
     kinds = {name: data.features.get(name) or infer_kind(name, profile) for name, profile in profiles.items()}
     # A column that lends its table holds ids, whatever it looks like.
@@ -70,7 +73,7 @@ def fit_table(data: Data, shares: Sequence[Share], mapper: Mapper) -> Fitted:
             kinds[name] = settings.Category()
     again = {name: kind for name, kind in kinds.items() if name not in data.features}
     if again := {name: kind for name, kind in again.items() if not profiles[name].suffices_for(kind)}:
-        for name, profile in scan(shares, label, again, mapper).profiles.items():
+        for name, profile in scan(shares, labels, again, mapper).profiles.items():
             profile.tally = profiles[name].tally
             profiles[name] = profile
 
@@ -78,7 +81,7 @@ def fit_table(data: Data, shares: Sequence[Share], mapper: Mapper) -> Fitted:
     features = {name: _completed(name, kind, profiles[name], data) for name, kind in kinds.items()}
     columns = [COLUMNS[f.kind](name, f, COLUMNS[f.kind].fit(f, profiles[name])) for name, f in features.items()]
     encoder = TableEncoder(columns, _fit_vocabularies(features, profiles))
-    return Fitted(encoder, BinaryLabel.fit(label, found.label, [share.piece for share in shares]), profiles)
+    return Fitted(encoder, found.labels, profiles)
 
 
 def _share_tables(kinds: dict[str, Feature], listed: Mapping[str, Feature]) -> None:

@@ -13,6 +13,7 @@ from scarabs.features.fitting import counts_for_table
 from scarabs.features.scan import scan
 from scarabs.features.vocabulary import UNKNOWN
 from scarabs.job import Data
+from scarabs.labels.scan import LabelScan
 
 # These only decide which new values get a row, so a later run may change them.
 _LIMITS = ("min_count", "max_size")
@@ -43,7 +44,7 @@ def grow(old: TableEncoder, data: Data, shares: Sequence[Share], mapper: Mapper)
     """The encoder with the new training rows' values appended, and a line on each table's growth."""
     columns = [_with_limits(column, data) if column.name in old.vocabularies else column for column in old.columns]
     features = {column.name: column.feature for column in columns if column.owner in old.vocabularies}
-    profiles = scan(shares, data.labels[0], features, mapper).profiles
+    profiles = scan(shares, LabelScan({}), features, mapper).profiles
     vocabularies, lines = {}, []
     for name, before in old.vocabularies.items():
         feature, counts = features[name], counts_for_table(name, features, profiles)
@@ -64,6 +65,13 @@ def _with_limits(column: Column[Any], data: Data) -> Column[Any]:
     return type(column)(column.name, feature, column.fitted)
 
 
+def rows_in(other: TableEncoder, own: TableEncoder, table: dict[str, Any]) -> np.ndarray | None:
+    """For each row of one of `own`'s tables, the row that its value has in `other`; `None` if it has no vocabulary."""
+    if table["role"] != "values" or (name := table["column"]) not in own.vocabularies:
+        return None
+    return np.append(UNKNOWN, other.vocabularies[name].lookup(own.vocabularies[name].values))
+
+
 def row_origins(old: TableEncoder, new: TableEncoder) -> tuple[np.ndarray, np.ndarray]:
     """For each row of the new fused table: the old row that it starts from, and whether its value is new.
 
@@ -72,9 +80,8 @@ def row_origins(old: TableEncoder, new: TableEncoder) -> tuple[np.ndarray, np.nd
     origins, is_new, start = [np.zeros(1, np.int64)], [np.zeros(1, bool)], 1  # row 0 is for padding
 
     for table in old.layout()["tables"]:
-        rows = np.arange(table["rows"])
-        if table["role"] == "values" and (name := table["column"]) in old.vocabularies:
-            rows = np.append(UNKNOWN, old.vocabularies[name].lookup(new.vocabularies[name].values))
+        rows = rows_in(old, new, table)
+        rows = np.arange(table["rows"]) if rows is None else rows
         origins.append(start + rows)
         is_new.append((rows == UNKNOWN) & (np.arange(len(rows)) > 0))
         start += table["rows"]

@@ -7,30 +7,30 @@ from functools import partial
 from scarabs.data.source import in_column
 from scarabs.data.splits import TOO_FEW_ROWS, Mapper, Share
 from scarabs.errors import InputError, quoted
-from scarabs.features.labels import LabelProfile
 from scarabs.features.profile import Profile, profile_column
 from scarabs.features.settings import Feature
+from scarabs.labels.scan import LabelFindings, LabelScan
 
 
 @dataclass
 class Scan:
     rows: int = 0
-    label: LabelProfile = field(default_factory=LabelProfile)
+    labels: LabelFindings = field(default_factory=LabelFindings)
     profiles: dict[str, Profile] = field(default_factory=dict)
     met: dict[str, None] = field(default_factory=dict)  # every column in the input: JSON rows can bring new ones
 
     def add(self, other: "Scan") -> None:
         self.rows += other.rows
-        self.label += other.label
+        self.labels.add(other.labels)
         self.met |= other.met
         for name, profile in other.profiles.items():
             self.profiles[name] = self.profiles.get(name, Profile()) + profile
 
 
-def scan(shares: Sequence[Share], label: str, columns: Mapping[str, Feature | None], mapper: Mapper) -> Scan:
+def scan(shares: Sequence[Share], labels: LabelScan, columns: Mapping[str, Feature | None], mapper: Mapper) -> Scan:
     """Profile each column, for its kind or, where that is `None`, for any kind."""
-    total, contents = Scan(), _Contents()
-    for share, part in zip(shares, mapper(partial(_scan_share, label, columns), list(enumerate(shares))), strict=True):
+    total, contents = Scan(labels=LabelFindings(pieces=[share.piece for share in shares])), _Contents()
+    for share, part in zip(shares, mapper(partial(_scan_share, labels, columns), list(enumerate(shares))), strict=True):
         contents.note(share.piece.source.name, part)
         total.add(part)
     if not total.rows:
@@ -39,15 +39,15 @@ def scan(shares: Sequence[Share], label: str, columns: Mapping[str, Feature | No
     return total
 
 
-def _scan_share(label: str, columns: Mapping[str, Feature | None], numbered: tuple[int, Share]) -> Scan:
+def _scan_share(labels: LabelScan, columns: Mapping[str, Feature | None], numbered: tuple[int, Share]) -> Scan:
     number, share = numbered
     total = Scan()
-    for split, chunk in share.chunks([label, *columns]):
+    for split, chunk in share.chunks([*labels.columns, *columns]):
         if split != "train":
             continue
         part = Scan(len(chunk), met=dict.fromkeys(chunk.table.column_names))
         with chunk.blame():
-            classes = part.label.observe(chunk, label, number)
+            part.labels, classes = labels.observe(chunk, number)
             for name, feature in columns.items():
                 with in_column(name):
                     part.profiles[name] = profile_column(chunk.table, name, feature, classes)

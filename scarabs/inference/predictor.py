@@ -1,5 +1,6 @@
 """A trained model with its preprocessing: raw rows in, predictions out. It starts no Ray."""
 
+import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 from scarabs.data.inputs import open_sources
 from scarabs.data.source import Chunk, Piece, Source
+from scarabs.errors import InputError
 from scarabs.job import Reading
 from scarabs.settings import parse
 from scarabs.storage import Place
@@ -22,16 +24,16 @@ class Predictor:
         with folder.on_disk() as local:
             self.model = task.load_model(local).to(choose_device("auto")).eval()
 
-    def predict(self, rows: Any, **reading: Any) -> list[dict[str, Any]]:
+    def predict(self, rows: Any, **options: Any) -> list[dict[str, Any]]:
         """One dict for each row, in order: its own columns, then the predictions.
 
-        `rows` is a list of dicts, a DataFrame, an Arrow table or paths; `reading` takes `delimiter` and the like.
+        `rows` is a list of dicts, a DataFrame, an Arrow table or paths; `options` takes `delimiter` and the like.
         """
         rows = [rows] if isinstance(rows, Mapping) else rows
         if hasattr(rows, "__len__") and not isinstance(rows, str) and not len(rows):
             return []
-        sources = open_input(self._task, rows, parse(Reading, reading), labelled=False)
-        scored = list(self.scored(sources))
+        task, sources = open_input(self._task, rows, options, labelled=False)
+        scored = list(self._with(task).scored(sources))
         inputs = rows
         if not (isinstance(rows, list | tuple) and isinstance(rows[0], Mapping)):
             inputs = [row for table, _ in scored for row in table.to_pylist()]
@@ -41,17 +43,35 @@ class Predictor:
             for row, new in zip(inputs, added, strict=True)
         ]
 
-    def evaluate(self, rows: Any, **reading: Any) -> dict[str, Any]:
+    def embed(self, side: str, rows: Any = None, **options: Any) -> list[dict[str, Any]]:
+        """As `predict`, with a retrieval model's `vector` of each "user" or "item". Without rows, of its catalogue."""
+        from scarabs.tasks.vectors import VectorsTask
+
+        task = VectorsTask(self._task, side, rows is not None)
+        return self._with(task).predict(task.catalogue_rows() if rows is None else rows, **options)
+
+    def evaluate(self, rows: Any, **options: Any) -> dict[str, Any]:
         """The task's metrics over labelled rows, and their number."""
-        return self.metrics(open_input(self._task, rows, parse(Reading, reading), labelled=True))
+        task, sources = open_input(self._task, rows, options, labelled=True)
+        return self._with(task).metrics(sources)
+
+    def _with(self, task: Task) -> "Predictor":
+        other = copy.copy(self)
+        other._task = task
+        return other
 
     def metrics(self, sources: Sequence[Source]) -> dict[str, Any]:
         from scarabs.training.scoring import joined
 
-        columns = self._task.columns(labelled=True)
-        chunks = (chunk for source in sources for chunk in Piece(source).chunks(columns, skip_blank_rows=True))
-        sizes, parts = zip(*((len(chunk), self._observe(chunk, True)) for chunk in chunks if len(chunk)), strict=True)
-        return {**self._task.metrics(joined(parts)), "rows": sum(sizes)}
+        rows, parts = 0, []
+        for source in sources:
+            for chunk in Piece(source).chunks(self._task.labelled_columns(source), skip_blank_rows=True):
+                if len(chunk) and len(encoded := self._encode(chunk, labelled=True)):
+                    rows += len(encoded)
+                    parts.append(self._observe(encoded))
+        if not rows:
+            raise InputError(f"{sources[0].name} has no row that this task can score. Check its labels.")
+        return {**self._task.metrics(joined(parts)), "rows": rows}
 
     def scored(self, sources: Sequence[Source]) -> Iterator[tuple[pa.Table, pa.Table]]:
         """The input a chunk at a time, each with its predictions."""
@@ -60,14 +80,16 @@ class Predictor:
                 table = chunk.table
                 for name in set(self._task.columns(labelled=False)).difference(table.column_names):
                     table = table.append_column(name, pa.nulls(len(table)))  # a key that these JSON rows leave out
-                observed = self._observe(Chunk(table, chunk.piece, chunk.rows), labelled=False)
-                yield chunk.table, self._task.predictions(observed)
+                encoded = self._encode(Chunk(table, chunk.piece, chunk.rows), labelled=False)
+                yield chunk.table, self._task.predictions(self._observe(encoded))
 
-    def _observe(self, chunk: Chunk, labelled: bool) -> dict[str, Any]:
+    def _encode(self, chunk: Chunk, labelled: bool) -> pa.Table:
+        with chunk.blame():
+            return self._task.encode(chunk.table, labelled)
+
+    def _observe(self, encoded: pa.Table) -> dict[str, Any]:
         from scarabs.training.scoring import joined, observe
 
-        with chunk.blame():
-            encoded = self._task.encode(chunk.table, labelled)
         size = self._task.scoring_batch_size
         return joined(observe(self._task, self.model, (encoded.slice(at, size) for at in range(0, len(encoded), size))))
 
@@ -81,10 +103,15 @@ def input_name(name: str, inputs: Any, added: Any) -> str:
     return name
 
 
-def open_input(task: Task, rows: Any, reading: Reading, labelled: bool) -> list[Source]:
+def open_input(
+    task: Task, rows: Any, options: dict[str, Any], labelled: bool, at: str = ""
+) -> tuple[Task, list[Source]]:
+    """The task with its own options applied, and the input read with the others."""
+    chosen = task.with_options(options)
+    reading = parse(Reading, options, at)
     sources = open_sources(rows, "INPUT", reading.model_copy(update={"decimal": reading.decimal or task.decimal}))
-    task.check_sources(sources, labelled)
-    return sources
+    chosen.check_sources(sources, labelled)
+    return chosen, sources
 
 
 def load(model: str | os.PathLike[str]) -> Predictor:

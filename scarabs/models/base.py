@@ -21,7 +21,8 @@ class TabularConfig(PreTrainedConfig):
 
     `tables` gives the `rows` of each embedding table. `fields` gives, for each input field, the indices of its
     `tables`, its `dense_size` if it has dense values, and for a sequence its `length` and `pooling`. `targets` gives
-    each label's `kind` and its number of logits, `size`; without it there is one binary label.
+    each label's `kind` and its number of logits, `size`; without it there is one binary label. For retrieval, the
+    first `user_fields` fields are the user's and the rest the item's.
     """
 
     model_type: ClassVar[str]
@@ -29,6 +30,7 @@ class TabularConfig(PreTrainedConfig):
     fields: list[dict[str, Any]] | None = None
     targets: list[dict[str, Any]] | None = None
     initial_logit: float | list[float] = 0.0
+    user_fields: int | None = None
 
     def __post_init__(self, **keys: Any) -> None:
         check_version(keys.setdefault("format_version", FORMAT_VERSION), FORMAT_VERSION, "The model's config.json")
@@ -46,6 +48,7 @@ class TabularModel(PreTrainedModel):
     main_input_name = "ids"
     config: Any
     embedding_deviation: ClassVar[float] = 1e-2
+    is_funnel: ClassVar[bool] = False  # whether the second label can only follow the first
     # Parameters and buffers with a row for each row of the fused table. They follow it when it grows.
     row_tensors: ClassVar[tuple[str, ...]] = ("embedding.table.weight",)
 
@@ -93,7 +96,7 @@ class TabularModel(PreTrainedModel):
         values: Tensor | None = None,
         labels: Tensor | None = None,
         weights: Tensor | None = None,
-        offset: float = 0.0,
+        offset: Tensor | None = None,
     ) -> SequenceClassifierOutput:
         """`logits` come before the sigmoid or softmax, and `loss` is the rows' mean of the sum over their labels.
 
@@ -104,7 +107,7 @@ class TabularModel(PreTrainedModel):
         if labels is None:
             return SequenceClassifierOutput(logits=logits)
         labels = self.completed(labels.view(len(logits), -1).float())
-        losses = label_losses(logits + offset if offset else logits, labels, self.targets)
+        losses = label_losses(logits if offset is None else logits + offset, labels, self.targets)
         losses = losses if own_loss is None else losses + own_loss
         loss = (losses if weights is None else losses * weights).sum() / len(losses)
         return SequenceClassifierOutput(loss=loss, logits=logits)

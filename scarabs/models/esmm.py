@@ -13,6 +13,7 @@ class ESMMConfig(TabularConfig):
 
 class ESMM(TabularModel):
     config_class = ESMMConfig
+    is_funnel = True
 
     def __init__(self, config: ESMMConfig) -> None:
         super().__init__(config)

@@ -6,7 +6,10 @@ from typing import Any
 
 # For each task: the class that does its work, and the function that checks a job before any of it starts.
 TASKS = {
-    "ctr": ("scarabs.tasks.ctr:CtrTask", "scarabs.tasks.rules:check_ctr"),
+    "ctr": ("scarabs.tasks.tabular:CtrTask", "scarabs.tasks.rules:check_tabular"),
+    "tabular_classification": ("scarabs.tasks.tabular:ClassificationTask", "scarabs.tasks.rules:check_tabular"),
+    "tabular_regression": ("scarabs.tasks.tabular:RegressionTask", "scarabs.tasks.rules:check_tabular"),
+    "retrieval": ("scarabs.tasks.retrieval:RetrievalTask", "scarabs.tasks.rules:check_retrieval"),
 }
 # The models of scarabs 0.1.2 bring an encoding of their own, which is stored under this name.
 OLD_FORMAT, OLD_TASK = "nova", "scarabs.nova.task:NovaTask"

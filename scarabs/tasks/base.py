@@ -19,7 +19,7 @@ import pyarrow as pa
 from scarabs.data.inputs import require_columns
 from scarabs.data.loader import Examples
 from scarabs.data.source import Source
-from scarabs.data.splits import Mapper, Share
+from scarabs.data.splits import Mapper, Sampler, Share
 from scarabs.errors import InputError, check_version
 from scarabs.job import Job
 from scarabs.run_folder import PREPROCESSING_FILE
@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     Carry = Callable[[str, torch.Tensor], torch.Tensor]
 
 FORMAT_VERSION = 1
+TRAINED_WITH = "which the model is trained with"
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,11 @@ class Task(ABC):
         """Refuse what the files' headers already show to be wrong, before Ray starts."""
 
     @classmethod
+    def sampler(cls, job: Job) -> Sampler | None:
+        """What chooses the training rows, if not all are used."""
+        return None
+
+    @classmethod
     @abstractmethod
     def fit(cls, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
         """Learn the preprocessing from the training rows."""
@@ -77,12 +83,16 @@ class Task(ABC):
     @abstractmethod
     def columns(self, labelled: bool) -> list[str]: ...
 
+    def labelled_columns(self, source: Source) -> list[str]:
+        """What to read of a source for training or scoring: those, and the optional ones that it has."""
+        return self.columns(labelled=True)
+
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
-        require_columns(sources, self.columns(labelled), "which the model is trained with")
+        require_columns(sources, self.columns(labelled), TRAINED_WITH)
 
     @abstractmethod
     def encode(self, table: pa.Table, labelled: bool) -> pa.Table:
-        """Raw rows as the examples that the cache holds."""
+        """Raw rows as the examples that the cache holds. Only labelled rows may be left out."""
 
     @abstractmethod
     def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
@@ -127,6 +137,10 @@ class Task(ABC):
     def collate(self, table: pa.Table) -> Batch:
         """Encoded examples as tensors."""
 
+    def needs_whole_batch(self, job: Job) -> bool:
+        """Whether an example's loss depends on the others of its batch, so that each worker must read them all."""
+        return False
+
     def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
         """Collates the examples of an epoch. Noise must depend on the seed, epoch and row alone, not the worker."""
         return lambda examples, epoch: self.collate(examples.table)
@@ -155,6 +169,10 @@ class Task(ABC):
     @abstractmethod
     def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
         """The columns that `predict` adds."""
+
+    def with_options(self, options: dict[str, Any]) -> Self:
+        """The task with the settings that `predict` and `evaluate` may change, which it takes out of `options`."""
+        return self
 
 
 def task_class(name: str) -> type[Task]:

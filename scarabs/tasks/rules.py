@@ -2,25 +2,72 @@
 
 from scarabs.errors import InputError, listed, quoted, suggestion
 from scarabs.job import Job, is_folder_name
-from scarabs.zoo import complete_config
+from scarabs.zoo import ZOO, complete_config
 
-DEFAULT_CTR_MODEL = "deepfm"
-# The sign turns each metric into a score that should rise. The first is the headline.
-CTR_METRICS = {"roc_auc": 1, "log_loss": -1}
+DEFAULT_MODEL, DEFAULT_RETRIEVAL_MODEL = "deepfm", "two_tower"
+LABEL_KINDS = {"ctr": "binary", "tabular_classification": "class", "tabular_regression": "number"}
+RETRIEVAL_METRICS = {"recall_at_k": 1, "ndcg_at_k": 1}
+_RETRIEVAL_KEYS = ("data.columns", "data.user_features", "data.item_features", "data.top_k", "data.exclude_history")
+_LABEL_KEYS = ("data.label_kinds", "data.group_by", "data.keep_negatives", "train.label_weights")
 
 
-def check_ctr(job: Job) -> None:
+def check_tabular(job: Job) -> None:
     data = job.data
     if not data.labels:
         raise InputError("The job needs 'data.labels', the column to predict. Pass 'data.labels=[click]', say.")
+    _refuse_keys(job, _RETRIEVAL_KEYS)
+    _check_roles({"data.labels": data.labels, "data.ignore": data.ignore, "data.features": list(data.features)})
+    _check_roles({"data.labels": data.labels, "data.weight": [data.weight], "data.group_by": [data.group_by]})
+    for key, names in ("data.label_kinds", data.label_kinds), ("train.label_weights", job.train.label_weights):
+        if odd := [name for name in names if name not in data.labels]:
+            hint = suggestion(odd[0], data.labels, "labels")
+            raise InputError(f"{key} names {quoted(odd[0])}, which is not a label. {hint}")
+    if not any(job.train.label_weights.get(name, 1) for name in data.labels):
+        raise InputError("train.label_weights gives every label a weight of 0. Raise one.")
+    if data.keep_negatives < 1 and (job.task != "ctr" or len(data.labels) > 1):
+        raise InputError("data.keep_negatives needs the task ctr and one label, whose negatives it thins. Remove it.")
+    _check_model(job, DEFAULT_MODEL)
+
+
+def check_retrieval(job: Job) -> None:
+    data = job.data
+    _refuse_keys(job, _LABEL_KEYS)
     if len(data.labels) > 1:
-        raise InputError(f"data.labels names {listed(data.labels)}, but these models learn one label. Keep one.")
-    roles = {"data.labels": data.labels, "data.ignore": data.ignore, "data.features": list(data.features)}
-    for name in (*data.labels, *data.ignore):
-        if len(keys := [key for key, names in roles.items() if name in names]) > 1:
-            raise InputError(f"Column {quoted(name)} is in both {keys[0]} and {keys[1]}. Remove it from one.")
-    if job.train.metric not in (None, *CTR_METRICS):
-        hint = suggestion(str(job.train.metric), CTR_METRICS, "metrics")
+        raise InputError(f"data.labels names {listed(data.labels)}. Name one that marks the rows to learn, or none.")
+    if odd := [role for role in data.columns if role not in ("user", "item")]:
+        raise InputError(f"data.columns has the key {quoted(odd[0])}. It takes 'user' and 'item'.")
+    sides = {f"data.{side}_features": getattr(data, f"{side}_features") for side in ("user", "item")}
+    for side, name in data.columns.items():
+        sides[f"data.{side}_features"] = list(dict.fromkeys([name, *sides[f"data.{side}_features"]]))
+    _check_roles({**sides, "data.labels": data.labels, "data.ignore": data.ignore})
+    if job.train.metric not in (None, *RETRIEVAL_METRICS):
+        hint = suggestion(str(job.train.metric), RETRIEVAL_METRICS, "metrics")
         raise InputError(f"train.metric cannot be {quoted(job.train.metric)}. {hint}")
-    if not is_folder_name(job.model.name):
-        complete_config(job.model.name or DEFAULT_CTR_MODEL, job.model.config)
+    _check_model(job, DEFAULT_RETRIEVAL_MODEL)
+
+
+def _refuse_keys(job: Job, keys: tuple[str, ...]) -> None:
+    for key in keys:
+        section, name = key.split(".")
+        settings = getattr(job, section)
+        if getattr(settings, name) != type(settings).model_fields[name].get_default(call_default_factory=True):
+            raise InputError(f"{key} has no use in the task {job.task}. Remove it.")
+
+
+def _check_roles(roles: dict[str, list]) -> None:
+    for key, names in roles.items():
+        for name in filter(None, names):
+            if names.count(name) > 1 and key != "data.ignore":
+                raise InputError(f"{key} names {quoted(name)} twice. Remove one.")
+            if len(keys := [other for other in roles if name in roles[other]]) > 1:
+                raise InputError(f"Column {quoted(name)} is in both {keys[0]} and {keys[1]}. Remove it from one.")
+
+
+def _check_model(job: Job, default: str) -> None:
+    name, is_retrieval = job.model.name or default, job.task == "retrieval"
+    if name in ZOO and (ZOO[name].group == "retrieval") != is_retrieval:
+        models = [other for other, entry in ZOO.items() if entry.group == "retrieval"]
+        fix = f"Choose one of {listed(models)}." if is_retrieval else "Set task=retrieval, or choose another."
+        raise InputError(f"model.name is {name}, which is not a model for the task {job.task}. {fix}")
+    if not is_folder_name(name):
+        complete_config(name, job.model.config)

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from scarabs.data.loader import Examples, evaluation_batches, training_batches
-from scarabs.errors import TrainingError
+from scarabs.data.loader import Examples, evaluation_batches, shares_of_whole_batches, training_batches
+from scarabs.errors import InputError, TrainingError
 from scarabs.hashing import seeded
 from scarabs.job import Interval
 from scarabs.signals import Interrupted
@@ -52,9 +52,8 @@ class Loop:
 
     def run(self) -> None:
         progress, train, world = self.progress, self.train, self.world
-        batches = training_batches(
-            self.plan.prepared.splits["train"], self.order, progress.step, world.rank, world.size
-        )
+        read = shares_of_whole_batches if self.task.needs_whole_batch(self.plan.job) else training_batches
+        batches = read(self.plan.prepared.splits["train"], self.order, progress.step, world.rank, world.size)
         with closing(batches):
             is_unscored = "valid" in self.plan.prepared.splits and progress.evaluated_step != progress.step
             if self.finished and (is_unscored or not progress.step):
@@ -152,7 +151,10 @@ class Loop:
         metrics = self.score(self.engine.model.eval(), "valid")
         self.engine.model.train()
         # A metric that the set leaves undefined, as AUC with one class, gives way to the next.
-        name = next(name for name in (self.train.metric, *self.task.metric_signs) if name and metrics[name] is not None)
+        names = [name for name in (self.train.metric, *self.task.metric_signs) if name and metrics[name] is not None]
+        if not names:
+            raise InputError("No validation row has a label and a weight above 0, so no model can be chosen. Add some.")
+        name = names[0]
         self.progress.note_evaluation(metrics, metrics[name] * self.task.metric_signs[name], is_regular, self.train)
         self.recorder.validated(self.progress, metrics)
 

@@ -5,13 +5,24 @@ They stand apart from `scarabs.models` so that a job can be checked without impo
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from scarabs.errors import InputError, quoted, suggestion
 from scarabs.settings import Settings, parse
 from scarabs.zoo import needs, settings
 
 MODEL_TYPE_PREFIX = "scarabs_"  # keeps these apart from transformers' own model types
+
+
+class Pace(NamedTuple):
+    """Factors on the default learning rate and `train.embedding_l2`."""
+
+    rate: float = 1.0
+    penalty: float = 1.0
+
+
+# With no deep network to scale its embeddings up, a model wants a weaker penalty on them and a higher rate.
+SHALLOW = Pace(rate=10 / 3, penalty=1e-3)
 
 
 @dataclass(frozen=True)
@@ -21,16 +32,19 @@ class Entry:
     settings: type[Settings]
     check: Callable[[str, Mapping[str, Any], needs.Fields, needs.Fields], None] | None = None
     group: Literal["ranking", "sequence", "several labels", "retrieval"] = "ranking"
-    # With no deep network to scale its embeddings up, a model wants a weaker penalty on them and a higher rate.
-    is_shallow: bool = False
+    pace: Pace = Pace()  # noqa: RUF009
 
 
 def _shallow(model: str, paper: str, kind: type[Settings]) -> Entry:
-    return Entry(model, paper, kind, needs.two_fields, is_shallow=True)
+    return Entry(model, paper, kind, needs.two_fields, pace=SHALLOW)
+
+
+def _retrieval(model: str, paper: str, kind: type[Settings]) -> Entry:
+    return Entry(model, paper, kind, None, "retrieval", SHALLOW)
 
 
 ZOO: dict[str, Entry] = {
-    "lr": Entry("LR", "Richardson et al. 2007, Predicting Clicks", Settings, is_shallow=True),
+    "lr": Entry("LR", "Richardson et al. 2007, Predicting Clicks", Settings, pace=SHALLOW),
     "fm": _shallow("FM", "Rendle 2010, Factorization Machines", settings.Embedded),
     "ffm": _shallow("FFM", "Juan et al. 2016, Field-aware Factorization Machines", settings.Ffm),
     "fwfm": _shallow("FwFM", "Pan et al. 2018, Field-weighted Factorization Machines", settings.FwFm),
@@ -69,6 +83,9 @@ ZOO: dict[str, Entry] = {
     "esmm": Entry(
         "ESMM", "Ma et al. 2018, Entire Space Multi-Task Model", settings.Mlp, needs.a_funnel, "several labels"
     ),
+    "two_tower": _retrieval("TwoTower", "Yi et al. 2019, Sampling-Bias-Corrected Neural Modeling", settings.TwoTower),
+    "bpr": _retrieval("BPR", "Rendle et al. 2009, Bayesian Personalized Ranking", settings.Bpr),
+    "recdcl": _retrieval("RecDCL", "Zhang et al. 2024, Dual Contrastive Learning", settings.RecDcl),
 }
 
 

@@ -232,3 +232,26 @@ class Ple(Mmoe):
     experts: Count = key(2, "Shared by all labels, in each level")
     own_experts: Count = key(1, "Of each label, in each level")
     levels: Count = key(2, "One level gives CGC")
+
+
+class Retrieval(Mlp):
+    embedding_size: Count = key(64, "The width of each field's vector")
+    hidden_units: Units = key([], "Each tower; the last is its output. []: the sum of the side's fields")
+
+
+class TwoTower(Retrieval):
+    tau: Positive = key(0.2, "The temperature, which divides the cosine")
+    popularity_correction: bool = key(True, "Subtract the log of each item's share of the rows, in the loss")
+
+
+class Bpr(Retrieval):
+    negatives: Count = key(4, "The items drawn from the catalogue for each row")
+
+
+class RecDcl(Retrieval):
+    projector_units: Units = key([], "The layers that the feature-wise losses read through")
+    redundancy_weight: NonNegative = key(0.01, "Of the cross-correlations off the diagonal (gamma)")
+    uniformity_weight: NonNegative = key(0.2, "Of the polynomial kernel within users and within items (alpha)")
+    degree: Count = key(4, "Of that kernel")
+    batch_wise_weight: NonNegative = key(5.0, "Of the batch-wise loss (beta)")
+    momentum: Rate = key(0.1, "The share of its earlier value in a target vector (tau)")

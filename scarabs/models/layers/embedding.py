@@ -51,8 +51,8 @@ class FieldEmbedding(nn.Module):
         self.has_padding = any("length" in field for field in fields)
         # Where each field starts among a row's ids, and where the last ends.
         self.slots = list(accumulate((len(field["tables"]) * field.get("length", 1) for field in fields), initial=0))
-        dense_size = sum(field.get("dense_size", 0) for field in fields)
-        self.dense = nn.Parameter(torch.empty(dense_size, width)) if dense_size else None
+        self.dense_starts = list(accumulate((field.get("dense_size", 0) for field in fields), initial=0))
+        self.dense = nn.Parameter(torch.empty(self.dense_starts[-1], width)) if self.dense_starts[-1] else None
         for name, constant in self._constants().items():
             self.register_buffer(name, constant, persistent=False)
 
@@ -80,29 +80,30 @@ class FieldEmbedding(nn.Module):
         slots = slice(*self.slots[field : field + 2])
         return (ids[:, slots] + self.offsets[slots]) * (ids[:, slots] >= 0)
 
-    def forward(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
-        batch, slots = ids.shape
-        rows, weights = ids + self.offsets, None
-        if slots == len(self.fields) and not self.has_padding:
+    def forward(self, ids: Tensor, values: Tensor | None = None, fields: slice = slice(None)) -> Tensor:
+        """`ids` and `values` may be those of a run of the fields alone."""
+        first, end, _ = fields.indices(len(self.fields))
+        (batch, slots), count, own = ids.shape, end - first, slice(self.slots[first], self.slots[end])
+        rows, weights = ids + self.offsets[own], None
+        if slots == count and not self.has_padding:
             vectors = self.table(rows)
         else:
             if self.has_padding:
-                rows, weights = self._without_padding(rows, ids >= 0)
-            starts = torch.arange(batch, device=ids.device)[:, None] * slots + self.field_starts
-            vectors = self.table.sums(rows.flatten(), starts.flatten(), weights).view(
-                batch, len(self.fields), self.width
-            )
-        if self.dense is None:
+                rows, weights = self._without_padding(rows, ids >= 0, self.slot_fields[own])
+            starts = torch.arange(batch, device=ids.device)[:, None] * slots + (self.field_starts[fields] - own.start)
+            vectors = self.table.sums(rows.flatten(), starts.flatten(), weights).view(batch, count, self.width)
+        dense = slice(self.dense_starts[first], self.dense_starts[end])
+        if self.dense is None or dense.start == dense.stop:
             return vectors
         if values is None:
             raise ValueError("This model has dense features, so it needs `values` beside `ids`.")
         # One product with a block matrix, so that a wide vector never becomes (batch, dense, width).
-        blocks = F.one_hot(self.dense_fields, len(self.fields))[:, :, None] * self.dense[:, None, :]
+        blocks = F.one_hot(self.dense_fields[dense] - first, count)[:, :, None] * self.dense[dense, None, :]
         with torch.autocast(ids.device.type, enabled=False):
             return torch.addmm(vectors.flatten(1), values.to(blocks.dtype), blocks.flatten(1)).view_as(vectors)
 
-    def _without_padding(self, rows: Tensor, present: Tensor) -> tuple[Tensor, Tensor]:
+    def _without_padding(self, rows: Tensor, present: Tensor, slot_fields: Tensor) -> tuple[Tensor, Tensor]:
         weights = present.to(self.table.weight.dtype)
-        counts = weights.new_zeros(len(rows), len(self.fields)).index_add_(1, self.slot_fields, weights)
+        counts = weights.new_zeros(len(rows), len(self.fields)).index_add_(1, slot_fields, weights)
         divisors = torch.where(self.averaged, counts.clamp(min=1), 1)
-        return rows * present, (weights / divisors.index_select(1, self.slot_fields)).flatten()
+        return rows * present, (weights / divisors.index_select(1, slot_fields)).flatten()

@@ -1,0 +1,101 @@
+"""What every kind of label provides, and what the scan learns about a label's column."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.data import values
+from scarabs.data.histogram import Histogram
+from scarabs.data.source import BadValue, Chunk, Piece
+from scarabs.metrics import Weights
+
+Observed = Mapping[str, np.ndarray]
+Metrics = dict[str, float | None]
+
+
+@dataclass
+class LabelProfile:
+    """Each spelling in each file, with how often it occurs and where first; or for numbers, their spread."""
+
+    counts: Counter[tuple[str, str]] = field(default_factory=Counter)
+    first: dict[tuple[str, str], tuple[int, int]] = field(default_factory=dict)  # a piece's number and a row in it
+    histogram: Histogram = field(default_factory=Histogram)
+
+    def count(self, found: values.Keys, chunk: Chunk, piece_number: int) -> None:
+        codes, first_rows, counts = np.unique(found.codes, return_index=True, return_counts=True)
+        for text, row, count in zip(found.texts.take(codes).to_pylist(), first_rows, counts, strict=True):
+            key, place = (chunk.piece.source.name, text), (piece_number, int(chunk.rows[row]))
+            self.counts[key] += int(count)
+            self.first[key] = min(self.first.get(key, place), place)
+
+    def spellings(self) -> Counter[str]:
+        spellings: Counter[str] = Counter()
+        for (_, text), count in self.counts.items():
+            spellings[text] += count
+        return spellings
+
+    def locate(self, text: str, pieces: Sequence[Piece]) -> str:
+        number, row = min(place for (_, other), place in self.first.items() if other == text)
+        return pieces[number].locate(row)
+
+    def __add__(self, other: "LabelProfile") -> "LabelProfile":
+        return LabelProfile(self.counts + other.counts, other.first | self.first, self.histogram + other.histogram)
+
+
+def refuse_missing(is_missing: np.ndarray) -> None:
+    if is_missing.any():
+        raise BadValue(int(np.argmax(is_missing)), "the label is missing. Fill it in, or remove such rows.")
+
+
+@dataclass(frozen=True)
+class Label(ABC):
+    """Encoded, a label is one float32, which is NaN where it is missing."""
+
+    kind: ClassVar[str]
+    # 1 where more is better, else -1. The first is the kind's headline, and the second is always defined.
+    signs: ClassVar[Mapping[str, int]]
+    name: str
+
+    @staticmethod
+    @abstractmethod
+    def profile(array: pa.Array, chunk: Chunk, piece_number: int) -> tuple[LabelProfile, np.ndarray]:
+        """Also gives each row a 0, a 1 or NaN for missing: two groups, which a leaking feature would tell apart."""
+
+    @classmethod
+    @abstractmethod
+    def fit(cls, name: str, profile: LabelProfile, pieces: Sequence[Piece]) -> Self: ...
+
+    @abstractmethod
+    def encode(self, array: pa.Array) -> np.ndarray: ...
+
+    @abstractmethod
+    def initial_logits(self) -> list[float]:
+        """What the training labels alone predict."""
+
+    def head(self) -> dict[str, Any]:
+        """The label as a model's config lists it."""
+        return {"kind": self.kind, "size": len(self.initial_logits())}
+
+    def names(self) -> list[str]:
+        """Of its classes, in order."""
+        return []
+
+    def observe(self, logits: np.ndarray, labels: np.ndarray | None) -> dict[str, np.ndarray]:
+        """What `metrics` and `predictions` need of each row's logits."""
+        return {"logits": logits[:, 0]}
+
+    @abstractmethod
+    def metrics(self, observed: Observed, labels: np.ndarray, weights: Weights, groups: np.ndarray | None) -> Metrics:
+        """Over rows that have the label. Group 0 stands for none."""
+
+    @abstractmethod
+    def predictions(self, observed: Observed) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def summary(self) -> str:
+        """A few words for the table of columns."""

@@ -1,0 +1,68 @@
+"""RecDCL's loss (Zhang et al. 2024): feature-wise and batch-wise contrast, without negatives."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from scarabs.models.base import TabularConfig
+from scarabs.models.layers import Tower
+from scarabs.models.towers import Side, TowerModel
+
+
+def standardised(vectors: Tensor) -> Tensor:
+    return (vectors - vectors.mean(0)) * (vectors.var(0, correction=0) + 1e-5).rsqrt()
+
+
+def redundancy(users: Tensor, items: Tensor, off_diagonal_weight: float) -> Tensor:
+    """UIBT: the cross-correlation of the two sides' features should be the identity."""
+    errors = (users.T @ items / len(users) - torch.eye(users.shape[1], device=users.device)).square()
+    return (errors.trace() + off_diagonal_weight * (errors.sum() - errors.trace())) / len(errors)
+
+
+def uniformity(vectors: Tensor, degree: int) -> Tensor:
+    """UUII: the log of the mean polynomial kernel between different features."""
+    size, products = vectors.shape[1], vectors.T @ vectors / len(vectors)
+    kernel = (products + 1e-7).pow(degree) * (1 - torch.eye(size, device=vectors.device))
+    return (kernel.abs().sum() / max(size * (size - 1), 1) + 1e-30).log()
+
+
+class RecDCLConfig(TabularConfig):
+    model_type = "scarabs_recdcl"
+
+
+class RecDCL(TowerModel):
+    config_class = RecDCLConfig
+    row_tensors = (*TowerModel.row_tensors, "earlier")
+    earlier: Tensor  # the vector that each user and item had when it was last in a batch
+
+    def __init__(self, config: RecDCLConfig) -> None:
+        super().__init__(config)
+        size, units = self.output_size, config.projector_units
+        self.projector = Tower(size, units) if units else nn.Identity()
+        self.predictor = nn.Linear(size, size)
+        self.register_buffer("earlier", torch.zeros(len(self.embedding.table.weight), size))
+        self.post_init()
+
+    @torch.no_grad()
+    def target(self, name: str, side: Side, vectors: Tensor) -> Tensor:
+        """A mix of the vectors with their earlier values, which they then replace. A side's first id names it."""
+        slot = self.embedding.slots[self.sides[name].start]
+        rows = (side.ids[:, 0].clamp(min=0) + self.embedding.offsets[slot]).long()
+        mixed = vectors.lerp(self.earlier[rows], self.config.momentum)
+        if self.training:
+            distinct, which, counts = rows.unique(return_inverse=True, return_counts=True)
+            sums = vectors.new_zeros(len(distinct), vectors.shape[1]).index_put_((which,), vectors, accumulate=True)
+            self.earlier[distinct] = sums / counts[:, None]
+        return mixed
+
+    def row_losses(self, users: Side, items: Side, own: Tensor, **batch: Any) -> Tensor:
+        config, user, item = self.config, self.vectors("user", users), self.vectors("item", items)
+        with torch.autocast(user.device.type, enabled=False):
+            user_features, item_features = (standardised(self.projector(side)) for side in (user, item))
+            feature_wise = redundancy(user_features, item_features, config.redundancy_weight)
+            within = uniformity(user_features, config.degree) + uniformity(item_features, config.degree)
+            likeness = F.cosine_similarity(self.predictor(user), self.target("item", items, item))
+            likeness = likeness + F.cosine_similarity(self.predictor(item), self.target("user", users, user))
+        return feature_wise + config.uniformity_weight * within / 2 + config.batch_wise_weight * (1 - likeness[own] / 2)

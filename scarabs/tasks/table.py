@@ -1,0 +1,156 @@
+"""What the tasks on tables share: the features' encoder, and a model of the zoo on top of it."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.data.cache import column_matrix, matrix_column
+from scarabs.data.inputs import require_columns
+from scarabs.data.source import Source
+from scarabs.data.splits import Mapper, Share
+from scarabs.errors import InputError, quoted
+from scarabs.features import diagnostics, growth
+from scarabs.features.encoder import TableEncoder
+from scarabs.features.id_dropout import IdDropout
+from scarabs.job import Job
+from scarabs.tasks.base import TRAINED_WITH, Findings, Task
+from scarabs.zoo import MODEL_TYPE_PREFIX, ZOO, Entry, complete_config, stored_config
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from transformers import PreTrainedModel
+
+    from scarabs.tasks.base import Batch, Carry
+    from scarabs.tasks.origin import Origin
+
+# From about here, updating every row in every step costs more than sorting out the rows in use.
+LAZY_FROM_ROWS = 200_000
+FULL_BATCH_RATES = {"adamw": 3e-3, "adagrad": 3e-2, "sgd": 0.3, "lion": 9e-4}
+
+
+class TableTask(Task):
+    scoring_batch_size = 4096
+    full_batch: ClassVar[int] = 4096
+    encoder: TableEncoder
+
+    @abstractmethod
+    def default_model(self) -> str: ...
+
+    def heads(self) -> list[dict[str, Any]]:
+        return []
+
+    def config_keys(self, job: Job) -> dict[str, Any]:
+        """What a new model's config holds beside the features' layout and its own settings."""
+        return {}
+
+    @staticmethod
+    def check_weights(job: Job, sources: Mapping[str, Sequence[Source]]) -> None:
+        """A split that is only scored may do without weights, but not in part."""
+        weight = job.data.weight
+        for split, opened in sources.items() if weight else ():
+            if split == "train" or any(weight in source.columns for source in opened):
+                require_columns(opened, [str(weight)], "which data.weight names")
+
+    def check_inheritance(self, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin) -> None:
+        growth.check_features(self.encoder, job.data, origin.folder)
+        require_columns([s for opened in sources.values() for s in opened], self.encoder.names, TRAINED_WITH)
+        _inherited_config(job, origin)
+
+    def regrown(self, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[TableEncoder, Findings]:
+        encoder, notes = self.encoder, list[str]()
+        if job.data.grow_vocabulary:
+            encoder, notes = growth.grow(encoder, job.data, shares, mapper)
+        return encoder, Findings(diagnostics.overview(encoder, set(), "earlier model"), [], notes)
+
+    def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
+        name, train = job.model.name or self.default_model(), job.train
+        config = _inherited_config(job, origin) if origin else complete_config(name, job.model.config)
+        architecture, layout = _architecture(origin) if origin else name, self.encoder.layout()
+        if check := ZOO[architecture].check:
+            check(architecture, config, layout["fields"], self.heads())
+        update = "lazy" if sum(table["rows"] for table in layout["tables"]) >= LAZY_FROM_ROWS else "dense"
+        defaults = self._defaults(job, examples, ZOO[architecture])
+        return job.updated(
+            data={"features": {column.name: column.feature for column in self.encoder.columns}},
+            model={"name": name, "config": config},
+            train={key: value for key, value in defaults.items() if getattr(train, key) is None}
+            | ({"embedding_update": update} if train.embedding_update == "auto" else {}),
+        )
+
+    def _defaults(self, job: Job, examples: int, entry: Entry) -> dict[str, Any]:
+        # Small sets get small batches, so that an epoch is still a few dozen steps, and a rate to match.
+        batch_size = job.train.batch_size or min(max(2 ** int(math.log2(max(examples / 32, 1))), 32), self.full_batch)
+        rate = FULL_BATCH_RATES[job.train.optimizer] * min(max((batch_size / self.full_batch) ** 0.5, 1 / 3), 1)
+        # The loss is a mean, so a fixed prior on the embeddings weighs less the more rows there are.
+        penalty = min(2000 / examples, 0.025)
+        return {
+            "batch_size": batch_size,
+            "learning_rate": float(f"{rate * entry.pace.rate:.2g}"),
+            "max_grad_norm": 10.0,
+            "embedding_l2": float(f"{penalty * entry.pace.penalty:.2g}"),
+            "id_dropout": 0.01,
+        }
+
+    def vocabulary_digests(self) -> dict[str, str]:
+        return {name: vocabulary.digest() for name, vocabulary in self.encoder.vocabularies.items()}
+
+    def new_model(self, job: Job) -> PreTrainedModel:
+        from scarabs.models import MODELS
+
+        model_class = MODELS[str(job.model.name)]
+        return model_class(
+            model_class.config_class(**self.encoder.layout(), **job.model.config, **self.config_keys(job))
+        )
+
+    def load_model(self, folder: Path) -> PreTrainedModel:
+        from scarabs.models import load_tabular
+
+        return load_tabular(folder, self.encoder.layout())
+
+    def inherit_model(self, job: Job, earlier: Self, folder: Path) -> tuple[PreTrainedModel, Carry]:
+        from scarabs.models.growing import with_new_rows
+
+        origins, is_new = growth.row_origins(earlier.encoder, self.encoder)
+        return with_new_rows(earlier.load_model(folder), self.encoder.layout() | job.model.config, origins, is_new)
+
+    def collate(self, table: pa.Table) -> Batch:
+        import torch
+
+        return {name: torch.from_numpy(column_matrix(table, name).copy()) for name in table.column_names}
+
+    def id_dropout(self, job: Job) -> Callable[[np.ndarray, np.ndarray, int], None]:
+        if job.train.id_dropout and self.encoder.vocabularies:
+            return IdDropout(self.encoder, job.train.id_dropout, job.seed)
+        return lambda ids, rows, epoch: None
+
+
+def matrix_table(matrices: Mapping[str, np.ndarray]) -> pa.Table:
+    return pa.table({name: matrix_column(matrix) for name, matrix in matrices.items() if matrix.shape[1]})
+
+
+def _architecture(origin: Origin) -> str:
+    name = str(origin.config.get("model_type")).removeprefix(MODEL_TYPE_PREFIX)
+    if name not in ZOO:
+        raise InputError(f"{origin.folder} holds a model of the unknown type {quoted(name)}. Upgrade scarabs.")
+    return name
+
+
+def _inherited_config(job: Job, origin: Origin) -> dict[str, Any]:
+    """The earlier model's settings. Only dropout, which has no weights, may change."""
+    name = _architecture(origin)
+    before = stored_config(name, origin.config)
+    config = complete_config(name, before | job.model.config)
+    for key, value in config.items():
+        if value != before[key] and key != "dropout":
+            raise InputError(
+                f"model.config.{key} is {quoted(value)}, but {origin.folder} was trained with {quoted(before[key])}. "
+                "Leave it out, or train a new model."
+            )
+    return config

@@ -1,0 +1,217 @@
+"""Predicting a table's labels from its other columns: `ctr`, `tabular_classification` and `tabular_regression`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.data.inputs import require_columns
+from scarabs.data.loader import Examples
+from scarabs.data.source import Source
+from scarabs.data.splits import Mapper, Sampler, Share
+from scarabs.errors import InputError, listed, quoted, suggestion
+from scarabs.features import diagnostics
+from scarabs.features.encoder import TableEncoder
+from scarabs.features.fitting import feature_columns, fit_table, left_out
+from scarabs.features.scan import scan
+from scarabs.hashing import fingerprint
+from scarabs.job import Job
+from scarabs.labels.binary import BinaryLabel
+from scarabs.labels.classes import ClassLabel
+from scarabs.labels.sampling import NegativeSampler
+from scarabs.labels.scan import LabelFindings, LabelScan
+from scarabs.labels.targets import Targets
+from scarabs.storage import Place
+from scarabs.tasks.base import Findings
+from scarabs.tasks.rules import DEFAULT_MODEL, LABEL_KINDS
+from scarabs.tasks.table import TableTask, matrix_table
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedModel
+
+    from scarabs.tasks.base import Batch
+    from scarabs.tasks.origin import Origin
+
+
+class TabularTask(TableTask):
+    """The three tasks differ only in the kind of label that they expect, which gives the headline metric."""
+
+    def __init__(self, encoder: TableEncoder, targets: Targets) -> None:
+        self.encoder, self.targets = encoder, targets
+        self.metric_signs = targets.signs(LABEL_KINDS[self.name])
+
+    @classmethod
+    def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
+        data, train = job.data, sources["train"]
+        everything = [source for opened in sources.values() for source in opened]
+        require_columns(everything, data.labels, "which data.labels names")
+        cls.check_weights(job, sources)
+        for split, opened in sources.items():
+            if data.group_by and (split != "train" or data.holds_out):
+                require_columns(opened, [data.group_by], "which data.group_by names")
+        if origin and isinstance(origin.task, TabularTask):
+            origin.task.check_inheritance(job, sources, origin)
+            origin.task.check_labels(job, origin)
+            return
+        require_columns(train, list(data.features), "which data.features names")
+        # A misspelt name here would leave in the very column that was meant to go.
+        if absent := [name for name in data.ignore if all(source.lacks([name]) for source in everything)]:
+            require_columns(train, absent, "which data.ignore names")
+        require_columns(everything, feature_columns(data, train), "which data.train has")
+
+    def check_labels(self, job: Job, origin: Origin) -> None:
+        """A label may have another name than in the earlier model, but not another place or kind."""
+        before, now = [label.name for label in self.targets.labels], job.data.labels
+        if len(before) != len(now) or any(new != old and new in before for old, new in zip(before, now, strict=True)):
+            raise InputError(f"{origin.folder} learnt {listed(before)}. List as many in data.labels, in that order.")
+        for name, label in zip(now, self.targets.labels, strict=True):
+            if job.data.label_kinds.get(name, label.kind) != label.kind:
+                raise InputError(f"data.label_kinds.{name} was {label.kind} for {origin.folder}. Leave it out.")
+
+    @classmethod
+    def sampler(cls, job: Job) -> Sampler | None:
+        share = job.data.keep_negatives
+        return NegativeSampler(job.data.labels[0], share, job.seed) if share < 1 else None
+
+    @classmethod
+    def fit(cls, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
+        data, own_kind = job.data, LABEL_KINDS[cls.name]
+        unstated = None if own_kind == BinaryLabel.kind and len(data.labels) > 1 else own_kind
+        kinds = {name: data.label_kinds.get(name, unstated) for name in data.labels}
+        fitted, stated = fit_table(data, LabelScan(kinds, data.weight), shares, mapper), set(data.features)
+        labels = [fitted.labels.label(name, kind) for name, kind in kinds.items()]
+        if all(label.kind != own_kind for label in labels):
+            other = next(task for task, kind in LABEL_KINDS.items() if kind == labels[0].kind)
+            raise InputError(f"The task {cls.name} needs a {own_kind} label, and data.labels has none. Use {other}.")
+        table = diagnostics.overview(fitted.encoder, stated)
+        table += [
+            [label.name, f"{label.kind} label", label.summary(), "job" if kinds[label.name] else "inferred"]
+            for label in labels
+        ]
+        warnings = diagnostics.warnings(fitted.encoder, fitted.profiles, stated)
+        return cls(fitted.encoder, _with_row_columns(Targets(labels), job, fitted.labels)), Findings(table, warnings)
+
+    def refit(self, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
+        data, targets, found = job.data, self.targets.renamed(job.data.labels), LabelFindings()
+        encoder, findings = self.regrown(job, shares, mapper)
+        with_classes = [label for label in targets.labels if isinstance(label, ClassLabel)]
+        if with_classes or data.weight:
+            wanted = LabelScan({label.name: label.kind for label in targets.labels}, data.weight)
+            found = scan(shares, wanted, {}, mapper).labels
+        for label in with_classes:
+            label.refuse_new_classes(found.profiles[label.name], found.pieces)
+        sources = [share.piece.source for share in shares]
+        accounted_for = {*encoder.names, *left_out(data, sources), data.group_by}
+        unused = dict.fromkeys(name for source in sources for name in source.columns if name not in accounted_for)
+        if unused:
+            findings.warnings.append(f"The earlier model has no field for {listed(unused)}, which it goes on without.")
+        return type(self)(encoder, _with_row_columns(targets, job, found)), findings
+
+    def columns(self, labelled: bool) -> list[str]:
+        return self.encoder.names + [label.name for label in self.targets.labels if labelled]
+
+    def labelled_columns(self, source: Source) -> list[str]:
+        present = [name for name in self.targets.optional_columns if name in source.columns]
+        return list(dict.fromkeys(self.columns(labelled=True) + present))
+
+    def encode(self, table: pa.Table, labelled: bool) -> pa.Table:
+        matrices = self.targets.encode(table) if labelled else {}
+        matrices["ids"], matrices["values"] = self.encoder.encode(table)
+        return matrix_table(matrices)
+
+    def default_model(self) -> str:
+        return DEFAULT_MODEL
+
+    def heads(self) -> list[dict[str, Any]]:
+        return [label.head() for label in self.targets.labels]
+
+    def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
+        if (metric := job.train.metric) not in (None, *self.metric_signs):
+            hint = "Set data.group_by." if str(metric).endswith("group_auc") and not job.data.group_by else ""
+            hint = hint or suggestion(str(metric), self.metric_signs, "metrics")
+            raise InputError(f"train.metric cannot be {quoted(metric)}. {hint}")
+        kinds = {label.name: label.kind for label in self.targets.labels}
+        return super().settle(job.updated(data={"label_kinds": kinds}) if len(kinds) > 1 else job, examples, origin)
+
+    def describe(self, folder: Place) -> dict[str, Any]:
+        self.encoder.save_vocabularies(folder)
+        return {**self.targets.describe(), "features": self.encoder.describe()}
+
+    @classmethod
+    def restore(cls, described: dict[str, Any], folder: Place) -> Self:
+        return cls(TableEncoder.load(described["features"], folder), Targets.restore(described))
+
+    def identity(self) -> str:
+        described = self.targets.describe()
+        labels = described.pop("labels")
+        return fingerprint([*labels, self.encoder.describe(), self.vocabulary_digests(), *described.items()])
+
+    def config_keys(self, job: Job) -> dict[str, Any]:
+        first, *others = labels = self.targets.labels
+        logits = [logit + math.log(job.data.keep_negatives) for label in labels for logit in label.initial_logits()]
+        names = [] if others else first.names()
+        keys = {"targets": self.heads(), "initial_logit": logits}
+        return keys | ({"id2label": dict(enumerate(names))} if names else {})
+
+    def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
+        import torch
+
+        drop, stated = self.id_dropout(job), job.train.label_weights
+        label_weights = torch.tensor([[stated.get(name, 1.0) for name in job.data.labels]])
+        # With fewer negatives the odds are higher by this much, so the loss adds it and the model learns the true ones.
+        offset = torch.tensor(-math.log(job.data.keep_negatives))
+
+        def collate(examples: Examples, epoch: int) -> Batch:
+            batch = self.collate(examples.table)
+            drop(batch["ids"].numpy(), examples.rows, epoch)
+            batch.pop("groups", None)
+            if stated:
+                batch["weights"] = batch.get("weights", 1) * label_weights
+            return batch | ({"offset": offset} if job.data.keep_negatives < 1 else {})
+
+        return collate
+
+    def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
+        return model(**batch).loss * len(batch["labels"])
+
+    def observe(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
+        logits = model(batch["ids"], batch.get("values")).logits.cpu().numpy()
+        labels = model.completed(batch["labels"]).cpu().numpy() if "labels" in batch else None
+        observed = self.targets.observe(logits, labels)
+        if model.is_funnel and labels is None:
+            observed["conditional"] = np.exp(np.diff(-np.logaddexp(0, -logits.astype(np.float64)))[:, 0])
+        return observed | {name: batch[name].cpu().numpy() for name in ("weights", "groups") if name in batch}
+
+    def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+        return self.targets.metrics(observed, LABEL_KINDS[self.name])
+
+    def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
+        columns = self.targets.predictions(observed)
+        if "conditional" in observed:
+            first, second = self.targets.labels
+            columns[f"{second.name}_probability_given_{first.name}"] = observed["conditional"].clip(max=1)
+        return pa.table(columns)
+
+
+class CtrTask(TabularTask):
+    name = "ctr"
+
+
+class ClassificationTask(TabularTask):
+    name = "tabular_classification"
+
+
+class RegressionTask(TabularTask):
+    name = "tabular_regression"
+
+
+def _with_row_columns(targets: Targets, job: Job, found: LabelFindings) -> Targets:
+    weight = job.data.weight
+    mean_weight = found.mean_weight(weight) if weight else 1.0
+    return replace(targets, weight=weight, mean_weight=mean_weight, group_by=job.data.group_by)

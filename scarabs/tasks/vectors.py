@@ -1,0 +1,58 @@
+"""A retrieval model's vectors in place of its predictions, for an index of the user's own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.data.cache import matrix_column
+from scarabs.errors import InputError, quoted
+from scarabs.tasks.base import Task
+from scarabs.tasks.retrieval import RetrievalTask
+from scarabs.tasks.table import matrix_table
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from scarabs.tasks.base import Batch
+
+
+class VectorsTask(RetrievalTask):
+    def __init__(self, task: Task, side: str, has_input: bool) -> None:
+        if not isinstance(task, RetrievalTask):
+            raise InputError(f"Only a retrieval model has vectors, and this one is for {task.name}. Use predict.")
+        if side not in task.rows.sides:
+            raise InputError(f"The side cannot be {quoted(side)}. It is 'user' or 'item'.")
+        if side == "user" and not has_input:
+            raise InputError("A model keeps no list of its users. Name an input with a row for each.")
+        super().__init__(task.rows, task.catalogue, task.ranking)
+        self.side, self.has_input, self.decimal = side, has_input, task.decimal
+
+    def catalogue_rows(self) -> pa.Table:
+        """What stands in for the input, where there is none."""
+        return pa.table({self.rows.item: self.catalogue.typed_names})
+
+    def with_options(self, options: dict[str, Any]) -> Self:
+        return self
+
+    def columns(self, labelled: bool) -> list[str]:
+        return self.encoder.names[self.rows.sides[self.side]] if self.has_input else [self.rows.item]
+
+    def encode(self, table: pa.Table, labelled: bool) -> pa.Table:
+        if self.has_input:
+            ids, dense = self.encoder.encode(table, self.rows.sides[self.side])
+        else:
+            numbers = self.catalogue.numbers(self.rows.item_names(table))
+            ids, dense = self.catalogue.ids[numbers], self.catalogue.dense[numbers]
+        return matrix_table({"ids": ids, "values": dense})
+
+    def observe(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
+        from scarabs.models.towers import Side
+
+        return {"vectors": model.vectors(self.side, Side(batch["ids"], batch.get("values"))).cpu().numpy()}
+
+    def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
+        return pa.table({"vector": matrix_column(observed["vectors"])})
