@@ -14,22 +14,28 @@ from scarabs.data.splits import divide, map_in_threads, open_splits
 from scarabs.job import Reading
 from scarabs.job_file import load_job
 from scarabs.tasks.tabular import CtrTask
+from scarabs.zoo import ZOO
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"embedding_size": 4, "hidden_units": [16, 8]}
 
 
-def job(folder, data, model="deepfm", config=None, workers=0, seed=3, overwrite=False, **train):
+def small(model):
+    keys = SMALL | {"second_units": [4], "heads": 2}
+    return {key: keys[key] for key in ZOO[model].settings.model_fields if key in keys} if model in ZOO else SMALL
+
+
+def job(folder, data, model="deepfm", config=None, workers=0, seed=3, overwrite=False, task="ctr", **train):
     train = {"batch_size": 128, "precision": "fp32", **({} if "max_steps" in train else {"epochs": 1}), **train}
     return {
-        "task": "ctr",
+        "task": task,
         "output_dir": str(folder),
         "seed": seed,
         "overwrite": overwrite,
         "data": data,
-        "model": {"name": model, "config": SMALL | (config or {})},
+        "model": {"name": model, "config": small(model) | (config or {})},
         "train": train,
-        "cluster": {"workers": workers, "device": "cpu"},
+        "cluster": {"workers": workers, "device": "cpu"} | ({"cpus_per_worker": 1} if workers == 0 else {}),
     }
 
 

@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+import sys
 import time
 import uuid
 from contextlib import contextmanager, suppress
@@ -78,3 +79,10 @@ def running(command, folder, **options):
         yield started
     finally:
         started.kill()
+
+
+def torchrun(processes, *program):
+    launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+    launch += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    environment = clean_environment(GLOO_SOCKET_IFNAME="lo")
+    return subprocess.run([*launch, *program], env=environment, capture_output=True, text=True, timeout=300)

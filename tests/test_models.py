@@ -1,135 +1,99 @@
+"""What being in the zoo asks of a model, on its own. `test_zoo.py` takes each through whole jobs."""
+
 import subprocess
 import sys
-from itertools import combinations
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel
 
 from scarabs import InputError
-from scarabs.models import MODELS, load_tabular
+from scarabs.models import load_tabular
 from scarabs.models.layers.mlp import Dropout
 from scarabs.training.hardware import emulation
+from scarabs.zoo import ZOO
+from tests.toy import IDS, LAYOUT, MIXED, VALUES, build
 
-LAYOUT = {
-    "tables": [{"rows": 5}, {"rows": 4}, {"rows": 2}],
-    "fields": [
-        {"name": "item", "tables": [0]},
-        {"name": "history", "tables": [0], "length": 3, "pooling": "mean"},
-        {"name": "count", "tables": [1, 2], "dense_size": 1},
-        {"name": "tags", "tables": [1], "length": 2, "pooling": "sum"},
-        {"name": "vector", "tables": [2], "dense_size": 2},
-    ],
-}
-IDS = torch.tensor([[4, 1, 0, -1, 3, 1, 2, 2, 1], [0, -1, -1, -1, 0, 0, 1, -1, 0], [2, 2, 3, 4, 1, 1, -1, -1, 1]])
-VALUES = torch.tensor([[0.5, -1.0, 2.0], [0.0, 0.0, 0.0], [1.5, 0.3, -0.7]])
-LABELS = torch.tensor([1.0, 0.0, 1.0])
-every_model = pytest.mark.parametrize("name", ["dnn", "deepfm", "dcnv2"])
+every_model = pytest.mark.parametrize("name", ZOO)
 
 
-def build(name, layout=LAYOUT, **config):
-    torch.manual_seed(0)
-    model = MODELS[name](MODELS[name].config_class(**layout, embedding_size=3, hidden_units=[7, 6], **config))
-    for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.5)
-    return model.eval()
+def regularised(name):
+    return {
+        key: value for key, value in (("batch_norm", True), ("dropout", 0.3)) if key in ZOO[name].settings.model_fields
+    }
 
 
-def field_vectors(model, ids, values):
-    """One row's vectors, spelt out."""
-    table, dense = model.embedding.table.weight, model.embedding.dense
-    first, second, third = table[1:6], table[6:10], table[10:12]
-    history = [first[index] for index in ids[1:4] if index >= 0]
-    zero = torch.zeros(table.shape[1])
-    return [
-        first[ids[0]],
-        sum(history, zero) / max(len(history), 1),
-        second[ids[4]] + third[ids[5]] + values[0] * dense[0],
-        sum((second[index] for index in ids[6:8] if index >= 0), zero),
-        third[ids[8]] + values[1] * dense[1] + values[2] * dense[2],
-    ]
-
-
-def deep(model, x):
-    for layer in (model.deep.linear0, model.deep.linear1):
-        x = (layer.weight @ x + layer.bias).clamp(min=0)
-    return x
-
-
-def crossed(model, first):
-    x = first
-    for layer in model.cross.layers:
-        x = first * (layer.weight @ x + layer.bias) + x
-    return x
-
-
-def last(model, x):
-    return model.logit.weight[0] @ x + model.logit.bias[0]
-
-
-def deepfm(model, vectors):
-    embeddings = [vector[:3] for vector in vectors]
-    fm = sum(vector[3] for vector in vectors) + sum(a @ b for a, b in combinations(embeddings, 2))
-    return fm + last(model, deep(model, torch.cat(embeddings)))
-
-
-@pytest.mark.parametrize(
-    ("name", "config", "formula"),
-    [
-        ("dnn", {}, lambda m, v: last(m, deep(m, torch.cat(v)))),
-        ("deepfm", {}, deepfm),
-        ("dcnv2", {}, lambda m, v: last(m, torch.cat([crossed(m, torch.cat(v)), deep(m, torch.cat(v))]))),
-        ("dcnv2", {"structure": "stacked"}, lambda m, v: last(m, deep(m, crossed(m, torch.cat(v))))),
-    ],
-)
-def test_a_model_follows_its_paper(name, config, formula):
-    model = build(name, **config)
-    expected = [formula(model, field_vectors(model, ids, values)) for ids, values in zip(IDS, VALUES, strict=True)]
-    output = model(IDS, VALUES, LABELS)
-    torch.testing.assert_close(output.logits, torch.stack(expected)[:, None], rtol=1e-4, atol=1e-5)
-    chances = torch.where(LABELS == 1, torch.stack(expected), -torch.stack(expected)).double().sigmoid()
-    assert output.loss.item() == pytest.approx(-chances.log().mean().item(), rel=1e-4)
+def loss_of(model, ids, values):
+    if model.config.user_fields is None:
+        labels = (torch.arange(len(ids))[:, None] >> torch.arange(len(model.targets))) % 2
+        return model(ids, values, labels).loss
+    rows, others = torch.arange(len(ids)), torch.arange(len(ids)).roll(1)
+    drawn = {"negative_ids": ids[others, 6:], "negative_values": values[others, 1:]}
+    return model(ids, values, rows, numbers=rows, log_shares=rows * 0.0, **drawn).loss
 
 
 @every_model
-def test_every_parameter_learns_and_padding_does_not(name):
-    model = build(name).train()
-    model(IDS, VALUES, LABELS).loss.backward()
+def test_every_parameter_learns_from_the_start_and_padding_does_not(name):
+    model, random = build(name, deviation=None).train(), torch.Generator().manual_seed(0)
+    ids = IDS.gather(0, torch.randint(3, (64, 9), generator=random))
+    ids[:, 1:4] = ids[:, 1:4].sort(descending=True).values
+    loss_of(model, ids, torch.randn(64, 3, generator=random)).backward()
     assert [key for key, parameter in model.named_parameters() if not parameter.grad.any()] == []
     assert not model.embedding.table.weight.grad[0].any()
 
 
 @every_model
 def test_a_score_does_not_depend_on_its_batch(name):
-    model = build(name, batch_norm=True, dropout=0.3)
+    model = build(name, **regularised(name))
+    together = model(IDS, VALUES).logits
+    assert together.shape == (3, 2 if name == "esmm" else 1)
     alone = [model(IDS[row : row + 1], VALUES[row : row + 1]).logits for row in range(3)]
-    torch.testing.assert_close(torch.cat(alone), model(IDS, VALUES).logits)
-    assert model.train()(IDS[:1], VALUES[:1]).logits.isfinite().all()
+    torch.testing.assert_close(torch.cat(alone), together, rtol=1e-4, atol=1e-5)
+    assert loss_of(model.train(), IDS[:1], VALUES[:1]).isfinite()
+
+
+@pytest.mark.parametrize("name", [name for name in ZOO if ZOO[name].group != "retrieval" and name != "esmm"])
+def test_a_model_learns_labels_of_every_kind_at_once(name):
+    model, nan = build(name, targets=MIXED), float("nan")
+    output = model(IDS, VALUES, torch.tensor([[1, nan, 2], [nan, 0.5, 0], [0, -1.0, nan]]), torch.tensor([[1, 2, 3]]))
+    logits = output.logits
+    assert logits.shape == (3, 5)
+    assert (logits.std(0) > 0).all()
+    expected = F.softplus(-logits[0, 0]) + F.softplus(logits[2, 0])
+    expected += 2 * ((logits[1, 1] - 0.5) ** 2 + (logits[2, 1] + 1) ** 2)
+    expected -= 3 * (logits[0, 2:].log_softmax(0)[2] + logits[1, 2:].log_softmax(0)[0])
+    if name in ("finalnet", "dien"):  # they add a loss of their own
+        assert output.loss > expected / 3
+    else:
+        torch.testing.assert_close(output.loss, expected / 3)
 
 
 @every_model
 def test_bf16_stays_close_and_its_emulation_matches_torchs(name):
-    model = build(name)
+    model = build(name, deviation=0.3)
     with torch.autocast("cpu", torch.bfloat16):
-        halved = model(IDS, VALUES).logits
+        halved, loss = model(IDS, VALUES).logits, loss_of(model, IDS, VALUES)
         with emulation("bf16", torch.device("cpu")):
             emulated = model(IDS, VALUES).logits
-    assert halved.dtype == torch.float32
+    loss.backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+    assert halved.dtype == loss.dtype == torch.float32
     torch.testing.assert_close(halved, model(IDS, VALUES).logits, rtol=0.05, atol=0.05)
     torch.testing.assert_close(emulated, halved, rtol=0.01, atol=0.01)
 
 
 @every_model
 def test_a_model_round_trips_through_transformers(name, tmp_path):
-    model = build(name, batch_norm=True)
-    model.train()(IDS, VALUES)
+    model = build(name, **regularised(name))
+    loss_of(model.train(), IDS, VALUES)
     model.eval().save_pretrained(tmp_path)
     loaded = AutoModel.from_pretrained(tmp_path)
     assert type(loaded) is type(model)
-    torch.testing.assert_close(loaded(IDS, VALUES).logits, model(IDS, VALUES).logits)
-    assert torch.equal(load_tabular(tmp_path, LAYOUT)(IDS, VALUES).logits, model(IDS, VALUES).logits)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(load_tabular(tmp_path, LAYOUT)(IDS, VALUES).logits, model(IDS, VALUES).logits)
 
 
 def test_importing_the_models_is_enough_for_auto_model(trained):

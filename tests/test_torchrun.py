@@ -1,18 +1,9 @@
 import json
-import subprocess
-import sys
 
 import numpy as np
 
-from tests.helpers import assert_same_weights, clean_environment, job, losses, train, write_job
-from tests.processes import free_port
-
-
-def torchrun(processes, *program):
-    launch = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
-    launch += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    environment = clean_environment(GLOO_SOCKET_IFNAME="lo")
-    return subprocess.run([*launch, *program], env=environment, capture_output=True, text=True, timeout=300)
+from tests.helpers import assert_same_weights, job, losses, train, write_job
+from tests.processes import torchrun
 
 
 def test_a_run_changes_launcher_and_worker_count_midway(files, tmp_path):

@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.metrics import average_precision_score, log_loss, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -33,6 +33,10 @@ def test_reported_metrics_are_the_saved_models_on_every_row(trained, files):
         expected = {
             "roc_auc": roc_auc_score(rows.click, rows.probability),
             "log_loss": log_loss(rows.click, rows.probability),
+            "pr_auc": average_precision_score(rows.click, rows.probability),
+            "normalized_entropy": log_loss(rows.click, rows.probability)
+            / log_loss(rows.click, [rows.click.mean()] * len(rows)),
+            "calibration": rows.probability.sum() / rows.click.sum(),
         }
         assert trained.metrics[split] == pytest.approx(expected | {"rows": pq.read_metadata(files[split]).num_rows})
     assert trained.metrics["test"]["roc_auc"] > 0.7
@@ -89,7 +93,7 @@ def test_each_choice_learns(files, linear_auc, tmp_path, keys):
 
 
 def test_large_tables_are_updated_lazily_and_the_job_says_so(files, tmp_path):
-    features = {"user_id": {"kind": "category", "hash_buckets": ctr.LAZY_FROM_ROWS}}
+    features = {"user_id": {"kind": "category", "hash_buckets": table.LAZY_FROM_ROWS}}
     train(tmp_path, files | {"features": features}, max_steps=2, precision="auto")
     written = load_job(tmp_path / "job.yaml").train
     assert written.embedding_update == "lazy"

@@ -57,8 +57,6 @@ class Label(ABC):
     """Encoded, a label is one float32, which is NaN where it is missing."""
 
     kind: ClassVar[str]
-    # 1 where more is better, else -1. The first is the kind's headline, and the second is always defined.
-    signs: ClassVar[Mapping[str, int]]
     name: str
 
     @staticmethod

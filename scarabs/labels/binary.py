@@ -1,9 +1,9 @@
 """A binary label, in the user's own spelling."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -53,13 +53,6 @@ def binary_metrics(logits: np.ndarray, labels: np.ndarray, weights: Weights, gro
 @dataclass(frozen=True)
 class BinaryLabel(Label):
     kind = "binary"
-    signs: ClassVar[Mapping[str, int]] = {
-        "roc_auc": 1,
-        "log_loss": -1,
-        "group_auc": 1,
-        "pr_auc": 1,
-        "normalized_entropy": -1,
-    }
     negative: int | bool | str
     positive: int | bool | str
     positive_rate: float

@@ -1,9 +1,9 @@
 """A label that names one of several classes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -28,7 +28,6 @@ class ClassLabel(Label):
     """Two classes share one logit, of which the second is the positive."""
 
     kind = "class"
-    signs: ClassVar[Mapping[str, int]] = {"accuracy": 1, "macro_f1": 1, "log_loss": -1}
     classes: list[str]  # as canonical text, in order
     counts: list[int]
 

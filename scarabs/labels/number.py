@@ -1,8 +1,8 @@
 """A numeric label. The model learns it in standard deviations from its mean, so that one learning rate suits any."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,7 @@ from scarabs.data import values
 from scarabs.data.histogram import Histogram
 from scarabs.data.source import BadValue, Chunk, Piece
 from scarabs.errors import InputError, quoted
+from scarabs.labels import METRIC_SIGNS
 from scarabs.labels.base import Label, LabelProfile, Metrics, Observed
 from scarabs.metrics import Weights
 
@@ -29,7 +30,6 @@ def plain_numbers(array: pa.Array, what: str) -> np.ndarray:
 @dataclass(frozen=True)
 class NumberLabel(Label):
     kind = "number"
-    signs: ClassVar[Mapping[str, int]] = {"rmse": -1, "mae": -1, "r2": 1}
     mean: float
     deviation: float
 
@@ -60,9 +60,9 @@ class NumberLabel(Label):
         errors = (observed["logits"] - labels) * self.deviation
         squared, absolute = metrics.mean(errors**2, weights), metrics.mean(np.abs(errors), weights)
         if squared is None:
-            return dict.fromkeys(self.signs)
+            return dict.fromkeys(METRIC_SIGNS[self.kind])
         variance = metrics.mean(((labels - metrics.mean(labels, weights)) * self.deviation) ** 2, weights)
-        is_varied = variance and labels.min() < labels.max()
+        is_varied = labels.min() < labels.max()
         return {"rmse": squared**0.5, "mae": absolute, "r2": 1 - squared / variance if variance and is_varied else None}
 
     def predictions(self, observed: Observed) -> dict[str, Any]:

@@ -42,6 +42,7 @@ class LabelFindings:
     profiles: dict[str, LabelProfile] = field(default_factory=dict)
     not_binary: set[str] = field(default_factory=set)
     weights: Histogram = field(default_factory=Histogram)
+    second_alone: int = 0  # with two labels: the rows where the first is 0 and the second 1
     pieces: Sequence[Piece] = ()
 
     def add(self, other: "LabelFindings") -> None:
@@ -49,6 +50,7 @@ class LabelFindings:
             self.profiles[name] = self.profiles.get(name, LabelProfile()) + profile
         self.not_binary |= other.not_binary
         self.weights += other.weights
+        self.second_alone += other.second_alone
 
     def label(self, name: str, kind: str | None) -> Label:
         profile = self.profiles[name]
@@ -94,10 +96,12 @@ class LabelScan:
                     found.profiles[name], side = KINDS[kind].profile(array, chunk, piece_number)
                 if len(self.kinds) == 1:
                     refuse_missing(np.isnan(side))
-            sides.append(side == 1)
+            sides.append(side)
+        if len(sides) == 2:
+            found.second_alone = int(np.count_nonzero((sides[0] == 0) & (sides[1] == 1)))
         if self.weight:
             found.weights = Histogram.of(row_weights(chunk.table, self.weight))
-        return found, (sides[0] if sides else np.zeros(len(chunk))).astype(np.int8)
+        return found, (sides[0] == 1 if sides else np.zeros(len(chunk))).astype(np.int8)
 
 
 def _profile_either(

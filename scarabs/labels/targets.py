@@ -1,7 +1,7 @@
 """A job's labels together, with the columns that weigh and group its rows."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from scarabs.data import values
 from scarabs.data.source import column_of, in_column
 from scarabs.hashing import hash_text
+from scarabs.labels import METRIC_SIGNS
 from scarabs.labels.base import Label, Metrics, Observed, refuse_missing
-from scarabs.labels.binary import BinaryLabel
 from scarabs.labels.scan import KINDS, label_column, row_weights
 
 
@@ -22,6 +22,7 @@ class Targets:
     weight: str | None = None
     mean_weight: float = 1.0  # divided out, so that the size of the weights does not change the penalties' share
     group_by: str | None = None
+    second_alone: int = 0  # of two binary labels: the training rows that have the second without the first
 
     @property
     def optional_columns(self) -> list[str]:
@@ -56,9 +57,9 @@ class Targets:
 
     def signs(self, kind: str) -> dict[str, int]:
         """The metrics that can choose a model. With several labels, means over those of this kind come first."""
-        signs = dict(list(KINDS[kind].signs.items())[:2])
+        signs = dict(list(METRIC_SIGNS[kind].items())[:2])
         for label in self.labels:
-            own = {**label.signs, **(BinaryLabel.signs if label.head()["kind"] == BinaryLabel.kind else {})}
+            own = METRIC_SIGNS[label.kind] | METRIC_SIGNS["binary" if label.head()["kind"] == "binary" else label.kind]
             own = {name: sign for name, sign in own.items() if name != "group_auc" or self.group_by}
             signs |= {self.prefix(label) + name: sign for name, sign in own.items()}
         return signs
@@ -74,7 +75,7 @@ class Targets:
             found = label.metrics(own, truth[present], weights, groups)
             each |= {self.prefix(label) + name: value for name, value in found.items()}
         means = {}
-        for name in list(KINDS[kind].signs)[:2]:
+        for name in list(METRIC_SIGNS[kind])[:2]:
             found_values = [each[self.prefix(label) + name] for label in self.labels if label.kind == kind]
             defined = [value for value in found_values if value is not None]
             means[name] = sum(defined) / len(defined) if defined else None
@@ -90,13 +91,13 @@ class Targets:
     def describe(self) -> dict[str, Any]:
         """As JSON values. A label without a `kind` is binary."""
         labels = [asdict(label) | ({} if label.kind == "binary" else {"kind": label.kind}) for label in self.labels]
-        weight = {"weight": self.weight, "mean_weight": self.mean_weight} if self.weight else {}
-        return {"labels": labels, **weight, **({"group_by": self.group_by} if self.group_by else {})}
+        others = {key.name: value for key in fields(self)[1:] if (value := getattr(self, key.name)) != key.default}
+        return {"labels": labels, **others}
 
     @classmethod
     def restore(cls, described: Mapping[str, Any]) -> Self:
         labels = [KINDS[entry.pop("kind", "binary")](**entry) for entry in map(dict, described["labels"])]
-        return cls(labels, **{key: described[key] for key in ("weight", "mean_weight", "group_by") if key in described})
+        return cls(labels, **{key.name: described[key.name] for key in fields(cls)[1:] if key.name in described})
 
     def renamed(self, names: list[str]) -> Self:
         return replace(self, labels=[replace(old, name=name) for old, name in zip(self.labels, names, strict=True)])

@@ -19,6 +19,8 @@ class BPR(TowerModel):
 
     def __init__(self, config: BPRConfig) -> None:
         super().__init__(config)
+        if self.towers:  # it would add the same to all of a user's scores
+            self.towers["item"].out.bias = None  # type: ignore[union-attr]
         self.post_init()
 
     def row_losses(self, users: Side, items: Side, own: Tensor, **batch: Any) -> Tensor:

@@ -29,8 +29,8 @@ from scarabs.labels.targets import Targets
 from scarabs.settings import parse
 from scarabs.storage import Place
 from scarabs.tasks.base import Findings
-from scarabs.tasks.rules import DEFAULT_RETRIEVAL_MODEL, RETRIEVAL_METRICS
-from scarabs.tasks.table import TableTask, matrix_table
+from scarabs.tasks.rules import RETRIEVAL_METRICS
+from scarabs.tasks.table import TableTask, architecture, matrix_table
 
 if TYPE_CHECKING:
     import torch
@@ -127,12 +127,9 @@ class RetrievalTask(TableTask):
         chosen = matrices.pop("labels", np.ones((len(table), 1)))[:, 0] == 1
         return matrix_table({name: matrix[chosen] for name, matrix in matrices.items()})
 
-    def default_model(self) -> str:
-        return DEFAULT_RETRIEVAL_MODEL
-
     def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
         job = super().settle(job.updated(data=self.ranking.model_dump()), examples, origin)
-        if "momentum" in job.model.config and job.train.micro_batch_size:
+        if architecture(job, origin) == "recdcl" and job.train.micro_batch_size:
             raise InputError("recdcl's loss needs its whole batch in one pass. Remove train.micro_batch_size.")
         return job
 

@@ -1,10 +1,12 @@
 """What each task asks of a job, checked without reading data or importing torch."""
 
+from collections.abc import Collection
+
 from scarabs.errors import InputError, listed, quoted, suggestion
 from scarabs.job import Job, is_folder_name
+from scarabs.labels import METRIC_SIGNS
 from scarabs.zoo import ZOO, complete_config
 
-DEFAULT_MODEL, DEFAULT_RETRIEVAL_MODEL = "deepfm", "two_tower"
 LABEL_KINDS = {"ctr": "binary", "tabular_classification": "class", "tabular_regression": "number"}
 RETRIEVAL_METRICS = {"recall_at_k": 1, "ndcg_at_k": 1}
 _RETRIEVAL_KEYS = ("data.columns", "data.user_features", "data.item_features", "data.top_k", "data.exclude_history")
@@ -26,7 +28,14 @@ def check_tabular(job: Job) -> None:
         raise InputError("train.label_weights gives every label a weight of 0. Raise one.")
     if data.keep_negatives < 1 and (job.task != "ctr" or len(data.labels) > 1):
         raise InputError("data.keep_negatives needs the task ctr and one label, whose negatives it thins. Remove it.")
-    _check_model(job, DEFAULT_MODEL)
+    # With several labels, only the scan tells which has which kind.
+    kinds = list(METRIC_SIGNS) if len(data.labels) > 1 else [LABEL_KINDS[job.task]]
+    kinds += ["binary"] * ("class" in kinds)  # for two classes
+    prefixes = ["", *(f"{name}_" for name in data.labels if len(data.labels) > 1)]
+    check_metric(job, [prefix + name for prefix in prefixes for kind in kinds for name in METRIC_SIGNS[kind]])
+    if str(job.train.metric).endswith("group_auc") and not data.group_by:
+        raise InputError("train.metric is an AUC within groups, so name their column with data.group_by.")
+    _check_model(job)
 
 
 def check_retrieval(job: Job) -> None:
@@ -40,10 +49,15 @@ def check_retrieval(job: Job) -> None:
     for side, name in data.columns.items():
         sides[f"data.{side}_features"] = list(dict.fromkeys([name, *sides[f"data.{side}_features"]]))
     _check_roles({**sides, "data.labels": data.labels, "data.ignore": data.ignore})
-    if job.train.metric not in (None, *RETRIEVAL_METRICS):
-        hint = suggestion(str(job.train.metric), RETRIEVAL_METRICS, "metrics")
-        raise InputError(f"train.metric cannot be {quoted(job.train.metric)}. {hint}")
-    _check_model(job, DEFAULT_RETRIEVAL_MODEL)
+    check_metric(job, RETRIEVAL_METRICS)
+    _check_model(job)
+
+
+def check_metric(job: Job, known: Collection[str]) -> None:
+    if (metric := job.train.metric) and metric not in known:
+        raise InputError(
+            f"train.metric cannot be {quoted(metric)}. {suggestion(metric, dict.fromkeys(known), 'metrics')}"
+        )
 
 
 def _refuse_keys(job: Job, keys: tuple[str, ...]) -> None:
@@ -63,8 +77,12 @@ def _check_roles(roles: dict[str, list]) -> None:
                 raise InputError(f"Column {quoted(name)} is in both {keys[0]} and {keys[1]}. Remove it from one.")
 
 
-def _check_model(job: Job, default: str) -> None:
-    name, is_retrieval = job.model.name or default, job.task == "retrieval"
+def model_name(job: Job) -> str:
+    return job.model.name or ("two_tower" if job.task == "retrieval" else "deepfm")
+
+
+def _check_model(job: Job) -> None:
+    name, is_retrieval = model_name(job), job.task == "retrieval"
     if name in ZOO and (ZOO[name].group == "retrieval") != is_retrieval:
         models = [other for other, entry in ZOO.items() if entry.group == "retrieval"]
         fix = f"Choose one of {listed(models)}." if is_retrieval else "Set task=retrieval, or choose another."

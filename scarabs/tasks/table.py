@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -20,6 +19,7 @@ from scarabs.features.encoder import TableEncoder
 from scarabs.features.id_dropout import IdDropout
 from scarabs.job import Job
 from scarabs.tasks.base import TRAINED_WITH, Findings, Task
+from scarabs.tasks.rules import model_name
 from scarabs.zoo import MODEL_TYPE_PREFIX, ZOO, Entry, complete_config, stored_config
 
 if TYPE_CHECKING:
@@ -39,9 +39,6 @@ class TableTask(Task):
     scoring_batch_size = 4096
     full_batch: ClassVar[int] = 4096
     encoder: TableEncoder
-
-    @abstractmethod
-    def default_model(self) -> str: ...
 
     def heads(self) -> list[dict[str, Any]]:
         return []
@@ -70,16 +67,15 @@ class TableTask(Task):
         return encoder, Findings(diagnostics.overview(encoder, set(), "earlier model"), [], notes)
 
     def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
-        name, train = job.model.name or self.default_model(), job.train
+        name, train, layout = architecture(job, origin), job.train, self.encoder.layout()
         config = _inherited_config(job, origin) if origin else complete_config(name, job.model.config)
-        architecture, layout = _architecture(origin) if origin else name, self.encoder.layout()
-        if check := ZOO[architecture].check:
-            check(architecture, config, layout["fields"], self.heads())
+        if check := ZOO[name].check:
+            check(name, config, layout["fields"], self.heads())
         update = "lazy" if sum(table["rows"] for table in layout["tables"]) >= LAZY_FROM_ROWS else "dense"
-        defaults = self._defaults(job, examples, ZOO[architecture])
+        defaults = self._defaults(job, examples, ZOO[name])
         return job.updated(
             data={"features": {column.name: column.feature for column in self.encoder.columns}},
-            model={"name": name, "config": config},
+            model={"name": model_name(job), "config": config},
             train={key: value for key, value in defaults.items() if getattr(train, key) is None}
             | ({"embedding_update": update} if train.embedding_update == "auto" else {}),
         )
@@ -135,7 +131,9 @@ def matrix_table(matrices: Mapping[str, np.ndarray]) -> pa.Table:
     return pa.table({name: matrix_column(matrix) for name, matrix in matrices.items() if matrix.shape[1]})
 
 
-def _architecture(origin: Origin) -> str:
+def architecture(job: Job, origin: Origin | None) -> str:
+    if not origin:
+        return model_name(job)
     name = str(origin.config.get("model_type")).removeprefix(MODEL_TYPE_PREFIX)
     if name not in ZOO:
         raise InputError(f"{origin.folder} holds a model of the unknown type {quoted(name)}. Upgrade scarabs.")
@@ -144,7 +142,7 @@ def _architecture(origin: Origin) -> str:
 
 def _inherited_config(job: Job, origin: Origin) -> dict[str, Any]:
     """The earlier model's settings. Only dropout, which has no weights, may change."""
-    name = _architecture(origin)
+    name = architecture(job, origin)
     before = stored_config(name, origin.config)
     config = complete_config(name, before | job.model.config)
     for key, value in config.items():

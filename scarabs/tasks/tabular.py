@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -14,7 +13,7 @@ from scarabs.data.inputs import require_columns
 from scarabs.data.loader import Examples
 from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Sampler, Share
-from scarabs.errors import InputError, listed, quoted, suggestion
+from scarabs.errors import InputError, listed, quoted
 from scarabs.features import diagnostics
 from scarabs.features.encoder import TableEncoder
 from scarabs.features.fitting import feature_columns, fit_table, left_out
@@ -28,8 +27,8 @@ from scarabs.labels.scan import LabelFindings, LabelScan
 from scarabs.labels.targets import Targets
 from scarabs.storage import Place
 from scarabs.tasks.base import Findings
-from scarabs.tasks.rules import DEFAULT_MODEL, LABEL_KINDS
-from scarabs.tasks.table import TableTask, matrix_table
+from scarabs.tasks.rules import LABEL_KINDS, check_metric
+from scarabs.tasks.table import TableTask, architecture, matrix_table
 
 if TYPE_CHECKING:
     import torch
@@ -101,7 +100,7 @@ class TabularTask(TableTask):
         data, targets, found = job.data, self.targets.renamed(job.data.labels), LabelFindings()
         encoder, findings = self.regrown(job, shares, mapper)
         with_classes = [label for label in targets.labels if isinstance(label, ClassLabel)]
-        if with_classes or data.weight:
+        if with_classes or data.weight or len(targets.labels) == 2:
             wanted = LabelScan({label.name: label.kind for label in targets.labels}, data.weight)
             found = scan(shares, wanted, {}, mapper).labels
         for label in with_classes:
@@ -125,17 +124,17 @@ class TabularTask(TableTask):
         matrices["ids"], matrices["values"] = self.encoder.encode(table)
         return matrix_table(matrices)
 
-    def default_model(self) -> str:
-        return DEFAULT_MODEL
-
     def heads(self) -> list[dict[str, Any]]:
         return [label.head() for label in self.targets.labels]
 
     def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
-        if (metric := job.train.metric) not in (None, *self.metric_signs):
-            hint = "Set data.group_by." if str(metric).endswith("group_auc") and not job.data.group_by else ""
-            hint = hint or suggestion(str(metric), self.metric_signs, "metrics")
-            raise InputError(f"train.metric cannot be {quoted(metric)}. {hint}")
+        check_metric(job, self.metric_signs)
+        if architecture(job, origin) == "esmm" and self.targets.second_alone:
+            first, second = map(quoted, job.data.labels)
+            raise InputError(
+                f"For esmm, {second} can only follow {first}, but {self.targets.second_alone:,} training rows have it "
+                "alone. Put the earlier event first in data.labels, correct those rows, or use mmoe."
+            )
         kinds = {label.name: label.kind for label in self.targets.labels}
         return super().settle(job.updated(data={"label_kinds": kinds}) if len(kinds) > 1 else job, examples, origin)
 
@@ -214,4 +213,5 @@ class RegressionTask(TabularTask):
 def _with_row_columns(targets: Targets, job: Job, found: LabelFindings) -> Targets:
     weight = job.data.weight
     mean_weight = found.mean_weight(weight) if weight else 1.0
-    return replace(targets, weight=weight, mean_weight=mean_weight, group_by=job.data.group_by)
+    are_binary = all(isinstance(label, BinaryLabel) for label in targets.labels)
+    return Targets(targets.labels, weight, mean_weight, job.data.group_by, found.second_alone * are_binary)
