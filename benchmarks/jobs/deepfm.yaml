@@ -5,7 +5,11 @@ data:
   labels: [label]
 model:
   name: deepfm
-  config: {embedding_size: 10, hidden_units: [400, 400, 400], dropout: 0.2, batch_norm: true}
+  config:
+    embedding_size: 10
+    hidden_units: [400, 400, 400]
+    dropout: 0.2
+    batch_norm: true
 train:
   epochs: 100
   batch_size: 4096

@@ -1,0 +1,55 @@
+"""On MovieLens 100K: the sequence models beside mean pooling, and the retrieval models beside most-popular."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import mean
+
+import numpy as np
+import pandas as pd
+from common import arguments, data_section, report, train
+
+K = 10
+IN_PROCESS = {"cluster": {"workers": 0}}
+SIDES = {"user_features": ["hist_item_id", "age", "gender", "occupation"], "item_features": ["genres"]}
+
+
+def sequence_rows(folder: Path, seeds: range) -> Iterator[list[object]]:
+    data = data_section(folder, ignore=["rating", "timestamp", "day", "title"], group_by="user_id")
+    pooled = {"name": "dnn", "config": {"hidden_units": [200, 80]}}
+    entries = {
+        "No history (`dnn`)": {"model": pooled, "data": data | {"ignore": [*data["ignore"], "hist_item_id"]}},
+        "Mean pooling (`dnn`)": {"model": pooled},
+        **{f"`{name}`": {"model": {"name": name}} for name in ("din", "dien", "bst")},
+    }
+    for title, job in entries.items():
+        tests = [train({"data": data, "seed": seed, **job, **IN_PROCESS}).metrics["test"] for seed in seeds]
+        means = (f"{mean(test[name] for test in tests):.4f}" for name in ("group_auc", "log_loss"))
+        yield [title, ", ".join(f"{test['roc_auc']:.4f}" for test in tests), *means]
+
+
+def most_popular(folder: Path) -> list[object]:
+    ranked = pd.read_parquet(folder / "train.parquet").item_id.value_counts().index[: 10 * K].tolist()
+    test, gains = pd.read_parquet(folder / "test.parquet"), []
+    for item, history in zip(test.item_id, test.hist_item_id.map(set), strict=True):
+        best = [other for other in ranked if other not in history][:K]
+        gains.append(1 / np.log2(best.index(item) + 2) if item in best else 0.0)
+    return ["Most popular", "", f"{np.mean(np.array(gains) > 0):.4f}", f"{np.mean(gains):.4f}"]
+
+
+def retrieval_rows(folder: Path, seed: int) -> Iterator[list[object]]:
+    yield most_popular(folder)
+    data = data_section(folder, labels=[], top_k=K, exclude_history=True, **SIDES)
+    for name, config in ("two_tower", {}), ("two_tower", {"popularity_correction": False}), ("bpr", {}), ("recdcl", {}):
+        job = {"task": "retrieval", "data": data, "seed": seed, "model": {"name": name, "config": config}}
+        test = train(job | IN_PROCESS).metrics["test"]
+        settings = ", ".join(f"`{key}: {str(value).lower()}`" for key, value in config.items())
+        yield [f"`{name}`", settings, f"{test['recall_at_k']:.4f}", f"{test['ndcg_at_k']:.4f}"]
+
+
+if __name__ == "__main__":
+    parser = arguments(__doc__, data=True)
+    parser.add_argument("--seeds", type=int, default=2, help="for the sequence models")
+    options = parser.parse_args()
+    folder, seeds = options.data / "movielens_100k", range(2025, 2025 + options.seeds)
+    report(["Model", "Test AUC, by seed", "Mean AUC by user", "Mean log loss"], sequence_rows(folder, seeds))
+    report(["Model", "Settings", f"Recall@{K}", f"NDCG@{K}"], retrieval_rows(folder, seeds[0]))
