@@ -455,9 +455,7 @@ def two_tower(m, e, row):
     return cosine(tower(m.towers["user"], cat(e[:3])), tower(m.towers["item"], cat(e[3:])))
 
 
-FORMULAS["recdcl"] = FORMULAS["two_tower"]
-
-
+@formula("recdcl", {"hidden_units": []})
 @formula("bpr", {"hidden_units": []})
 def bpr(m, e, row):
     return sum(e[:3]) @ sum(e[3:])
@@ -541,14 +539,12 @@ def test_bpr_prefers_the_chosen_item_to_each_drawn_one():
 
 def test_recdcl_adds_its_three_losses_and_remembers_the_vectors():
     model = build("recdcl", hidden_units=[], momentum=0.25).train()
-    earlier = model.earlier.normal_().clone()
-    users, items = ([x / x.norm() for x in side] for side in sides(model))
-    u, i = ([(f - f.mean()) / (f.var(correction=0) + 1e-5).sqrt() for f in stack(side).T] for side in (users, items))
-    apart = [(a, b) for a in range(D) for b in range(D) if a != b]
-    uibt = (
-        sum((1 - u[a] @ i[a] / 3) ** 2 for a in range(D)) + 0.01 * sum((u[a] @ i[b] / 3) ** 2 for a, b in apart)
-    ) / D
-    uuii = sum((sum((f[a] @ f[b] / 3 + 1e-7) ** 4 for a, b in apart) / len(apart)).log() / 2 for f in (u, i))
+    earlier, (users, items) = model.earlier.normal_().clone(), sides(model)
+    units = (stack([x / x.norm() for x in side]) for side in (users, items))
+    u, i = ([(f - f.mean()) / (f.var(correction=0) + 1e-5).sqrt() for f in side.T] for side in units)
+    pairs = list(product(range(D), repeat=2))
+    uibt = sum((1 - u[a] @ i[a] / 3) ** 2 if a == b else 0.01 * (u[a] @ i[b] / 3) ** 2 for a, b in pairs) / D
+    uuii = sum((sum((f[a] @ f[b] / 3 + 1e-7) ** 4 for a, b in pairs) / D**2).log() / 2 for f in (u, i))
     user_rows, item_rows = 1 + IDS[:, 0], 6 + IDS[:, 6].clamp(min=0)
     bcl = sum(
         1 - cosine(dense(model.predictor, own[row]), 0.25 * earlier[rows[row]] + 0.75 * other[row])

@@ -22,10 +22,11 @@ def redundancy(users: Tensor, items: Tensor, off_diagonal_weight: float) -> Tens
 
 
 def uniformity(vectors: Tensor, degree: int) -> Tensor:
-    """UUII: the log of the mean polynomial kernel between different features."""
-    size, products = vectors.shape[1], vectors.T @ vectors / len(vectors)
-    kernel = (products + 1e-7).pow(degree) * (1 - torch.eye(size, device=vectors.device))
-    return (kernel.abs().sum() / max(size * (size - 1), 1) + 1e-30).log()
+    """UUII: the log of the mean polynomial kernel between features.
+
+    As in the authors' own runs, a feature's product with itself counts too. Without it the log has no floor.
+    """
+    return ((vectors.T @ vectors / len(vectors) + 1e-7).pow(degree).abs().mean() + 1e-30).log()
 
 
 class RecDCLConfig(TabularConfig):
@@ -34,6 +35,7 @@ class RecDCLConfig(TabularConfig):
 
 class RecDCL(TowerModel):
     config_class = RecDCLConfig
+    is_cosine = False
     row_tensors = (*TowerModel.row_tensors, "earlier")
     earlier: Tensor  # the vector that each user and item had when it was last in a batch
 
@@ -60,7 +62,7 @@ class RecDCL(TowerModel):
     def row_losses(self, users: Side, items: Side, own: Tensor, **batch: Any) -> Tensor:
         config, user, item = self.config, self.vectors("user", users), self.vectors("item", items)
         with torch.autocast(user.device.type, enabled=False):
-            user_features, item_features = (standardised(self.projector(side)) for side in (user, item))
+            user_features, item_features = (standardised(self.projector(F.normalize(side))) for side in (user, item))
             feature_wise = redundancy(user_features, item_features, config.redundancy_weight)
             within = uniformity(user_features, config.degree) + uniformity(item_features, config.degree)
             likeness = F.cosine_similarity(self.predictor(user), self.target("item", items, item))
