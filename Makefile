@@ -8,7 +8,7 @@ demo: $(VENV)/installed
 	$(BIN)/python jobs/ctr.py
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

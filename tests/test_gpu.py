@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import scarabs
+from scarabs.zoo import ZOO
 from tests.helpers import assert_same_weights, job, losses
+from tests.toy import IDS, VALUES, build
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -44,3 +46,20 @@ def test_a_model_from_a_cpu_predicts_the_same_on_a_gpu(trained, files):
     predictor = scarabs.load(trained.model_dir)
     assert predictor.model.device.type == "cuda"
     assert predictor.evaluate(files["test"]) == pytest.approx(trained.metrics["test"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_every_model_scores_as_on_a_cpu(name):
+    model = build(name)
+    expected = model(IDS, VALUES).logits
+    torch.testing.assert_close(model.cuda()(IDS.cuda(), VALUES.cuda()).logits.cpu(), expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["dien", "two_tower", "bpr", "recdcl"])
+def test_a_models_own_loss_is_the_same(files, tmp_path, name):
+    data = files | ({} if name == "dien" else {"user_features": ["item_history"], "exclude_history": True})
+    for device in ("cpu", "gpu"):
+        train_on(
+            device, tmp_path / device, data, model=name, task="ctr" if name == "dien" else "retrieval", max_steps=5
+        )
+    np.testing.assert_allclose(losses(tmp_path / "gpu"), losses(tmp_path / "cpu"), atol=1e-3)

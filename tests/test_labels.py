@@ -227,3 +227,9 @@ def test_a_trained_model_keeps_its_labels(rows, tmp_path):
             first,
             task=task,
         )
+
+
+def test_classes_that_look_like_one_are_pointed_out(tmp_path, capsys):
+    table = pd.DataFrame({"a": "p", "y": ["Cat", "dog", "cat."]})
+    train(tmp_path, {"train": table, "labels": ["y"], "valid_fraction": 0}, task="tabular_classification", max_steps=0)
+    assert "the separate classes 'Cat', 'cat.'" in capsys.readouterr().err

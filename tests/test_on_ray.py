@@ -38,6 +38,13 @@ def test_ray_data_fits_the_same_preprocessing_from_any_input(ray_instance, click
         assert fit(rows, map_on_ray_data)[0].identity() == expected
 
 
+def test_retrieval_on_ray_has_the_same_catalogue_and_negatives(ray_instance, files, tmp_path):
+    data = files | {"user_features": ["item_history"], "item_features": ["price"], "exclude_history": True}
+    alone, on_ray = (train(tmp_path / str(n), data, "two_tower", workers=n, task="retrieval") for n in (0, 2))
+    assert_same_weights(tmp_path / "2", tmp_path / "0", 1e-4)
+    assert on_ray.metrics["test"] == pytest.approx(alone.metrics["test"], abs=1e-2)
+
+
 def test_a_ray_dataset_trains_like_its_rows(ray_instance, clicks, tmp_path):
     import ray.data
 

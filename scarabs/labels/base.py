@@ -79,6 +79,10 @@ class Label(ABC):
         """The label as a model's config lists it."""
         return {"kind": self.kind, "size": len(self.initial_logits())}
 
+    def doubts(self) -> list[str]:
+        """Warnings about what the training rows held."""
+        return []
+
     def names(self) -> list[str]:
         """Of its classes, in order."""
         return []

@@ -1,6 +1,7 @@
 """A label that names one of several classes."""
 
 import math
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,7 +13,7 @@ import pyarrow.compute as pc
 from scarabs import metrics
 from scarabs.data import values
 from scarabs.data.source import BadValue, Chunk, Piece
-from scarabs.errors import InputError, quoted
+from scarabs.errors import InputError, listed, quoted
 from scarabs.labels.base import Label, LabelProfile, Metrics, Observed
 from scarabs.labels.binary import BinaryLabel, binary_metrics
 from scarabs.metrics import Weights
@@ -80,6 +81,16 @@ class ClassLabel(Label):
 
     def head(self) -> dict[str, Any]:
         return super().head() | ({"kind": BinaryLabel.kind} if len(self.classes) == 2 else {})
+
+    def doubts(self) -> list[str]:
+        spellings: dict[str, list[str]] = {}
+        for text in self.classes:
+            spellings.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), []).append(text)
+        alike = [listed(texts) for texts in spellings.values() if len(texts) > 1]
+        return [
+            f"The label {quoted(self.name)} has the separate classes {texts}. If they are one, spell them alike."
+            for texts in alike[:3]
+        ]
 
     def names(self) -> list[str]:
         return self.classes

@@ -87,13 +87,17 @@ class TabularTask(TableTask):
         labels = [fitted.labels.label(name, kind) for name, kind in kinds.items()]
         if all(label.kind != own_kind for label in labels):
             other = next(task for task, kind in LABEL_KINDS.items() if kind == labels[0].kind)
-            raise InputError(f"The task {cls.name} needs a {own_kind} label, and data.labels has none. Use {other}.")
+            raise InputError(
+                f"The task {cls.name} needs a {own_kind} label, but {quoted(labels[0].name)} is read as {labels[0].kind} "
+                f"({labels[0].summary()}), and no other is one. Use {other}, or set data.label_kinds.{labels[0].name}={own_kind}."
+            )
         table = diagnostics.overview(fitted.encoder, stated)
         table += [
             [label.name, f"{label.kind} label", label.summary(), "job" if kinds[label.name] else "inferred"]
             for label in labels
         ]
         warnings = diagnostics.warnings(fitted.encoder, fitted.profiles, stated)
+        warnings += [doubt for label in labels for doubt in label.doubts()]
         return cls(fitted.encoder, _with_row_columns(Targets(labels), job, fitted.labels)), Findings(table, warnings)
 
     def refit(self, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
