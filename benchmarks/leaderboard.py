@@ -1,6 +1,9 @@
 """Every ranking model on Frappe: from its file in jobs/ where there is one, and else with no settings."""
 
+from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from common import HERE, arguments, data_section, report, train
 
@@ -25,20 +28,35 @@ PUBLISHED = {
 CONTEXT = ["user", "daytime", "weekday", "isweekend", "homework", "weather", "country", "city"]
 
 
-def row(name: str, data: Path) -> list[object]:
+def job_of(name: str, data: Path, threads: int | None) -> dict[str, Any]:
     file = HERE / "jobs" / f"{name}.yaml"
     plain = {"model": {"name": name, "config": {"user_features": CONTEXT} if name == "dssm" else {}}}
     job = read_job_file(str(file)) if file.exists() else plain
-    result = train(job | {"data": data_section(data / "frappe"), "cluster": {"workers": 0}})
-    test = result.metrics["test"]
-    figures = f"{test['roc_auc']:.4f}", f"{test['log_loss']:.4f}", f"{result.examples_per_second:,.0f}"
-    return [f"`{name}`", "file" if file.exists() else "none", *figures, PUBLISHED.get(name, "")]
+    return job | {"data": data_section(data / "frappe"), "cluster": {"workers": 0, "cpus_per_worker": threads}}
+
+
+def quality(job: dict[str, Any]) -> list[str]:
+    test = train(job).metrics["test"]
+    return [f"{test['roc_auc']:.4f}", f"{test['log_loss']:.4f}"]
+
+
+def speed(job: dict[str, Any]) -> str:
+    return f"{train(job | {'train': job.get('train', {}) | {'max_steps': 100}}).examples_per_second:,.0f}"
+
+
+def rows(options: Namespace) -> Iterator[list[object]]:
+    jobs = {name: job_of(name, options.data, options.threads) for name in options.only}
+    # Back to back, so that the rates compare.
+    speeds = {name: "" if options.skip == "speed" else speed(job) for name, job in jobs.items()}
+    for name, job in jobs.items():
+        scores = ["", ""] if options.skip == "quality" else quality(job)
+        yield [f"`{name}`", "file" if "train" in job else "none", *scores, speeds[name], PUBLISHED.get(name, "")]
 
 
 if __name__ == "__main__":
     models = [name for name, entry in ZOO.items() if entry.group == "ranking"]
     parser = arguments(__doc__, data=True)
     parser.add_argument("--only", nargs="+", choices=models, default=models)
-    options = parser.parse_args()
-    header = ["Model", "Settings", "Test AUC", "Log loss", "Rows a second", "BARS AUC"]
-    report(header, (row(name, options.data) for name in options.only))
+    parser.add_argument("--skip", choices=["quality", "speed"])
+    parser.add_argument("--threads", type=int)
+    report(["Model", "Settings", "Test AUC", "Log loss", "Rows a second", "BARS AUC"], rows(parser.parse_args()))

@@ -87,9 +87,10 @@ class TabularTask(TableTask):
         labels = [fitted.labels.label(name, kind) for name, kind in kinds.items()]
         if all(label.kind != own_kind for label in labels):
             other = next(task for task, kind in LABEL_KINDS.items() if kind == labels[0].kind)
+            first = labels[0]
             raise InputError(
-                f"The task {cls.name} needs a {own_kind} label, but {quoted(labels[0].name)} is read as {labels[0].kind} "
-                f"({labels[0].summary()}), and no other is one. Use {other}, or set data.label_kinds.{labels[0].name}={own_kind}."
+                f"The task {cls.name} needs a {own_kind} label, but {quoted(first.name)} is read as {first.kind} "
+                f"({first.summary()}). Use {other}, or set data.label_kinds.{first.name}={own_kind}."
             )
         table = diagnostics.overview(fitted.encoder, stated)
         table += [
