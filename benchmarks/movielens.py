@@ -1,6 +1,7 @@
 """On MovieLens 100K: the sequence models beside mean pooling, and the retrieval models beside most-popular."""
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from statistics import mean
 
@@ -28,10 +29,11 @@ def sequence_rows(folder: Path, seeds: range) -> Iterator[list[object]]:
 
 
 def most_popular(folder: Path) -> list[object]:
-    ranked = pd.read_parquet(folder / "train.parquet").item_id.value_counts().index[: 10 * K].tolist()
-    test, gains = pd.read_parquet(folder / "test.parquet"), []
-    for item, history in zip(test.item_id, test.hist_item_id.map(set), strict=True):
-        best = [other for other in ranked if other not in history][:K]
+    known, test, gains = pd.read_parquet(folder / "train.parquet"), pd.read_parquet(folder / "test.parquet"), []
+    ranked, chosen = known.item_id.value_counts().index.tolist(), known.groupby("user_id").item_id.agg(set).to_dict()
+    for user, item, history in zip(test.user_id, test.item_id, test.hist_item_id.map(set), strict=True):
+        earlier = history | chosen.get(user, set())
+        best = list(islice((other for other in ranked if other not in earlier), K))
         gains.append(1 / np.log2(best.index(item) + 2) if item in best else 0.0)
     return ["Most popular", "", f"{np.mean(np.array(gains) > 0):.4f}", f"{np.mean(gains):.4f}"]
 

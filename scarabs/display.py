@@ -19,7 +19,10 @@ _SECONDS_BETWEEN_LINES = 15
 
 
 def _metrics_text(metrics: dict[str, Any], names: Iterable[str]) -> str:
-    return ", ".join(f"{name} {'undefined' if metrics[name] is None else f'{metrics[name]:.4f}'}" for name in names)
+    def shown(value: float | None) -> str:
+        return "undefined" if value is None else f"{value:.3g}" if 0 < abs(value) < 0.01 else f"{value:.4f}"
+
+    return ", ".join(f"{name} {shown(metrics[name])}" for name in names)
 
 
 def show_data(prepared: Prepared, seconds: float | None) -> None:

@@ -24,7 +24,7 @@ _MAY_CHANGE = re.compile(
     r"|train\.(epochs|max_steps|micro_batch_size|engine|log_every|eval_every|save_every|keep_checkpoints)"
 )
 _MODEL_FILE = re.compile(
-    r"config\.json|preprocessing\.json|catalogue\.parquet|model(-\d+-of-\d+)?\.safetensors.*|vocabularies/\d+\.parquet"
+    r"config\.json|preprocessing\.json|(catalogue|choices)\.parquet|model(-\d+-of-\d+)?\.safetensors.*|vocabularies/\d+\.parquet"
 )
 _CACHE_ENTRY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")
 

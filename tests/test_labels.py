@@ -9,7 +9,7 @@ import scarabs
 from scarabs import InputError
 from scarabs.data.formats import text
 from scarabs.job_file import load_job
-from tests.helpers import assert_same_weights, losses, train, weights
+from tests.helpers import assert_same_weights, losses, snapshot, train, weights
 
 N = 1200
 
@@ -125,8 +125,14 @@ def test_esmm_takes_an_empty_conversion_without_a_click_for_none(rows, tmp_path)
     found = predicted(empty, rows[900:])
     assert empty.metrics["valid"]["buy_log_loss"] == pytest.approx(reference.log_loss(found.buy, found.buy_probability))
     np.testing.assert_allclose(found.buy_probability, found.click_probability * found.buy_probability_given_click)
-    with pytest.raises(InputError, match=r"'click' can only follow 'buy', but \d+ training rows"):
+    with pytest.raises(InputError, match=r"'click' can only follow 'buy', but \d+ rows"):
         train(tmp_path / "swapped", data(rows, "buy", "click"), "esmm")
+    with pytest.raises(InputError, match="can only follow"):
+        train(tmp_path / "swapped", data(rows, "buy", "click"), "esmm", task="tabular_classification")
+    with pytest.raises(InputError, match="can only follow"):
+        scarabs.load(empty.model_dir).evaluate(rows.assign(buy=1))
+    start = train(tmp_path / "start", data(rows, "click", "buy", valid=rows[:900]), "esmm", max_steps=0)
+    assert start.metrics["valid"]["buy_calibration"] == pytest.approx(1, abs=0.03)
 
 
 def test_a_weight_counts_as_that_many_rows(rows, tmp_path):
@@ -191,6 +197,8 @@ def test_thinned_negatives_leave_the_probabilities_right(tmp_path, monkeypatch):
         ("ctr", {"y": [0, 1, 2, 3]}, {}, "row 3.*tabular_classification or tabular_regression"),
         ("ctr", {"y": [0, 1, 0, 1], "z": ["a", "b"] * 2}, {}, "row 1, column 'z'.*data.label_kinds.z=class"),
         ("ctr", {"y": [0, 1] * 100, "z": [0, 1] * 99 + [1, 11]}, {}, "'z' looks binary, but also holds 11"),
+        ("ctr", {"y": [0, 1] * 100, "z": [-1, 1] * 99 + [1, 2]}, {}, "'z' looks binary, but also holds 2"),
+        ("tabular_regression", {"y": [0, 1]}, {"group_by": "a"}, "needs a binary label"),
         ("ctr", {"y": [0, 1, 0, 1], "z": [0, 1, -1, 0]}, {}, "row 3, column 'z'.*third value"),
         ("ctr", {"y": [0, 1], "z": [None, None]}, {}, "'z' is missing in every training row"),
         ("ctr", {"y": [2, 3], "z": [4, 5]}, {}, "needs a binary label.*tabular_regression"),
@@ -233,3 +241,41 @@ def test_classes_that_look_like_one_are_pointed_out(tmp_path, capsys):
     table = pd.DataFrame({"a": "p", "y": ["Cat", "dog", "cat."]})
     train(tmp_path, {"train": table, "labels": ["y"], "valid_fraction": 0}, task="tabular_classification", max_steps=0)
     assert "the separate classes 'Cat', 'cat.'" in capsys.readouterr().err
+
+
+def test_a_weighted_model_starts_from_the_weighted_labels(rows, tmp_path):
+    rows = rows.assign(w=np.where(rows.click == 1, 1, 20))
+    keys = data(rows, "click", "spend", "size", extra=["w"], weight="w", label_kinds={"size": "class"})
+    result = train(tmp_path, keys, "lr", max_steps=0)
+    found, known = predicted(result, rows[:900]), rows[:900]
+    assert found.click_probability.mean() == pytest.approx(np.average(known.click, weights=known.w), rel=0.05)
+    assert found.spend_prediction.mean() == pytest.approx(np.average(known.spend, weights=known.w), rel=0.005)
+    assert found.size_probability.mean() == pytest.approx(known.groupby("size").w.sum().max() / known.w.sum(), rel=0.05)
+    rows.to_csv(tmp_path / "with.csv")
+    rows.drop(columns="w").to_csv(tmp_path / "without.csv")
+    with pytest.raises(InputError, match="which weighs the rows of the other files"):
+        scarabs.load(result.model_dir).evaluate([tmp_path / "with.csv", tmp_path / "without.csv"])
+
+
+def test_rows_that_cannot_be_scored_cost_no_earlier_run(rows, tmp_path, capsys):
+    keys, task = data(rows, "size", extra=["w"], weight="w"), "tabular_classification"
+    train(tmp_path, keys | {"valid": rows.replace("small", "tiny")}, task=task, max_steps=1)
+    assert "'size' is a class that training never saw, such as 'tiny'" in capsys.readouterr().err
+    before = snapshot(tmp_path)
+    for valid, words in (rows.assign(w=0), "None of the valid rows"), (rows.assign(size="?"), "Spell them alike"):
+        with pytest.raises(InputError, match=words):
+            train(tmp_path, keys | {"valid": valid}, task=task, overwrite=True)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("classes", [["1", "2"], ["no", "Yes"]])
+def test_text_stays_text_and_the_later_word_is_the_positive(classes, tmp_path):
+    table = pd.DataFrame({"a": "p", "y": [classes[0]] + [classes[1]] * 9})
+    result = train(
+        tmp_path,
+        {"train": table, "labels": ["y"], "valid_fraction": 0},
+        "lr",
+        task="tabular_classification",
+        max_steps=0,
+    )
+    assert predicted(result, table).iloc[0, 2:].tolist() == [classes[1], pytest.approx(0.9, abs=0.01)]

@@ -67,7 +67,7 @@ def test_new_users_get_items_and_new_items_are_misses(trained, rows):
     (found,) = model.predict({"user_id": "new", "hist_item_id": [100, 999]}, top_k=99, exclude_history=True)
     assert sorted(found["prediction"]) == list(range(101, 140))
     assert model.evaluate(rows.assign(item_id=999), top_k=99)["recall_at_k"] == 0
-    with pytest.raises(InputError, match="no row that this task can score"):
+    with pytest.raises(InputError, match="None of the given rows is a choice"):
         model.evaluate(rows.assign(liked=False))
 
 
@@ -131,10 +131,48 @@ def test_a_later_run_adds_and_retires_items(trained, rows, tmp_path):
         (lambda rows: rows, {"user_features": ["topik"]}, "Did you mean 'topic'"),
         (lambda rows: rows, {"user_features": ["item_id"]}, "both the user and the item"),
         (lambda rows: rows, {"features": {"topic": "category"}}, "data.user_features or data.item_features"),
-        (lambda rows: rows, {"exclude_history": True}, "needs a list of the user's earlier items"),
-        (lambda rows: rows.assign(liked=rows.index < 1200), {"labels": ["liked"]}, "data.valid has no row"),
+        (
+            lambda rows: rows.drop(columns="user_id"),
+            {"user_features": ["topic"], "exclude_history": True},
+            "earlier items",
+        ),
+        (lambda rows: rows, {"ignore": ["userid"]}, "which data.ignore names"),
+        (lambda rows: rows.assign(liked=False), {"labels": ["liked"]}, "No training row is positive in 'liked'"),
+        (
+            lambda rows: rows.assign(liked=rows.index < 1200),
+            {"labels": ["liked"]},
+            "None of the valid rows is a choice",
+        ),
     ],
 )
 def test_a_bad_job_is_named(change, data, words, rows, tmp_path):
     with pytest.raises(InputError, match=words):
         train(tmp_path, change(rows), data=data)
+
+
+def test_earlier_choices_are_passed_over_where_users_do_not_repeat_them(rows, tmp_path):
+    def offered(result):
+        found = scarabs.load(result.model_dir).predict([{"user_id": user} for user in range(60)], top_k=99)
+        return [set(row["prediction"]) for row in found]
+
+    rows = rows.astype({"item_id": str})
+    once = rows.drop_duplicates(["user_id", "item_id"])
+    first, later = once[:200], once[200:]
+    assert offered(train(tmp_path / "repeats", rows, max_steps=1)) == [set(rows.item_id)] * 60
+    monday = train(tmp_path / "monday", rows, data={"train": first}, max_steps=1)
+    tuesday = train(
+        tmp_path / "tuesday", rows, monday.model_dir, {"train": later, "grow_vocabulary": True}, max_steps=1
+    )
+    for result, known in (monday, first), (tuesday, once):
+        assert offered(result) == [set(known.item_id) - set(known.item_id[known.user_id == user]) for user in range(60)]
+
+
+def test_a_later_run_does_not_silently_forget_the_label(trained, rows, tmp_path):
+    with pytest.raises(InputError, match="only the rows where 'liked' is positive"):
+        train(tmp_path, rows, trained.model_dir)
+
+
+def test_an_item_that_nobody_chose_is_not_offered(rows, tmp_path):
+    rows = rows.assign(liked=np.where(rows.item_id == 100, -1, 1))
+    result = train(tmp_path, rows, data={"labels": ["liked"]}, max_steps=1)
+    assert sorted(row["item_id"] for row in scarabs.load(result.model_dir).embed("item")) == list(range(101, 140))

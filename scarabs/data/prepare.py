@@ -1,7 +1,7 @@
 """From raw sources to a cache of encoded rows, which is named by everything that produced it."""
 
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from scarabs.errors import InputError, not_shared
 from scarabs.hashing import fingerprint
 from scarabs.job import SPLITS, Job
 from scarabs.storage import Place
-from scarabs.tasks.base import Findings, Task, load_task, task_class
+from scarabs.tasks.base import Findings, Task, load_task, tally_of, task_class
 from scarabs.tasks.origin import Origin
 
 FORMAT_VERSION = 1
@@ -73,14 +73,19 @@ def prepare(
     has_grown = origin and origin.stands_in_for
     task, findings = fit(job.updated(data=_FROZEN) if has_grown else job, training, mapper)
     task.decimal = job.data.decimal
-    task.check_sources([source for opened in sources.values() for source in opened], labelled=True)
+    for opened in sources.values():
+        task.check_sources(opened, labelled=True)
     # A folder of its own, since jobs that share a cache may prepare the same data at once.
     folder = cache / f"{key}-{uuid.uuid4().hex[:8]}"
     try:
         parts: dict[str, list[dict[str, Any]]] = defaultdict(list)
+        tallies: dict[str, Counter[str]] = defaultdict(Counter)
         for written in mapper(partial(_encode, task, folder), list(enumerate(shares))):
-            for split, part in written:
-                parts[split].append(asdict(part))
+            for split, part, tally in written:
+                tallies[split].update(tally)
+                if part:
+                    parts[split].append(asdict(part))
+        task.conclude(tallies, findings)
         if job.data.holds_out and not parts.keys() >= {"train", "valid"}:
             raise InputError(TOO_FEW_ROWS)
         if empty := [split for split in sources if split not in parts]:
@@ -96,14 +101,14 @@ def prepare(
     return _open(folder, manifest)
 
 
-def _encode(task: Task, folder: Place, numbered: tuple[int, Share]) -> list[tuple[str, Part]]:
+def _encode(task: Task, folder: Place, numbered: tuple[int, Share]) -> list[tuple[str, Part | None, dict[str, Any]]]:
     number, share = numbered
     written = []
     for index, (split, chunk) in enumerate(share.chunks(task.labelled_columns(share.piece.source))):
         with chunk.blame():
             table = task.encode(chunk.table, labelled=True)
-        if len(table):
-            written.append((split, write_part(folder, f"{split}-{number:05d}-{index:03d}.rows", table)))
+        file, rows = f"{split}-{number:05d}-{index:03d}.rows", table.replace_schema_metadata()
+        written.append((split, write_part(folder, file, rows) if len(rows) else None, tally_of(table)))
     return written
 
 

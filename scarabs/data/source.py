@@ -107,6 +107,10 @@ class Chunk:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def is_text(self, array: pa.Array) -> bool:
+        """Whether its writer meant a column as text. In a CSV file, every column is."""
+        return not self.piece.source.is_delimited and array.type in (pa.string(), pa.large_string())
+
     def select(self, keep: np.ndarray) -> "Chunk":
         return self if keep.all() else replace(self, table=self.table.filter(keep), rows=self.rows[keep])
 

@@ -15,19 +15,18 @@ from scarabs.data.source import column_of
 from scarabs.features.vocabulary import Vocabulary
 from scarabs.storage import Place
 
-ABSENT = -1
-
 
 class Catalogue:
-    def __init__(self, names: pa.Array, counts: np.ndarray, ids: np.ndarray, dense: np.ndarray) -> None:
-        """`counts` are of the rows that chose each item."""
+    def __init__(self, names: pa.Array, counts: np.ndarray, ids: np.ndarray, dense: np.ndarray, is_text: bool) -> None:
+        """`counts` are of the rows that chose each item. Unless `is_text`, numeric names are given as numbers."""
+        self.is_text = is_text
         self.names, self.counts, self.ids, self.dense = names.cast(pa.large_string()), counts, ids, dense
 
     def __len__(self) -> int:
         return len(self.names)
 
     def take(self, rows: np.ndarray) -> "Catalogue":
-        return Catalogue(self.names.take(rows), self.counts[rows], self.ids[rows], self.dense[rows])
+        return Catalogue(self.names.take(rows), self.counts[rows], self.ids[rows], self.dense[rows], self.is_text)
 
     @staticmethod
     def merged(parts: Sequence["Catalogue"]) -> "Catalogue":
@@ -37,28 +36,27 @@ class Catalogue:
         last = np.zeros(size, np.intp)
         np.maximum.at(last, codes, np.arange(len(codes)))
         counts, ids, dense = (np.concatenate([vars(part)[key] for part in parts]) for key in ("counts", "ids", "dense"))
-        whole = Catalogue(names.dictionary, np.bincount(codes, counts, size).astype(np.int64), ids[last], dense[last])
+        counts, is_text = np.bincount(codes, counts, size).astype(np.int64), any(part.is_text for part in parts)
+        whole = Catalogue(names.dictionary, counts, ids[last], dense[last], is_text)
         return whole.take(pc.sort_indices(whole.names).to_numpy())
 
     @cached_property
-    def _vocabulary(self) -> Vocabulary:
+    def vocabulary(self) -> Vocabulary:
         return Vocabulary(pa.table({"value": self.names, "count": self.counts, "idle_runs": self.counts * 0}))
 
     def numbers(self, texts: pa.Array) -> np.ndarray:
-        """Each item's place in the catalogue, or `ABSENT`."""
-        return self._vocabulary.lookup(texts) - 1
+        """Each item's place in the catalogue, or -1."""
+        return self.vocabulary.lookup(texts) - 1
 
     @cached_property
     def typed_names(self) -> pa.Array:
-        return values.typed(self.names)
+        return self.names.cast(pa.string()) if self.is_text else values.typed(self.names)
 
     def digest(self) -> str:
-        return hashlib.sha256(
-            self._vocabulary.digest().encode() + self.ids.tobytes() + self.dense.tobytes()
-        ).hexdigest()
+        return hashlib.sha256(self.vocabulary.digest().encode() + self.ids.tobytes() + self.dense.tobytes()).hexdigest()
 
     def save(self, place: Place) -> None:
-        columns = {"item": self.names, "count": self.counts, "ids": matrix_column(self.ids)}
+        columns = {"item": self.typed_names, "count": self.counts, "ids": matrix_column(self.ids)}
         table = pa.table(columns | ({"values": matrix_column(self.dense)} if self.dense.shape[1] else {}))
         with place.writing() as stream:
             pq.write_table(table, stream, write_page_checksum=True)
@@ -69,4 +67,6 @@ class Catalogue:
             table = pq.ParquetFile(stream, page_checksum_verification=True).read()
         has_dense = "values" in table.column_names
         dense = column_matrix(table, "values") if has_dense else np.zeros((len(table), 0), np.float32)
-        return Catalogue(column_of(table, "item"), table["count"].to_numpy(), column_matrix(table, "ids"), dense)
+        names = values.keys(column_of(table, "item"))
+        counts, is_text = table["count"].to_numpy(), table["item"].type == pa.string()
+        return Catalogue(names.texts.take(names.codes), counts, column_matrix(table, "ids"), dense, is_text)

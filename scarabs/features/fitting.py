@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow.compute as pc
 
 from scarabs.data import values
-from scarabs.data.inputs import common_columns
+from scarabs.data.inputs import common_columns, require_columns
 from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Share, map_in_threads
 from scarabs.errors import InputError, quoted, suggestion
@@ -42,6 +42,13 @@ def feature_columns(data: Data, sources: Sequence[Source]) -> list[str]:
     if not found:
         raise InputError(f"{sources[0].name} has no column left to learn from. Check data.ignore and data.delimiter.")
     return list(found)
+
+
+def require_ignored(data: Data, sources: Mapping[str, Sequence[Source]]) -> None:
+    """A misspelt name in `data.ignore` would leave in the very column that was meant to go."""
+    everything = [source for opened in sources.values() for source in opened]
+    absent = [name for name in data.ignore if all(source.lacks([name]) for source in everything)]
+    require_columns(sources["train"], absent, "which data.ignore names")
 
 
 def left_out(data: Data, sources: Sequence[Source]) -> list[str]:

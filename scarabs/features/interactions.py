@@ -1,7 +1,7 @@
 """Rows in which a user chose an item: which columns describe each side, and how the rows are encoded."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -14,18 +14,25 @@ from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError, listed, quoted
 from scarabs.features import growth
 from scarabs.features.catalogue import Catalogue
+from scarabs.features.choices import Choices
+from scarabs.features.columns import SequenceColumn
 from scarabs.features.encoder import TableEncoder
 from scarabs.features.vocabulary import UNKNOWN
+from scarabs.hashing import hash_text
 from scarabs.job import Data
-from scarabs.labels.targets import Targets
+from scarabs.labels.targets import hashed_keys
+
+
+def id_column(data: Data, source: Source, side: str) -> str | None:
+    usual = (name for name in (side, f"{side}_id") if name in source.columns and name not in data.ignore)
+    return data.columns.get(side) or next(usual, None)
 
 
 def side_columns(data: Data, source: Source) -> tuple[list[str], list[str]]:
     """The user's columns and the item's, each with its id first. A user may be known by its features alone."""
     sides = []
     for side, others in ("user", data.user_features), ("item", data.item_features):
-        usual = [name for name in (side, f"{side}_id") if name in source.columns and name not in data.ignore]
-        own = [data.columns[side]] if side in data.columns else usual[:1]
+        own = list(filter(None, [id_column(data, source, side)]))
         if not own and not (side == "user" and others):
             raise InputError(
                 f"{source.name} has no column {side!r} or '{side}_id'. Name the {side}'s id with "
@@ -44,7 +51,7 @@ def side_columns(data: Data, source: Source) -> tuple[list[str], list[str]]:
 class Interactions:
     encoder: TableEncoder  # the user's columns, and then the item's
     user_fields: int
-    targets: Targets  # with a label, only its positive rows are choices
+    user: str | None  # the column of the user's id
 
     @property
     def sides(self) -> dict[str, slice]:
@@ -55,8 +62,9 @@ class Interactions:
         return self.encoder.names[self.user_fields]
 
     @property
-    def columns(self) -> list[str]:
-        return self.encoder.names + [label.name for label in self.targets.labels]
+    def histories(self) -> list[SequenceColumn]:
+        columns, owner = self.encoder.columns, self.encoder.columns[self.user_fields].owner
+        return [own for own in columns[: self.user_fields] if isinstance(own, SequenceColumn) and own.owner == owner]
 
     def item_names(self, table: pa.Table) -> pa.Array:
         with in_column(self.item):
@@ -65,21 +73,26 @@ class Interactions:
                 raise BadValue(found.first_row(gaps)[0], "the item is missing. Fill it in, or remove such rows.")
         return found.texts.take(found.codes)
 
-    def are_choices(self, table: pa.Table) -> np.ndarray:
-        labels = replace(self.targets, weight=None).encode(table).get("labels")
-        return np.ones(len(table), bool) if labels is None else labels[:, 0] == 1
+    def earlier_items(self, table: pa.Table, catalogue: Catalogue) -> np.ndarray:
+        """The catalogue's numbers of each row's histories, with negative ones for padding and other items."""
+        found = [own.encode(column_of(table, own.name), {own.owner: catalogue.vocabulary}) for own in self.histories]
+        return np.hstack([np.zeros((len(table), 0), np.int32), *(encoded.ids[0] - 1 for encoded in found)])
 
     def catalogue(self, shares: Sequence[Share], mapper: Mapper, earlier: Sequence[Catalogue] = ()) -> Catalogue:
-        """Every item of the training rows, chosen or not."""
         parts = list(earlier)
         for found in mapper(partial(_items_of, self), shares):
             parts += found
-            if sum(map(len, parts[1:])) > 2 * len(parts[0]) if parts else False:  # keeps the time linear
+            if parts and sum(map(len, parts[1:])) > 2 * len(parts[0]):  # keeps the time linear
                 parts = [Catalogue.merged(parts)]
         return Catalogue.merged(parts)
 
-    def carried(self, catalogue: Catalogue, old: TableEncoder) -> Catalogue:
-        """An earlier catalogue in this encoder's ids, without the items that were retired."""
+    def choices(self, shares: Sequence[Share], mapper: Mapper, catalogue: Catalogue) -> tuple[Choices, int]:
+        """Also gives the number of rows that made them."""
+        parts = [part for found in mapper(partial(_choices_of, self, catalogue), shares) for part in found]
+        return Choices.merged(parts), sum(map(len, parts))
+
+    def carried(self, catalogue: Catalogue, old: TableEncoder, retires: bool) -> Catalogue:
+        """An earlier catalogue in this encoder's ids. If the run `retires`, without the items that have no row."""
         tables = old.layout()["tables"]
         fields = old.layout()["fields"][self.user_fields :]
         slots = [table for field in fields for table in field["tables"] * field.get("length", 1)]
@@ -88,16 +101,31 @@ class Interactions:
             if (rows := growth.rows_in(self.encoder, old, tables[table])) is not None:
                 own = np.equal(slots, table)
                 ids[:, own] = np.append(rows, -1)[ids[:, own]]  # padding stays -1
-        kept = (ids[:, 0] != UNKNOWN) | (catalogue.ids[:, 0] == UNKNOWN)
-        return Catalogue(catalogue.names, catalogue.counts * 0, ids, catalogue.dense).take(np.flatnonzero(kept))
+        whole = Catalogue(catalogue.names, catalogue.counts * 0, ids, catalogue.dense, catalogue.is_text)
+        return whole.take(np.flatnonzero(ids[:, 0] != UNKNOWN)) if retires else whole
+
+    def carried_choices(self, choices: Choices, old: Catalogue, new: Catalogue, retires: bool) -> Choices:
+        items, users = new.numbers(old.names)[choices.items], self.encoder.vocabularies.get(str(self.user))
+        kept = (items >= 0) & (np.isin(choices.users, hash_text(users.values)) if retires and users else True)
+        return Choices(choices.users[kept], items[kept])
 
 
 def _items_of(interactions: Interactions, share: Share) -> list[Catalogue]:
     parts = []
-    for split, chunk in share.chunks(interactions.columns):
+    for split, chunk in share.chunks(interactions.encoder.names):
         if split == "train":
             with chunk.blame():
-                names, chosen = interactions.item_names(chunk.table), interactions.are_choices(chunk.table)
+                names = interactions.item_names(chunk.table)
                 ids, dense = interactions.encoder.encode(chunk.table, interactions.sides["item"])
-            parts.append(Catalogue.merged([Catalogue(names, chosen, ids, dense)]))
+            is_text = chunk.is_text(column_of(chunk.table, interactions.item))
+            parts.append(Catalogue.merged([Catalogue(names, np.ones(len(names)), ids, dense, is_text)]))
+    return parts
+
+
+def _choices_of(interactions: Interactions, catalogue: Catalogue, share: Share) -> list[Choices]:
+    parts = []
+    for split, chunk in share.chunks([str(interactions.user), interactions.item]):
+        if split == "train":
+            users, items = hashed_keys(chunk.table, interactions.user), interactions.item_names(chunk.table)
+            parts.append(Choices(users[users != 0], catalogue.numbers(items)[users != 0]))
     return parts

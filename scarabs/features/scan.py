@@ -34,7 +34,10 @@ def scan(shares: Sequence[Share], labels: LabelScan, columns: Mapping[str, Featu
         contents.note(share.piece.source.name, part)
         total.add(part)
     if not total.rows:
-        raise InputError(TOO_FEW_ROWS)
+        sampler = shares[0].sampler
+        raise InputError(
+            f"No training row is positive in {quoted(sampler.column)}. Check it." if sampler else TOO_FEW_ROWS
+        )
     contents.check()
     return total
 

@@ -2,18 +2,20 @@
 
 import copy
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
+from scarabs.console import warn
 from scarabs.data.inputs import open_sources
 from scarabs.data.source import Chunk, Piece, Source
 from scarabs.errors import InputError
 from scarabs.job import Reading
 from scarabs.settings import parse
 from scarabs.storage import Place
-from scarabs.tasks.base import Task, find_model, load_task
+from scarabs.tasks.base import Findings, Task, find_model, load_task, tally_of
 
 
 class Predictor:
@@ -63,12 +65,16 @@ class Predictor:
     def metrics(self, sources: Sequence[Source]) -> dict[str, Any]:
         from scarabs.training.scoring import joined
 
-        rows, parts = 0, []
+        rows, parts, tally, findings = 0, [], Counter[str](), Findings([], [])
         for source in sources:
-            for chunk in Piece(source).chunks(self._task.labelled_columns(source), skip_blank_rows=True):
-                if len(chunk) and len(encoded := self._encode(chunk, labelled=True)):
-                    rows += len(encoded)
-                    parts.append(self._observe(encoded))
+            chunks = Piece(source).chunks(self._task.labelled_columns(source), skip_blank_rows=True)
+            for encoded in (self._encode(chunk, labelled=True) for chunk in chunks if len(chunk)):
+                tally.update(tally_of(encoded))
+                rows += len(encoded)
+                parts += [self._observe(encoded)] if len(encoded) else []
+        self._task.conclude({"given": tally}, findings)
+        for message in findings.warnings:
+            warn(message)
         if not rows:
             raise InputError(f"{sources[0].name} has no row that this task can score. Check its labels.")
         return {**self._task.metrics(joined(parts)), "rows": rows}

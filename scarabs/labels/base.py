@@ -25,6 +25,7 @@ class LabelProfile:
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)
     first: dict[tuple[str, str], tuple[int, int]] = field(default_factory=dict)  # a piece's number and a row in it
     histogram: Histogram = field(default_factory=Histogram)
+    is_text: bool = False  # whether a file with types held it as text
 
     def count(self, found: values.Keys, chunk: Chunk, piece_number: int) -> None:
         codes, first_rows, counts = np.unique(found.codes, return_index=True, return_counts=True)
@@ -44,7 +45,8 @@ class LabelProfile:
         return pieces[number].locate(row)
 
     def __add__(self, other: "LabelProfile") -> "LabelProfile":
-        return LabelProfile(self.counts + other.counts, other.first | self.first, self.histogram + other.histogram)
+        counts, histogram = self.counts + other.counts, self.histogram + other.histogram
+        return LabelProfile(counts, other.first | self.first, histogram, self.is_text or other.is_text)
 
 
 def refuse_missing(is_missing: np.ndarray) -> None:

@@ -71,17 +71,17 @@ class BinaryLabel(Label):
         ranked = sorted(spellings, key=lambda text: (-spellings[text], text))
         negatives, positives = ([text for text in ranked if _CLASS_OF[text.lower()] == side] for side in (0, 1))
         if not (negatives and positives):
-            only = quoted(ranked[0]) if ranked else "missing"
-            raise InputError(f"The label {quoted(name)} is {only} in every training row. Training needs both classes.")
+            only, has_gaps = quoted(ranked[0]) if ranked else "missing", len(spellings) < len(profile.spellings())
+            rows = "every training row" + " that has it, and empty in the rest" * (has_gaps and bool(ranked))
+            raise InputError(f"The label {quoted(name)} is {only} in {rows}. Training needs both classes written out.")
         pair = [_TYPED.get(texts[0].lower(), texts[0]) for texts in (negatives, positives)]
         negative, positive = pair if type(pair[0]) is type(pair[1]) else (0, 1)
         return cls(name, negative, positive, sum(spellings[text] for text in positives) / sum(spellings.values()))
 
     @classmethod
-    def fit_marker(cls, name: str, profile: LabelProfile, pieces: Sequence[Piece]) -> Self:
-        """A label that only marks the rows to learn from, and so may be positive in all of them."""
-        is_all_positive = all(_CLASS_OF[text.lower()] for text in profile.spellings())
-        return cls(name, 0, 1, 1.0) if is_all_positive else cls.fit(name, profile, pieces)
+    def marker(cls, name: str) -> Self:
+        """A label that only marks the rows to learn from, in any spelling."""
+        return cls(name, False, True, 1.0)
 
     def encode(self, array: pa.Array) -> np.ndarray:
         # Beside 0/1, -1 usually marks a row without a label, and the other way round.
@@ -102,7 +102,7 @@ class BinaryLabel(Label):
         return {"prediction": chosen, "probability": probability}
 
     def summary(self) -> str:
-        return f"{self.positive_rate:.1%} are {self.positive}"
+        return f"{self.positive} in {self.positive_rate:.1%} of the rows used"
 
 
 def _refuse_third_value(name: str, profile: LabelProfile, pieces: Sequence[Piece]) -> None:

@@ -31,10 +31,11 @@ class ClassLabel(Label):
     kind = "class"
     classes: list[str]  # as canonical text, in order
     counts: list[int]
+    is_text: bool = False
 
     @staticmethod
     def profile(array: pa.Array, chunk: Chunk, piece_number: int) -> tuple[LabelProfile, np.ndarray]:
-        profile, found = LabelProfile(), values.keys(array)
+        profile, found = LabelProfile(is_text=chunk.is_text(array)), values.keys(array)
         if len(found.texts) > 2 * MOST_CLASSES:
             raise BadValue(0, f"the label has more than {MOST_CLASSES:,} classes from here on. {_OTHER_TASKS}")
         profile.count(found, chunk, piece_number)
@@ -44,7 +45,9 @@ class ClassLabel(Label):
     @classmethod
     def fit(cls, name: str, profile: LabelProfile, pieces: Sequence[Piece]) -> Self:
         spellings = profile.spellings()
-        texts = pa.array(sorted(spellings.keys() - {values.GAP}), pa.large_string())
+        texts = pa.array(
+            sorted(spellings.keys() - {values.GAP}, key=lambda text: (text.casefold(), text)), pa.large_string()
+        )
         numbers, is_word = values.parse_numbers(texts)
         if not is_word.any() and not np.isnan(numbers).all():  # among numbers, `NA` is a gap
             texts = texts.take(np.argsort(numbers, kind="stable")[: np.count_nonzero(~np.isnan(numbers))])
@@ -54,7 +57,7 @@ class ClassLabel(Label):
         if len(classes) < 2:
             only = quoted(classes[0]) if classes else "missing"
             raise InputError(f"The label {quoted(name)} is {only} in every training row. Training needs two classes.")
-        return cls(name, classes, [spellings[text] for text in classes])
+        return cls(name, classes, [spellings[text] for text in classes], profile.is_text)
 
     def numbers_of(self, texts: pa.Array) -> np.ndarray:
         known = pa.array(self.classes, texts.type)
@@ -121,7 +124,8 @@ class ClassLabel(Label):
     def predictions(self, observed: Observed) -> dict[str, Any]:
         is_binary = len(self.classes) == 2
         probability = metrics.sigmoid(observed["logits"]) if is_binary else np.exp(-observed["best_loss"], dtype=float)
-        return {"prediction": values.typed(pa.array(self.classes)).take(observed["best"]), "probability": probability}
+        names = pa.array(self.classes) if self.is_text else values.typed(pa.array(self.classes))
+        return {"prediction": names.take(observed["best"]), "probability": probability}
 
     def summary(self) -> str:
-        return f"{len(self.classes):,} classes"
+        return f"{len(self.classes):,} classes" + f", {quoted(self.classes[1])} the positive" * (len(self.classes) == 2)

@@ -21,15 +21,14 @@ KINDS: dict[str, type[Label]] = {kind.kind: kind for kind in (BinaryLabel, Numbe
 _NEARLY_BINARY = 0.01
 
 
-def label_column(table: pa.Table, name: str, kind: str | None) -> pa.Array:
+def label_column(table: pa.Table, name: str) -> pa.Array:
     array = column_of(table, name)
-    is_quantity = kind in (None, NumberLabel.kind)
-    return values.with_decimal_points(array) if is_quantity and values.has_decimal_commas(table) else array
+    return values.with_decimal_points(array) if values.has_decimal_commas(table) else array
 
 
 def row_weights(table: pa.Table, name: str) -> np.ndarray:
     with in_column(name):
-        weights = plain_numbers(label_column(table, name, NumberLabel.kind), "weight")
+        weights = plain_numbers(label_column(table, name), "weight")
         if (odd := ~(weights >= 0)).any():
             row = int(np.argmax(odd))
             problem = "missing" if np.isnan(weights[row]) else f"{weights[row]:g}"
@@ -42,7 +41,6 @@ class LabelFindings:
     profiles: dict[str, LabelProfile] = field(default_factory=dict)
     not_binary: set[str] = field(default_factory=set)
     weights: Histogram = field(default_factory=Histogram)
-    second_alone: int = 0  # with two labels: the rows where the first is 0 and the second 1
     pieces: Sequence[Piece] = ()
 
     def add(self, other: "LabelFindings") -> None:
@@ -50,7 +48,6 @@ class LabelFindings:
             self.profiles[name] = self.profiles.get(name, LabelProfile()) + profile
         self.not_binary |= other.not_binary
         self.weights += other.weights
-        self.second_alone += other.second_alone
 
     def label(self, name: str, kind: str | None) -> Label:
         profile = self.profiles[name]
@@ -61,7 +58,8 @@ class LabelFindings:
 
     def _refuse_doubtful_number(self, name: str) -> None:
         histogram = self.profiles[name].histogram
-        others = ~np.isin(histogram.values, (0, 1))
+        negative = max((0, -1), key=lambda value: histogram.counts[histogram.values == value].sum())
+        others = ~np.isin(histogram.values, (negative, 1))
         if 1 in histogram.values and 0 < histogram.counts[others].sum() < _NEARLY_BINARY * histogram.total:
             raise InputError(
                 f"The label {quoted(name)} looks binary, but also holds {histogram.values[others][0]:g}. Correct such "
@@ -89,7 +87,7 @@ class LabelScan:
         found, sides = LabelFindings(), []
         for name, kind in self.kinds.items():
             with in_column(name):
-                array = label_column(chunk.table, name, kind)
+                array = label_column(chunk.table, name)
                 if kind is None:
                     found.profiles[name], side = _profile_either(name, array, chunk, piece_number, found)
                 else:
@@ -97,8 +95,6 @@ class LabelScan:
                 if len(self.kinds) == 1:
                     refuse_missing(np.isnan(side))
             sides.append(side)
-        if len(sides) == 2:
-            found.second_alone = int(np.count_nonzero((sides[0] == 0) & (sides[1] == 1)))
         if self.weight:
             found.weights = Histogram.of(row_weights(chunk.table, self.weight))
         return found, (sides[0] == 1 if sides else np.zeros(len(chunk))).astype(np.int8)

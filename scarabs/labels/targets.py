@@ -22,7 +22,10 @@ class Targets:
     weight: str | None = None
     mean_weight: float = 1.0  # divided out, so that the size of the weights does not change the penalties' share
     group_by: str | None = None
-    second_alone: int = 0  # of two binary labels: the training rows that have the second without the first
+    starts: list[float] | None = None  # with weights, the first logits
+    # Of two binary labels: the rows that have the second without the first, and else its logit given the first.
+    second_alone: int = 0
+    second_start: float | None = None
 
     @property
     def optional_columns(self) -> list[str]:
@@ -36,7 +39,7 @@ class Targets:
         columns = []
         for label in self.labels:
             with in_column(label.name):
-                columns.append(label.encode(label_column(table, label.name, label.kind)))
+                columns.append(label.encode(label_column(table, label.name)))
                 if len(self.labels) == 1:
                     refuse_missing(np.isnan(columns[0]))
         encoded = {"labels": np.stack(columns, 1)} if columns else {}
@@ -45,7 +48,7 @@ class Targets:
             weights = row_weights(table, self.weight) / self.mean_weight if has_weights else np.ones(len(table))
             encoded["weights"] = weights.astype(np.float32)[:, None]
         if self.group_by:
-            encoded["groups"] = _groups(table, self.group_by)[:, None].view(np.int32)
+            encoded["groups"] = hashed_keys(table, self.group_by)[:, None].view(np.int32)
         return encoded
 
     def observe(self, logits: np.ndarray, labels: np.ndarray | None) -> dict[str, np.ndarray]:
@@ -107,9 +110,9 @@ def _own(observed: Observed, at: int) -> dict[str, np.ndarray]:
     return {key.removeprefix(f"{at}/"): rows for key, rows in observed.items() if key.startswith(f"{at}/")}
 
 
-def _groups(table: pa.Table, name: str) -> np.ndarray:
-    """A 64-bit hash of each row's group, and 0 for a row without one."""
-    if name not in table.column_names:
+def hashed_keys(table: pa.Table, name: str | None) -> np.ndarray:
+    """A 64-bit hash of each row's value, and 0 for a row without one."""
+    if name is None or name not in table.column_names:
         return np.zeros(len(table), np.uint64)
     with in_column(name):
         found = values.keys(column_of(table, name))

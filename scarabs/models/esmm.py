@@ -29,4 +29,4 @@ class ESMM(TabularModel):
     def completed(self, labels: Tensor) -> Tensor:
         """Without a click there is no conversion, so such a row may leave it empty."""
         click, conversion = labels.unbind(1)
-        return torch.stack([click, conversion.where(click != 0, 0)], dim=1)
+        return torch.stack([click, conversion.masked_fill((click == 0) & conversion.isnan(), 0)], dim=1)

@@ -6,8 +6,10 @@ only inside the methods that use a model.
 
 from __future__ import annotations
 
+import json
 import os
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -94,6 +96,10 @@ class Task(ABC):
     def encode(self, table: pa.Table, labelled: bool) -> pa.Table:
         """Raw rows as the examples that the cache holds. Only labelled rows may be left out."""
 
+    def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
+        """Act on what `encode` counted in each split, through `with_tally`: refuse, warn, or finish fitting."""
+        return
+
     @abstractmethod
     def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
         """The job with this task's defaults and inferred values filled in."""
@@ -173,6 +179,14 @@ class Task(ABC):
     def with_options(self, options: dict[str, Any]) -> Self:
         """The task with the settings that `predict` and `evaluate` may change, which it takes out of `options`."""
         return self
+
+
+def with_tally(encoded: pa.Table, tally: Mapping[str, float]) -> pa.Table:
+    return encoded.replace_schema_metadata({"tally": json.dumps(tally)})
+
+
+def tally_of(encoded: pa.Table) -> dict[str, Any]:
+    return json.loads((encoded.schema.metadata or {}).get(b"tally", "{}"))
 
 
 def task_class(name: str) -> type[Task]:

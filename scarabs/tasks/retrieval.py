@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -13,22 +14,25 @@ from scarabs import metrics
 from scarabs.data.inputs import require_columns
 from scarabs.data.loader import Examples
 from scarabs.data.source import Source
-from scarabs.data.splits import Mapper, Share
+from scarabs.data.splits import Mapper, Sampler, Share
 from scarabs.errors import InputError, listed, quoted
 from scarabs.features import diagnostics, settings
 from scarabs.features.catalogue import Catalogue
+from scarabs.features.choices import Choices
 from scarabs.features.encoder import TableEncoder
-from scarabs.features.fitting import fit_table, left_out
-from scarabs.features.interactions import Interactions, side_columns
+from scarabs.features.fitting import fit_table, left_out, require_ignored
+from scarabs.features.interactions import Interactions, id_column, side_columns
 from scarabs.features.scan import scan
+from scarabs.features.vocabulary import UNKNOWN
 from scarabs.hashing import fingerprint, seeded
 from scarabs.job import Job, Ranking
 from scarabs.labels.binary import BinaryLabel
+from scarabs.labels.sampling import NegativeSampler
 from scarabs.labels.scan import LabelFindings, LabelScan
-from scarabs.labels.targets import Targets
+from scarabs.labels.targets import Targets, hashed_keys
 from scarabs.settings import parse
 from scarabs.storage import Place
-from scarabs.tasks.base import Findings
+from scarabs.tasks.base import Findings, with_tally
 from scarabs.tasks.rules import RETRIEVAL_METRICS
 from scarabs.tasks.table import TableTask, architecture, matrix_table
 
@@ -39,117 +43,167 @@ if TYPE_CHECKING:
     from scarabs.tasks.base import Batch
     from scarabs.tasks.origin import Origin
 
-CATALOGUE_FILE = "catalogue.parquet"
-DEFAULT_RANKING = Ranking(top_k=10, exclude_history=False)
+CATALOGUE_FILE, CHOICES_FILE = "catalogue.parquet", "choices.parquet"
+DEFAULT_TOP_K = 10
+# Unasked, earlier choices are passed over if few rows repeat one, and if the driver can well hold them all.
+FEW_REPEATS, MOST_CHOICES_UNASKED = 0.02, 20_000_000
 
 
+@dataclass
 class RetrievalTask(TableTask):
     name = "retrieval"
     metric_signs = RETRIEVAL_METRICS
     scoring_batch_size = full_batch = 1024
 
-    def __init__(self, rows: Interactions, catalogue: Catalogue, ranking: Ranking) -> None:
-        self.rows, self.encoder, self.catalogue, self.ranking = rows, rows.encoder, catalogue, ranking
-        fields = self.encoder.layout()["fields"]
-        slots = [(at, field) for at, field in enumerate(fields) for _ in field["tables"] * field.get("length", 1)]
-        self.history_slots = [
-            slot
-            for slot, (at, field) in enumerate(slots)
-            if at < rows.user_fields and "length" in field and field["tables"] == fields[rows.user_fields]["tables"]
-        ]
-        if ranking.exclude_history and not self.history_slots:
+    encoder: TableEncoder = field(init=False)
+    targets: Targets  # with a label, only its positive rows are choices
+    rows: Interactions
+    catalogue: Catalogue
+    choices: Choices
+    ranking: Ranking
+
+    def __post_init__(self) -> None:
+        self.encoder = self.rows.encoder
+        if self.ranking.exclude_history and not (self.choices or self.rows.histories):
             raise InputError(
-                "data.exclude_history needs a list of the user's earlier items in data.user_features, as in "
-                f"data.features.history={{kind: sequence, share: {rows.item}}}. Train with one, or remove the key."
+                "exclude_history needs to know a user's earlier items. Train with data.exclude_history=true and the "
+                "user's id, or with a history in data.user_features."
             )
 
     @classmethod
     def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
+        data, train = job.data, sources["train"]
         everything = [source for opened in sources.values() for source in opened]
-        require_columns(everything, job.data.labels, "which data.labels names")
-        cls.check_weights(job, sources)
+        require_columns(everything, data.labels, "which data.labels names")
+        require_columns(train, [data.weight] if data.weight else [], "which data.weight names")
         if origin and isinstance(origin.task, RetrievalTask):
             origin.task.check_inheritance(job, sources, origin)
-            for side, fields in origin.task.rows.sides.items():
-                stated = [job.data.columns.get(side), *getattr(job.data, f"{side}_features")]
-                if new := [name for name in stated if name and name not in origin.task.encoder.names[fields]]:
-                    raise InputError(f"{origin.folder} has no {side} column {quoted(new[0])}, and cannot gain one.")
             return
-        users, items = side_columns(job.data, sources["train"][0])
+        require_ignored(data, sources)
+        users, items = side_columns(data, train[0])
         require_columns(everything, users + items, "which describes the user or the item")
-        if (kind := getattr(job.data.features.get(items[0]), "kind", "category")) != "category":
+        if (kind := getattr(data.features.get(items[0]), "kind", "category")) != "category":
             raise InputError(f"data.features.{items[0]}.kind is {kind}, but an item's id is a category. Remove it.")
+
+    def check_inheritance(self, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin) -> None:
+        super().check_inheritance(job, sources, origin)
+        data = job.data
+        for side, fields in self.rows.sides.items():
+            own = getattr(self.rows, side)
+            if data.columns.get(side, own) != own:
+                raise InputError(f"data.columns.{side} was {quoted(own)} for {origin.folder}. Leave it out.")
+            if new := [name for name in getattr(data, f"{side}_features") if name not in self.encoder.names[fields]]:
+                raise InputError(f"{origin.folder} has no {side} column {quoted(new[0])}, and cannot gain one.")
+        for name in (label.name for label in self.targets.labels if not data.labels):
+            if name in sources["train"][0].columns and name not in data.ignore:
+                raise InputError(
+                    f"{origin.folder} learnt only the rows where {quoted(name)} is positive. Put that column in "
+                    "data.labels again or, to learn every row, in data.ignore."
+                )
+
+    @classmethod
+    def sampler(cls, job: Job) -> Sampler | None:
+        """Other rows would add users and items whose vectors nothing trains."""
+        return NegativeSampler(job.data.labels[0], 0.0, 0) if job.data.labels else None
 
     @classmethod
     def fit(cls, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
         source, stated = shares[0].piece.source, set(job.data.features)
-        users, items = side_columns(job.data, source)
-        ids = [name for name in (users[0], items[0]) if name not in job.data.user_features]
-        data = job.data.model_copy(update={"features": dict.fromkeys(ids, settings.Category()) | job.data.features})
-        fitted = fit_table(data, _label_scan(job), shares, mapper, only=users + items)
-        rows = Interactions(fitted.encoder, len(users), _targets(job, fitted.labels))
-        task = cls(rows, rows.catalogue(shares, mapper), _ranking(job.data, DEFAULT_RANKING))
-        notes = [f"The catalogue has {len(task.catalogue):,} items."]
+        (users, items), user = side_columns(job.data, source), id_column(job.data, source, "user")
+        ids = dict.fromkeys(filter(None, (user, items[0])), settings.Category())
+        data = job.data.model_copy(update={"features": ids | job.data.features})
+        fitted = fit_table(data, LabelScan({}, data.weight), shares, mapper, only=users + items)
+        rows = Interactions(fitted.encoder, len(users), user)
+        catalogue, choices, excludes = rows.catalogue(shares, mapper), Choices.merged([]), data.exclude_history
+        notes = [f"The catalogue has {len(catalogue):,} items."]
+        if user and (excludes or (excludes is None and catalogue.counts.sum() <= MOST_CHOICES_UNASKED)):
+            choices, made = rows.choices(shares, mapper, catalogue)
+            if excludes is None and (excludes := len(choices) > (1 - FEW_REPEATS) * made):
+                notes.append(
+                    "Users hardly choose an item twice, so earlier choices are passed over (data.exclude_history)."
+                )
         if unused := [name for name in source.columns if name not in (*users, *items, *left_out(data, [source]))]:
             notes.append(f"Not used: {listed(unused)}. data.user_features and data.item_features add columns.")
+        ranking = Ranking(top_k=data.top_k or DEFAULT_TOP_K, exclude_history=bool(excludes))
+        task = cls(_targets(job, fitted.labels), rows, catalogue, choices if excludes else Choices.merged([]), ranking)
         warnings = diagnostics.warnings(fitted.encoder, fitted.profiles, stated | set(ids))
         return task, Findings(diagnostics.overview(fitted.encoder, stated), warnings, notes)
 
     def refit(self, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
-        encoder, findings = self.regrown(job, shares, mapper)
-        targets = _targets(job, scan(shares, _label_scan(job), {}, mapper).labels)
-        rows = replace(self.rows, encoder=encoder, targets=targets)
-        catalogue = rows.catalogue(shares, mapper, [rows.carried(self.catalogue, self.encoder)])
+        (encoder, findings), data = self.regrown(job, shares, mapper), job.data
+        targets = _targets(job, scan(shares, LabelScan({}, data.weight), {}, mapper).labels)
+        rows, ranking, retires = (
+            replace(self.rows, encoder=encoder),
+            _ranking(data, self.ranking),
+            bool(data.retire_after),
+        )
+        catalogue, parts = rows.catalogue(shares, mapper, [rows.carried(self.catalogue, self.encoder, retires)]), []
+        if ranking.exclude_history and rows.user:
+            parts = [rows.carried_choices(self.choices, self.catalogue, catalogue, retires)]
+            parts.append(rows.choices(shares, mapper, catalogue)[0])
         findings.notes.append(f"The catalogue: {len(self.catalogue):,} -> {len(catalogue):,} items.")
-        return type(self)(rows, catalogue, _ranking(job.data, self.ranking)), findings
+        if not data.grow_vocabulary and (unknown := np.count_nonzero(catalogue.ids[:, 0] == UNKNOWN)):
+            findings.warnings.append(
+                f"{unknown:,} items share the unknown row. data.grow_vocabulary=true gives each its own."
+            )
+        return type(self)(targets, rows, catalogue, Choices.merged(parts), ranking), findings
 
     def with_options(self, options: dict[str, Any]) -> Self:
         given = parse(Ranking, {key: options.pop(key) for key in Ranking.model_fields if key in options}, "data")
-        return type(self)(self.rows, self.catalogue, _ranking(given, self.ranking))
+        return replace(self, ranking=_ranking(given, self.ranking))
 
     def columns(self, labelled: bool) -> list[str]:
-        return self.rows.columns if labelled else self.encoder.names[self.rows.sides["user"]]
-
-    def labelled_columns(self, source: Source) -> list[str]:
-        present = [name for name in self.rows.targets.optional_columns if name in source.columns]
-        return list(dict.fromkeys(self.rows.columns + present))
+        labels = [label.name for label in self.targets.labels]
+        return self.encoder.names + labels if labelled else self.encoder.names[self.rows.sides["user"]]
 
     def encode(self, table: pa.Table, labelled: bool) -> pa.Table:
         ids, dense = self.encoder.encode(table, slice(None) if labelled else self.rows.sides["user"])
+        matrices = {"ids": ids, "values": dense}
+        if self.ranking.exclude_history:
+            matrices["users"] = hashed_keys(table, self.rows.user)[:, None].view(np.int32)
+            matrices["earlier"] = self.rows.earlier_items(table, self.catalogue)
         if not labelled:
-            return matrix_table({"ids": ids, "values": dense})
-        matrices = self.rows.targets.encode(table)
-        matrices |= {
-            "ids": ids,
-            "values": dense,
-            "numbers": self.catalogue.numbers(self.rows.item_names(table))[:, None],
+            return matrix_table(matrices)
+        matrices |= self.targets.encode(table) | {
+            "numbers": self.catalogue.numbers(self.rows.item_names(table))[:, None]
         }
         chosen = matrices.pop("labels", np.ones((len(table), 1)))[:, 0] == 1
-        return matrix_table({name: matrix[chosen] for name, matrix in matrices.items()})
+        weight = float(matrices["weights"][chosen].sum() if self.targets.weight else chosen.sum())
+        return with_tally(matrix_table({name: matrix[chosen] for name, matrix in matrices.items()}), {"weight": weight})
+
+    def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
+        if empty := [split for split, tally in tallies.items() if not tally["weight"]]:
+            raise InputError(f"None of the {empty[0]} rows is a choice with a weight above 0. Check their labels.")
 
     def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
-        job = super().settle(job.updated(data=self.ranking.model_dump()), examples, origin)
-        if architecture(job, origin) == "recdcl" and job.train.micro_batch_size:
-            raise InputError("recdcl's loss needs its whole batch in one pass. Remove train.micro_batch_size.")
-        return job
+        for key, value in ("train.micro_batch_size", job.train.micro_batch_size), ("data.weight", job.data.weight):
+            if value and architecture(job, origin) == "recdcl":
+                raise InputError(f"recdcl's loss is one figure for its whole batch, so it takes no {key}. Remove it.")
+        return super().settle(job.updated(data=self.ranking.model_dump()), examples, origin)
 
     def describe(self, folder: Place) -> dict[str, Any]:
         self.encoder.save_vocabularies(folder)
         self.catalogue.save(folder / CATALOGUE_FILE)
+        self.choices.save(folder / CHOICES_FILE)
         return self._described()
 
     def _described(self) -> dict[str, Any]:
-        sides = {"features": self.encoder.describe(), "user_fields": self.rows.user_fields}
-        return self.rows.targets.describe() | sides | {"ranking": self.ranking.model_dump()}
+        sides = {"features": self.encoder.describe(), "user_fields": self.rows.user_fields, "user": self.rows.user}
+        digests = {CATALOGUE_FILE: self.catalogue.digest(), CHOICES_FILE: self.choices.digest()}
+        return self.targets.describe() | sides | {"ranking": self.ranking.model_dump(), "digests": digests}
 
     @classmethod
     def restore(cls, described: dict[str, Any], folder: Place) -> Self:
-        encoder = TableEncoder.load(described["features"], folder)
-        rows = Interactions(encoder, described["user_fields"], Targets.restore(described))
-        return cls(rows, Catalogue.load(folder / CATALOGUE_FILE), Ranking(**described["ranking"]))
+        rows = Interactions(
+            TableEncoder.load(described["features"], folder), described["user_fields"], described["user"]
+        )
+        catalogue, choices = Catalogue.load(folder / CATALOGUE_FILE), Choices.load(folder / CHOICES_FILE)
+        if described["digests"] != {CATALOGUE_FILE: catalogue.digest(), CHOICES_FILE: choices.digest()}:
+            raise ValueError(f"{CATALOGUE_FILE} or {CHOICES_FILE} is of another model")
+        return cls(Targets.restore(described), rows, catalogue, choices, Ranking(**described["ranking"]))
 
     def identity(self) -> str:
-        return fingerprint([self._described(), self.vocabulary_digests(), self.catalogue.digest()])
+        return fingerprint([self._described(), self.vocabulary_digests()])
 
     def config_keys(self, job: Job) -> dict[str, Any]:
         return {"user_fields": self.rows.user_fields}
@@ -165,7 +219,9 @@ class RetrievalTask(TableTask):
 
         def collate(examples: Examples, epoch: int) -> Batch:
             whole, start = (examples.whole, examples.start) if examples.whole else (examples, 0)
-            batch = self.collate(whole.table)
+            batch = self.collate(
+                whole.table.select([name for name in whole.table.column_names if name not in ("users", "earlier")])
+            )
             drop(batch["ids"].numpy(), whole.rows, epoch)
             numbers = batch["numbers"] = batch["numbers"][:, 0]
             batch["own"] = torch.arange(start, start + len(examples))
@@ -187,13 +243,21 @@ class RetrievalTask(TableTask):
         from scarabs.tasks.search import best_items
 
         users = model.split(batch["ids"], batch.get("values"))[0]
-        seen = users.ids[:, self.history_slots] if self.ranking.exclude_history else None
-        scores, numbers = best_items(model, self.catalogue, users, self.ranking.top_k or 1, seen)
+        scores, numbers = best_items(model, self.catalogue, users, self.ranking.top_k or 1, self._barred(batch))
         if "numbers" not in batch:
             return {"scores": scores.cpu().numpy(), "numbers": numbers.cpu().numpy()}
         hits = ((numbers == batch["numbers"]) & (scores > -np.inf)).cpu().numpy()
         observed = {"gain": hits @ (1 / np.log2(np.arange(hits.shape[1]) + 2, dtype=np.float32))}
         return observed | ({"weights": batch["weights"][:, 0].cpu().numpy()} if "weights" in batch else {})
+
+    def _barred(self, batch: Batch) -> tuple[np.ndarray, np.ndarray] | None:
+        if "users" not in batch:
+            return None
+        rows, items = self.choices.of(batch["users"].cpu().numpy().view(np.uint64)[:, 0])
+        if "earlier" not in batch:
+            return rows, items
+        earlier = batch["earlier"].cpu().numpy()
+        return np.append(rows, np.indices(earlier.shape)[0]), np.append(items, earlier)
 
     def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
         """Each row is a query with one right item. An item that the catalogue lacks is a miss."""
@@ -208,13 +272,9 @@ class RetrievalTask(TableTask):
         return pa.table({name: pa.ListArray.from_arrays(offsets, flat) for name, flat in columns.items()})
 
 
-def _label_scan(job: Job) -> LabelScan:
-    return LabelScan(dict.fromkeys(job.data.labels, BinaryLabel.kind), job.data.weight)
-
-
 def _targets(job: Job, found: LabelFindings) -> Targets:
-    labels = [BinaryLabel.fit_marker(name, found.profiles[name], found.pieces) for name in job.data.labels]
-    return Targets([*labels], job.data.weight, found.mean_weight(job.data.weight) if job.data.weight else 1.0)
+    weight = job.data.weight
+    return Targets(list(map(BinaryLabel.marker, job.data.labels)), weight, found.mean_weight(weight) if weight else 1.0)
 
 
 def _ranking(given: Ranking, otherwise: Ranking) -> Ranking:

@@ -18,6 +18,7 @@ from scarabs.features import diagnostics, growth
 from scarabs.features.encoder import TableEncoder
 from scarabs.features.id_dropout import IdDropout
 from scarabs.job import Job
+from scarabs.labels.targets import Targets
 from scarabs.tasks.base import TRAINED_WITH, Findings, Task
 from scarabs.tasks.rules import model_name
 from scarabs.zoo import MODEL_TYPE_PREFIX, ZOO, Entry, complete_config, stored_config
@@ -39,6 +40,7 @@ class TableTask(Task):
     scoring_batch_size = 4096
     full_batch: ClassVar[int] = 4096
     encoder: TableEncoder
+    targets: Targets
 
     def heads(self) -> list[dict[str, Any]]:
         return []
@@ -47,13 +49,15 @@ class TableTask(Task):
         """What a new model's config holds beside the features' layout and its own settings."""
         return {}
 
-    @staticmethod
-    def check_weights(job: Job, sources: Mapping[str, Sequence[Source]]) -> None:
-        """A split that is only scored may do without weights, but not in part."""
-        weight = job.data.weight
-        for split, opened in sources.items() if weight else ():
-            if split == "train" or any(weight in source.columns for source in opened):
-                require_columns(opened, [str(weight)], "which data.weight names")
+    def labelled_columns(self, source: Source) -> list[str]:
+        present = [name for name in self.targets.optional_columns if name in source.columns]
+        return list(dict.fromkeys(self.columns(labelled=True) + present))
+
+    def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
+        """Rows that are only scored may do without weights, but not in part."""
+        super().check_sources(sources, labelled)
+        if labelled and (weight := self.targets.weight) and any(weight in source.columns for source in sources):
+            require_columns(sources, [weight], "which weighs the rows of the other files")
 
     def check_inheritance(self, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin) -> None:
         growth.check_features(self.encoder, job.data, origin.folder)

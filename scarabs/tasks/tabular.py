@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -16,17 +17,18 @@ from scarabs.data.splits import Mapper, Sampler, Share
 from scarabs.errors import InputError, listed, quoted
 from scarabs.features import diagnostics
 from scarabs.features.encoder import TableEncoder
-from scarabs.features.fitting import feature_columns, fit_table, left_out
+from scarabs.features.fitting import feature_columns, fit_table, left_out, require_ignored
 from scarabs.features.scan import scan
 from scarabs.hashing import fingerprint
 from scarabs.job import Job
+from scarabs.labels import tally
 from scarabs.labels.binary import BinaryLabel
 from scarabs.labels.classes import ClassLabel
 from scarabs.labels.sampling import NegativeSampler
 from scarabs.labels.scan import LabelFindings, LabelScan
 from scarabs.labels.targets import Targets
 from scarabs.storage import Place
-from scarabs.tasks.base import Findings
+from scarabs.tasks.base import Findings, with_tally
 from scarabs.tasks.rules import LABEL_KINDS, check_metric
 from scarabs.tasks.table import TableTask, architecture, matrix_table
 
@@ -50,7 +52,7 @@ class TabularTask(TableTask):
         data, train = job.data, sources["train"]
         everything = [source for opened in sources.values() for source in opened]
         require_columns(everything, data.labels, "which data.labels names")
-        cls.check_weights(job, sources)
+        require_columns(train, [data.weight] if data.weight else [], "which data.weight names")
         for split, opened in sources.items():
             if data.group_by and (split != "train" or data.holds_out):
                 require_columns(opened, [data.group_by], "which data.group_by names")
@@ -59,9 +61,7 @@ class TabularTask(TableTask):
             origin.task.check_labels(job, origin)
             return
         require_columns(train, list(data.features), "which data.features names")
-        # A misspelt name here would leave in the very column that was meant to go.
-        if absent := [name for name in data.ignore if all(source.lacks([name]) for source in everything)]:
-            require_columns(train, absent, "which data.ignore names")
+        require_ignored(data, sources)
         require_columns(everything, feature_columns(data, train), "which data.train has")
 
     def check_labels(self, job: Job, origin: Origin) -> None:
@@ -105,7 +105,7 @@ class TabularTask(TableTask):
         data, targets, found = job.data, self.targets.renamed(job.data.labels), LabelFindings()
         encoder, findings = self.regrown(job, shares, mapper)
         with_classes = [label for label in targets.labels if isinstance(label, ClassLabel)]
-        if with_classes or data.weight or len(targets.labels) == 2:
+        if with_classes or data.weight:
             wanted = LabelScan({label.name: label.kind for label in targets.labels}, data.weight)
             found = scan(shares, wanted, {}, mapper).labels
         for label in with_classes:
@@ -120,28 +120,36 @@ class TabularTask(TableTask):
     def columns(self, labelled: bool) -> list[str]:
         return self.encoder.names + [label.name for label in self.targets.labels if labelled]
 
-    def labelled_columns(self, source: Source) -> list[str]:
-        present = [name for name in self.targets.optional_columns if name in source.columns]
-        return list(dict.fromkeys(self.columns(labelled=True) + present))
-
     def encode(self, table: pa.Table, labelled: bool) -> pa.Table:
         matrices = self.targets.encode(table) if labelled else {}
         matrices["ids"], matrices["values"] = self.encoder.encode(table)
-        return matrix_table(matrices)
+        encoded = matrix_table(matrices)
+        return with_tally(encoded, tally.count(self.targets, table, matrices)) if labelled else encoded
+
+    def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
+        for split, counted in tallies.items():
+            findings.warnings.extend(tally.doubts(self.targets, split, counted))
+        if "train" in tallies:
+            self.targets = tally.concluded(self.targets, tallies)
 
     def heads(self) -> list[dict[str, Any]]:
         return [label.head() for label in self.targets.labels]
 
     def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
         check_metric(job, self.metric_signs)
+        if job.data.group_by and all(head["kind"] != BinaryLabel.kind for head in self.heads()):
+            raise InputError("data.group_by gives an AUC within groups, which needs a binary label. Remove it.")
         if architecture(job, origin) == "esmm" and self.targets.second_alone:
-            first, second = map(quoted, job.data.labels)
-            raise InputError(
-                f"For esmm, {second} can only follow {first}, but {self.targets.second_alone:,} training rows have it "
-                "alone. Put the earlier event first in data.labels, correct those rows, or use mmoe."
-            )
+            raise self._not_a_funnel(self.targets.second_alone)
         kinds = {label.name: label.kind for label in self.targets.labels}
         return super().settle(job.updated(data={"label_kinds": kinds}) if len(kinds) > 1 else job, examples, origin)
+
+    def _not_a_funnel(self, rows: int | None = None) -> InputError:
+        first, second = (quoted(label.name) for label in self.targets.labels)
+        return InputError(
+            f"For esmm, {second} can only follow {first}, but {f'{rows:,}' if rows else 'some'} rows have it alone. "
+            "Put the earlier event first in data.labels, correct those rows, or use mmoe."
+        )
 
     def describe(self, folder: Place) -> dict[str, Any]:
         self.encoder.save_vocabularies(folder)
@@ -158,7 +166,10 @@ class TabularTask(TableTask):
 
     def config_keys(self, job: Job) -> dict[str, Any]:
         first, *others = labels = self.targets.labels
-        logits = [logit + math.log(job.data.keep_negatives) for label in labels for logit in label.initial_logits()]
+        logits = list(self.targets.starts or (logit for label in labels for logit in label.initial_logits()))
+        logits[0] += math.log(job.data.keep_negatives)
+        if job.model.name == "esmm":
+            logits[1] = self.targets.second_start or 0.0
         names = [] if others else first.names()
         keys = {"targets": self.heads(), "initial_logit": logits}
         return keys | ({"id2label": dict(enumerate(names))} if names else {})
@@ -188,6 +199,8 @@ class TabularTask(TableTask):
         logits = model(batch["ids"], batch.get("values")).logits.cpu().numpy()
         labels = model.completed(batch["labels"]).cpu().numpy() if "labels" in batch else None
         observed = self.targets.observe(logits, labels)
+        if model.is_funnel and labels is not None and (labels[:, 1] > labels[:, 0]).any():
+            raise self._not_a_funnel()
         if model.is_funnel and labels is None:
             observed["conditional"] = np.exp(np.diff(-np.logaddexp(0, -logits.astype(np.float64)))[:, 0])
         return observed | {name: batch[name].cpu().numpy() for name in ("weights", "groups") if name in batch}
@@ -218,5 +231,4 @@ class RegressionTask(TabularTask):
 def _with_row_columns(targets: Targets, job: Job, found: LabelFindings) -> Targets:
     weight = job.data.weight
     mean_weight = found.mean_weight(weight) if weight else 1.0
-    are_binary = all(isinstance(label, BinaryLabel) for label in targets.labels)
-    return Targets(targets.labels, weight, mean_weight, job.data.group_by, found.second_alone * are_binary)
+    return Targets(targets.labels, weight, mean_weight, job.data.group_by)

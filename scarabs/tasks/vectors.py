@@ -28,7 +28,7 @@ class VectorsTask(RetrievalTask):
             raise InputError(f"The side cannot be {quoted(side)}. It is 'user' or 'item'.")
         if side == "user" and not has_input:
             raise InputError("A model keeps no list of its users. Name an input with a row for each.")
-        super().__init__(task.rows, task.catalogue, task.ranking)
+        super().__init__(task.targets, task.rows, task.catalogue, task.choices, task.ranking)
         self.side, self.has_input, self.decimal = side, has_input, task.decimal
 
     def catalogue_rows(self) -> pa.Table:

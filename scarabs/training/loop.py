@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from scarabs.data.loader import Examples, evaluation_batches, shares_of_whole_batches, training_batches
-from scarabs.errors import InputError, TrainingError
+from scarabs.errors import TrainingError
 from scarabs.hashing import seeded
 from scarabs.job import Interval
 from scarabs.signals import Interrupted
@@ -151,10 +151,7 @@ class Loop:
         metrics = self.score(self.engine.model.eval(), "valid")
         self.engine.model.train()
         # A metric that the set leaves undefined, as AUC with one class, gives way to the next.
-        names = [name for name in (self.train.metric, *self.task.metric_signs) if name and metrics[name] is not None]
-        if not names:
-            raise InputError("No validation row has a label and a weight above 0, so no model can be chosen. Add some.")
-        name = names[0]
+        name = next(name for name in (self.train.metric, *self.task.metric_signs) if name and metrics[name] is not None)
         self.progress.note_evaluation(metrics, metrics[name] * self.task.metric_signs[name], is_regular, self.train)
         self.recorder.validated(self.progress, metrics)
 

@@ -21,8 +21,9 @@ class Pace(NamedTuple):
     penalty: float = 1.0
 
 
-# With no deep network to scale its embeddings up, a model wants a weaker penalty on them and a higher rate.
-SHALLOW = Pace(rate=10 / 3, penalty=1e-3)
+# A product of small vectors has no gradient, so a model that reads only products needs a far weaker penalty on them.
+# Without a deep network to scale them up, it also needs a higher rate.
+PRODUCTS, SHALLOW, TOWERS = Pace(penalty=1e-2), Pace(10, 1e-3), Pace(10 / 3, 1e-3)
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def _shallow(model: str, paper: str, kind: type[Settings]) -> Entry:
 
 
 def _retrieval(model: str, paper: str, kind: type[Settings]) -> Entry:
-    return Entry(model, paper, kind, None, "retrieval", SHALLOW)
+    return Entry(model, paper, kind, None, "retrieval", TOWERS)
 
 
 ZOO: dict[str, Entry] = {
@@ -52,7 +53,9 @@ ZOO: dict[str, Entry] = {
     "hofm": _shallow("HOFM", "Blondel et al. 2016, Higher-Order Factorization Machines", settings.Hofm),
     "afm": _shallow("AFM", "Xiao et al. 2017, Attentional Factorization Machines", settings.Afm),
     "sam": _shallow("SAM", "Cheng and Xue 2021, Looking at CTR Prediction Again", settings.Sam),
-    "nfm": Entry("NFM", "He and Chua 2017, Neural Factorization Machines", settings.Mlp, needs.two_fields),
+    "nfm": Entry(
+        "NFM", "He and Chua 2017, Neural Factorization Machines", settings.Mlp, needs.two_fields, pace=PRODUCTS
+    ),
     "dnn": Entry("DNN", "Covington et al. 2016, Deep Neural Networks for YouTube Recommendations", settings.Mlp),
     "wide_deep": Entry("WideDeep", "Cheng et al. 2016, Wide & Deep Learning", settings.WideDeep, needs.crosses),
     "deepfm": Entry("DeepFM", "Guo et al. 2017, DeepFM", settings.Mlp),
@@ -66,12 +69,14 @@ ZOO: dict[str, Entry] = {
     "autoint": Entry("AutoInt", "Song et al. 2019, AutoInt", settings.AutoInt),
     "destine": Entry("DESTINE", "Xu et al. 2021, Disentangled Self-Attentive Neural Networks", settings.Attentive),
     "deepim": Entry("DeepIM", "Yu et al. 2020, Deep Interaction Machine", settings.DeepIm),
-    "fibinet": Entry("FiBiNET", "Huang et al. 2019, FiBiNET", settings.FiBiNet, needs.two_fields),
+    "fibinet": Entry("FiBiNET", "Huang et al. 2019, FiBiNET", settings.FiBiNet, needs.two_fields, pace=PRODUCTS),
     "finalmlp": Entry("FinalMLP", "Mao et al. 2023, FinalMLP", settings.FinalMlp, needs.contexts),
     "finalnet": Entry("FinalNet", "Zhu et al. 2023, FINAL: Factorized Interaction Layer", settings.FinalNet),
     "masknet": Entry("MaskNet", "Wang et al. 2021, MaskNet", settings.MaskNet),
     "dssm": Entry("DSSM", "Huang et al. 2013, Deep Structured Semantic Models", settings.Dssm, needs.two_sides),
-    "dlrm": Entry("DLRM", "Naumov et al. 2019, Deep Learning Recommendation Model", settings.Dlrm, needs.two_fields),
+    "dlrm": Entry(
+        "DLRM", "Naumov et al. 2019, Deep Learning Recommendation Model", settings.Dlrm, needs.two_fields, pace=PRODUCTS
+    ),
     "din": Entry("DIN", "Zhou et al. 2018, Deep Interest Network", settings.Din, needs.a_history, "sequence"),
     "dien": Entry(
         "DIEN", "Zhou et al. 2019, Deep Interest Evolution Network", settings.Dien, needs.a_history, "sequence"
