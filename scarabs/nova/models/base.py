@@ -49,7 +49,7 @@ class NovaModel(PreTrainedModel):
     config: Any
     net: Any
     is_flat: ClassVar[bool] = False  # whether 0.1.2 returned (batch,) for it, not (batch, 1)
-    penalises_all: ClassVar[bool] = False  # else the embeddings alone
+    penalises_all: ClassVar[bool] = False  # else the table alone, with its first-order weights
     was_penalised: ClassVar[bool] = True  # whether `regularizer` reached its loss in 0.1.2
     row_buffers: ClassVar[Mapping[str, str]] = {}  # buffers with a row for each id of a feature
     deviation: ClassVar[float] = 1e-4
@@ -70,7 +70,6 @@ class NovaModel(PreTrainedModel):
         embedding = self.net.embedding
         embedding.reset(self.deviation)
         nn.init.zeros_(embedding.table.weight[:1])  # the row of padding, which is not saved
-        embedding.table.penalised = embedding.width if self.penalises_all else self.net.width
 
     def build(self, keys: Any) -> TabularModel:
         raise NotImplementedError
@@ -189,8 +188,7 @@ class NovaModel(PreTrainedModel):
         return self.penalty_rate / 2 * sum(own.square().sum() for own in self.parameters() if own is not table)
 
     def penalty(self) -> Tensor:
-        table = self.net.embedding.table
-        return self.penalty_rate / 2 * table.weight[:, : table.penalised].square().sum() + self.dense_penalty()
+        return self.penalty_rate / 2 * self.net.embedding.table.weight.square().sum() + self.dense_penalty()
 
     def scored(self, ids: Tensor, values: Tensor | None, labels: Tensor | None) -> Scored:
         logits = self.net.run(ids, values, False)[0].float()

@@ -31,13 +31,12 @@ class SharedGate(nn.Module):
     def __init__(self, size: int, depth: int, rank: int, experts: int) -> None:
         super().__init__()
         self.gate = nn.Linear(size, experts, bias=False)
-        self.layers = nn.ModuleList(LowRankMixture(size, rank, experts) for _ in range(depth))
+        self.layers: Any = nn.ModuleList(LowRankMixture(size, rank, experts) for _ in range(depth))
         for own in self.layers:
             own.gate, own.bias = None, nn.Parameter(torch.empty(size))
 
     def forward(self, first: Tensor) -> Tensor:
         crossed = first
-        own: Any
         for own in self.layers:
             hidden = torch.einsum("ber,eqr->beq", torch.einsum("bs,esr->ber", crossed, own.down).tanh(), own.within)
             mixed = torch.einsum("beq,be,esq->bs", hidden.tanh(), self.gate(crossed).softmax(1), own.up)

@@ -21,7 +21,7 @@ class DestineKeys(DeepKeys):
     num_heads: Count = 2
     relu_before_att: bool = False
     use_scale: bool = False
-    residual_mode: Literal["each_layer", "last_layer"] | None = "each_layer"
+    residual_mode: Literal["each_layer", "last_layer", "none"] | None = "each_layer"
 
 
 class Disentangled(SelfAttention):

@@ -22,13 +22,30 @@ class DnnKeys(MlpKeys):
     mlp_hidden_units: Units = Field([64, 64])
 
 
+class _Rectify(torch.autograd.Function):
+    """ReLU in place. On a CPU, torch's own backward pass can take longer than the layer's matrix products."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor) -> Tensor:
+        ctx.mark_dirty(hidden.relu_())
+        ctx.save_for_backward(hidden)
+        return hidden
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return ctx.saved_tensors[0].sign().mul_(gradient)
+
+
 class FieldLayer(Layer):
-    """One layer of every field's MLP, as one batched product over (fields, batch, size)."""
+    """One layer of every field's MLP, as one batched product over (fields, size, batch).
+
+    With the batch last, the fields' outputs are one matrix as they lie, and no layer has to copy them.
+    """
 
     def __init__(self, fields: int, size: int, units: int, dropout: float, batch_norm: bool) -> None:
         super().__init__()
         self.weight, self.bias = (
-            nn.Parameter(torch.empty(fields, size, units)),
+            nn.Parameter(torch.empty(fields, units, size)),
             nn.Parameter(torch.empty(fields, units)),
         )
         self.norm, self.dropout = BatchNorm(fields * units) if batch_norm else None, Dropout(dropout)
@@ -38,14 +55,13 @@ class FieldLayer(Layer):
         initialization.zeros_(self.bias)
 
     def forward(self, by_field: Tensor) -> Tensor:
-        hidden = torch.baddbmm(self.bias[:, None], by_field, self.weight)
+        hidden = torch.bmm(self.weight, by_field).add_(self.bias[..., None])
         if self.norm is None:
-            return self.dropout(hidden.relu_())
-        hidden = self.dropout(self.norm(hidden.transpose(0, 1).flatten(1)).relu_())
-        return hidden.unflatten(1, self.bias.shape).transpose(0, 1)
+            return self.dropout(_Rectify.apply(hidden))
+        return self.dropout(_Rectify.apply(self.norm(hidden.flatten(0, 1).T)).T.unflatten(0, self.bias.shape))
 
     def of_field(self, name: str, at: int) -> Weights:
-        found = {f"{name}._linear.weight": self.weight[at].T, f"{name}._linear.bias": self.bias[at]}
+        found = {f"{name}._linear.weight": self.weight[at], f"{name}._linear.bias": self.bias[at]}
         norm = layer(f"{name}._bn", self.norm)
         return found | {key: own.view_as(self.bias)[at] if own.ndim else own for key, own in norm.items()}
 
@@ -65,7 +81,7 @@ class FieldTowers(Network):
         self.post_init()
 
     def score(self, vectors: Tensor) -> Tensor:
-        return self.logit(self.deep(self.towers(vectors.transpose(0, 1)).transpose(0, 1).flatten(1)))
+        return self.logit(self.deep(self.towers(vectors.permute(1, 2, 0)).flatten(0, 1).T))
 
 
 class CtrWithDNNConfig(NovaConfig):

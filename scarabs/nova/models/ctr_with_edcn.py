@@ -89,7 +89,10 @@ class CtrWithEDCN(NovaModel):
     def weights(self, net: Any) -> Weights:
         found = self.embeddings() | layer("out", net.logit)
         for at, stage in enumerate(net.stages):
-            found |= {f"cross_layers.{at}.weight.weight": stage.cross.weight, f"cross_layers.{at}.bias": stage.cross.bias}
+            found |= {
+                f"cross_layers.{at}.weight.weight": stage.cross.weight,
+                f"cross_layers.{at}.bias": stage.cross.bias,
+            }
             found |= mlp(f"dense_layers.{at}", stage.deep) | layers(
                 f"regulation_modules.{at}.", bn1=stage.cross_norm, bn2=stage.deep_norm
             )
