@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import set_seed
 
@@ -143,10 +144,9 @@ class TaskFactoryWithTabularCtr:
             raise InputError("No model is loaded. Call inference_with_load_model first.")
         if not (rows := [self.FeatureMeta.handle(row) for row in batch_X]):
             raise InputError("batch_inference got no rows. Pass a list of dicts.")
+        inputs = self.FeatureMeta.joined([np.array([row[name] for row in rows]) for name in rows[0]])
         with torch.no_grad():
-            return self.model(
-                **{name: torch.tensor([row[name] for row in rows], device=self.device) for name in rows[0]}
-            )
+            return self.model.output(**{name: torch.from_numpy(own).to(self.device) for name, own in inputs.items()})
 
 
 def _log_vocabularies(encoder: Encoder) -> None:

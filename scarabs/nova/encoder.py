@@ -100,7 +100,7 @@ class Encoder:
         for column, matrix in zip(self.columns, matrices, strict=True):
             ids.append(np.zeros((len(matrix), 1), np.int32) if column.feature.is_raw else matrix)
             numbers += [matrix] if column.feature.is_raw else []
-        return {"ids": np.hstack(ids)} | ({"values": np.hstack(numbers)} if numbers else {})
+        return {"ids": np.hstack(ids)} | ({"values": np.hstack(numbers, dtype=np.float32)} if numbers else {})
 
     def grown(self, shares: Sequence[Share], mapper: Mapper) -> "Encoder":
         """Known values keep their ids, and the others follow in the order of their first rows."""

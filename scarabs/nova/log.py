@@ -21,12 +21,16 @@ class _Plain(logging.Formatter):
         return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
-class _Screen(logging.Handler):
+class _Screen(logging.StreamHandler):
     """Writes to whatever standard output is at the time, in whatever it can encode."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        self.stream = sys.stdout
+        super().emit(record)
+
+    def format(self, record: logging.LogRecord) -> str:
         encoding = sys.stdout.encoding or "utf-8"
-        print(self.format(record).encode(encoding, "replace").decode(encoding), flush=True)
+        return super().format(record).encode(encoding, "replace").decode(encoding)
 
 
 def set_log(task_name_or_path: str | os.PathLike[str]) -> None:

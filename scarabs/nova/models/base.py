@@ -24,6 +24,7 @@ from scarabs.nova.models.names import Weights
 from scarabs.storage import Place
 
 WEIGHTS_FILE = "model.safetensors"
+EMBEDDING_DEVIATION = 1e-4
 
 
 @dataclass
@@ -52,7 +53,6 @@ class NovaModel(PreTrainedModel):
     penalises_all: ClassVar[bool] = False  # else the table alone, with its first-order weights
     was_penalised: ClassVar[bool] = True  # whether `regularizer` reached its loss in 0.1.2
     row_buffers: ClassVar[Mapping[str, str]] = {}  # buffers with a row for each id of a feature
-    deviation: ClassVar[float] = 1e-4
 
     def __init__(self, config: NovaConfig) -> None:
         if not isinstance(config, NovaConfig):
@@ -68,7 +68,7 @@ class NovaModel(PreTrainedModel):
         self.penalty_rate = self.rate_of_penalty(self.keys, self.encoder.old)
         self.net = self.build(self.keys)
         embedding = self.net.embedding
-        embedding.reset(self.deviation)
+        embedding.reset(EMBEDDING_DEVIATION)
         nn.init.zeros_(embedding.table.weight[:1])  # the row of padding, which is not saved
 
     def build(self, keys: Any) -> TabularModel:
@@ -201,8 +201,9 @@ class NovaModel(PreTrainedModel):
             if loss is not None and self.training and isinstance(penalty := self.dense_penalty(), Tensor):
                 loss = loss + (penalty - penalty.detach())  # its gradient alone, as the engine adds the table's
             return Scored(logits, loss)
-        labels = tokens.get(self.keys.label_names[0])
-        ids, values = self.inputs(tokens)
+        return self.output(*self.inputs(tokens), tokens.get(self.keys.label_names[0]))
+
+    def output(self, ids: Tensor, values: Tensor | None = None, labels: Tensor | None = None) -> CtrModelOutput:
         logits, loss = self.scored(ids, values, None if labels is None else labels.reshape(len(ids), 1).float())
         is_flat = labels is not None or (self.encoder.old and self.was_flat(len(ids)))
         chances = logits.sigmoid().squeeze(1) if is_flat else logits.sigmoid()

@@ -27,7 +27,6 @@ class CtrWithSAMConfig(NovaConfig):
 
 class CtrWithSAM(NovaModel):
     config_class = CtrWithSAMConfig
-    deviation = SAM.embedding_deviation
 
     def build(self, keys: SamKeys) -> TabularModel:
         aggregation = "concatenation" if keys.aggregation == "concat" else keys.aggregation.removesuffix("_pooling")
