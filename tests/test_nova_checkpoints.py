@@ -83,6 +83,21 @@ def test_the_old_names_reach_every_weight(name):
     assert all((tensor == 7).all() for tensor in torch.nn.Module.state_dict(model.net).values())
 
 
+# From 0.1.2, but for the checkpoints that it cannot train, or where it mixes rows or penalises weights it never uses.
+@pytest.mark.parametrize(("name", "loss"), json.loads((FIXTURES / "losses.json").read_text()).items())
+def test_the_training_loss_is_the_recorded_one(name, loss):
+    recorded, keys = expected(name), json.loads((FIXTURES / name / "config.json").read_text())
+    keys |= {"regularizer": 0.01} | ({"dropout_rates": 0} if "dropout_rates" in keys else {})
+    kind = getattr(models, recorded["model"])
+    model = kind(kind.config_class(**keys))
+    model.load_state_dict(load_file(FIXTURES / name / "model.safetensors"))
+    tokens = {key: torch.tensor([row[key] for row in recorded["tokens"]]) for key in recorded["tokens"][0]}
+    if name == "RecallWithDSSM":
+        users = {key: tokens.pop(key) for key in keys["user_features"]}
+        tokens = {"uids": users, "pos_iids": tokens, "neg_iids": {key: ids.flip(0) for key, ids in tokens.items()}}
+    assert model.train()(**tokens, label=torch.arange(12) % 2).loss.item() == pytest.approx(loss, abs=1e-4)
+
+
 def test_a_saved_copy_keeps_the_old_encoding_and_order_of_fields(tmp_path):
     source, recorded = tmp_path / "source", expected("CtrWithDeepFM.shared_live")
     shutil.copytree(FIXTURES / "CtrWithDeepFM.shared_live", source)

@@ -65,6 +65,7 @@ class NovaTask(Task):
         stated += [f"model.config.{key}" for key in job.model.config] + ["train.id_dropout"] * bool(
             job.train.id_dropout
         )
+        stated += ["train.label_weights"] * bool(job.train.label_weights)
         stated += ["a second label"] * (len(job.data.labels) > 1)
         if stated:
             raise InputError(

@@ -31,9 +31,10 @@ class SharedGate(nn.Module):
     def __init__(self, size: int, depth: int, rank: int, experts: int) -> None:
         super().__init__()
         self.gate = nn.Linear(size, experts, bias=False)
-        self.layers: Any = nn.ModuleList(LowRankMixture(size, rank, experts) for _ in range(depth))
-        for own in self.layers:
+        layers = [LowRankMixture(size, rank, experts) for _ in range(depth)]
+        for own in layers:
             own.gate, own.bias = None, nn.Parameter(torch.empty(size))
+        self.layers: Any = nn.ModuleList(layers)
 
     def forward(self, first: Tensor) -> Tensor:
         crossed = first

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from scarabs.models.layers import BatchNorm
+from scarabs.models.recdcl import redundancy
 from scarabs.nova.config import NovaConfig
 from scarabs.nova.models.base import Scored
 from scarabs.nova.models.ctr_with_dssm import DssmKeys, TowerModel
@@ -69,9 +70,7 @@ class RecallWithDCL(TowerModel):
 
     def _feature_loss(self, user: Tensor, item: Tensor) -> Tensor:
         """Barlow Twins between the two sides, and a polynomial kernel within each."""
-        keys, (rows, width) = self.keys, user.shape
-        user, item = self.bn(F.normalize(user)), self.bn(F.normalize(item))
-        identity = torch.eye(width, device=user.device)
-        twins = ((user.T @ item / rows - identity).square() * (identity + keys.bt_coeff * (1 - identity))).sum() / width
+        keys, user, item = self.keys, self.bn(F.normalize(user)), self.bn(F.normalize(item))
+        twins = redundancy(user, item, keys.bt_coeff)
         kernels = torch.stack([(keys.a * side.T @ side + keys.polyc) ** keys.degree for side in (user, item)])
         return keys.all_bt_coeff * twins + keys.poly_coeff * kernels.mean((1, 2)).log().mean()
