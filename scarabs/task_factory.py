@@ -158,6 +158,7 @@ def _log_parameters(model: NovaModel) -> None:
     padding = model.net.embedding.width  # the fused table's extra row, which is neither learnt nor saved
     count = sum(parameter.numel() for parameter in model.parameters()) - padding
     logger.info(f"📊 Trainable parameters: {count}")
+    logger.info("📊 Non-trainable parameters: 0")  # training unfreezes every weight, as it did in 0.1.2
     logger.info(f"📊 Total parameters: {count}({round(count / 1e6, 2)}M)")
     logger.info("✅  <<<<<<<<<<<<< model prepare success ")
 

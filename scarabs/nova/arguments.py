@@ -28,7 +28,7 @@ _WITHOUT_EFFECT: dict[str, Any] = {
         True,
     ),
     **dict.fromkeys(
-        """preprocessing_num_workers dataloader_num_workers dataloader_prefetch_factor eval_accumulation_steps
+        """dataloader_prefetch_factor eval_accumulation_steps
         torch_empty_cache_steps log_level log_level_replica fp16_opt_level half_precision_backend fp16_backend tf32
         local_rank ddp_backend ddp_timeout ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers debug
         past_index run_name disable_tqdm length_column_name accelerator_config dispatch_batches split_batches
@@ -71,6 +71,8 @@ class TaskArguments(_Accepted):
     valid_file: str | None = None
     test_file: str | None = None
     label_names: list[str] | None = None
+    preprocessing_num_workers: Whole | None = 2  # without effect, like the next: the engine chooses its threads
+    dataloader_num_workers: Whole = 0
     load_resume_from_checkpoint: str | None = None
     incremental_resume_from_checkpoint: str | None = None
     resume_from_checkpoint: str | None = None

@@ -104,8 +104,7 @@ class Outputs(Recorder):
 
     def best(self, progress: Progress) -> int | None:
         """The step of the best checkpoint, if the job asks for one."""
-        is_wanted = self.plan.job.train.early_stopping and progress.best_step in self.run.saved_steps
-        return progress.best_step if is_wanted else None
+        return progress.best_step if self.task.has_best and progress.best_step in self.run.saved_steps else None
 
     def add(self, progress: Progress, line: dict[str, Any]) -> None:
         line, step = _finite(line) | {"epoch": self.epoch(progress)}, self.run.first_step + progress.step

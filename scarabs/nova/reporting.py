@@ -20,11 +20,10 @@ RECENT_ROWS = 100_000  # the training metrics are of the last rows since the lin
 class ReportingTask(NovaTask):
     def __init__(self, model: NovaModel, names: Sequence[str], followed: tuple[str, int] | None) -> None:
         super().__init__(model.description(), model.encoder)
-        self.model, self.names = model, names
+        self.model, self.names, self.has_best = model, names, followed is not None
         # The loop follows the first, and falls back on the loss where that one is undefined.
-        self.metric_signs = (
-            {"loss": -1} if followed is None else {followed[0]: followed[1], "loss": -1} | dict([followed])
-        )
+        signs = dict([followed] if followed else [])
+        self.metric_signs = signs | {"loss": signs.get("loss", -1)}
         self._recent, self._recent_rows = deque[tuple[Tensor, Tensor]](), 0
         self._scoring_since, self._scored_batches = 0.0, 0
 

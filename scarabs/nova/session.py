@@ -108,6 +108,7 @@ class Session:
         for group in engine.optimizer.param_groups if plan.job.train.optimizer == "adamw" else ():
             group["eps"] = self.args.adam_epsilon
         start.restore(engine)
+        logger.info(f"Process rank: {self.world.rank}, device: {self.world.device}, workers: {self.world.size}")
         logger.info(
             f"***** Running training *****\n  Num examples = {plan.order.rows:,}\n  Total train batch size = "
             f"{plan.order.batch_size:,}\n  Total optimization steps = {plan.total_steps:,}\n  Embedding update = "
