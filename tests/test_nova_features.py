@@ -15,6 +15,7 @@ from scarabs.job import Reading
 from scarabs.nova import models
 from scarabs.nova.config_file import MODEL_NAMES
 from scarabs.nova.encoder import Encoder
+from scarabs.nova.models.ctr_with_dnn import DISTINCT_FROM_ROWS
 from scarabs.nova.rows import shares_of
 
 
@@ -186,3 +187,20 @@ def test_the_batched_field_layers_learn_as_separate_ones(batch_norm, encoder):
         hidden = F.batch_norm(hidden, None, None, training=True) if batch_norm else hidden
         (hidden.relu() * pull[field].T).sum().backward()
     torch.testing.assert_close(batched.weight.grad, plain.weight.grad, rtol=1e-3, atol=1e-4)
+
+
+def test_a_large_batch_scores_and_learns_as_its_parts(encoder):
+    """From some size on, the fields' layers run once for each distinct id."""
+    torch.manual_seed(0)
+    whole = models.CtrWithDNN(models.CtrWithDNNConfig(features=encoder.describe(), embedding_size=5)).train()
+    whole.double()  # so that rounding tips no ReLU
+    torch.nn.init.normal_(whole.net.embedding.table.weight)
+    parts, rows = copy.deepcopy(whole), made_rows(DISTINCT_FROM_ROWS)
+    tokens = tensors(encoder, rows) | {"label": torch.tensor([row["label"] for row in rows])}
+    (together := whole(**tokens)).loss.backward()
+    halves = [parts(**{name: own.chunk(2)[half] for name, own in tokens.items()}) for half in (0, 1)]
+    ((halves[0].loss + halves[1].loss) / 2).backward()
+    torch.testing.assert_close(together.logits, torch.cat([half.logits for half in halves]))
+    torch.testing.assert_close(
+        *([own.grad for own in model.parameters()] for model in (whole, parts)), rtol=0, atol=1e-6
+    )

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 from transformers import initialization
@@ -14,6 +15,9 @@ from scarabs.nova.models.base import Network, NovaModel
 from scarabs.nova.models.names import Weights, layer, merged, mlp
 from scarabs.settings import Count
 from scarabs.zoo.settings import Units
+
+# Below this, one batched product over the fields is faster than sorting out their distinct ids.
+DISTINCT_FROM_ROWS = 512
 
 
 class DnnKeys(MlpKeys):
@@ -70,7 +74,7 @@ class FieldTowers(Network):
     def __init__(self, config: TabularConfig, units: list[int], outputs: int) -> None:
         super().__init__(config)
         sizes = [self.width, *units]
-        self.towers = nn.Sequential(
+        self.towers: Any = nn.Sequential(
             *(
                 FieldLayer(self.fields, size, own, config.dropout, config.batch_norm)
                 for size, own in zip(sizes, units, strict=False)
@@ -82,6 +86,38 @@ class FieldTowers(Network):
 
     def score(self, vectors: Tensor) -> Tensor:
         return self.logit(self.deep(self.towers(vectors.permute(1, 2, 0)).flatten(0, 1).T))
+
+    def run(self, ids: Tensor, values: Tensor | None, with_loss: bool) -> tuple[Tensor, Tensor | None]:
+        is_plain = not (self.config.batch_norm or (self.training and self.config.dropout))
+        is_worth_it = ids.is_cpu and len(ids) >= DISTINCT_FROM_ROWS and self.config.hidden_units
+        if not (is_plain and is_worth_it):
+            return super().run(ids, values, with_loss)
+        hidden = self._first_shared_layer(ids, values)
+        for module in list(self.deep)[1:]:
+            hidden = module(hidden)
+        return self.logit(hidden), None
+
+    def _first_shared_layer(self, ids: Tensor, values: Tensor | None) -> Tensor:
+        """A field's part of this sum depends on its value alone, so it is computed once for each distinct id.
+
+        Most fields have far fewer of those than a batch has rows.
+        """
+        embedding, first = self.embedding, self.deep[0]
+        layers = [list(zip(own.weight.unbind(), own.bias.unbind(), strict=True)) for own in self.towers]
+        parts, places, count = [], [], 0
+        for at, into_shared in enumerate(first.weight.unflatten(1, (self.fields, -1)).unbind(1)):
+            own, which = ids[:, slice(*embedding.slots[at : at + 2])], torch.arange(len(ids))
+            numbers = None if values is None else values[:, slice(*embedding.dense_starts[at : at + 2])]
+            if own.shape[1] == 1 and "dense_size" not in embedding.fields[at]:
+                distinct, which = own[:, 0].unique(return_inverse=True)
+                own = distinct[:, None]
+            hidden = embedding(own, numbers, slice(at, at + 1))[:, 0]
+            for by_field in layers:
+                hidden = _Rectify.apply(F.linear(hidden, *by_field[at]))
+            parts.append(F.linear(hidden, into_shared))
+            places.append(which + count)
+            count += len(hidden)
+        return F.embedding_bag(torch.stack(places, 1), torch.cat(parts).to(first.bias.dtype), mode="sum") + first.bias
 
 
 class CtrWithDNNConfig(NovaConfig):
