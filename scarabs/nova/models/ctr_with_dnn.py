@@ -1,6 +1,6 @@
 """0.1.2's feed-forward network, in which each field first passes through layers of its own."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -102,7 +102,7 @@ class FieldTowers(Network):
 
         Most fields have far fewer of those than a batch has rows.
         """
-        embedding, first = self.embedding, self.deep[0]
+        embedding, first = self.embedding, cast(nn.Linear, self.deep[0])
         layers = [list(zip(own.weight.unbind(), own.bias.unbind(), strict=True)) for own in self.towers]
         parts, places, count = [], [], 0
         for at, into_shared in enumerate(first.weight.unflatten(1, (self.fields, -1)).unbind(1)):
