@@ -5,11 +5,16 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 
 import scarabs
 from scarabs import InputError
 from scarabs.job_file import load_job
+from scarabs.models import MODELS
+from scarabs.zoo import ZOO
 from tests.helpers import ROOT, losses
+from tests.toy import IDS, VALUES
 
 
 @pytest.fixture(params=sorted((ROOT / "tests/fixtures").glob("format-*")), ids=lambda path: path.name)
@@ -41,3 +46,24 @@ def test_a_newer_format_is_refused(stored, file):
     with pytest.raises(InputError, match=r"format version 999.*Upgrade"):
         scarabs.load("run/model")
         scarabs.train(load_job("run/job.yaml", ["train.max_steps=7"]))
+
+
+@pytest.mark.parametrize("folder", sorted(ROOT.glob("tests/fixtures/tasks-*/*")), ids=lambda path: path.name)
+def test_a_stored_model_of_each_task_works_as_recorded(folder):
+    recorded, model = json.loads((folder / "expected.json").read_text()), scarabs.load(folder)
+    assert model.evaluate(recorded["rows"]) == pytest.approx(recorded["metrics"], rel=1e-4)
+    for row, expected in zip(model.predict(recorded["rows"]), recorded["predictions"], strict=False):
+        for key, value in expected.items():
+            assert row[key] == (pytest.approx(value, rel=1e-4) if np.array(value).dtype == float else value)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_the_stored_weights_of_each_model_score_as_recorded(name):
+    """A new model adds a pair of files, with the next number."""
+    files = [file for file in ROOT.glob("tests/fixtures/zoo-*.json") if name in json.loads(file.read_text())]
+    assert files
+    for file in files:
+        recorded, tensors = json.loads(file.read_text())[name], load_file(file.with_suffix(".safetensors"))
+        model = MODELS[name](MODELS[name].config_class.from_dict(recorded["config"])).eval()
+        model.load_state_dict({key.partition("/")[2]: x for key, x in tensors.items() if key.startswith(f"{name}/")})
+        torch.testing.assert_close(model(IDS, VALUES).logits, torch.tensor(recorded["logits"]), rtol=1e-4, atol=1e-5)

@@ -20,6 +20,7 @@ from scarabs.nova.labels import Label
 from scarabs.storage import Place
 from scarabs.tasks import OLD_FORMAT
 from scarabs.tasks.base import Findings, Task
+from scarabs.tasks.table import LAZY_FROM_ROWS
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -30,8 +31,6 @@ if TYPE_CHECKING:
     from scarabs.tasks.base import Batch, Carry
     from scarabs.tasks.origin import Origin
 
-# From about here, updating every row in every step costs more than sorting out the rows in use.
-LAZY_FROM_ROWS = 200_000
 # The keys of `data` that leave the encoding to the model.
 _DATA_KEYS = {*Reading.model_fields, *SPLITS, "labels", "ignore", "valid_fraction", "split_by", "cache_dir"}
 

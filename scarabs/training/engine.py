@@ -72,8 +72,7 @@ class Engine:
         self.scaler.unscale_(self.optimizer)
         for table in self.tables.values():
             if self.train.embedding_l2 and table.parameter.grad is not None:
-                columns = slice(table.penalised)
-                table.parameter.grad[:, columns].add_(table.parameter[:, columns], alpha=self.train.embedding_l2)
+                table.parameter.grad.add_(table.parameter, alpha=self.train.embedding_l2)
         norm = self._clip()
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate

@@ -20,7 +20,7 @@ class DenseUpdate:
 
     def __init__(self, table: Table) -> None:
         table.sparse = True
-        self.weight, self.penalised = table.weight, table.penalised
+        self.weight = table.weight
         # What the optimizer holds. The table's own `grad` is left to autograd.
         self.parameter = nn.Parameter(table.weight.detach())
         self._pieces: list[tuple[Tensor, Tensor]] = []

@@ -16,7 +16,6 @@ class Table(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(rows, width))
         self.sparse = False  # dense gradients suit every optimizer of a user's own loop
-        self.penalised = width  # the leading columns that `train.embedding_l2` applies to
 
     def forward(self, rows: Tensor) -> Tensor:
         return F.embedding(rows, self.weight, sparse=self.sparse)
