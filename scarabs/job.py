@@ -27,7 +27,7 @@ Interval = Count | Literal["epoch"]
 class Reading(Settings):
     """How files are read. `predict` and `evaluate` take these too."""
 
-    format: Literal["auto", "csv", "tsv", "json", "jsonl", "parquet"] = "auto"
+    format: Literal["auto", "text", "csv", "tsv", "json", "jsonl", "parquet"] = "auto"
     delimiter: str | None = None
     encoding: str | None = None
     decimal: Literal[".", ","] | None = None

@@ -12,6 +12,7 @@ from scarabs.data.formats.file import reading
 from scarabs.data.formats.json_lines import JsonFile
 from scarabs.data.formats.memory import open_memory
 from scarabs.data.formats.parquet import ParquetFile
+from scarabs.data.formats.plain import PlainFile
 from scarabs.data.formats.text import Text
 from scarabs.data.source import Piece, Source
 from scarabs.errors import InputError, listed, nearest, quoted, suggestion
@@ -20,6 +21,9 @@ from scarabs.storage import Place
 
 # Markers, checksums, hidden files, notes and spreadsheets' lock files that lie beside data.
 _NOT_DATA = re.compile(r"(^|/)([._]|~\$|(readme|licen[cs]e)(\.txt|\.rst)?$)|\.(md|crc|md5|sha256)$", re.IGNORECASE)
+# Among documents, Markdown is data.
+_NOT_TEXT = re.compile(r"(^|/)([._]|~\$|(readme|licen[cs]e)(\.txt|\.rst|\.md)?$)|\.(crc|md5|sha256)$", re.IGNORECASE)
+_NAMED_TABLE = re.compile(r"\.((nd)?jsonl?|csv|tsv)(\.gz|\.gzip|\.zstd?)?$", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?\[]")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
@@ -33,8 +37,11 @@ _OTHER_FORMATS = {
 }
 
 
-def open_sources(given: Any, key: str, options: Reading) -> list[Source]:
-    """Open everything under one job key. Each source that comes back has rows."""
+def open_sources(given: Any, key: str, options: Reading, prefers_text: bool = False) -> list[Source]:
+    """Open everything under one job key. Each source that comes back has rows.
+
+    With `prefers_text`, a file of no stated format is plain text, unless it is Parquet or is named as a table.
+    """
     is_paths = isinstance(given, list | tuple) and all(isinstance(item, str | os.PathLike) for item in given)
     if isinstance(given, str | os.PathLike):
         given, is_paths = [given], True
@@ -45,13 +52,14 @@ def open_sources(given: Any, key: str, options: Reading) -> list[Source]:
         return [source]
     if not given or "" in given:
         raise InputError(f"{key} is empty. Name at least one file.")
-    return [source for path in given for source in _open_path(os.fspath(path), key, options)]
+    return [source for path in given for source in _open_path(os.fspath(path), key, options, prefers_text)]
 
 
-def _open_path(path: str, key: str, options: Reading) -> list[Source]:
+def _open_path(path: str, key: str, options: Reading, prefers_text: bool) -> list[Source]:
+    takes_text = options.format == "text" or (options.format == "auto" and prefers_text)
     with reading(path):
-        places = _find_files(path, key)
-    opened = [(place, _open_file(place, options)) for place in places]
+        places = _find_files(path, key, _NOT_TEXT if takes_text else _NOT_DATA)
+    opened = [(place, _open_file(place, options, takes_text)) for place in places]
     sources = [source for _, source in opened if source]
     if not sources:
         raise InputError(f"{path} is empty: it has no rows. Point {key} at a file with data.")
@@ -61,12 +69,15 @@ def _open_path(path: str, key: str, options: Reading) -> list[Source]:
     # Spark and Hive leave empty parts behind.
     if empty := [place.name for place, source in opened if not source]:
         warn(f"Skipping files without rows in {path}: {listed(empty, 3)}.")
+    doubtful = [source.name for source in sources if isinstance(source, PlainFile) and source.looks_like_json_lines]
+    if doubtful and options.format == "auto":
+        warn(f"Reading {listed(doubtful, 3)} as plain text. For JSON Lines, set data.format=jsonl.")
     return sources
 
 
-def _find_files(path: str, key: str) -> list[Place]:
+def _find_files(path: str, key: str, skipped: re.Pattern[str]) -> list[Place]:
     place = Place.of(path)
-    matches = [place] if place.exists() else _glob(place) if _WILDCARD.search(place.path) else []
+    matches = [place] if place.exists() else _glob(place, skipped) if _WILDCARD.search(place.path) else []
     if not matches:
         siblings = [sibling.name for sibling in place.parent.children()] if place.parent.is_folder() else []
         close = nearest(place.name, siblings)
@@ -75,30 +86,31 @@ def _find_files(path: str, key: str) -> list[Place]:
         raise InputError(f"{key}: {path} {problem}. {fix}")
     files = []
     for match in matches:
-        files += _files_below(match) if match.is_folder() else [match]
+        files += _files_below(match, skipped) if match.is_folder() else [match]
     if not files:
-        raise InputError(f"{key}: {path} holds no data files. Point it at Parquet, CSV or JSON Lines files.")
+        kinds = "text, Parquet" if skipped is _NOT_TEXT else "Parquet"
+        raise InputError(f"{key}: {path} holds no data files. Point it at {kinds}, CSV or JSON Lines files.")
     return list({file.path: file for file in files}.values())
 
 
-def _files_below(folder: Place) -> list[Place]:
+def _files_below(folder: Place, skipped: re.Pattern[str]) -> list[Place]:
     names = list(folder.sizes())
     runs = tuple(name.removesuffix("run.json") for name in names if name.endswith("/run.json"))
     runs = tuple(run for run in runs if f"{run}job.yaml" in names)  # an output_dir among the data
-    return [folder / name for name in names if not (_NOT_DATA.search(name) or name.startswith(runs))]
+    return [folder / name for name in names if not (skipped.search(name) or name.startswith(runs))]
 
 
-def _glob(pattern: Place) -> list[Place]:
+def _glob(pattern: Place, skipped: re.Pattern[str]) -> list[Place]:
     # Checked a level at a time, so that a folder with brackets in its own name is not taken for a pattern.
     parent = pattern.parent
-    parents = [parent] if parent.is_folder() or not _WILDCARD.search(parent.path) else _glob(parent)
+    parents = [parent] if parent.is_folder() or not _WILDCARD.search(parent.path) else _glob(parent, skipped)
     found = []
     for folder in filter(Place.is_folder, parents):
         if pattern.name == "**":
             found += _folders_below(folder)
         else:
             exact = [child for child in folder.children() if child.name == pattern.name]
-            children = (child for child in folder.children() if not _NOT_DATA.search(child.name))
+            children = (child for child in folder.children() if not skipped.search(child.name))
             found += exact or [child for child in children if fnmatch.fnmatchcase(child.name, pattern.name)]
     return found
 
@@ -108,7 +120,7 @@ def _folders_below(folder: Place) -> list[Place]:
     return [folder, *(below for child in inner for below in _folders_below(child))]
 
 
-def _open_file(place: Place, options: Reading) -> Source | None:
+def _open_file(place: Place, options: Reading, takes_text: bool) -> Source | None:
     """The file in the format that its content shows, or `None` if it has no rows."""
     with reading(place), place.open() as file:
         start = file.read(32)
@@ -125,6 +137,11 @@ def _open_file(place: Place, options: Reading) -> Source | None:
         text = Text(place, options.encoding)
         if text.head.startswith(b"PAR1") or b"\0" in text.head.partition(b"\n")[0]:
             raise InputError(f"{place} is not text. Give Parquet (not zipped as a whole), CSV or JSON Lines.")
+        if options.format == "text" or (takes_text and not _NAMED_TABLE.search(place.name)):
+            if options.format == "auto" and b"\0" in text.head:
+                raise InputError(f"{place} is not text. Move it away, or name the text files, as in 'books/*.txt'.")
+            source = PlainFile(text)
+            return None if source.is_empty() else source
         named_json = re.search(r"\.(nd)?jsonl?(\.gz|\.zst)?$", place.name.lower())
         looks_json = named_json or re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', text.head)
         is_json = options.format in ("json", "jsonl") or (options.format == "auto" and looks_json)
