@@ -5,7 +5,7 @@ import os
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
-from scarabs.errors import InputError
+from scarabs.errors import InputError, listed
 
 
 def partial_name(name: str) -> str:
@@ -204,6 +204,13 @@ def refuse_file_as_folder(folder: Place, key: str) -> None:
         folder = folder.parent
     if folder.is_local and not folder.is_folder():
         raise InputError(f"{key} needs a folder at {folder}, which is a file. Choose another path.")
+
+
+def refuse_other_files(folder: Place, own: Collection[str], key: str) -> None:
+    """Publishing replaces a folder, so it may hold only what an earlier output left."""
+    refuse_file_as_folder(folder, key)
+    if others := [child.name for child in folder.children() if child.name not in own or child.is_folder()]:
+        raise InputError(f"{key} {folder} holds other files ({listed(others, 3)}). Name a new or empty folder.")
 
 
 def _flush(path: str) -> None:
