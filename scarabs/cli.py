@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -27,6 +27,7 @@ Inputs = Annotated[
 OutputFile = Annotated[
     str, typer.Option("--output", "-o", metavar="FILE", help=".parquet, .csv, .tsv, .jsonl, or a folder of parts.")
 ]
+OutputFolder = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")]
 
 
 @contextmanager
@@ -144,6 +145,49 @@ def evaluate(model: Model, inputs: Inputs) -> None:
     with plain_errors():
         folder, task, sources = _open(model, inputs, labelled=True)
         print(json.dumps(Predictor(folder, task).metrics(sources)))
+
+
+@app.command()
+def tokenizer(
+    inputs: Inputs,
+    vocab_size: Annotated[int, typer.Option(metavar="N", help="All tokens, with the 256 bytes and the special ones.")],
+    output: OutputFolder,
+    special_token: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="One more beside <unk>, <s> and </s>. May be repeated.")
+    ] = None,
+    sample_mb: Annotated[float | None, typer.Option(metavar="MB", help="The most text to learn from: 50.")] = None,
+    column: Annotated[str, typer.Option(metavar="NAME", help="Where a table has its text.")] = "text",
+) -> None:
+    """Train a SentencePiece tokenizer that transformers loads.
+
+    \b
+    scarabs tokenizer books/ --vocab-size 4096 --output tokenizer
+    """
+    from scarabs.settings import parse
+    from scarabs.tokenizer.command import make_tokenizer
+    from scarabs.tokenizer.settings import TokenizerSettings
+
+    given = {"vocab_size": vocab_size, "special_tokens": special_token, "sample_mb": sample_mb}
+    with plain_errors():
+        settings = parse(TokenizerSettings, {key: value for key, value in given.items() if value is not None})
+        make_tokenizer(inputs, column, settings, output)
+
+
+@app.command()
+def export(
+    model: Model,
+    format: Annotated[Literal["llama2c"], typer.Option(help="llama2c: model.bin and tokenizer.bin for llama2.c.")],
+    output: OutputFolder,
+) -> None:
+    """Write a model in another program's format."""
+    from scarabs.cluster.submitted import earlier_output, lasting_output
+    from scarabs.console import say
+    from scarabs.inference.llama2c import export_llama2c
+
+    with plain_errors():
+        output = lasting_output(output, "--output")
+        export_llama2c(earlier_output(model), output)
+        say(f"Wrote {output}. With llama2.c, in that folder: run model.bin -z tokenizer.bin")
 
 
 def main() -> None:
