@@ -8,6 +8,7 @@ from scarabs.job_file import load_job
 from scarabs.settings import keys_of
 from scarabs.simulate import click_log
 from tests.helpers import ROOT, clean_environment
+from tests.stories import write_stories
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -19,6 +20,7 @@ def test_the_examples_run(tmp_path, monkeypatch):
     frame[:1000].to_csv("clicks.csv", index=False)
     frame[1000:].to_csv("tuesday.csv", index=False)
     frame[1000:].drop(columns="click").to_csv("new.csv", index=False)
+    write_stories(Path("stories"))
     environment = clean_environment()
     environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
     blocks = [block for page in PAGES for block in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)]

@@ -23,6 +23,11 @@ def export_llama2c(location: str, output: str) -> None:
     with _find_model(Place.of(location)).on_disk() as folder:
         config = read_config(folder)
         pieces = read_pieces(folder, config)
+        if not any(folder.glob("*.safetensors")):
+            raise InputError(
+                f"{location} has no model.safetensors, and pickled weights are not read. Load the model in "
+                "transformers, and save it with save_pretrained."
+            )
 
         from transformers import AutoModelForCausalLM
 
