@@ -135,13 +135,16 @@ def _open_file(place: Place, options: Reading, takes_text: bool) -> Source | Non
         source = ParquetFile(place)
     else:
         text = Text(place, options.encoding)
-        if text.head.startswith(b"PAR1") or b"\0" in text.head.partition(b"\n")[0]:
-            raise InputError(f"{place} is not text. Give Parquet (not zipped as a whole), CSV or JSON Lines.")
         if options.format == "text" or (takes_text and not _NAMED_TABLE.search(place.name)):
-            if options.format == "auto" and b"\0" in text.head:
-                raise InputError(f"{place} is not text. Move it away, or name the text files, as in 'books/*.txt'.")
+            if b"\0" in (text.head if options.format == "auto" else text.head.partition(b"\n")[0]):
+                raise InputError(
+                    f"{place} is not text: it holds zero bytes. Remove them, or name only the text files, as in "
+                    "'books/*.txt'."
+                )
             source = PlainFile(text)
             return None if source.is_empty() else source
+        if text.head.startswith(b"PAR1") or b"\0" in text.head.partition(b"\n")[0]:
+            raise InputError(f"{place} is not text. Give Parquet (not zipped as a whole), CSV or JSON Lines.")
         named_json = re.search(r"\.(nd)?jsonl?(\.gz|\.zst)?$", place.name.lower())
         looks_json = named_json or re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', text.head)
         is_json = options.format in ("json", "jsonl") or (options.format == "auto" and looks_json)
