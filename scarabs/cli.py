@@ -176,18 +176,47 @@ def tokenizer(
 @app.command()
 def export(
     model: Model,
-    format: Annotated[Literal["llama2c"], typer.Option(help="llama2c: model.bin and tokenizer.bin for llama2.c.")],
+    format: Annotated[
+        Literal["llama2c", "merged"],
+        typer.Option(help="llama2c: model.bin and tokenizer.bin for llama2.c. merged: with its adapter folded in."),
+    ],
     output: OutputFolder,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Let the model's own code run.")
+    ] = False,
 ) -> None:
-    """Write a model in another program's format."""
+    """Write a model in another form."""
     from scarabs.cluster.submitted import earlier_output, lasting_output
     from scarabs.console import say
     from scarabs.inference.llama2c import export_llama2c
+    from scarabs.inference.merged import export_merged
 
     with plain_errors():
-        output = lasting_output(output, "--output")
-        export_llama2c(earlier_output(model), output)
-        say(f"Wrote {output}. With llama2.c, in that folder: run model.bin -z tokenizer.bin")
+        model, output = earlier_output(model), lasting_output(output, "--output")
+        if format == "merged":
+            export_merged(model, output, trust_remote_code)
+            say(f"Wrote {output}.")
+        else:
+            export_llama2c(model, output)
+            say(f"Wrote {output}. With llama2.c, in that folder: run model.bin -z tokenizer.bin")
+
+
+@app.command()
+def generate(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A language model's folder, or a hub id.")],
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Text, or a conversation as JSON.")],
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE]...", help="max_new_tokens, temperature, top_p, seed, chat, trust_remote_code."
+        ),
+    ] = None,
+) -> None:
+    """Write a language model's answer as it comes."""
+    from scarabs.inference.generate import generate
+
+    with plain_errors():
+        generate(model, prompt, settings or [])
 
 
 def main() -> None:

@@ -37,10 +37,11 @@ def show_data(prepared: Prepared, seconds: float | None) -> None:
 
 
 def show_summary(report: dict[str, Any], model_dir: str) -> None:
+    unit = "tokens" if "tokens_per_second" in report else "examples"
     ending = " and stopped early" if report["stopped_early"] else ""
     say(
         f"Trained {report['steps']:,} steps{ending}: {report['train_seconds']:.1f} s at "
-        f"{report['examples_per_second']:,.0f} examples/s."
+        f"{report[f'{unit}_per_second']:,.0f} {unit}/s."
     )
     for split in ("valid", "test"):
         if split in report:

@@ -4,6 +4,8 @@ import difflib
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
 
 
 class InputError(ValueError):
@@ -23,6 +25,19 @@ def disk_errors(folder: object) -> Iterator[None]:
         raise TrainingError(
             f"Cannot write to or read from {folder}: {cause}. What was saved before is whole. Free some space or "
             "restore access, then run the same command again."
+        ) from None
+
+
+def optional(module: str) -> Any:
+    """A library that comes with an extra."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        extra = "deepspeed" if module == "deepspeed" else "llm"
+        raise InputError(
+            f"This needs {module}, which is not installed. Install scarabs with its extra [{extra}]."
         ) from None
 
 

@@ -5,12 +5,21 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from scarabs.errors import InputError, quoted, suggestion
 from scarabs.features.settings import Feature, parse_feature
-from scarabs.settings import Count, Names, NonNegative, Positive, Rate, Settings, Whole, explain
-from scarabs.tasks import TASKS, task_rules
+from scarabs.settings import Count, Names, NonNegative, Positive, Rate, Settings, Whole, explain, parse
+from scarabs.tasks import LANGUAGE_TASKS, TASKS, task_rules
+from scarabs.tokenizer.settings import TokenizerSettings
 from scarabs.zoo import ZOO
 
 SPLITS = ("train", "valid", "test")
@@ -71,6 +80,8 @@ class Data(Ranking, Reading):
     columns: dict[str, str] = Field(default_factory=dict)
     user_features: Names = Field(default_factory=list)
     item_features: Names = Field(default_factory=list)
+    max_length: Annotated[Count, Field(ge=2)] | None = None
+    mix: list[Positive] | None = None
     ignore: Names = Field(default_factory=list)
     features: dict[str, SerializeAsAny[Feature]] = Field(default_factory=dict)
     min_count: Count | None = None
@@ -115,14 +126,48 @@ class Data(Ranking, Reading):
         return self.valid is None and self.valid_fraction > 0
 
 
+class Generation(Settings):
+    """How a language model answers, in `generate` and `predict`."""
+
+    max_new_tokens: Count = 256
+    temperature: NonNegative = 0.0
+    top_p: Annotated[Positive, Field(le=1)] = 1.0
+    seed: Whole | None = None
+    chat: bool | None = None
+    trust_remote_code: bool = False
+
+
 def is_folder_name(name: str | None) -> bool:
-    """Whether `model.name` is a path, not the name of an architecture."""
+    """Whether a tabular job's `model.name` is a path, not the name of an architecture."""
     return name is not None and name not in ZOO and ("/" in name or os.path.isdir(name))
+
+
+def is_path(name: str) -> bool:
+    """Whether a language model's name is a path, once the job's paths are absolute. A hub id has a slash too."""
+    return name.startswith("/") or "://" in name
+
+
+class Lora(Settings):
+    rank: Count = 8
+    alpha: Positive | None = None
+    dropout: Rate = 0.0
+    targets: Names | None = None
 
 
 class Model(Settings):
     name: Path | None = None
     config: dict[str, Any] = Field(default_factory=dict)
+    tokenizer: Path | TokenizerSettings | None = None
+    chat_template: Path | None = None
+    add_tokens: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    lora: Lora | None = None
+    trust_remote_code: bool = False
+
+    @field_validator("tokenizer", "lora", mode="before")
+    @classmethod
+    def _section(cls, given: Any, about: ValidationInfo) -> Any:
+        kind = Lora if about.field_name == "lora" else TokenizerSettings
+        return parse(kind, given, f"model.{about.field_name}") if isinstance(given, Mapping) else given
 
 
 class Train(Settings):
@@ -137,7 +182,7 @@ class Train(Settings):
     weight_decay: NonNegative = 0.0
     max_grad_norm: NonNegative | None = None
     schedule: Literal["constant", "linear", "cosine", "plateau"] | None = None
-    warmup_steps: Whole = 0
+    warmup_steps: Whole | None = None
     plateau_factor: Annotated[float, Field(gt=0, lt=1)] = 0.1
     plateau_patience: Count | None = None
     early_stopping: Whole | None = None
@@ -152,7 +197,12 @@ class Train(Settings):
     eval_every: Interval = "epoch"
     save_every: Interval = "epoch"
     keep_checkpoints: Count = 2
-    engine: Literal["auto", "ddp"] = "auto"
+    beta: Positive | None = None
+    gradient_checkpointing: bool = False
+    engine: Literal["auto", "ddp", "deepspeed"] = "auto"
+    zero_stage: Annotated[Count, Field(le=3)] | None = None
+    offload: Literal["optimizer", "all"] | None = None
+    deepspeed: Path | dict[str, Any] | None = None
 
     @model_validator(mode="after")
     def _suits_the_optimizer(self) -> Self:
@@ -206,6 +256,14 @@ class Job(Settings):
             raise InputError(f"Unknown task {quoted(self.task)}. {suggestion(self.task, TASKS, 'tasks')}")
         task_rules(self.task)(self)
         return self
+
+    @property
+    def is_language(self) -> bool:
+        return self.task in LANGUAGE_TASKS
+
+    @property
+    def starts_from_folder(self) -> bool:
+        return is_path(self.model.name or "") if self.is_language else is_folder_name(self.model.name)
 
     def to_dict(self) -> dict[str, Any]:
         """The job as plain nested values. Tables given in memory are passed through, not copied."""

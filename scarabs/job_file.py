@@ -13,11 +13,12 @@ from ruamel.yaml.constructor import SafeConstructor
 from scarabs.errors import InputError, check_version, quoted, without_secrets
 from scarabs.features.settings import KINDS
 from scarabs.job import SPLITS, Job
+from scarabs.tasks import LANGUAGE_TASKS
 from scarabs.zoo import ZOO
 
 FORMAT_VERSION = 1
 _URI = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
-_PATH_KEYS = [("output_dir",), ("data", "cache_dir"), *(("data", split) for split in SPLITS)]
+_PATH_KEYS = [("output_dir",), ("data", "cache_dir"), ("train", "deepspeed"), *(("data", split) for split in SPLITS)]
 
 
 class _Constructor(SafeConstructor):
@@ -125,10 +126,27 @@ def _anchor(keys: dict[str, Any], folder: str) -> dict[str, Any]:
         section = keys.get(sections[0]) if sections else keys
         if isinstance(section, Mapping) and key in section:
             keys = _replace(keys, [*sections, key], anchored(section[key]))
-    name = keys["model"].get("name") if isinstance(keys.get("model"), Mapping) else None
-    if isinstance(name, str) and name not in ZOO and ("/" in name or os.path.isdir(absolute(name, folder))):
-        keys = _replace(keys, ["model", "name"], anchored(name))
+    model = keys["model"] if isinstance(keys.get("model"), Mapping) else {}
+    for key in ("name", "tokenizer", "chat_template"):
+        if isinstance(name := model.get(key), str) and _names_a_path(name, key, keys.get("task"), folder):
+            keys = _replace(keys, ["model", key], anchored(name))
     return keys
+
+
+def located(name: str) -> str:
+    """A language model's name from the command line, as a job would have it."""
+    return absolute(name, os.getcwd()) if _names_a_path(name, "name", LANGUAGE_TASKS[0], os.getcwd()) else name
+
+
+def _names_a_path(name: str, key: str, task: Any, folder: str) -> bool:
+    path = absolute(name, folder)
+    if key == "chat_template":
+        return "{" not in name
+    if task not in LANGUAGE_TASKS:
+        return name not in ZOO and ("/" in name or os.path.isdir(path))
+    # A hub id is `owner/name`. It is taken for a path if that exists, or the folder `owner` does.
+    is_hub_like = name.count("/") == 1 and not name.startswith((".", "~"))
+    return os.path.isdir(os.path.dirname(path)) if is_hub_like else "/" in name or os.path.isdir(path)
 
 
 def load_job(job: Job | Mapping[str, Any] | str | os.PathLike[str], overrides: Iterable[str] = ()) -> Job:

@@ -18,14 +18,14 @@ from scarabs.data.splits import open_splits
 from scarabs.display import Display, show_data, show_summary
 from scarabs.errors import InputError, disk_errors
 from scarabs.hashing import fingerprint
-from scarabs.job import Job, is_folder_name
+from scarabs.job import Job
 from scarabs.job_file import load_job
 from scarabs.result import Result
 from scarabs.run_folder import RunFolder, defining_keys
 from scarabs.signals import Interrupted, StopRequest
 from scarabs.storage import Place, refuse_file_as_folder
 from scarabs.tasks.base import task_class
-from scarabs.tasks.origin import Origin, open_origin
+from scarabs.tasks.origin import Origin, open_origin, refuse_as_output
 from scarabs.training.plan import Plan, check_validation_is_there, with_loop_defaults
 
 
@@ -61,7 +61,7 @@ def train(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Result:
 
 def _open_inputs(job: Job) -> Inputs:
     """Also settles where the output goes, and puts a note in the job in place of each table in memory."""
-    if is_folder_name(job.model.name):
+    if job.starts_from_folder:
         job = job.updated(model={"name": earlier_output(str(job.model.name))})
     origin = open_origin(job)
     job = job.updated(data={"decimal": job.data.decimal or origin.task.decimal}) if origin else job
@@ -78,7 +78,7 @@ def _open_inputs(job: Job) -> Inputs:
     notes = dict.fromkeys(in_memory, "(given in memory)")
     job = job.updated(output_dir=lasting_output(output, "output_dir"), data={**notes, "cache_dir": cache})
     if origin and not origin.stands_in_for:
-        origin.refuse_as_output(Place.of(str(job.output_dir)))
+        refuse_as_output(origin.folder, Place.of(str(job.output_dir)))
     (origin.task if origin else task_class(job.task)).check_input(job, sources, origin)
     return Inputs(job, sources, origin)
 
@@ -90,6 +90,8 @@ def _shared(inputs: Inputs, folder: RunFolder) -> Shared:
         for split, opened in inputs.sources.items()
     }
     read |= {"model.name": [origin.folder / "config.json"]} if origin else {}
+    if inputs.job.is_language and inputs.job.starts_from_folder:
+        read["model.name"] = [Place.of(str(inputs.job.model.name))]
     return Shared(read, {"output_dir": folder.place} | ({"data.cache_dir": Place.of(cache)} if cache else {}))
 
 
@@ -97,14 +99,14 @@ def _run(inputs: Inputs, folder: RunFolder, backend: Backend, stop: StopRequest)
     job, sources, origin, shared = inputs.job, inputs.sources, inputs.origin, _shared(inputs, folder)
     earlier = None if job.overwrite else folder.earlier_run()
     if earlier:  # what the job states can be compared before any data is read
-        stated = {key: value for key, value in defining_keys(job).items() if value not in (None, "auto")}
+        stated = {key: value for key, value in defining_keys(job).items() if value not in (None, "auto", {})}
         if origin:  # its features come from the earlier model, whatever defaults the job's own have
             stated = {key: value for key, value in stated.items() if not key.startswith("data.features.")}
         folder.refuse_other_job(earlier, stated, {})
     cache = Place.of(job.data.cache_dir) if job.data.cache_dir else folder.cache
     refuse_file_as_folder(cache, "data.cache_dir")
     key, started = cache_key(job, sources, origin), time.perf_counter()
-    cached = find_prepared(cache, key)
+    cached = find_prepared(job, cache, key)
     prepared = cached or prepare(job, sources, origin, cache, key, backend.mapper(shared))
     try:
         seconds = None if cached else time.perf_counter() - started
@@ -136,11 +138,11 @@ def _make_plan(inputs: Inputs, prepared: Prepared, folder: RunFolder, earlier: d
     task, origin = prepared.task(), inputs.origin
     job = task.settle(inputs.job, len(prepared.splits["train"]), origin)
     job = with_loop_defaults(job, prepared, next(iter(task.metric_signs)), earlier["job"] if earlier else {})
-    identity = prepared.identity | ({"origin": origin.identity()} if origin else {})
+    identity = prepared.identity | ({"origin": origin.identity()} if origin else task.starting_point(job))
     if earlier:
         folder.refuse_other_job(earlier, defining_keys(job), identity)
     run_id = earlier["run_id"] if earlier else uuid.uuid4().hex
-    return Plan(job, prepared, folder, identity, origin.folder if origin else None, run_id)
+    return Plan(job, prepared, folder, identity, origin.folder if origin else None, run_id, task.window_rows())
 
 
 def _finished(plan: Plan) -> dict[str, Any] | None:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from scarabs.errors import InputError, check_version, quoted
-from scarabs.job import SPLITS, Job, is_folder_name
+from scarabs.job import SPLITS, Job
 from scarabs.job_file import job_text
 from scarabs.lock import locked
 from scarabs.result import Result
@@ -22,9 +22,11 @@ OPTIMIZER_FILE = "optimizer.safetensors"
 _MAY_CHANGE = re.compile(
     r"output_dir|overwrite|cluster\..*|data\.(train|valid|test|cache_dir|format|delimiter|encoding|decimal|quotes)"
     r"|train\.(epochs|max_steps|micro_batch_size|engine|log_every|eval_every|save_every|keep_checkpoints)"
+    r"|train\.(gradient_checkpointing|zero_stage|offload|deepspeed(\..*)?)|model\.trust_remote_code"
 )
 _MODEL_FILE = re.compile(
-    r"config\.json|preprocessing\.json|(catalogue|choices)\.parquet|model(-\d+-of-\d+)?\.safetensors.*|vocabularies/\d+\.parquet"
+    r"(adapter_|generation_|tokenizer_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors.*|preprocessing\.json"
+    r"|(catalogue|choices|vocabularies/\d+)\.parquet|tokenizer\.(json|model)|chat_template\.jinja"
 )
 _CACHE_ENTRY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")
 
@@ -33,7 +35,7 @@ def defining_keys(job: Job) -> dict[str, Any]:
     """The settings that make a job this job and no other."""
     keys = job.to_dict()
     keys["data"] = {key: value for key, value in keys["data"].items() if key not in SPLITS}
-    if is_folder_name(job.model.name):  # compared by content too
+    if job.starts_from_folder:  # compared by content too
         keys["model"]["name"] = "a trained model"
     return {key: value for key, value in flatten(keys).items() if not _MAY_CHANGE.fullmatch(key)}
 

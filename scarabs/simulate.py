@@ -1,4 +1,4 @@
-"""A simulated click log, for demos and tests."""
+"""Simulated clicks and text, for demos and tests."""
 
 import numpy as np
 import pyarrow as pa
@@ -48,3 +48,40 @@ def click_log(rows: int, seed: int = 0, users: int = 2000, items: int = 500) -> 
             "click": (random.random(rows) < 1 / (1 + np.exp(-logit))).astype(np.int8),
         }
     )
+
+
+_ANIMALS = ["fox", "owl", "hare", "goat", "mouse", "crow", "frog", "bear", "swan", "wolf", "mole", "deer"]
+_PLACES = ["forest", "meadow", "river", "mountain", "village", "garden", "castle", "harbour"]
+_THINGS = ["a silver key", "an old map", "a red apple", "a small boat", "a warm coat", "a golden bell"]
+_MOODS = ["clever", "hungry", "gentle", "proud", "tired", "curious"]
+
+
+def stories(count: int, seed: int = 0) -> list[dict[str, str]]:
+    """Each keeps to its two animals, its place and its thing, so a model gains by looking back."""
+    random, found = np.random.default_rng(seed), []
+    for _ in range(count):
+        first, second = random.choice(_ANIMALS, 2, replace=False)
+        place, thing, mood = (random.choice(words) for words in (_PLACES, _THINGS, _MOODS))
+        middle = [
+            f"The {second} asked the {first} for {thing}.",
+            f"All day the {first} and the {second} searched the {place}.",
+            f"Rain fell on the {place}, and the {mood} {first} hid.",
+            f"At night the {second} dreamt of {thing}.",
+        ]
+        opening = f"Once upon a time, a {mood} {first} met a {second} in the {place}."
+        ending = f"In the end the {first} found {thing}, and gave it to the {second}."
+        found.append({"text": " ".join([opening, *random.permutation(middle)[: random.integers(1, 5)], ending])})
+    return found
+
+
+def questions(count: int, seed: int = 0) -> list[dict[str, list[dict[str, str]]]]:
+    """A `prompt`, and its answer both in a set form (`chosen`) and bare (`rejected`)."""
+    random, found = np.random.default_rng(seed), []
+    for animal, place in zip(random.choice(_ANIMALS, count), random.choice(_PLACES, count), strict=True):
+        turns = {
+            "prompt": ("user", f"The {animal} lives by the {place}. Where should I look for it?"),
+            "chosen": ("assistant", f"Gladly! Look for the {animal} by the {place}."),
+            "rejected": ("assistant", f"By the {place}."),
+        }
+        found.append({key: [{"role": role, "content": text}] for key, (role, text) in turns.items()})
+    return found

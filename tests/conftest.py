@@ -47,6 +47,13 @@ def trained(files, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    from tests.language import save_base
+
+    return save_base(tmp_path_factory.mktemp("llama"), tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="session")
 def ray_instance():
     from scarabs.cluster.workarounds import embedded_ray
 

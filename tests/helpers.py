@@ -80,7 +80,7 @@ def last_checkpoint(folder):
 
 
 def weights(folder):
-    return load_file(last_checkpoint(folder) / "model.safetensors")
+    return load_file(next(last_checkpoint(folder).glob("*model.safetensors")))
 
 
 def assert_same_weights(first, second, tolerance=0.0):

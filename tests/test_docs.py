@@ -53,8 +53,8 @@ def test_links_lead_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_benchmarks_job_files_load():
-    files = list(ROOT.glob("benchmarks/jobs/*.yaml"))
+def test_the_job_files_load():
+    files = [*ROOT.glob("benchmarks/jobs/*.yaml"), *ROOT.glob("jobs/*.yaml")]
     assert files
     assert all(load_job(file, ["data.train=rows.csv"]).task for file in files)
 

@@ -9,7 +9,8 @@ import sys
 
 import pytest
 
-from tests.helpers import assert_same_weights, clean_environment, command, job, logged, write_job
+from tests import language
+from tests.helpers import assert_same_weights, clean_environment, command, job, logged, losses, write_job
 from tests.processes import running, wait_until
 
 # No packet can leave this namespace, so each call is seen without being made to anyone.
@@ -116,3 +117,17 @@ def test_a_program_can_train_twice(files, tmp_path):
     code = "import json, sys, scarabs; print([scarabs.train(job).steps for job in json.loads(sys.argv[1])])"
     with running([sys.executable, "-c", code, json.dumps(jobs)], tmp_path) as run:
         assert (run.finish(), run.output.splitlines()[-1]) == (0, "[1, 1]"), run.output
+
+
+def test_zero_3_on_ray_survives_a_killed_worker(llama, tmp_path):
+    rows, keys = language.write_rows(tmp_path / "rows.jsonl", language.chats(29)), {"max_steps": 60, "save_every": 5}
+    path = write_job(
+        tmp_path / "job.json", language.job(tmp_path / "run", "sft", llama, rows, workers=2, zero_stage=3, **keys)
+    )
+    with running(command("train", path), tmp_path) as run:
+        run.wait_for(lambda: list(tmp_path.glob("run/checkpoints/step-*")))
+        next(process for process in run.descendants() if "RayTrainWorker" in " ".join(process.cmdline())).kill()
+        assert run.finish() == 0, run.output
+    assert "Continuing from step" in run.output
+    language.train(tmp_path / "alone", "sft", llama, rows, **keys)
+    assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "alone"), abs=1e-3)

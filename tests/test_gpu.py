@@ -6,6 +6,7 @@ import torch
 
 import scarabs
 from scarabs.zoo import ZOO
+from tests import language
 from tests.helpers import assert_same_weights, job, losses
 from tests.toy import IDS, VALUES, build
 
@@ -63,3 +64,27 @@ def test_a_models_own_loss_is_the_same(files, tmp_path, name):
             device, tmp_path / device, data, model=name, task="ctr" if name == "dien" else "retrieval", max_steps=5
         )
     np.testing.assert_allclose(losses(tmp_path / "gpu"), losses(tmp_path / "cpu"), atol=1e-3)
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["whole", "lora"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("task", ["sft", "dpo"])
+def test_a_language_model_learns_what_it_does_on_a_cpu(task, precision, lora, llama, tmp_path):
+    rows = language.chats(20) if task == "sft" else language.pairs(20)
+    for device, chosen in ("cpu", "fp32"), ("gpu", precision):
+        keys = language.job(
+            tmp_path / device,
+            task,
+            llama,
+            rows,
+            {"valid": rows},
+            {"lora": lora},
+            max_steps=4,
+            precision=chosen,
+            learning_rate=1e-4,
+        )
+        result = scarabs.train(keys | {"cluster": {"workers": 0, "device": device}})
+    np.testing.assert_allclose(
+        losses(tmp_path / "gpu"), losses(tmp_path / "cpu"), atol=1e-3 if precision == "fp32" else 0.05
+    )
+    assert isinstance(scarabs.load(result.model_dir).predict(rows[:2], max_new_tokens=3)[1]["prediction"], str)

@@ -41,13 +41,14 @@ class Part:
     batch_rows: int
     size: int
     digest: int
+    entry: int = 0  # its source's place in the split's list of paths
 
     @property
     def batches(self) -> int:
         return math.ceil(self.rows / self.batch_rows)
 
 
-def write_part(folder: Place, file: str, table: pa.Table) -> Part:
+def write_part(folder: Place, file: str, table: pa.Table, entry: int = 0) -> Part:
     batch_rows = max(1, BATCH_BYTES * len(table) // table.nbytes)
     messages = [
         table.schema.serialize(),
@@ -56,17 +57,28 @@ def write_part(folder: Place, file: str, table: pa.Table) -> Part:
     offsets = np.cumsum([message.size for message in messages], dtype="<i8")
     with (folder / file).writing() as stream:
         stream.writelines([*messages, offsets.tobytes()])
-    return Part(file, len(table), batch_rows, int(offsets[-1]) + offsets.nbytes, _digest(table))
+    return Part(file, len(table), batch_rows, int(offsets[-1]) + offsets.nbytes, _digest(table), entry)
 
 
 def _digest(table: pa.Table) -> int:
     """A polynomial in the rows' hashes, so that parts add up to the same digest however the rows were cut."""
     rows = np.zeros(len(table), np.uint64)
     for name in table.column_names:
+        if isinstance(table[name].type, pa.LargeListType):
+            rows = mix(rows + _list_hashes(table[name].combine_chunks()))
+            continue
         words = column_matrix(table, name).view(np.uint32)
         weights = seeded(np.arange(words.shape[1])) | np.uint64(1)
         rows = mix(rows + np.einsum("ij,j->i", words, weights, dtype=np.uint64))
     return int(np.dot(rows, np.cumprod(np.full(len(rows), _BASE, np.uint64))))
+
+
+def _list_hashes(lists: pa.Array) -> np.ndarray:
+    """Of lists that are not empty."""
+    lengths = lists.value_lengths().to_numpy()
+    starts = np.cumsum(lengths) - lengths
+    places = np.arange(lengths.sum()) - np.repeat(starts, lengths)
+    return np.add.reduceat(mix(places << 32 | lists.flatten().to_numpy().view(np.uint32)), starts)
 
 
 class _Run(NamedTuple):
@@ -100,9 +112,27 @@ class Split:
 
     def take(self, rows: np.ndarray) -> pa.Table:
         """These rows in this order, reading only the batches that hold them."""
+        batch, within = self._locate(rows)
+        needed, which = np.unique(batch, return_inverse=True)
+        table, starts = self._read(needed)
+        return table.take(starts[which] + within)
+
+    def take_runs(self, starts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
+        """The only column's matrix for each run of rows."""
+        (first, within), last = self._locate(starts), self._locate(ends - 1)[0]
+        needed = np.unique(np.minimum(first[:, None] + np.arange((last - first).max() + 1), last[:, None]))
+        table, edges = self._read(needed)
+        matrix, offsets = column_matrix(table, table.column_names[0]), edges[np.searchsorted(needed, first)] + within
+        return [matrix[offset : offset + size] for offset, size in zip(offsets, ends - starts, strict=True)]
+
+    def _locate(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's batch, counted over all parts, and its place there."""
         part = np.searchsorted(self._starts, rows, side="right") - 1
         batch, within = np.divmod(rows - self._starts[part], self._batch_rows[part])
-        needed, which = np.unique(self._first_batches[part] + batch, return_inverse=True)
+        return self._first_batches[part] + batch, within
+
+    def _read(self, needed: np.ndarray) -> tuple[pa.Table, np.ndarray]:
+        """Batches in rising order as one table, and where each starts in it."""
         by_part = np.split(needed, np.searchsorted(needed, self._first_batches[1:-1]))
         wanted = [
             (index, numbers - self._first_batches[index]) for index, numbers in enumerate(by_part) if len(numbers)
@@ -111,9 +141,7 @@ class Split:
             runs = [run for found in pool.map(lambda pair: self._runs(*pair), wanted) for run in found]
             batches = [batch for found in pool.map(_read_run, runs) for batch in found]
         self.bytes_read += sum(int(run.offsets[-1] - run.offsets[0]) for run in runs)
-        starts = np.cumsum([0, *map(len, batches)])
-        table = pa.Table.from_batches(batches).combine_chunks()
-        return table.take(starts[which] + within)
+        return pa.Table.from_batches(batches).combine_chunks(), np.cumsum([0, *map(len, batches)])
 
     def _runs(self, index: int, numbers: np.ndarray) -> list[_Run]:
         part, place = self.parts[index], self.folder / self.parts[index].file

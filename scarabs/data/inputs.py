@@ -52,14 +52,19 @@ def open_sources(given: Any, key: str, options: Reading, prefers_text: bool = Fa
         return [source]
     if not given or "" in given:
         raise InputError(f"{key} is empty. Name at least one file.")
-    return [source for path in given for source in _open_path(os.fspath(path), key, options, prefers_text)]
+    sources = []
+    for entry, path in enumerate(given):
+        for source in _open_path(os.fspath(path), key, options, prefers_text):
+            source.entry = entry
+            sources.append(source)
+    return sources
 
 
 def _open_path(path: str, key: str, options: Reading, prefers_text: bool) -> list[Source]:
     takes_text = options.format == "text" or (options.format == "auto" and prefers_text)
     with reading(path):
         places = _find_files(path, key, _NOT_TEXT if takes_text else _NOT_DATA)
-    opened = [(place, _open_file(place, options, takes_text)) for place in places]
+    opened = [(place, _open_file(place, options, takes_text, prefers_text)) for place in places]
     sources = [source for _, source in opened if source]
     if not sources:
         raise InputError(f"{path} is empty: it has no rows. Point {key} at a file with data.")
@@ -120,7 +125,7 @@ def _folders_below(folder: Place) -> list[Place]:
     return [folder, *(below for child in inner for below in _folders_below(child))]
 
 
-def _open_file(place: Place, options: Reading, takes_text: bool) -> Source | None:
+def _open_file(place: Place, options: Reading, takes_text: bool, for_language: bool) -> Source | None:
     """The file in the format that its content shows, or `None` if it has no rows."""
     with reading(place), place.open() as file:
         start = file.read(32)
@@ -148,7 +153,7 @@ def _open_file(place: Place, options: Reading, takes_text: bool) -> Source | Non
         named_json = re.search(r"\.(nd)?jsonl?(\.gz|\.zst)?$", place.name.lower())
         looks_json = named_json or re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', text.head)
         is_json = options.format in ("json", "jsonl") or (options.format == "auto" and looks_json)
-        source = JsonFile(text) if is_json else DelimitedFile(text, options)
+        source = JsonFile(text, objects_as_text=for_language) if is_json else DelimitedFile(text, options)
     return None if source.is_empty() else source
 
 

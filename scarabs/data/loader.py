@@ -71,9 +71,12 @@ def shares_of_whole_batches(
             yield replace(share, stand_in=end == start, whole=batch)
 
 
-def evaluation_batches(split: Split, size: int, rank: int, workers: int) -> Iterator[Examples]:
+def evaluation_batches(
+    split: Split, size: int, rank: int, workers: int, window: int = _EVALUATION_WINDOW
+) -> Iterator[Examples]:
     """This worker's run of the rows, in order. Together the workers see each row once."""
     start, end = cut(len(split), workers)[rank : rank + 2]
-    for first in range(start, end, _EVALUATION_WINDOW):
-        rows = np.arange(first, min(first + _EVALUATION_WINDOW, end))
+    window = min(window, _EVALUATION_WINDOW)
+    for first in range(start, end, window):
+        rows = np.arange(first, min(first + window, end))
         yield from Examples(split.take(rows), rows).cut(size)

@@ -41,6 +41,7 @@ class Prepared:
 
 def cache_key(job: Job, sources: dict[str, list[Source]], origin: Origin | None) -> str:
     settings = {key: value for key, value in job.to_dict()["data"].items() if key not in (*SPLITS, "cache_dir")}
+    settings["task"] = task_class(job.task).preparation_settings(job)
     stamps = {split: [source.stamp() for source in opened] for split, opened in sources.items()}
     seed = job.seed if (job.data.holds_out and not job.data.split_by) or job.data.keep_negatives < 1 else None
     return fingerprint(
@@ -48,16 +49,17 @@ def cache_key(job: Job, sources: dict[str, list[Source]], origin: Origin | None)
     )
 
 
-def find_prepared(cache: Place, key: str) -> Prepared | None:
+def find_prepared(job: Job, cache: Place, key: str) -> Prepared | None:
     """An earlier preparation with this key, if it is finished and undamaged."""
     for folder in cache.children() if cache.is_folder() else ():
         if folder.name.startswith(f"{key}-"):
             try:
                 manifest = (folder / _MANIFEST).read_json()
-                prepared, sizes = _open(folder, manifest), folder.sizes()
+                task, sizes = load_task(folder / _PREPROCESSING), folder.sizes()
+                prepared = _open(job, task, folder, manifest)
                 parts = [part for split in prepared.splits.values() for part in split.parts]
                 whole = all(sizes.get(part.file) == part.size for part in parts)
-                if whole and prepared.task().identity() == manifest["preprocessing"]:
+                if whole and task.identity() == manifest["preprocessing"]:
                     return prepared
             except (OSError, ValueError, KeyError):
                 continue
@@ -95,10 +97,10 @@ def prepare(
         task.save(folder / _PREPROCESSING)
         manifest = {"parts": parts, "findings": asdict(findings), "preprocessing": task.identity()}
         (folder / _MANIFEST).write_json({"format_version": FORMAT_VERSION, **manifest})
+        return _open(job, task, folder, manifest)
     except BaseException:
         folder.remove()
         raise
-    return _open(folder, manifest)
 
 
 def _encode(task: Task, folder: Place, numbered: tuple[int, Share]) -> list[tuple[str, Part | None, dict[str, Any]]]:
@@ -108,12 +110,15 @@ def _encode(task: Task, folder: Place, numbered: tuple[int, Share]) -> list[tupl
         with chunk.blame():
             table = task.encode(chunk.table, labelled=True)
         file, rows = f"{split}-{number:05d}-{index:03d}.rows", table.replace_schema_metadata()
-        written.append((split, write_part(folder, file, rows) if len(rows) else None, tally_of(table)))
+        written.append(
+            (split, write_part(folder, file, rows, share.piece.source.entry) if len(rows) else None, tally_of(table))
+        )
     return written
 
 
-def _open(folder: Place, manifest: dict[str, Any]) -> Prepared:
+def _open(job: Job, task: Task, folder: Place, manifest: dict[str, Any]) -> Prepared:
     parts = manifest["parts"]
     splits = {name: Split(folder, [Part(**part) for part in parts[name]]) for name in SPLITS if name in parts}
+    splits = {name: task.view(split, job if name == "train" else None) for name, split in splits.items()}
     identity = {"preprocessing": manifest["preprocessing"], **{name: split.digest for name, split in splits.items()}}
     return Prepared(folder, splits, Findings(**manifest["findings"]), identity)

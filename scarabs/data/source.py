@@ -29,6 +29,7 @@ class Source(ABC):
     missing_column_hint = ""
     is_delimited = False  # every cell is text, and a row may be blank
     has_fixed_types = True
+    entry = 0  # the place of its path in the list that the job gives
 
     @abstractmethod
     def stamp(self) -> Any:

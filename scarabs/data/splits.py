@@ -105,7 +105,9 @@ class Share:
 def open_splits(job: Job) -> dict[str, list[Source]]:
     given = {split: getattr(job.data, split) for split in SPLITS}
     sources = {
-        split: open_sources(rows, f"data.{split}", job.data) for split, rows in given.items() if rows is not None
+        split: open_sources(rows, f"data.{split}", job.data, job.is_language)
+        for split, rows in given.items()
+        if rows is not None
     }
     if job.data.split_by:
         require_columns(sources["train"], [job.data.split_by], "which data.split_by names")

@@ -25,6 +25,7 @@ class Predictor:
         self._task = task
         with folder.on_disk() as local:
             self.model = task.load_model(local).to(choose_device("auto")).eval()
+        task.meet(self.model, None)
 
     def predict(self, rows: Any, **options: Any) -> list[dict[str, Any]]:
         """One dict for each row, in order: its own columns, then the predictions.
@@ -70,8 +71,9 @@ class Predictor:
             chunks = Piece(source).chunks(self._task.labelled_columns(source), skip_blank_rows=True)
             for encoded in (self._encode(chunk, labelled=True) for chunk in chunks if len(chunk)):
                 tally.update(tally_of(encoded))
-                rows += len(encoded)
-                parts += [self._observe(encoded)] if len(encoded) else []
+                if len(encoded):
+                    rows += len(examples := self._task.examples_of(encoded))
+                    parts.append(self._observe(examples))
         self._task.conclude({"given": tally}, findings)
         for message in findings.warnings:
             warn(message)
@@ -115,12 +117,13 @@ def open_input(
     """The task with its own options applied, and the input read with the others."""
     chosen = task.with_options(options)
     reading = parse(Reading, options, at)
-    sources = open_sources(rows, "INPUT", reading.model_copy(update={"decimal": reading.decimal or task.decimal}))
+    reading = reading.model_copy(update={"decimal": reading.decimal or task.decimal})
+    sources = open_sources(rows, "INPUT", reading, task.reads_language)
     chosen.check_sources(sources, labelled)
     return chosen, sources
 
 
-def load(model: str | os.PathLike[str]) -> Predictor:
+def load(model: str | os.PathLike[str], trust_remote_code: bool = False) -> Predictor:
     """Open a model or checkpoint folder, here or in an object store."""
     folder = find_model(model)
-    return Predictor(folder, load_task(folder))
+    return Predictor(folder, load_task(folder).with_options({"trust_remote_code": trust_remote_code}))

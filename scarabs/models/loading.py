@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
@@ -13,7 +14,7 @@ from scarabs.errors import InputError, listed
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     had_bars, verbosity = logging.is_progress_bar_enabled(), logging.get_verbosity()
     logging.disable_progress_bar()
     logging.set_verbosity_error()
@@ -25,15 +26,21 @@ def _quiet() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def save_model(model: PreTrainedModel, folder: Path) -> None:
-    with _quiet():
-        model.save_pretrained(folder)
+def save_model(model: PreTrainedModel, folder: Path, weights: dict[str, Any] | None = None) -> None:
+    """`weights` stand in for those of a model that is spread over its workers."""
+    is_adapter = hasattr(model, "peft_config")
+    keys = ({"state_dict": weights} if weights else {}) | ({"save_embedding_layers": False} if is_adapter else {})
+    # To look for a wrapper, which is never there, transformers would import DeepSpeed wherever that is installed.
+    with quietly(), patch("transformers.modeling_utils.unwrap_model", lambda model: model):
+        model.save_pretrained(folder, **keys)
+    if is_adapter:
+        (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
 
 
 def load_whole(auto_class: Any, folder: Path) -> PreTrainedModel:
     """transformers fills a missing weight with noise and carries on, which must not pass for a trained model."""
     try:
-        with _quiet():
+        with quietly():
             model, report = auto_class.from_pretrained(
                 folder, output_loading_info=True, use_safetensors=True, trust_remote_code=False
             )
@@ -44,7 +51,11 @@ def load_whole(auto_class: Any, folder: Path) -> PreTrainedModel:
         raise InputError(f"The model in {folder} is damaged: {cause}. Copy the whole folder again.") from None
     if wrong := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
         raise InputError(f"The weights in {folder} do not fit its config.json: {listed(wrong, 3)}. Copy it again.")
-    # Weights come mapped from the file at odd addresses, where matrix products round differently.
+    return in_own_memory(model)
+
+
+def in_own_memory(model: PreTrainedModel) -> PreTrainedModel:
+    """Weights come mapped from the file at odd addresses, where matrix products round differently."""
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.clone()
     return model

@@ -5,9 +5,10 @@ import os
 import re
 import socket
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -18,11 +19,11 @@ from tensorboardX.proto.summary_pb2 import Summary
 from scarabs.errors import InputError, check_version
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.log import log_values, logger, print_metrics
-from scarabs.nova.reporting import ReportingTask, prefixed
+from scarabs.nova.reporting import prefixed
 from scarabs.run_folder import OPTIMIZER_FILE
 from scarabs.signals import StopRequest
 from scarabs.storage import Place, is_partial
-from scarabs.training.engine import Engine
+from scarabs.training.engine import Snapshot
 from scarabs.training.plan import Plan
 from scarabs.training.progress import Progress
 from scarabs.training.recorder import Recorder
@@ -76,9 +77,20 @@ def _finite(line: dict[str, Any]) -> dict[str, Any]:
     return {name: None if isinstance(x, float) and not math.isfinite(x) else x for name, x in line.items()}
 
 
+class Reporting(Protocol):
+    """What a task adds for these outputs."""
+
+    has_best: bool
+    metric_signs: Mapping[str, int]
+
+    def penalty(self) -> float: ...
+
+    def write_model(self, folder: Place) -> None: ...
+
+
 class Outputs(Recorder):
     def __init__(
-        self, args: TaskArguments, plan: Plan, task: ReportingTask, run: RunState, history: list[Any], stop: StopRequest
+        self, args: TaskArguments, plan: Plan, task: Reporting, run: RunState, history: list[Any], stop: StopRequest
     ) -> None:
         self.args, self.plan, self.task, self.run, self.history, self.stop = args, plan, task, run, history, stop
         self.folder, self._evaluation = plan.folder.place, dict[str, Any]()
@@ -141,7 +153,7 @@ class Outputs(Recorder):
         is_asked_for = is_regular or (is_last and keeps_last) or (keeps_best and progress.best_step == step)
         return is_asked_for or self.stop.signal_number is not None
 
-    def save(self, engine: Engine, progress: Progress) -> None:
+    def save(self, snapshot: Snapshot, progress: Progress) -> None:
         self.stepped(progress)
         if not self._is_due(progress):
             return
@@ -151,7 +163,7 @@ class Outputs(Recorder):
         with place.publishing(last=STATE_FILE) as new:
             if not self.args.save_only_model:
                 try:
-                    save_file(engine.optimizer_tensors(), new / OPTIMIZER_FILE)
+                    save_file(snapshot.optimizer, new / OPTIMIZER_FILE)
                 except SafetensorError as error:
                     raise OSError(str(error)) from None
             self.save_model(Place.of(new), progress)
@@ -159,7 +171,7 @@ class Outputs(Recorder):
         self._prune(own, [progress.step, self.best(progress)])
 
     def save_model(self, folder: Place, progress: Progress) -> None:
-        self.task.model.save_pretrained(folder.path)
+        self.task.write_model(folder)
         (folder / ARGUMENTS_FILE).write_json({"format_version": FORMAT_VERSION, **self.args.to_dict()})
         best, first, metric = self.best(progress), self.run.first_step, next(iter(self.task.metric_signs))
         state = {

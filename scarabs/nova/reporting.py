@@ -12,6 +12,7 @@ from torch import Tensor
 from scarabs.metrics import sigmoid
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.task import NovaTask
+from scarabs.storage import Place
 
 METRICS = ("roc_auc", "accuracy")
 RECENT_ROWS = 100_000  # the training metrics are of the last rows since the line before
@@ -38,6 +39,9 @@ class ReportingTask(NovaTask):
     def penalty(self) -> float:
         with torch.no_grad():
             return float(self.model.penalty())
+
+    def write_model(self, folder: Place) -> None:
+        self.model.save_pretrained(folder.path)
 
     def training_metrics(self) -> dict[str, float | None]:
         logits, labels = (torch.cat(own)[-RECENT_ROWS:].cpu().numpy() for own in zip(*self._recent, strict=True))

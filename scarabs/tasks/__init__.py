@@ -10,7 +10,11 @@ TASKS = {
     "tabular_classification": ("scarabs.tasks.tabular:ClassificationTask", "scarabs.tasks.rules:check_tabular"),
     "tabular_regression": ("scarabs.tasks.tabular:RegressionTask", "scarabs.tasks.rules:check_tabular"),
     "retrieval": ("scarabs.tasks.retrieval:RetrievalTask", "scarabs.tasks.rules:check_retrieval"),
+    "pretrain": ("scarabs.tasks.pretrain:PretrainTask", "scarabs.tasks.rules:check_language"),
+    "sft": ("scarabs.tasks.sft:SftTask", "scarabs.tasks.rules:check_language"),
+    "dpo": ("scarabs.tasks.dpo:DpoTask", "scarabs.tasks.rules:check_language"),
 }
+LANGUAGE_TASKS = ("pretrain", "sft", "dpo")
 # The models of scarabs 0.1.2 bring an encoding of their own, which is stored under this name.
 OLD_FORMAT, OLD_TASK = "nova", "scarabs.nova.task:NovaTask"
 

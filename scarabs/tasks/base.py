@@ -18,8 +18,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 import pyarrow as pa
 
+from scarabs.data.cache import Split
 from scarabs.data.inputs import require_columns
 from scarabs.data.loader import Examples
+from scarabs.data.order import WINDOW_ROWS
 from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Sampler, Share
 from scarabs.errors import InputError, check_version
@@ -58,6 +60,9 @@ class Task(ABC):
     stored_as: ClassVar[str | None] = None  # in preprocessing.json, where `name` would open another class
     metric_signs: Mapping[str, int]  # 1 where more is better, else -1. The first is the headline.
     scoring_batch_size: ClassVar[int]
+    reads_language: ClassVar[bool] = False  # a file of no known format is then plain text
+    scores_as_trained: ClassVar[bool] = False  # whether a run validates in its training precision, and not in fp32
+    needs_reference: ClassVar[bool] = False  # whether batches have the first model's `observe_reference` of their rows
     # The training files' decimal mark. Other reading settings are detected or fail loudly; a wrong mark would not.
     decimal: str | None = None
 
@@ -67,6 +72,16 @@ class Task(ABC):
     @abstractmethod
     def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
         """Refuse what the files' headers already show to be wrong, before Ray starts."""
+
+    @classmethod
+    def preparation_settings(cls, job: Job) -> Any:
+        """What decides the encoded rows beside `data`, as JSON values."""
+        return None
+
+    @classmethod
+    def starting_point(cls, job: Job) -> dict[str, str]:
+        """Digests of a first model that is no `Origin`, which must stay the same when the run continues."""
+        return {}
 
     @classmethod
     def sampler(cls, job: Job) -> Sampler | None:
@@ -99,6 +114,18 @@ class Task(ABC):
     def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
         """Act on what `encode` counted in each split, through `with_tally`: refuse, warn, or finish fitting."""
         return
+
+    def view(self, split: Split, job: Job | None) -> Split:
+        """The examples of a split, where they are not the cache's rows. `job` is given for the training split."""
+        return split
+
+    def examples_of(self, encoded: pa.Table) -> pa.Table:
+        """The same, for rows that are scored without a cache."""
+        return encoded
+
+    def window_rows(self) -> int:
+        """How many examples are shuffled together, and held in memory."""
+        return WINDOW_ROWS
 
     @abstractmethod
     def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
@@ -135,9 +162,21 @@ class Task(ABC):
     @abstractmethod
     def load_model(self, folder: Path) -> PreTrainedModel: ...
 
-    @abstractmethod
+    def loads_in_shards(self, job: Job, continues: bool) -> bool:
+        """Whether `continue_model`, or else `new_model`, works where each worker gets only a part of every weight."""
+        return False
+
+    def continue_model(self, job: Job, folder: Path) -> PreTrainedModel:
+        """A checkpoint of this job's own run."""
+        return self.load_model(folder)
+
     def inherit_model(self, job: Job, earlier: Self, folder: Path) -> tuple[PreTrainedModel, Carry]:
         """The model in `folder`, whose task is `earlier`, fitted to this one; and how its optimizer's state follows."""
+        raise NotImplementedError
+
+    def meet(self, model: Any, job: Job | None) -> None:
+        """Called once a model can run, by all workers together. There is a `job` if it is to be trained."""
+        return
 
     @abstractmethod
     def collate(self, table: pa.Table) -> Batch:
@@ -155,6 +194,9 @@ class Task(ABC):
         """How many terms `loss` sums. The loop divides once, by their number in the whole batch."""
         return len(examples)
 
+    def token_count(self, examples: Examples) -> int:
+        return 0
+
     @abstractmethod
     def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor: ...
 
@@ -167,6 +209,9 @@ class Task(ABC):
     @abstractmethod
     def observe(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
         """The few values for each example that metrics and predictions are made from."""
+
+    def observe_reference(self, model: PreTrainedModel, batch: Batch) -> np.ndarray:
+        raise NotImplementedError
 
     @abstractmethod
     def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from scarabs.cluster.submitted import earlier_output
 from scarabs.errors import InputError
-from scarabs.job import Job, is_folder_name
+from scarabs.job import Job
 from scarabs.run_folder import RunFolder
 from scarabs.storage import Place
 from scarabs.tasks.base import Task, find_model, load_task
@@ -21,13 +21,6 @@ class Origin:
     # Once a run has a checkpoint, that can stand in for an earlier model that is gone. This is the latter's identity.
     stands_in_for: str | None = None
 
-    def refuse_as_output(self, output: Place) -> None:
-        if self.folder.holds(output) or any((output / name).holds(self.folder) for name in ("model", "checkpoints")):
-            raise InputError(
-                f"model.name is {self.folder} and output_dir is {output}, but the earlier run must stay as it is. "
-                "Choose an output_dir beside it, such as one for each day."
-            )
-
     def identity(self) -> str:
         if self.stands_in_for:
             return self.stands_in_for
@@ -40,8 +33,16 @@ class Origin:
         return digest.hexdigest()[:16]
 
 
+def refuse_as_output(model: Place, output: Place) -> None:
+    if model.holds(output) or any((output / name).holds(model) for name in ("model", "checkpoints")):
+        raise InputError(
+            f"model.name is {model} and output_dir is {output}, but the earlier run must stay as it is. "
+            "Choose an output_dir beside it, such as one for each day."
+        )
+
+
 def open_origin(job: Job) -> Origin | None:
-    if not is_folder_name(job.model.name):
+    if job.is_language or not job.starts_from_folder:  # a language model brings no encoding of columns
         return None
     if job.output_dir and not job.overwrite and not Place.of(str(job.model.name)).exists():
         run = RunFolder(Place.of(earlier_output(job.output_dir)))

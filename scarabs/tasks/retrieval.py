@@ -150,7 +150,9 @@ class RetrievalTask(TableTask):
 
     def with_options(self, options: dict[str, Any]) -> Self:
         given = parse(Ranking, {key: options.pop(key) for key in Ranking.model_fields if key in options}, "data")
-        return replace(self, ranking=_ranking(given, self.ranking))
+        task = replace(self, ranking=_ranking(given, self.ranking))
+        task.decimal = self.decimal
+        return task
 
     def columns(self, labelled: bool) -> list[str]:
         labels = [label.name for label in self.targets.labels]

@@ -1,6 +1,7 @@
 """What each task asks of a job, checked without reading data or importing torch."""
 
 from collections.abc import Collection
+from typing import Any
 
 from scarabs.errors import InputError, listed, quoted, suggestion
 from scarabs.job import Job, is_folder_name
@@ -11,6 +12,36 @@ LABEL_KINDS = {"ctr": "binary", "tabular_classification": "class", "tabular_regr
 RETRIEVAL_METRICS = {"recall_at_k": 1, "ndcg_at_k": 1}
 _RETRIEVAL_KEYS = ("data.columns", "data.user_features", "data.item_features", "data.top_k", "data.exclude_history")
 _LABEL_KEYS = ("data.label_kinds", "data.group_by", "data.keep_negatives", "train.label_weights")
+_TABLE_KEYS = (
+    *(f"data.{key}" for key in ("labels", "weight", "ignore", "features", "min_count", "grow_vocabulary")),
+    *("train.embedding_l2", "train.embedding_update", "train.id_dropout", *_LABEL_KEYS, *_RETRIEVAL_KEYS[1:]),
+)
+_LANGUAGE_KEYS = (
+    *(f"model.{key}" for key in ("tokenizer", "chat_template", "add_tokens", "lora", "trust_remote_code")),
+    *(f"train.{key}" for key in ("beta", "gradient_checkpointing", "zero_stage", "offload", "deepspeed")),
+    *("data.max_length", "data.mix"),
+)
+LANGUAGE_COLUMNS = {
+    "pretrain": ("text",),
+    "sft": ("prompt", "completion", "messages", "tools"),
+    "dpo": ("prompt", "chosen", "rejected", "tools"),
+}
+LANGUAGE_METRICS = {
+    "pretrain": {"loss": -1, "perplexity": -1, "bits_per_byte": -1},
+    "sft": {"loss": -1, "perplexity": -1},
+    "dpo": {"reward_accuracy": 1, "loss": -1, "reward_margin": 1},
+}
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Its norm and its rotary base are those that llama2.c has built in.
+SMALL_LLAMA = {
+    "hidden_size": 192,
+    "intermediate_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 6,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+}
 
 
 def check_tabular(job: Job) -> None:
@@ -53,6 +84,31 @@ def check_retrieval(job: Job) -> None:
     _check_model(job)
 
 
+def check_language(job: Job) -> None:
+    data, train, roles = job.data, job.train, LANGUAGE_COLUMNS[job.task]
+    _refuse_keys(job, (*_TABLE_KEYS, *["data.mix"] * (job.task != "pretrain"), *["train.beta"] * (job.task != "dpo")))
+    if odd := [role for role in data.columns if role not in roles]:
+        raise InputError(f"data.columns has the key {quoted(odd[0])}. For {job.task} it takes {listed(roles)}.")
+    if data.mix and not (isinstance(data.train, list) and len(data.train) == len(data.mix)):
+        raise InputError("data.mix needs one weight for each entry in the list data.train.")
+    check_metric(job, LANGUAGE_METRICS[job.task])
+    if asks := [f"train.{key}" for key in ("zero_stage", "offload", "deepspeed") if getattr(train, key)]:
+        if train.engine == "ddp":
+            raise InputError(f"{asks[0]} belongs to DeepSpeed, and train.engine is ddp. Remove one of them.")
+        if train.offload == "all" and train.zero_stage not in (None, 3):
+            raise InputError("train.offload=all moves the weights too, which needs train.zero_stage=3.")
+    if (asks or train.engine == "deepspeed") and train.precision == "fp16":
+        raise InputError("DeepSpeed runs here in bf16 or fp32. For fp16, set train.engine=ddp.")
+
+
+def language_model(job: Job) -> tuple[str, dict[str, Any]]:
+    """Its name, and what is laid over its config."""
+    if job.model.name or job.task != "pretrain":
+        return job.model.name or CHAT_MODEL, job.model.config
+    longest = max(job.data.max_length or 0, SMALL_LLAMA["max_position_embeddings"])
+    return "llama", SMALL_LLAMA | {"max_position_embeddings": longest} | job.model.config
+
+
 def check_metric(job: Job, known: Collection[str]) -> None:
     if (metric := job.train.metric) and metric not in known:
         raise InputError(
@@ -82,6 +138,9 @@ def model_name(job: Job) -> str:
 
 
 def _check_model(job: Job) -> None:
+    _refuse_keys(job, _LANGUAGE_KEYS)
+    if job.train.engine == "deepspeed":
+        raise InputError("train.engine is deepspeed, which trains language models. Use ddp.")
     name, is_retrieval = model_name(job), job.task == "retrieval"
     if name in ZOO and (ZOO[name].group == "retrieval") != is_retrieval:
         models = [other for other, entry in ZOO.items() if entry.group == "retrieval"]

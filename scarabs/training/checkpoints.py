@@ -1,6 +1,7 @@
 """Checkpoints: a model folder, the optimizer's tensors and `state.json`, which lists the other files."""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from scarabs.errors import InputError, check_version
 from scarabs.models.loading import save_model
 from scarabs.run_folder import OPTIMIZER_FILE, PREPROCESSING_FILE, STATE_FILE, RunFolder
 from scarabs.storage import Place
-from scarabs.training.engine import Engine
+from scarabs.training.engine import Engine, Snapshot
 from scarabs.training.progress import Progress
 
 if TYPE_CHECKING:
@@ -25,12 +26,12 @@ class Checkpoints:
     def __init__(self, folder: RunFolder, preprocessing: Place, keep: int) -> None:
         self.folder, self.preprocessing, self.keep = folder, preprocessing, keep
 
-    def save(self, engine: Engine, progress: Progress) -> None:
+    def save(self, snapshot: Snapshot, progress: Progress) -> None:
         place = self.folder.checkpoint(progress.step)
         with place.publishing(last=STATE_FILE) as new:
             try:
-                save_model(engine.model, new)
-                save_file(engine.optimizer_tensors(), new / OPTIMIZER_FILE)
+                save_model(snapshot.model, new, snapshot.weights)
+                save_file(snapshot.optimizer, new / OPTIMIZER_FILE)
             except SafetensorError as error:
                 raise OSError(str(error)) from None
             for name in self.preprocessing.sizes():
@@ -83,6 +84,8 @@ class Checkpoints:
     def export(self, step: int) -> None:
         """Make one checkpoint the run's model. Within a run only the weights differ, so files go one by one."""
         source = self.folder.checkpoint(step)
+        if "model.safetensors.index.json" in source.sizes():  # half-replaced shards must not pass for a model
+            (self.folder.model / PREPROCESSING_FILE).remove()
         for name in sorted(source.sizes(), key=lambda name: name == PREPROCESSING_FILE):
             if name not in (STATE_FILE, OPTIMIZER_FILE):
                 (source / name).copy_to(self.folder.model / name)
@@ -103,15 +106,14 @@ def read_state(checkpoint: Place, spare: str = "") -> dict[str, Any] | None:
 @torch.no_grad()
 def load_optimizer(engine: Engine, checkpoint: Path, carry: "Carry" = lambda name, tensor: tensor) -> bool:
     """Returns whether the state there is of this engine's kind of optimizer, and so was loaded."""
-    tensors = engine.optimizer_tensors()
     try:
         with safe_open(checkpoint / OPTIMIZER_FILE, "pt") as file:
-            if set(file.keys()) != tensors.keys():
-                return False
-            for name, tensor in tensors.items():
-                tensor.copy_(carry(name.rpartition("/")[0], file.get_tensor(name)))
+
+            def read(name: str) -> torch.Tensor:
+                return carry(name.rpartition("/")[0], file.get_tensor(name))
+
+            return engine.load_optimizer({name: partial(read, name) for name in file.keys()})  # noqa: SIM118
     except SafetensorError as error:
         raise InputError(
             f"{checkpoint / OPTIMIZER_FILE} is damaged: {error}. Remove or restore that checkpoint."
         ) from None
-    return True

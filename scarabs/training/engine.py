@@ -1,8 +1,9 @@
 """Gradients and updates, on one worker or across several with DDP."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +25,16 @@ def _add_buckets(
     return work.get_future().then(lambda done: done.value()[0])
 
 
+class Snapshot(NamedTuple):
+    model: nn.Module
+    weights: dict[str, Tensor] | None  # where the model does not hold them whole
+    optimizer: dict[str, Tensor]
+    is_finite: bool
+
+
 class Engine:
+    in_lockstep = False  # whether every worker must make as many passes as the others
+
     def __init__(self, model: nn.Module, train: Train, world: World) -> None:
         self.model, self.train, self.world = model.to(world.device), train, world
         is_lazy = train.embedding_update == "lazy"
@@ -53,11 +63,15 @@ class Engine:
         ddp.register_comm_hook(ddp.process_group, _add_buckets)
         return ddp
 
+    def autocast(self) -> torch.autocast:
+        precision = self.train.precision
+        return torch.autocast(self.world.device.type, hardware.DTYPES.get(precision), enabled=precision != "fp32")
+
     def backward(self, loss_of: Callable[[nn.Module], Tensor], is_last: bool) -> Tensor:
         """Add one forward pass to the step's gradients. Workers exchange them in their last."""
-        precision, device = self.train.precision, self.world.device
-        with self._ddp.no_sync() if self._ddp and not is_last else nullcontext(), hardware.emulation(precision, device):
-            with torch.autocast(device.type, hardware.DTYPES.get(precision), enabled=precision != "fp32"):
+        emulation = hardware.emulation(self.train.precision, self.world.device)
+        with self._ddp.no_sync() if self._ddp and not is_last else nullcontext(), emulation:
+            with self.autocast():
                 loss = loss_of(self._ddp or self.model)
             self.scaler.scale(loss).backward()
         for table in self.tables.values():
@@ -105,3 +119,24 @@ class Engine:
             state = self.tables[name].whole_state(state) if name in self.tables else state
             tensors |= {f"{name}/{key}": tensor for key, tensor in state.items()}
         return tensors
+
+    def load_optimizer(self, stored: Mapping[str, Callable[[], Tensor]]) -> bool:
+        """Returns whether the state is of this kind of optimizer, and so was loaded."""
+        tensors = self.optimizer_tensors()
+        if stored.keys() != tensors.keys():
+            return False
+        for name, tensor in tensors.items():
+            tensor.copy_(stored[name]())
+        return True
+
+    def snapshot(self) -> Snapshot:
+        """All workers call this. Only the first one's is saved."""
+        self.agree_on_buffers()
+        with torch.no_grad():
+            trained = (parameter for parameter in self.model.parameters() if parameter.requires_grad)
+            is_finite = all(torch.stack(parameter.aminmax()).isfinite().all() for parameter in trained)
+        return Snapshot(self.model, None, self.optimizer_tensors(), is_finite)
+
+    def close(self) -> None:
+        """Give up the optimizer's memory."""
+        self.optimizer.state.clear()

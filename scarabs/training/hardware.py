@@ -53,16 +53,16 @@ def emulation(precision: str, device: torch.device) -> AbstractContextManager[An
 
 
 @contextmanager
-def memory_errors() -> Iterator[None]:
+def memory_errors(is_language: bool) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)):
             raise
-        raise TrainingError(
-            "Out of memory. Lower train.micro_batch_size, or make the model smaller: model.config, or min_count, "
-            "max_size and hash_buckets in data.features."
-        ) from None
+        fix = "or make the model smaller: model.config, or min_count, max_size and hash_buckets in data.features"
+        if is_language:
+            fix = "or data.max_length, or set train.gradient_checkpointing, model.lora or train.zero_stage=3"
+        raise TrainingError(f"Out of memory. Lower train.micro_batch_size {fix}.") from None
 
 
 @contextmanager

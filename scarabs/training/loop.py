@@ -3,6 +3,7 @@
 import math
 import time
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from scarabs.data.loader import Examples, evaluation_batches, shares_of_whole_batches, training_batches
+from scarabs.data.loader import Examples, shares_of_whole_batches, training_batches
 from scarabs.errors import TrainingError
 from scarabs.hashing import seeded
 from scarabs.job import Interval
@@ -21,7 +22,7 @@ from scarabs.training.plan import Channel, Plan
 from scarabs.training.progress import Progress
 from scarabs.training.recorder import Recorder
 from scarabs.training.schedules import learning_rate
-from scarabs.training.scoring import joined, observe, on_device
+from scarabs.training.scoring import observe_split, on_device
 
 # Reading a loss makes the host wait for its device and for the other workers, so several are read at once.
 LOSSES_READ_TOGETHER = 10
@@ -43,7 +44,7 @@ class Loop:
         )
         self.collate = task.training_collator(plan.job)
         self._unread: list[tuple[Tensor, int]] = []  # each step's share of the mean loss, and the batch's terms
-        self._logged = progress.examples, progress.train_seconds
+        self._logged = progress.examples, progress.tokens, progress.train_seconds
         self._saved_at = time.monotonic()
 
     @property
@@ -90,16 +91,19 @@ class Loop:
     def step(self, examples: Examples, rate: float) -> tuple[Tensor, bool]:
         """One update from this worker's share of a batch. Also returns whether any worker was asked to stop."""
         progress, world = self.progress, self.world
-        own_terms = 0 if examples.stand_in else self.task.loss_terms(examples)
-        terms, stop_requests = world.add_counts([own_terms, self.channel.stop_requested()])
-        weight = 0.0 if examples.stand_in else 1 / max(terms, 1)
-        self._seed_step()
         parts = examples.cut(self.train.micro_batch_size or len(examples))
+        own = [0, 0] if examples.stand_in else [self.task.loss_terms(examples), self.task.token_count(examples)]
+        passes = [len(parts) * (rank == world.rank) for rank in range(world.size)] if self.engine.in_lockstep else []
+        terms, tokens, stop_requests, *passes = world.add_counts([*own, self.channel.stop_requested(), *passes])
+        parts += [replace(examples.slice(0, 1), stand_in=True)] * (max(passes, default=0) - len(parts))
+        self._seed_step()
         loss = torch.zeros((), device=world.device)
-        for part in parts:
+        for number, part in enumerate(parts, 1):
             batch = on_device(self.collate(part, progress.step // self.order.steps_per_epoch), world.device)
-            loss += self.engine.backward(partial(self._weighted_loss, batch, weight), is_last=part is parts[-1])
+            weight = 0.0 if part.stand_in else 1 / max(terms, 1)
+            loss += self.engine.backward(partial(self._weighted_loss, batch, weight), is_last=number == len(parts))
         gradient_norm = self.engine.step(rate)
+        progress.tokens += tokens
         self._unread.append((loss, terms))
         progress.examples += self.order.size_of(progress.step)
         progress.step += 1
@@ -132,7 +136,7 @@ class Loop:
         )
 
     def log(self, rate: float, gradient_norm: Tensor) -> None:
-        progress, (examples, seconds) = self.progress, self._logged
+        progress, (examples, tokens, seconds) = self.progress, self._logged
         line: dict[str, Any] = {
             "loss": progress.loss_sum / max(progress.loss_terms, 1),
             "learning_rate": rate,
@@ -140,8 +144,10 @@ class Loop:
             "examples_per_second": (progress.examples - examples) / (progress.train_seconds - seconds),
             **self.task.training_metrics(),
         }
+        if progress.tokens:
+            line["tokens_per_second"] = (progress.tokens - tokens) / (progress.train_seconds - seconds)
         progress.loss_sum, progress.loss_terms = 0.0, 0
-        self._logged = progress.examples, progress.train_seconds
+        self._logged = progress.examples, progress.tokens, progress.train_seconds
         self.recorder.log(progress, line)
 
     def validate(self, is_regular: bool) -> None:
@@ -156,23 +162,16 @@ class Loop:
         self.recorder.validated(self.progress, metrics)
 
     def score(self, model: nn.Module, split: str) -> dict[str, Any]:
-        rows, world = self.plan.prepared.splits[split], self.world
-        size = self.train.micro_batch_size or max(self.order.batch_size, self.task.scoring_batch_size)
-        batches = (examples.table for examples in evaluation_batches(rows, size, world.rank, world.size))
-        parts = [part for own in world.gather(observe(self.task, model, batches)) for part in own]
-        metrics = self.task.metrics(joined(parts))
+        metrics = self.task.metrics(observe_split(self.task, self.task.observe, model, self.engine, self.plan, split))
         if not all(value is None or math.isfinite(value) for value in metrics.values()):
             raise self._diverged(f"The model's scores became NaN at step {self.progress.step}")
-        return {**metrics, "rows": len(rows)}
+        return {**metrics, "rows": len(self.plan.prepared.splits[split])}
 
     def save(self) -> None:
-        self.engine.agree_on_buffers()
-        with torch.no_grad():  # the loss is taken before the update, so it cannot vouch for the newest weights
-            if not all(
-                torch.stack(parameter.aminmax()).isfinite().all() for parameter in self.engine.model.parameters()
-            ):
-                raise self._diverged(f"The weights became NaN at step {self.progress.step}")
+        snapshot = self.engine.snapshot()
+        if not snapshot.is_finite:  # the loss is taken before the update, so it cannot vouch for the newest weights
+            raise self._diverged(f"The weights became NaN at step {self.progress.step}")
         self.progress.loss_scaler = self.engine.scaler.state_dict()
-        self.recorder.save(self.engine, self.progress)
+        self.recorder.save(snapshot, self.progress)
         self.world.wait()
         self._saved_at = time.monotonic()

@@ -36,24 +36,32 @@ def moment_names(train: Train) -> list[str]:
 
 
 def build_optimizer(parameters: list[Tensor], train: Train) -> torch.optim.Optimizer:
-    # Biases and the scales of norms are not decayed.
+    optimizer = empty_optimizer(parameters, train, parameters[0].device)
+    allocate_state(optimizer, parameters, train)
+    return optimizer
+
+
+def empty_optimizer(parameters: list[Tensor], train: Train, device: torch.device) -> torch.optim.Optimizer:
+    # Biases and the scales of norms are not decayed. Under ZeRO-3, a parameter's shape is kept beside it.
+    is_matrix = {id(parameter): len(getattr(parameter, "ds_shape", parameter.shape)) > 1 for parameter in parameters}
     groups = [
-        {"params": [parameter for parameter in parameters if parameter.ndim > 1], "weight_decay": train.weight_decay},
-        {"params": [parameter for parameter in parameters if parameter.ndim <= 1], "weight_decay": 0.0},
+        {"params": own, "weight_decay": train.weight_decay * decays}
+        for decays in (True, False)
+        if (own := [parameter for parameter in parameters if is_matrix[id(parameter)] == decays])
     ]
-    rate, betas, device = train.learning_rate or 0.0, train.betas or (0.0, 0.0), parameters[0].device
-    optimizer: torch.optim.Optimizer
+    rate, betas = train.learning_rate or 0.0, train.betas or (0.0, 0.0)
     if train.optimizer == "adamw":
-        optimizer = torch.optim.AdamW(groups, rate, betas, fused=True)
-    elif train.optimizer == "adagrad":
-        optimizer = torch.optim.Adagrad(groups, rate, fused=device.type == "cpu")
-    elif train.optimizer == "sgd":
-        optimizer = torch.optim.SGD(groups, rate, train.momentum, fused=True)
-    else:
-        optimizer = Lion(groups, rate, betas)
+        return torch.optim.AdamW(groups, rate, betas, fused=True)
+    if train.optimizer == "adagrad":
+        return torch.optim.Adagrad(groups, rate, fused=device.type == "cpu")
+    if train.optimizer == "sgd":
+        return torch.optim.SGD(groups, rate, train.momentum, fused=True)
+    return Lion(groups, rate, betas)
+
+
+def allocate_state(optimizer: torch.optim.Optimizer, parameters: list[Tensor], train: Train) -> None:
     for parameter in parameters:
         state = optimizer.state[parameter]
         state.update({name: torch.zeros_like(parameter) for name in moment_names(train)})
-        if train.optimizer == "adamw":
-            state["step"] = torch.zeros((), device=device)
-    return optimizer
+        if train.optimizer in ("adamw", "adagrad"):
+            state.setdefault("step", torch.zeros((), device=parameter.device if train.optimizer == "adamw" else "cpu"))

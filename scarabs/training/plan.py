@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from scarabs.data.order import Order
+from scarabs.data.order import WINDOW_ROWS, Order
 from scarabs.data.prepare import Prepared
 from scarabs.errors import InputError
 from scarabs.job import Job
@@ -34,10 +34,13 @@ class Plan:
     identity: dict[str, str]  # digests of the data, the preprocessing and the earlier model
     origin: Place | None  # the trained model to start from
     run_id: str  # a new one replaces the run in the folder
+    window_rows: int = WINDOW_ROWS
 
     @property
     def order(self) -> Order:
-        return Order(len(self.prepared.splits["train"]), self.job.train.batch_size or 1, self.job.seed)
+        return Order(
+            len(self.prepared.splits["train"]), self.job.train.batch_size or 1, self.job.seed, self.window_rows
+        )
 
     @property
     def total_steps(self) -> int:
@@ -69,7 +72,7 @@ def with_loop_defaults(job: Job, prepared: Prepared, headline: str, earlier: dic
         "plateau_patience": patience,
         "metric": headline,
         "betas": {"adamw": (0.9, 0.999), "lion": (0.9, 0.99)}.get(train.optimizer),
-        "engine": "ddp",
+        "warmup_steps": 0,
         **{key: earlier[f"train.{key}"] for key in _INHERITED if f"train.{key}" in earlier},
     }
     return job.updated(train={key: value for key, value in defaults.items() if getattr(train, key) in (None, "auto")})

@@ -13,6 +13,7 @@ from scarabs.job import Train
 class Progress:
     step: int = 0
     examples: int = 0
+    tokens: int = 0
     train_seconds: float = 0.0
 
     # Since the last logged line.
@@ -41,7 +42,7 @@ class Progress:
             return
         if self.record_score is None or score > self.record_score + train.min_gain:
             self.record_score, self.stale_evaluations = score, 0
-        elif self.step > train.warmup_steps:
+        elif self.step > (train.warmup_steps or 0):
             self.stale_evaluations += 1
             if train.schedule == "plateau" and self.stale_evaluations % (train.plateau_patience or 1) == 0:
                 self.plateau_cuts += 1

@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from scarabs.training.checkpoints import Checkpoints
-from scarabs.training.engine import Engine
+from scarabs.training.engine import Snapshot
 from scarabs.training.history import History
 from scarabs.training.plan import Channel, Plan
 from scarabs.training.progress import Progress
@@ -20,7 +20,7 @@ class Recorder:
     def validated(self, progress: Progress, metrics: dict[str, Any]) -> None:
         pass
 
-    def save(self, engine: Engine, progress: Progress) -> None:
+    def save(self, snapshot: Snapshot, progress: Progress) -> None:
         pass
 
     def close(self) -> None:
@@ -48,9 +48,9 @@ class WritingRecorder(Recorder):
         self.history.add(progress.step, epoch, "valid", metrics)
         self.channel.send("validated", step=progress.step, epoch=epoch, metrics=metrics, is_best=is_best)
 
-    def save(self, engine: Engine, progress: Progress) -> None:
+    def save(self, snapshot: Snapshot, progress: Progress) -> None:
         self.history.upload()  # first, so that the curves never stop short of a checkpoint
-        self.checkpoints.save(engine, progress)
+        self.checkpoints.save(snapshot, progress)
 
     def close(self) -> None:
         self.history.close()

@@ -8,9 +8,10 @@ from scarabs.job import Train
 def learning_rate(train: Train, step: int, total_steps: int, plateau_cuts: int) -> float:
     """Steps count from 0. The first warm-up step already moves the weights, and the last has the full rate."""
     rate = (train.learning_rate or 0.0) * train.plateau_factor**plateau_cuts
-    if step < train.warmup_steps:
-        return rate * (step + 1) / train.warmup_steps
-    done = (step - train.warmup_steps) / max(total_steps - train.warmup_steps, 1)
+    warmup = train.warmup_steps or 0
+    if step < warmup:
+        return rate * (step + 1) / warmup
+    done = (step - warmup) / max(total_steps - warmup, 1)
     if train.schedule == "linear":
         return rate * (1 - done)
     if train.schedule == "cosine":

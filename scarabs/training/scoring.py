@@ -1,13 +1,20 @@
-"""Running a model without gradients. Validation, `evaluate` and `predict` all come through here, in fp32."""
+"""Running a model without gradients. Validation, `evaluate` and `predict` all come through here."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from itertools import chain, repeat
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
 from transformers import PreTrainedModel
 
+from scarabs.data.loader import evaluation_batches
 from scarabs.tasks.base import Task
+from scarabs.training.engine import Engine
+from scarabs.training.hardware import emulation
+from scarabs.training.plan import Plan
 
 Observed = dict[str, np.ndarray]
 
@@ -22,6 +29,31 @@ def observe(task: Task, model: PreTrainedModel, batches: Iterable[pa.Table]) -> 
     device = model.device
     with torch.no_grad():
         return [task.observe(model, on_device(task.collate(batch), device)) for batch in batches]
+
+
+def observe_split(
+    task: Task,
+    look: Callable[[Any, dict[str, torch.Tensor]], Observed],
+    model: Any,
+    engine: Engine,
+    plan: Plan,
+    split: str,
+) -> Observed:
+    """Every row of a run's split, in order. The workers share the rows, and each gets all the results."""
+    rows, world, train = plan.prepared.splits[split], engine.world, engine.train
+    size, parts = train.micro_batch_size or max(plan.order.batch_size, task.scoring_batch_size), []
+    batches = evaluation_batches(rows, size, world.rank, world.size, plan.window_rows)
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        if task.scores_as_trained:
+            stack.enter_context(emulation(train.precision, world.device))
+            stack.enter_context(engine.autocast())
+        for examples in chain(batches, repeat(None)) if engine.in_lockstep else batches:
+            if engine.in_lockstep and not world.add_counts([examples is not None])[0]:
+                break
+            table = rows.take(np.zeros(1, int)) if examples is None else examples.table
+            parts += [look(model, on_device(task.collate(table), world.device))] * (examples is not None)
+    return joined([part for own in world.gather(parts) for part in own])
 
 
 def joined(parts: Sequence[Observed]) -> Observed:

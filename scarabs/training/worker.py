@@ -1,8 +1,11 @@
 """A worker's run from start to end: the same function in this process and under Ray Train."""
 
 import os
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -19,18 +22,32 @@ from scarabs.training.loop import Loop
 from scarabs.training.plan import Channel, Plan
 from scarabs.training.progress import Progress
 from scarabs.training.recorder import Recorder, WritingRecorder
+from scarabs.training.reference import with_reference
 from scarabs.training.world import World
+from scarabs.training.zero import uses_deepspeed
 
 
 def run_worker(plan: Plan, world: World, threads: int, channel: Channel) -> None:
-    with hardware.tuned(world.device, threads), disk_errors(plan.folder), hardware.memory_errors():
+    with ExitStack() as stack:
+        for context in (
+            hardware.tuned(world.device, threads),
+            disk_errors(plan.folder),
+            hardware.memory_errors(plan.job.is_language),
+        ):
+            stack.enter_context(context)
         plan = _with_precision(plan, world, channel)
+        if _on_deepspeed(plan, world):
+            from scarabs.training.deepspeed_engine import deepspeed_ready
+
+            stack.enter_context(deepspeed_ready(world))
         for folder, file in (plan.folder, plan.folder.record), (plan.prepared.folder, plan.prepared.preprocessing):
             if not file.exists():  # on a node that joined after the driver's own check
                 raise not_shared(folder, f"The node {os.uname().nodename}")
         task = plan.prepared.task()
         checkpoints = Checkpoints(plan.folder, plan.prepared.preprocessing, plan.job.train.keep_checkpoints)
         progress = world.gather(_find_progress(plan, checkpoints, channel) if world.is_first else Progress())[0]
+        if task.needs_reference:
+            plan = with_reference(plan, task, world, partial(_first_engine, plan, task, world), channel)
         engine, resumed_from = _build_engine(plan, task, world, progress, channel), progress.step
         if world.is_first:
             _take_over_folder(plan)
@@ -78,23 +95,44 @@ def _take_over_folder(plan: Plan) -> None:
     plan.folder.result.remove()
 
 
+def _on_deepspeed(plan: Plan, world: World) -> bool:
+    train, on_gpus = plan.job.train, world.device.type == "cuda" and world.size > 1
+    is_default = plan.job.is_language and on_gpus and train.precision != "fp16" and find_spec("deepspeed") is not None
+    return uses_deepspeed(train) or (train.engine == "auto" and is_default)
+
+
+def _engine(plan: Plan, task: Task, world: World, build: Callable[[], Any], continues: bool = True) -> Engine:
+    torch.default_generator.manual_seed(plan.job.seed)
+    if _on_deepspeed(plan, world):
+        from scarabs.training.deepspeed_engine import DeepSpeedEngine
+
+        in_shards = task.loads_in_shards(plan.job, continues)
+        engine: Engine = DeepSpeedEngine(lambda: build().train(), plan.job.train, world, in_shards)
+    else:
+        engine = Engine(build().train(), plan.job.train, world)
+    task.meet(engine.model, plan.job)
+    return engine
+
+
+def _first_engine(plan: Plan, task: Task, world: World) -> Engine:
+    return _engine(plan, task, world, partial(task.new_model, plan.job), continues=False)
+
+
 def _inherit(plan: Plan, origin: Place, task: Task, world: World, channel: Channel) -> Engine:
+    torch.default_generator.manual_seed(plan.job.seed)
     with origin.on_disk() as folder:
         model, carry = task.inherit_model(plan.job, load_task(Place.of(folder)), folder)
-        engine = Engine(model.train(), plan.job.train, world)
+        engine = _engine(plan, task, world, lambda: model)
         if (folder / OPTIMIZER_FILE).exists() and not load_optimizer(engine, folder, carry):
             channel.send("warned", message=f"{origin} was trained with another optimizer, so this one starts afresh.")
     return engine
 
 
 def _build_engine(plan: Plan, task: Task, world: World, progress: Progress, channel: Channel) -> Engine:
-    torch.default_generator.manual_seed(plan.job.seed)
-    if not progress.step and plan.origin:
-        return _inherit(plan, plan.origin, task, world, channel)
     if not progress.step:
-        return Engine(task.new_model(plan.job).train(), plan.job.train, world)
+        return _inherit(plan, plan.origin, task, world, channel) if plan.origin else _first_engine(plan, task, world)
     with plan.folder.checkpoint(progress.step).on_disk() as checkpoint:
-        engine = Engine(task.load_model(checkpoint).train(), plan.job.train, world)
+        engine = _engine(plan, task, world, partial(task.continue_model, plan.job, checkpoint))
         if not load_optimizer(engine, checkpoint):
             raise InputError(f"The optimizer's state in {checkpoint} is of another job. Remove that checkpoint.")
     if progress.loss_scaler:
@@ -115,7 +153,23 @@ def _report(loop: Loop, resumed_from: int) -> dict[str, Any]:
         "examples_per_second": progress.examples / progress.train_seconds if progress.step else 0.0,
         **({"valid": progress.best_metrics} if progress.best_metrics else {}),
     }
+    if progress.tokens:
+        report["tokens_per_second"] = progress.tokens / progress.train_seconds
     if "test" in plan.prepared.splits:
-        with plan.folder.checkpoint(best_step).on_disk() as checkpoint:
-            report["test"] = loop.score(loop.task.load_model(checkpoint).to(loop.world.device), "test")
+        report["test"] = loop.score(_best_model(loop, best_step).eval(), "test")
+    loop.engine.close()
     return report
+
+
+def _best_model(loop: Loop, step: int) -> Any:
+    plan, task = loop.plan, loop.task
+    if step == loop.progress.step:
+        return loop.engine.model
+    loop.engine.close()
+    with plan.folder.checkpoint(step).on_disk() as checkpoint:
+        load = partial(task.continue_model, plan.job, checkpoint)
+        if loop.engine.in_lockstep:  # it may not fit one worker
+            loop.engine = _engine(plan, task, loop.world, load)
+            return loop.engine.model
+        task.meet(model := load().to(loop.world.device), None)
+    return model

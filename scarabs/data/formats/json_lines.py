@@ -20,8 +20,10 @@ class JsonFile(TextFile):
 
     has_fixed_types = False
 
-    def __init__(self, text: Text) -> None:
+    def __init__(self, text: Text, objects_as_text: bool = False) -> None:
+        """`objects_as_text` keeps nested objects exact, where Arrow would give them all the same keys and types."""
         super().__init__(text)
+        self.objects_as_text = objects_as_text
         self.is_array = bool(re.match(rb"(\xef\xbb\xbf)?\s*\[", text.head))
         self.columns = next((table.column_names for table in self._tables((0, None), HEAD_BYTES) if len(table)), [])
         self.check_names()
@@ -50,11 +52,20 @@ class JsonFile(TextFile):
     def _tables(self, span: Span, size: int | None = None) -> Iterator[pa.Table]:
         if self.is_array:
             blocks = list(self.blocks(span))
-            yield table_from_rows(self._objects(blocks[0][0], b"".join(block for _, block in blocks)), self.name)
+            yield self._exact(blocks[0][0], b"".join(block for _, block in blocks))
             return
         for offset, block in self.blocks(span, size):
             table = _read_with_arrow(block)
-            yield table_from_rows(self._objects(offset, block), self.name) if table is None else table
+            is_usable = table is not None and not (
+                self.objects_as_text and any(map(_has_inner_objects, table.schema.types))
+            )
+            yield table if is_usable else self._exact(offset, block)
+
+    def _exact(self, offset: int, block: bytes) -> pa.Table:
+        rows = self._objects(offset, block)
+        if self.objects_as_text:
+            rows = [{key: _as_text(value) for key, value in row.items()} for row in rows]
+        return table_from_rows(rows, self.name)
 
     def _objects(self, offset: int, block: bytes) -> list[Any]:
         """The exact reading: slower than Arrow's, but it takes mixed types and names a bad line."""
@@ -75,6 +86,14 @@ class JsonFile(TextFile):
             rows += value if self.is_array else [value]
             position = end
         return rows
+
+
+def _has_inner_objects(kind: pa.DataType) -> bool:
+    return str(kind).count("struct<") > 1
+
+
+def _as_text(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -1,0 +1,69 @@
+"""A small Llama from scratch on fairy tales; and a small chat model tuned to instructions, and to politeness."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from common import arguments, report
+
+import scarabs
+from scarabs.console import console
+
+PARTS = ["pretrain", "sft", "dpo"]
+
+
+def trained(task: str, data: Path, output: Path, name: str, **sections: Any) -> scarabs.Result:
+    splits = {path.name.partition(".")[0]: path for path in data.glob("*.jsonl.gz")}
+    job = {"task": task, "data": splits, "output_dir": output / name, "cluster": {"workers": 0}}
+    return scarabs.train(job | sections)
+
+
+def pretrain(data: Path, output: Path) -> list[str]:
+    result = trained("pretrain", data / "fairy_tales", output, "tales", train={"epochs": 2})
+    (sample,) = scarabs.load(result.model_dir).predict(
+        {"text": "Once upon a time"}, max_new_tokens=60, temperature=0.7, seed=1
+    )
+    return [
+        "`fairy_tales`",
+        f"Test bits per byte {result.metrics['test']['bits_per_byte']:.3f}",
+        f"{result.train_seconds:.0f}",
+        repr(sample["prediction"]),
+    ]
+
+
+def sft(data: Path, output: Path) -> list[str]:
+    folder = data / "instructions_sft"
+    before, after = (
+        trained("sft", folder, output, name, train=keys)
+        for name, keys in (("start", {"max_steps": 0}), ("sft", {"epochs": 1}))
+    )
+    model, asked = scarabs.load(after.model_dir), str(folder / "valid.jsonl.gz")
+    short, long = ([row["prediction"] for row in model.predict(asked, max_new_tokens=most)] for most in (96, 97))
+    stopped = sum(one == other for one, other in zip(short, long, strict=True))
+    losses = " to ".join(f"{result.metrics['valid']['loss']:.3f}" for result in (before, after))
+    return [
+        "`instructions_sft`",
+        f"Validation loss {losses}",
+        f"{after.train_seconds:.0f}",
+        f"{stopped} of {len(short)} answers end within 96 tokens",
+    ]
+
+
+def dpo(data: Path, output: Path) -> list[str]:
+    result = trained("dpo", data / "politeness_dpo", output, "dpo")
+    return [
+        "`politeness_dpo`",
+        f"Validation reward accuracy {result.metrics['valid']['reward_accuracy']:.3f}",
+        f"{result.train_seconds:.0f}",
+        "",
+    ]
+
+
+if __name__ == "__main__":
+    parser = arguments(__doc__, data=True)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--keep", type=Path, help="a folder for the runs")
+    options, console.quiet = parser.parse_args(), True
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = (globals()[part](options.data, options.keep or Path(scratch)) for part in options.only)
+        report(["Data", "Result", "Seconds of steps", "Answers"], rows)

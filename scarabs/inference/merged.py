@@ -1,0 +1,26 @@
+"""`scarabs export --format merged`: a model with its adapter folded in, which needs neither peft nor its base."""
+
+from scarabs.errors import InputError, disk_errors
+from scarabs.job_file import located
+from scarabs.language.sources import Named
+from scarabs.run_folder import PREPROCESSING_FILE
+from scarabs.storage import Place, refuse_file_as_folder
+
+
+def export_merged(location: str, output: str, trusted: bool) -> None:
+    named, target = Named(located(location), trusted), Place.of(output)
+    refuse_file_as_folder(target, "--output")
+    if target.sizes():
+        raise InputError(f"--output {target} holds files. Name a new or empty folder.")
+    if not (named.folder and named.adapted()):
+        raise InputError(f"{location} has no adapter to fold in. A model trained without model.lora is whole already.")
+
+    from scarabs.language.building import loaded
+    from scarabs.models.loading import save_model
+
+    model = loaded(named, {})
+    with disk_errors(target), target.publishing(last="config.json") as staging:
+        save_model(model, staging)
+        for name in named.folder.sizes():
+            if name == PREPROCESSING_FILE or name.startswith(("tokenizer", "chat_template", "generation_config")):
+                (named.folder / name).copy_to(Place.of(staging) / name)

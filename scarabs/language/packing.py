@@ -1,0 +1,73 @@
+"""Sequences of tokens as the rows of a batch.
+
+In the cache, a token that the model should learn to predict is its id, and any other is its id's complement.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+# Without variable-length attention, a row's mask and attention grow with the square of its width.
+ROW_TOKENS = 384
+
+
+def token_column(sequences: Sequence[np.ndarray]) -> pa.Array:
+    offsets = np.cumsum([0, *map(len, sequences)], dtype=np.int64)
+    return pa.LargeListArray.from_arrays(offsets, np.concatenate([np.zeros(0, np.int32), *sequences], dtype=np.int32))
+
+
+def sequences_in(table: pa.Table, name: str) -> list[np.ndarray]:
+    column = table[name].combine_chunks()
+    return np.split(column.flatten().to_numpy(), np.cumsum(column.value_lengths().to_numpy())[:-1])
+
+
+def _rows(lengths: list[int], width: int) -> list[list[int]]:
+    """First fit, longest first."""
+    rows, room = list[list[int]](), list[int]()
+    for at in sorted(range(len(lengths)), key=lambda at: -lengths[at]):
+        row = next((row for row, left in enumerate(room) if left >= lengths[at]), len(rows))
+        if row == len(rows):
+            rows.append([])
+            room.append(width)
+        rows[row].append(at)
+        room[row] -= lengths[at]
+    return rows
+
+
+def _tightest_rows(lengths: list[int], limit: int) -> list[list[int]]:
+    def size(rows: list[list[int]]) -> int:
+        return len(rows) * max(sum(lengths[at] for at in row) for row in rows)
+
+    longest = max(lengths)
+    widths = np.unique(np.linspace(longest, min(max(ROW_TOKENS, longest * 5 // 4), max(limit, longest)), 8, dtype=int))
+    return min((_rows(lengths, width) for width in widths), key=size)
+
+
+def packed(sequences: Sequence[np.ndarray], layout: str, limit: int) -> dict[str, np.ndarray]:
+    """`layout` is "apart" for a row each, "rows" to share rows of up to `limit` tokens, or "flat" for one row.
+
+    `places` are the positions whose next token counts, `targets` those tokens, and `owners` their sequences.
+    """
+    lengths = [len(tokens) - 1 for tokens in sequences]
+    rows = [list(range(len(lengths)))] if layout == "flat" else [[at] for at in range(len(lengths))]
+    rows = _tightest_rows(lengths, limit) if layout == "rows" else rows
+    width = max(sum(lengths[at] for at in row) for row in rows)
+    inputs, positions = np.zeros((2, len(rows), width), np.int64)
+    places, targets = [np.zeros(0, np.int64)] * len(lengths), [np.zeros(0, np.int64)] * len(lengths)
+    for number, row in enumerate(rows):
+        start = 0
+        for at in row:
+            tokens, end = sequences[at], start + lengths[at]
+            inputs[number, start:end] = np.maximum(tokens, ~tokens)[:-1]
+            # Padding continues the last sequence, which cannot see it. A row of one sequence then needs no mask.
+            positions[number, start:] = np.arange(width - start)
+            counted = np.flatnonzero(tokens[1:] >= 0)
+            places[at], targets[at], start = number * width + start + counted, tokens[1:][counted], end
+    return {
+        "input_ids": inputs,
+        "position_ids": positions,
+        "places": np.concatenate(places),
+        "targets": np.concatenate(targets, dtype=np.int64),
+        "owners": np.repeat(np.arange(len(places)), list(map(len, places))),
+    }

@@ -1,0 +1,178 @@
+"""What `model.name` and `model.tokenizer` name: a transformers model type, a hub id or a folder."""
+
+import hashlib
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from scarabs.errors import InputError, quoted, suggestion
+from scarabs.job import is_path
+from scarabs.run_folder import PREPROCESSING_FILE
+from scarabs.storage import Place
+
+ADAPTER_FILE = "adapter_config.json"
+
+
+def model_folder(name: str) -> Place:
+    """A run's folder stands for its model."""
+    folder = Place.of(name)
+    if not folder.is_folder():
+        raise InputError(f"{folder} is not a folder. Name a model's folder, a hub id or a model type such as llama.")
+    return folder / "model" if (folder / "model" / PREPROCESSING_FILE).exists() else folder
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """transformers' and the hub's errors, as one line."""
+    from scarabs.models.loading import quietly
+
+    try:
+        with quietly():
+            yield
+    except InputError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{what} brings its own code. If you trust it, set model.trust_remote_code=true."
+            ) from None
+        if isinstance(error, MemoryError) or "allocate memory" in str(error):
+            raise
+        cause = " ".join(str(error).strip().splitlines()[:2]).rstrip(". ")
+        raise InputError(f"Cannot load {what}: {cause}. Check its name and its files.") from None
+
+
+@dataclass(frozen=True)
+class Named:
+    name: str
+    trusted: bool = False  # whether its own code may run
+
+    @property
+    def folder(self) -> Place | None:
+        return model_folder(self.name) if is_path(self.name) else None
+
+    @property
+    def is_type(self) -> bool:
+        from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+
+        return self.name in CONFIG_MAPPING_NAMES
+
+    @contextmanager
+    def located(self) -> Iterator[str]:
+        """What `from_pretrained` takes."""
+        if self.folder is None:
+            yield self.name
+            return
+        with self.folder.on_disk() as local:
+            yield str(local)
+
+    def weight_files(self) -> dict[str, int]:
+        sizes = self.folder.sizes() if self.folder else {}
+        return {
+            name: size
+            for name, size in sizes.items()
+            if name.endswith(".safetensors") and "optimizer" not in name and "/" not in name
+        }
+
+    @property
+    def has_weights(self) -> bool:
+        if self.folder is None:
+            return not self.is_type
+        if not self.weight_files() and any(
+            name.endswith((".bin", ".pt", ".pth")) and "model" in name for name in self.folder.sizes()
+        ):
+            raise InputError(
+                f"{self.folder} holds its weights as a pickle, which could run code. Convert them to safetensors."
+            )
+        return bool(self.weight_files())
+
+    def identity(self) -> str:
+        """A folder by its weights, which are sampled throughout since they may be very large. Anything else by name."""
+        if self.folder is None:
+            return self.name
+        digest = hashlib.sha256()
+        for name, size in sorted(self.weight_files().items()):
+            with (self.folder / name).open() as file:
+                for start in range(0, size, max(size // 64, 1 << 20)):
+                    digest.update(file.read_at(min(1 << 20, size - start), start))
+        for name in ("config.json", ADAPTER_FILE):
+            digest.update((self.folder / name).read_bytes() if (self.folder / name).exists() else b"")
+        return digest.hexdigest()[:16]
+
+    def adapted(self) -> "Named | None":
+        """The model that an adapter's folder was trained on."""
+        if not (self.folder and (self.folder / ADAPTER_FILE).exists()):
+            return None
+        base = Named(str((self.folder / ADAPTER_FILE).read_json()["base_model_name_or_path"]), self.trusted)
+        record = self.folder / PREPROCESSING_FILE
+        if record.exists() and record.read_json().get("base") != base.identity():
+            raise InputError(
+                f"{self.folder} is an adapter for {base.name}, whose weights have changed since. Restore them."
+            )
+        return base
+
+    def config(self, overrides: dict[str, Any]) -> Any:
+        from transformers import AutoConfig
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+
+        if base := self.adapted():
+            return base.config(overrides)
+        if not self.is_type and "/" not in self.name and (close := suggestion(self.name, CAUSAL)).startswith("Did"):
+            raise InputError(f"model.name is {quoted(self.name)}, which is neither a model type nor a folder. {close}")
+        with self.located() as location, explained(f"the model {self.name}"):
+            config = (
+                AutoConfig.for_model(self.name)
+                if self.is_type
+                else AutoConfig.from_pretrained(location, trust_remote_code=self.trusted)
+            )
+        if config.model_type not in CAUSAL and "AutoModelForCausalLM" not in getattr(config, "auto_map", {}):
+            raise InputError(f"{self.name} is a {config.model_type} model, not a causal language model. Name another.")
+        if not overrides:
+            return config
+        known = {
+            *config.to_dict(),
+            *config.attribute_map,
+            *inspect.signature(type(config).__init__).parameters,
+            "rope_theta",
+        }
+        if unknown := [key for key in overrides if key not in known]:
+            raise InputError(
+                f"{config.model_type} has no model.config.{unknown[0]}. {suggestion(unknown[0], sorted(known), 'keys')}"
+            )
+        # A type's defaults are left to the config, which derives some of them from the others.
+        stored = {} if self.is_type else config.to_dict()
+        stored.pop("layer_types" if "num_hidden_layers" in overrides else "", None)
+        if "rope_theta" in overrides and "rope_parameters" in stored:
+            stored["rope_parameters"] = (stored["rope_parameters"] or {}) | {"rope_theta": overrides["rope_theta"]}
+        with explained("model.config"):
+            return type(config).from_dict(
+                stored | {config.attribute_map.get(key, key): value for key, value in overrides.items()}
+            )
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+        # Beside some configs, AutoTokenizer rebuilds the tokenizer as that model's own, which changes its ids.
+        is_ours = self.folder and (self.folder / PREPROCESSING_FILE).exists()
+        with self.located() as location, explained(f"the tokenizer of {self.name}"):
+            kind = PreTrainedTokenizerFast if is_ours else AutoTokenizer
+            tokenizer = kind.from_pretrained(location, trust_remote_code=self.trusted)
+        if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) < 8:
+            raise InputError(f"{self.name} has no tokenizer.json. Name a tokenizer with model.tokenizer.")
+        if tokenizer.eos_token_id is None:
+            raise InputError(f"The tokenizer of {self.name} has no end token. Name another with model.tokenizer.")
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+        return tokenizer
+
+    @property
+    def has_tokenizer(self) -> bool:
+        if self.folder is None:
+            return not self.is_type
+        return any(name.startswith(("tokenizer", "vocab")) for name in self.folder.sizes())
+
+    def sentencepiece_model(self) -> bytes | None:
+        file = self.folder and self.folder / "tokenizer.model"
+        return file.read_bytes() if file and file.exists() else None

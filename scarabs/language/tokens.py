@@ -1,0 +1,123 @@
+"""A job's tokenizer: its model's, another, or one trained first; with any chat template and tokens that it adds."""
+
+import json
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from scarabs.data.splits import Mapper, Share
+from scarabs.errors import InputError
+from scarabs.hashing import fingerprint
+from scarabs.job import Job
+from scarabs.language.sources import Named, explained
+from scarabs.storage import Place
+from scarabs.tokenizer.settings import TokenizerSettings
+
+
+@dataclass
+class Tokens:
+    tokenizer: Any
+    new: list[int]  # the ids that this job added
+    sentencepiece: bytes | None = None
+    limit: int = 1 << 30  # the longest sequence that the model takes
+
+    @staticmethod
+    def stamp(job: Job, model: Named) -> Any:
+        """Changes with the files that the tokenizer comes from."""
+        given = job.model.tokenizer
+        folder = (Named(given) if isinstance(given, str) else model).folder
+        names = [name for name in folder.sizes() if name.startswith(("tokenizer", "chat_template"))] if folder else []
+        return fingerprint([_template(job), *((folder / name).read_bytes().hex() for name in sorted(names) if folder)])
+
+    @classmethod
+    def of_job(
+        cls, job: Job, model: Named, config: Any, shares: Sequence[Share], column: str | None, mapper: Mapper
+    ) -> tuple[Self, list[str], list[str]]:
+        """Also gives notes and warnings."""
+        given, notes, warnings = job.model.tokenizer, list[str](), list[str]()
+        if isinstance(given, str) or (given is None and model.has_tokenizer):
+            named = Named(given, model.trusted) if given else model
+            tokens = cls(named.tokenizer(), [], named.sentencepiece_model())
+        elif model.has_weights or column is None:
+            raise InputError(f"{model.name} needs a tokenizer that is already trained. Name one with model.tokenizer.")
+        else:
+            from scarabs.tokenizer.training import train_tokenizer
+
+            with tempfile.TemporaryDirectory() as folder:
+                notes = train_tokenizer(
+                    shares, column, given or TokenizerSettings(vocab_size=4096), job.seed, mapper, Path(folder)
+                )
+                tokens = cls(Named(folder).tokenizer(), [], Named(folder).sentencepiece_model())
+        size, rows = len(tokens.tokenizer), config.get_text_config().vocab_size
+        if (model.has_weights or "vocab_size" in job.model.config) and size > rows and not model.adapted():
+            raise InputError(
+                f"The tokenizer has {size:,} tokens, but the model has rows for {rows:,}. Use the model's own, with "
+                "model.add_tokens for new ones; or for a new model leave out model.config.vocab_size."
+            )
+        if given and model.has_weights and model.has_tokenizer:
+            ours = tokens.tokenizer.get_vocab()
+            if any(ours.get(text) != number for text, number in model.tokenizer().get_vocab().items()):
+                warnings.append(f"model.tokenizer numbers its tokens differently from {model.name}'s own.")
+        if config.model_type == "qwen2" and "Qwen2" not in type(tokens.tokenizer).__name__ and given:
+            warnings.append(
+                "Beside a qwen2 config, AutoTokenizer changes this tokenizer. Load it with PreTrainedTokenizerFast."
+            )
+        tokens._add(job)
+        return tokens, notes, warnings
+
+    def _add(self, job: Job) -> None:
+        from tokenizers import AddedToken
+
+        size, known = len(self.tokenizer), self.tokenizer.get_vocab()
+        self.tokenizer.add_tokens(
+            [AddedToken(text, normalized=False) for text in job.model.add_tokens if text not in known]
+        )
+        self.new = list(range(size, len(self.tokenizer)))
+        if job.model.config.get("vocab_size", len(self.tokenizer)) < len(self.tokenizer):
+            raise InputError("model.config.vocab_size leaves no room for model.add_tokens. Leave it out.")
+        self.tokenizer.chat_template = _template(job) or self.tokenizer.chat_template
+
+    def config_keys(self) -> dict[str, Any]:
+        """For a new model. A padding id that is also the end's would keep that row from learning."""
+        tokenizer = self.tokenizer
+        ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
+        return ids | {"vocab_size": len(tokenizer)}
+
+    def digest(self) -> str:
+        tokenizer = self.tokenizer
+        rules = json.loads(tokenizer.backend_tokenizer.to_str())
+        return fingerprint(
+            [rules["model"], rules["normalizer"], rules["pre_tokenizer"], len(tokenizer), tokenizer.chat_template]
+        )
+
+    def save(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        if self.sentencepiece and not self.new:
+            (folder / "tokenizer.model").write_bytes(self.sentencepiece)
+
+    @classmethod
+    def load(cls, folder: Place, new: list[int]) -> Self:
+        from transformers import PreTrainedTokenizerFast
+
+        # Only the small files, since the folder may lie in an object store with the weights.
+        with tempfile.TemporaryDirectory() as local, explained(f"the tokenizer in {folder}"):
+            for name in folder.sizes():
+                if name.startswith(("tokenizer", "chat_template", "special_tokens", "added_tokens")):
+                    (folder / name).copy_to(Place.of(local) / name)
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(local)
+            return cls(tokenizer, new, Named(local).sentencepiece_model())
+
+
+def _template(job: Job) -> str | None:
+    """`model.chat_template` is the template itself, or its file."""
+    given = job.model.chat_template
+    if given is None or "{" in given:
+        return given
+    try:
+        return Place.of(given).read_bytes().decode("utf-8-sig")
+    except (OSError, ValueError):
+        raise InputError(
+            f"model.chat_template is {given}, which is no UTF-8 file. Name one with a Jinja template."
+        ) from None

@@ -1,0 +1,133 @@
+"""Direct preference optimisation (Rafailov et al. 2023): of two answers, the chosen should gain on the rejected."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.data.loader import Examples
+from scarabs.data.source import Source
+from scarabs.errors import InputError
+from scarabs.job import Job
+from scarabs.language.examples import Answers, Rows
+from scarabs.language.packing import token_column
+from scarabs.language.sources import Named
+from scarabs.storage import Place
+from scarabs.tasks.base import with_tally
+from scarabs.tasks.rules import LANGUAGE_METRICS, language_model
+from scarabs.tasks.sft import SftTask
+
+if TYPE_CHECKING:
+    import torch
+    from transformers import PreTrainedModel
+
+    from scarabs.tasks.base import Batch, Findings
+    from scarabs.tasks.origin import Origin
+
+DEFAULT_BETA = 0.1
+
+
+class DpoTask(SftTask):
+    name = "dpo"
+    metric_signs = LANGUAGE_METRICS[name]
+    defaults: ClassVar[dict[str, Any]] = {"batch_size": 16, "learning_rate": 5e-6, "epochs": 1, "beta": DEFAULT_BETA}
+    token_columns = ("chosen", "rejected")
+    needs_reference = True
+    beta, reference = DEFAULT_BETA, ""  # the latter names the model that training started from
+    _reference_model: Any = None
+
+    @classmethod
+    def needed_roles(cls, source: Source, names: Mapping[str, str]) -> list[str]:
+        return ["chosen", "rejected"]
+
+    @classmethod
+    def check_input(cls, job: Job, sources: Any, origin: Origin | None) -> None:
+        super().check_input(job, sources, origin)
+        if not Named(name := language_model(job)[0]).has_weights:
+            raise InputError(f"dpo tunes a trained model, and {name} has no weights. Train it with sft first.")
+
+    @classmethod
+    def preparation_settings(cls, job: Job) -> Any:
+        return [super().preparation_settings(job), job.train.beta or DEFAULT_BETA]
+
+    @classmethod
+    def fit(cls, job: Job, shares: Any, mapper: Any) -> tuple[Self, Findings]:
+        task, findings = super().fit(job, shares, mapper)
+        task.beta, task.reference = job.train.beta or DEFAULT_BETA, language_model(job)[0]
+        return task, findings
+
+    def describe(self, folder: Place) -> dict[str, Any]:
+        return super().describe(folder) | {"beta": self.beta, "reference": self.reference}
+
+    @classmethod
+    def restore(cls, described: dict[str, Any], folder: Place) -> Self:
+        task = super().restore(described, folder)
+        task.beta, task.reference = described["beta"], described["reference"]
+        return task
+
+    def encode_examples(self, table: pa.Table) -> pa.Table:
+        rows, answers = Rows(table, self.names), Answers(self.template, self.max_length)
+        both = ([answers.answer(rows, row, role) for role in self.token_columns] for row in range(len(table)))
+        pairs = [(chosen, rejected) for chosen, rejected in both if chosen is not None and rejected is not None]
+        columns = {role: token_column([pair[at] for pair in pairs]) for at, role in enumerate(self.token_columns)}
+        return with_tally(pa.table(columns), {**answers.tally, "kept": len(pairs)})
+
+    def meet(self, model: Any, job: Job | None) -> None:
+        """Dropout would set the model apart from its reference before it has learnt anything."""
+        import torch
+
+        super().meet(model, job)
+        for name, module in model.named_modules():
+            if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in name:
+                module.p = 0.0
+            elif isinstance(getattr(module, "attention_dropout", None), float):
+                module.attention_dropout = 0.0
+
+    def loss_terms(self, examples: Examples) -> int:
+        return len(examples)
+
+    def _odds(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
+        """For each pair, the log-probability of the chosen answer less that of the rejected."""
+        found, pairs = self.log_probabilities(model, batch).double(), len(batch["pairs"])
+        sums = found.new_zeros(2 * pairs).index_put((batch["owners"],), found, accumulate=True)
+        return (sums[:pairs] - sums[pairs:]).float()
+
+    def collate(self, table: pa.Table) -> Batch:
+        is_scored = "chosen" in table.column_names
+        return super().collate(table.append_column("pairs", pa.array(np.arange(len(table)))) if is_scored else table)
+
+    def observe_reference(self, model: PreTrainedModel, batch: Batch) -> np.ndarray:
+        return self._odds(model, batch).cpu().numpy()
+
+    def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
+        import torch
+
+        return -torch.nn.functional.logsigmoid(self.beta * (self._odds(model, batch) - batch["reference"])).sum()
+
+    def observe_examples(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
+        reference = batch["reference"] if "reference" in batch else self._odds(self._first_model(model), batch)
+        return {"margins": (self.beta * (self._odds(model, batch) - reference)).cpu().numpy()}
+
+    def _first_model(self, model: PreTrainedModel) -> Any:
+        """Only `evaluate` needs it, on rows that training has not scored."""
+        from scarabs.language import building
+        from scarabs.language.head import Scoring
+
+        if self._reference_model is None:
+            named = Named(self.reference, self.generation.trust_remote_code)
+            if named.identity() != self.base:
+                raise InputError(f"Rewards are measured against {self.reference}, which has changed since. Restore it.")
+            first = building.loaded(named, {})
+            if self.tokens.new:
+                building.add_rows(first, self.tokens.new)
+            Scoring(first.to(model.device).eval())
+            self._reference_model = first
+        return self._reference_model
+
+    def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+        margins = observed["margins"].astype(np.float64)
+        means = {"reward_accuracy": margins > 0, "loss": np.logaddexp(0, -margins), "reward_margin": margins}
+        return {name: float(terms.mean()) for name, terms in means.items()}

@@ -1,0 +1,75 @@
+"""Pretraining: every token of the text, cut into blocks of `max_length`."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.data.blocks import Blocks, blocks_of, stream_table
+from scarabs.data.cache import Split
+from scarabs.data.source import BadValue, Source, column_of
+from scarabs.errors import quoted
+from scarabs.job import Job
+from scarabs.tasks.base import with_tally
+from scarabs.tasks.language import LanguageTask
+from scarabs.tasks.rules import LANGUAGE_METRICS
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from scarabs.tasks.base import Batch, Findings
+
+_DOCUMENTS_AT_ONCE = 256  # an encoding takes about a hundred bytes a token
+
+
+class PretrainTask(LanguageTask):
+    name = "pretrain"
+    metric_signs = LANGUAGE_METRICS[name]
+    defaults: ClassVar[dict[str, Any]] = {"batch_size": 8, "learning_rate": 5e-5, "epochs": 1}
+
+    @classmethod
+    def needed_roles(cls, source: Source, names: Mapping[str, str]) -> list[str]:
+        return ["text"]
+
+    def encode_examples(self, table: pa.Table) -> pa.Table:
+        tokenizer, cells = self.tokens.tokenizer, column_of(table, self.names["text"]).to_pylist()
+        for row, cell in enumerate(cells):
+            if not isinstance(cell, str | int | float | None):
+                raise BadValue(
+                    row, f"{quoted(cell)} is not text. For conversations, use the task sft.", self.names["text"]
+                )
+        texts, documents = [str(cell) for cell in cells if cell not in (None, "")], []
+        for start in range(0, len(texts), _DOCUMENTS_AT_ONCE):
+            for encoded in tokenizer.backend_tokenizer.encode_batch_fast(texts[start : start + _DOCUMENTS_AT_ONCE]):
+                tokens = encoded.ids
+                documents.append(
+                    np.array(tokens + [tokenizer.eos_token_id] * (tokens[-1:] != [tokenizer.eos_token_id]), np.int32)
+                )
+        sizes = [len(text.encode()) for text in texts]
+        tally = {"documents": len(texts), "tokens": sum(map(len, documents)), "bytes": sum(sizes)}
+        return with_tally(stream_table(documents, sizes), tally)
+
+    def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
+        if found := tallies.get("train"):
+            findings.notes.append(
+                f"The training text has {found['documents']:,} documents and {found['tokens']:,} tokens, of "
+                f"{found['bytes'] / max(found['tokens'], 1):.2f} bytes each. A row is a block of {self.max_length:,}."
+            )
+
+    def view(self, split: Split, job: Job | None) -> Split:
+        return Blocks(split, self.max_length, self.tokens.tokenizer.eos_token_id, job.data.mix if job else None)
+
+    def examples_of(self, encoded: pa.Table) -> pa.Table:
+        return blocks_of(encoded, self.max_length, self.tokens.tokenizer.eos_token_id)
+
+    def observe_examples(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
+        return super().observe_examples(model, batch) | {"bytes": batch["bytes"].cpu().numpy()}
+
+    def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+        bits = observed["nats"].sum() / math.log(2)
+        return super().metrics(observed) | {"bits_per_byte": float(bits / observed["bytes"].sum())}

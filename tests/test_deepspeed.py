@@ -1,0 +1,129 @@
+"""Real DeepSpeed on CPU workers, against one plain worker. One launch runs all the jobs."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import scarabs
+from tests.helpers import assert_same_weights, last_checkpoint, losses
+from tests.language import GROUPED, chats, job, pairs, story, write_rows
+from tests.processes import torchrun
+
+LORA = {"lora": {"rank": 2}}
+OWN = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": "auto"}}
+# For each case: its task, its `model` and `train` keys, and what it adds to them on two workers.
+CASES = {
+    "ddp": ("sft", {}, {}, {"engine": "ddp"}),
+    **{f"zero-{stage}": ("sft", {}, {}, {"zero_stage": stage}) for stage in (1, 2, 3)},
+    "own-json": (
+        "sft",
+        {"add_tokens": ["<new>"]},
+        {"max_steps": 6, "optimizer": "sgd", "momentum": 0.5},
+        {"deepspeed": OWN},
+    ),
+    "offload": ("sft", {}, {"max_steps": 6}, {"offload": "optimizer"}),
+    "offload-all": ("sft", {}, {"max_steps": 6}, {"offload": "all", "gradient_checkpointing": True}),
+    "bf16": ("sft", {}, {"max_steps": 6, "precision": "bf16"}, {"zero_stage": 3}),
+    "scratch": ("pretrain", {"name": "llama", "config": GROUPED}, {"max_steps": 6}, {"zero_stage": 3}),
+    "past-its-best": (
+        "sft",
+        {},
+        {"max_steps": 2, "eval_every": 1, "optimizer": "sgd", "learning_rate": 30},
+        {"zero_stage": 3},
+    ),
+    "new-rows": ("sft", LORA | {"add_tokens": ["<new>"]}, {"max_steps": 3}, {"deepspeed": OWN}),
+    "dpo-lora": ("dpo", LORA, {"max_steps": 6}, {"deepspeed": OWN}),
+}
+PROGRAM = """
+import json, os, sys, scarabs
+from scarabs.language import building
+
+def loaded(*arguments, load=building.loaded, **keys):
+    model = load(*arguments, **keys)
+    held = sum(parameter.numel() for parameter in model.parameters())
+    os.write(1, f"{os.path.basename(job['output_dir'])} holds {held}\\n".encode())
+    return model
+
+building.loaded = loaded
+for job in json.load(open(sys.argv[1])):
+    scarabs.train(job)
+"""
+
+
+@pytest.fixture(scope="module")
+def jobs(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("deepspeed")
+    rows = {"sft": chats(29), "dpo": pairs(29), "pretrain": [{"text": story(seed, 30)} for seed in range(9)]}
+
+    def make(name, case, workers, **changes):
+        task, model, train, shared = CASES[case]
+        # The workers' shares differ in their number of passes, and one has nothing of an epoch's last batch.
+        keys = {
+            "max_steps": 30,
+            "batch_size": 7,
+            "micro_batch_size": 3,
+            "weight_decay": 0.1,
+            "eval_every": 20,
+            "save_every": 20,
+        }
+        keys |= train | (shared if workers is None else {}) | changes
+        paths = [write_rows(folder / f"{task}-{size}.jsonl", rows[task][:size]) for size in (29, 7)]
+        model = model | ({"tokenizer": llama} if task == "pretrain" else {})
+        return job(folder / name, task, llama, paths[0], {"valid": paths[1], "test": paths[1]}, model, workers, **keys)
+
+    return folder, make
+
+
+@pytest.fixture(scope="module")
+def launched(jobs):
+    folder, make = jobs
+    scarabs.train(make("moved", "ddp", 0, max_steps=5))
+    shared = [make(case, case, None) for case in CASES]
+    shared += [make("moved", f"zero-{stage}", None, max_steps=steps) for stage, steps in ((1, 10), (3, 15), (2, 20))]
+    shared += [make("continued", "zero-3", None, max_steps=steps) for steps in (11, 30)]
+    shared += [make("adapter", "dpo-lora", None, max_steps=steps) for steps in (2, 6)]
+    (folder / "jobs.json").write_text(json.dumps(shared))
+    (folder / "all.py").write_text(PROGRAM)
+    done = torchrun(2, folder / "all.py", folder / "jobs.json")
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_workers_learn_what_one_plain_worker_does(case, jobs, launched):
+    (folder, make), tolerance = jobs, 0.03 if case == "bf16" else 1e-3
+    plain = f"plain-{case}" if CASES[case][2] else "plain"
+    expected = scarabs.train(make(plain, case, 0))
+    np.testing.assert_allclose(losses(folder / case), losses(folder / plain), rtol=0, atol=tolerance)
+    assert_same_weights(folder / case, folder / plain, tolerance)
+    ours, theirs = (load_file(last_checkpoint(folder / name) / "optimizer.safetensors") for name in (case, plain))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
+    report = json.loads((folder / case / "result.json").read_text())
+    assert report["test"] == pytest.approx(expected.metrics["test"], rel=10 * tolerance, abs=tolerance)
+
+
+def test_under_zero_3_no_worker_loads_the_whole_model(launched, llama):
+    held = {name: int(size) for name, size in re.findall(r"(\S+) holds (\d+)", launched)}
+    assert held["zero-2"] == AutoModelForCausalLM.from_pretrained(llama).num_parameters()
+    assert held["zero-3"] == held["continued"] == 0
+
+
+def test_a_run_moves_between_engines_and_worker_counts(jobs, launched):
+    folder, make = jobs
+    assert scarabs.train(make("moved", "zero-2", 0, zero_stage=2, max_steps=25)).resumed_from_step == 20
+    assert scarabs.train(make("moved", "ddp", 0)).resumed_from_step == 25
+    np.testing.assert_allclose(losses(folder / "moved"), losses(folder / "ddp"), rtol=0, atol=1e-3)
+
+
+def test_a_sharded_run_continues_bit_for_bit_and_loads_in_transformers(jobs, launched):
+    folder, _ = jobs
+    assert_same_weights(folder / "continued", folder / "zero-3")
+    assert_same_weights(folder / "adapter", folder / "dpo-lora")
+    model, report = AutoModelForCausalLM.from_pretrained(folder / "zero-3/model", output_loading_info=True)
+    assert not report["missing_keys"]
+    assert model.lm_head.weight is model.model.embed_tokens.weight
