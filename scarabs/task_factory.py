@@ -1,4 +1,4 @@
-"""The entry point of a scarabs 0.1.2 program for tables. docs/upgrading.md says what has changed."""
+"""The entry point of a scarabs 0.1.2 program. docs/upgrading.md says what has changed."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,23 +6,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import set_seed
 
 from scarabs.data.splits import map_in_threads
 from scarabs.errors import InputError, disk_errors, listed, quoted
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.config import NovaConfig
 from scarabs.nova.encoder import Encoder
-from scarabs.nova.log import logger, set_log
+from scarabs.nova.log import logger
 from scarabs.nova.models.base import CtrModelOutput, NovaModel
+from scarabs.nova.program import evaluate, log_parameters, open_task, run_session, warn_of_unfollowed
 from scarabs.nova.reporting import METRICS
 from scarabs.nova.rows import open_files, shares_of
-from scarabs.nova.session import Session
+from scarabs.nova.session import Session, TableSession
 from scarabs.nova.start import load_weights, open_start
-from scarabs.storage import Place, refuse_file_as_folder
 from scarabs.training.hardware import choose_device
 
-__all__ = ["TaskArguments", "TaskFactoryWithTabularCtr"]
+__all__ = ["TaskArguments", "TaskFactoryWithLLM", "TaskFactoryWithTabularCtr"]  # noqa: F822
 
 
 class TaskFactoryWithTabularCtr:
@@ -41,13 +40,7 @@ class TaskFactoryWithTabularCtr:
         if args is None:
             return
         self.task_name_or_path = args.task_name_or_path
-        if not (home := Place.of(args.task_name_or_path)).is_local:
-            raise InputError(f"task_name_or_path is {home}, but must be a local folder. scarabs.train takes URIs.")
-        refuse_file_as_folder(home, "task_name_or_path")
-        set_seed(args.seed)  # a program makes its model next
-        if os.environ.get("RANK", "0") == "0" or "TORCHELASTIC_RUN_ID" not in os.environ:
-            with disk_errors(home):
-                set_log(home.path)
+        open_task(args)
 
     def _given(self) -> tuple[TaskArguments, NovaConfig]:
         if not (isinstance(self.args, TaskArguments) and isinstance(self.config, NovaConfig)):
@@ -79,37 +72,15 @@ class TaskFactoryWithTabularCtr:
                 "Give both the same."
             )
         _log_vocabularies(model.encoder)
-        others = [f"report_to: {name}" for name in args.report_to or () if name not in ("all", "none", "tensorboard")]
-        for key in args.not_followed() + others:
-            logger.warning(f"🔔 This job goes on without {key}, which the engine does not offer")
+        warn_of_unfollowed(args)
         for message in model.warnings():
             logger.warning(f"🔔 {message}")
-        return Session(args, model, self.metrics)
+        return TableSession(args, model, self.metrics)
 
     def train(self, model: NovaModel | None = None, ds_train: Any = None, ds_eval: Any = None) -> None:
         """Train `model` in place if `do_train`, and evaluate it if `do_eval`. The two data sets hold ids."""
         session = self._session(model)
-        args = session.args
-        if args.do_train:
-            session.check_validation()
-        elif not args.do_eval:
-            logger.warning("🔔 Neither do_train nor do_eval is set, so the model stays as it is")
-        with session.running():
-            start = open_start(args, session.model, session.output)
-            _log_parameters(session.model)
-            if args.do_train:
-                session.prepare("train", ds_train)
-                logger.info("✅  <<<<<<<<<<<<< ds_train prepare success ")
-            if args.do_eval:
-                session.prepare("valid", ds_eval)
-                logger.info("✅  <<<<<<<<<<<<< ds_eval prepare success ")
-            if args.test_file:
-                session.prepare("test")
-            if args.do_train:
-                logger.info(f"Training/evaluation parameters {args}")
-                logger.info("🚀 *** Training 🟢 🟢 🟢 ***")
-                session.train(start)
-            _evaluate(session)
+        run_session(session, lambda: open_start(session.args, session.model, session.output), ds_train, ds_eval)
 
     def eval(self, model: NovaModel | None = None, ds_eval: Any = None) -> None:
         """Evaluate the weights of `load_resume_from_checkpoint`."""
@@ -118,12 +89,12 @@ class TaskFactoryWithTabularCtr:
             raise InputError("eval needs the argument load_resume_from_checkpoint, the folder of the model to score.")
         with session.running():
             load_weights(session.model, "load_resume_from_checkpoint", checkpoint)
-            _log_parameters(session.model)
+            log_parameters(session)
             session.prepare("valid", ds_eval)
             logger.info("✅  <<<<<<<<<<<<< eval data prepare success ")
             if session.args.test_file:
                 session.prepare("test")
-            _evaluate(session)
+            evaluate(session)
 
     def inference_with_load_model(self, from_checkpoint: str | os.PathLike[str], modelFunc: type[NovaModel]) -> None:
         """Load a model or checkpoint folder into the class `modelFunc`."""
@@ -154,17 +125,10 @@ def _log_vocabularies(encoder: Encoder) -> None:
         logger.info(f"🔍 【{column.name}】 vocab size: {len(column.vocabulary.ids)}")
 
 
-def _log_parameters(model: NovaModel) -> None:
-    padding = model.net.embedding.width  # the fused table's extra row, which is neither learnt nor saved
-    count = sum(parameter.numel() for parameter in model.parameters()) - padding
-    logger.info(f"📊 Trainable parameters: {count}")
-    logger.info("📊 Non-trainable parameters: 0")  # training unfreezes every weight, as it did in 0.1.2
-    logger.info(f"📊 Total parameters: {count}({round(count / 1e6, 2)}M)")
-    logger.info("✅  <<<<<<<<<<<<< model prepare success ")
+def __getattr__(name: str) -> Any:
+    """A program for tables does not wait for the language models' imports."""
+    if name != "TaskFactoryWithLLM":
+        raise AttributeError(f"module 'scarabs.task_factory' has no attribute {name!r}")
+    from scarabs.nova.language.task_factory import TaskFactoryWithLLM
 
-
-def _evaluate(session: Session) -> None:
-    for split in ("valid", "test"):
-        if split in session.splits:
-            logger.info("🚀 *** Evaluate 🟢 🟢 🟢 ***")
-            session.evaluate(split)
+    return TaskFactoryWithLLM

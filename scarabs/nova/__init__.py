@@ -1,4 +1,4 @@
-"""The tabular surface of scarabs 0.1.2. It translates to the engine, and the engine never imports it."""
+"""The surface of scarabs 0.1.2. It translates to the engine, and the engine never imports it."""
 
 from importlib import import_module
 from typing import Any
@@ -10,6 +10,11 @@ _HOMES = {
     "set_color": ("scarabs.nova.log", "set_color"),
     "set_log": ("scarabs.nova.log", "set_log"),
     "set_seed": ("transformers", "set_seed"),
+    **{
+        f"{kind}FactoryWithLLM{task}": ("scarabs.nova.language.factories", f"{kind}FactoryWithLLM{task}")
+        for kind, tasks in {"Collator": "Pretrain SFT", "Trainer": "Pretrain SFT", "Data": "Pretrain"}.items()
+        for task in tasks.split()
+    },
 }
 __all__ = list(_HOMES)
 
@@ -21,6 +26,7 @@ RETIRED = {
     "ModelFactoryWithTabular": "the model class's from_pretrained, or the argument load_resume_from_checkpoint",
     "PrettyTablePrinterCallback": "TaskFactoryWithTabularCtr.train, which logs those tables itself",
     "TrainerFactoryWithTabular": "TaskFactoryWithTabularCtr.train, or scarabs.train",
+    "template_dict": "the tokenizer's own chat template, through apply_chat_template",
 }
 
 

@@ -17,7 +17,7 @@ _WITHOUT_EFFECT: dict[str, Any] = {
     **dict.fromkeys(
         """overwrite_output_dir do_predict prediction_loss_only save_on_each_node use_mps_device jit_mode_eval use_ipex
         tpu_metrics_debug restore_callback_states_from_checkpoint dataloader_persistent_workers hub_always_push
-        use_legacy_prediction_loop gradient_checkpointing include_inputs_for_metrics full_determinism
+        use_legacy_prediction_loop include_inputs_for_metrics full_determinism
         include_tokens_per_second include_num_input_tokens_seen batch_eval_metrics use_liger_kernel
         eval_use_gather_object average_tokens_across_devices""".split(),  # noqa: SIM905
         False,
@@ -42,12 +42,12 @@ _WITHOUT_EFFECT: dict[str, Any] = {
 _NOT_FOLLOWED: dict[str, Any] = {
     **dict.fromkeys(
         """logging_first_step bf16_full_eval fp16_full_eval dataloader_drop_last ignore_data_skip group_by_length
-        push_to_hub auto_find_batch_size torch_compile eval_on_start pretrain_concat_text""".split(),  # noqa: SIM905
+        push_to_hub auto_find_batch_size torch_compile eval_on_start""".split(),  # noqa: SIM905
         False,
     ),
     **dict.fromkeys(
         """eval_delay tpu_num_cores fsdp deepspeed label_smoothing_factor optim_args torchdynamo neftune_noise_alpha
-        optim_target_modules max_seq_length model_tokenizer_config_name_or_path""".split()  # noqa: SIM905
+        optim_target_modules""".split()  # noqa: SIM905
     ),
 }
 _Accepted: Any = make_dataclass(
@@ -66,7 +66,7 @@ class TaskArguments(_Accepted):
 
     task_name_or_path: str = "encode"
     output_dir: str = "model"
-    data_format: Literal["csv", "json", "jsonl", "parquet"] | None = None
+    data_format: Literal["text", "csv", "json", "jsonl", "parquet"] | None = None
     train_file: str | None = None
     valid_file: str | None = None
     test_file: str | None = None
@@ -76,6 +76,12 @@ class TaskArguments(_Accepted):
     load_resume_from_checkpoint: str | None = None
     incremental_resume_from_checkpoint: str | None = None
     resume_from_checkpoint: str | None = None
+
+    # For language models.
+    model_tokenizer_config_name_or_path: str | None = None
+    max_seq_length: Count | None = None
+    pretrain_concat_text: bool = False
+    gradient_checkpointing: bool = False
 
     do_train: bool = False
     do_eval: bool = False
@@ -132,7 +138,7 @@ class TaskArguments(_Accepted):
             if name not in _WITHOUT_EFFECT and name not in _NOT_FOLLOWED:
                 setattr(self, name, _checked(name, kind, getattr(self, name)))
         if self.data_format is None:
-            raise InputError("The arguments need data_format: csv, json, jsonl or parquet.")
+            raise InputError("The arguments need data_format: text, csv, json, jsonl or parquet.")
         if isinstance(self.lr_scheduler_kwargs, str):  # from a command line
             self.lr_scheduler_kwargs = _checked("lr_scheduler_kwargs", dict[str, Any], self.lr_scheduler_kwargs, True)
         if self.bf16 and self.fp16:

@@ -22,15 +22,20 @@ from scarabs.nova.task import NovaTask
 from scarabs.storage import Place
 
 
-def open_files(args: TaskArguments, split: str, encoder: Encoder) -> list[Source]:
+def named_files(args: TaskArguments, split: str, for_language: bool = False) -> list[Source]:
     key = f"{split}_file"
     if not (path := getattr(args, key)):
         raise InputError(f"The arguments need {key}: a file of rows, or a folder of them.")
-    sources = open_sources(path, key, Reading(format=args.data_format or "auto"))
+    sources = open_sources(path, key, Reading(format=args.data_format or "auto"), for_language)
     logger.info("ℹ️  >>>>>>>>>>>>> Data from Files")  # noqa: RUF001
     for number, source in enumerate(sources):
         logger.info(f"📘 {number} -> {source.name}")
     logger.info("ℹ️  <<<<<<<<<<<<< Data from Files")  # noqa: RUF001
+    return sources
+
+
+def open_files(args: TaskArguments, split: str, encoder: Encoder) -> list[Source]:
+    sources = named_files(args, split)
     needed = [column.name for column in encoder.columns if not column.is_constant]
     require_columns(sources, needed, "which the config's features name")
     return sources
@@ -51,11 +56,15 @@ def write_split(args: TaskArguments, task: NovaTask, split: str, given: Any, fol
     require_columns(sources, [task.label.name], "which the config's label_names gives as the label")
     shares = list(enumerate(shares_of(sources, split)))
     parts = [part for own in map_in_threads(partial(_write, task, folder, given is None), shares) for part in own]
+    remove_other_parts(folder, parts)
+    return parts
+
+
+def remove_other_parts(folder: Place, parts: Sequence[Part]) -> None:
     written = {part.file for part in parts}
     for place in folder.children():
         if place.name.startswith("_") and place.name.endswith(".rows") and place.name not in written:
             place.remove()
-    return parts
 
 
 def _write(task: NovaTask, folder: Place, is_raw: bool, numbered: tuple[int, Share]) -> list[Part]:

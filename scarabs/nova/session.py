@@ -2,13 +2,14 @@
 
 import os
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
 
-from scarabs.data.cache import Split
+from scarabs.data.cache import Part, Split
 from scarabs.data.loader import evaluation_batches
 from scarabs.data.prepare import Prepared
 from scarabs.errors import InputError, disk_errors
@@ -56,11 +57,11 @@ def _world(args: TaskArguments) -> World:
     return World(Torchrun(cluster).device, distributed=True)
 
 
-class Session:
-    def __init__(self, args: TaskArguments, model: NovaModel, metrics: Sequence[str]) -> None:
-        self.args, self.model, self.world = args, model, _world(args)
-        self.followed = followed_metric(args, ["loss", *metrics])
-        self.task, self.splits = ReportingTask(model, metrics, self.followed), dict[str, Split]()
+class Session(ABC):
+    def __init__(self, args: TaskArguments, task: Any, followed: tuple[str, int] | None) -> None:
+        """`task` is a `Task` that is also what `Outputs` calls `Reporting`."""
+        self.args, self.task, self.model, self.followed, self.world = args, task, task.model, followed, _world(args)
+        self.splits: dict[str, Split] = {}
         self.home = Place.of(args.task_name_or_path)
         self.output = Place.of(os.path.join(args.task_name_or_path, args.output_dir))
         self.epoch: dict[str, float] = {}
@@ -73,13 +74,31 @@ class Session:
             if self.world.is_first:  # the encoded rows belong to the task's folder, whatever the output_dir
                 stack.enter_context(locked(self.home))
             stack.enter_context(hardware.tuned(self.world.device, min(cores(), torch.get_num_threads())))
-            stack.enter_context(hardware.memory_errors())
+            stack.enter_context(hardware.memory_errors(self.task.reads_language))
             yield
+
+    @abstractmethod
+    def write_split(self, split: str, given: Any, folder: Place) -> list[Part]: ...
+
+    @abstractmethod
+    def job(self, train: dict[str, Any], seed: int) -> Job: ...
+
+    @abstractmethod
+    def load_weights(self, folder: Place) -> None: ...
+
+    def parameter_counts(self) -> tuple[int, int]:
+        """Of those that are trained, and of the others."""
+        trained = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
+        return trained, sum(parameter.numel() for parameter in self.model.parameters()) - trained
+
+    def release_model(self) -> None:
+        """Leave it as a program's own code expects it."""
+        self.model.eval()
 
     def prepare(self, split: str, given: Any = None) -> None:
         folder = self.home / "data" / split
-        parts = write_split(self.args, self.task, split, given, folder) if self.world.is_first else []
-        self.splits[split] = Split(folder, self.world.gather(parts)[0])
+        parts = self.write_split(split, given, folder) if self.world.is_first else []
+        self.splits[split] = self.task.view(Split(folder, self.world.gather(parts)[0]), None)
 
     def check_validation(self) -> None:
         args = self.args
@@ -94,17 +113,17 @@ class Session:
     def _plan(self, start: Start) -> Plan:
         args, rows = self.args, self.splits["train"]
         train = train_section(args, len(rows), self.world.size, self.followed and self.followed[1])
-        train |= {"embedding_l2": self.model.penalty_rate, "embedding_update": self.task.embedding_update}
         seed = args.seed if args.data_seed is None else args.data_seed
-        job = Job(task=self.task.name, seed=seed, data={"train": str(rows.folder), "labels": ["label"]}, train=train)
+        job = self.job(train, seed)
         start.check_identity({"training data": rows.digest, "batch size": train["batch_size"], "seed": seed})
         splits = {name: self.splits[name] for name in ["train", "valid"][: 1 + (args.eval_strategy != "no")]}
         prepared = Prepared(self.home / "data", splits, Findings([], []), {})
-        return Plan(job, prepared, RunFolder(self.output), {}, start.source, "")
+        return Plan(job, prepared, RunFolder(self.output), {}, start.source, "", self.task.window_rows())
 
     def train(self, start: Start) -> None:
         plan, progress, stop = self._plan(start), start.progress, _Stop()
-        engine = Engine(self.model.requires_grad_().train(), plan.job.train, self.world)
+        engine = Engine(self.model.train(), plan.job.train, self.world)
+        self.task.meet(self.model, plan.job)
         for group in engine.optimizer.param_groups if plan.job.train.optimizer == "adamw" else ():
             group["eps"] = self.args.adam_epsilon
         start.restore(engine)
@@ -130,17 +149,17 @@ class Session:
                 logger.warning("🔔 Stopped after a checkpoint. To go on from it, set resume_from_checkpoint: true")
             raise
         finally:
-            self.model.eval().net.embedding.table.sparse = False  # as a program's own optimizer expects it
+            self.release_model()
         self.epoch = {"epoch": progress.step / plan.order.steps_per_epoch}
         self.world.wait()
         if not self.world.is_first:
-            self.model.load_state_dict(read_weights(self.output))
+            self.load_weights(self.output)
 
     def _finish(self, outputs: Outputs, progress: Progress, pace: Mapping[str, float]) -> None:
         if self.args.load_best_model_at_end and (step := outputs.best(progress)):
             best, score = outputs.checkpoint(step), progress.best_metrics[next(iter(self.task.metric_signs))]
             logger.info(f"Loading best model from {outputs.shown(best)} (score: {score}).")
-            self.model.load_state_dict(read_weights(best))
+            self.load_weights(best)
         metrics = prefixed("train", {**pace, "loss": outputs.run.loss_sum / max(outputs.run.logged_steps, 1)})
         outputs.add(progress, metrics)
         outputs.finish(progress)
@@ -158,3 +177,30 @@ class Session:
         line = prefixed(name, self.task.metrics(observed)) | self.epoch
         log_values(line)
         save_results(self.output, name, line | {f"{name}_samples": len(rows)})
+
+
+class TableSession(Session):
+    def __init__(self, args: TaskArguments, model: NovaModel, metrics: Sequence[str]) -> None:
+        followed = followed_metric(args, ["loss", *metrics])
+        super().__init__(args, ReportingTask(model, metrics, followed), followed)
+
+    def write_split(self, split: str, given: Any, folder: Place) -> list[Part]:
+        return write_split(self.args, self.task, split, given, folder)
+
+    def job(self, train: dict[str, Any], seed: int) -> Job:
+        train = train | {"embedding_l2": self.model.penalty_rate, "embedding_update": self.task.embedding_update}
+        return Job(task=self.task.name, seed=seed, data={"train": str(self.home), "labels": ["label"]}, train=train)
+
+    def parameter_counts(self) -> tuple[int, int]:
+        """Training unfreezes every weight, as it did in 0.1.2. The fused table's padding row is not one."""
+        return sum(super().parameter_counts()) - self.model.net.embedding.width, 0
+
+    def train(self, start: Start) -> None:
+        self.model.requires_grad_()
+        super().train(start)
+
+    def load_weights(self, folder: Place) -> None:
+        self.model.load_state_dict(read_weights(folder))
+
+    def release_model(self) -> None:
+        self.model.eval().net.embedding.table.sparse = False

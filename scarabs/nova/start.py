@@ -50,15 +50,20 @@ class Start:
             logger.warning(f"🔔 The optimizer starts afresh: its state in {self.source} {reason}")
 
 
+def stopped_run(args: TaskArguments, output: Place) -> str | None:
+    """The checkpoint that `resume_from_checkpoint` means."""
+    if (args.resume_from_checkpoint or "").lower() != "true":
+        return args.resume_from_checkpoint
+    if not (found := checkpoints_in(output)):
+        raise InputError(f"resume_from_checkpoint is true, but {output} has no checkpoint. Remove the key.")
+    return str(found[-1])
+
+
 def open_start(args: TaskArguments, model: NovaModel, output: Place) -> Start:
     """Loads the weights that the arguments name into `model`."""
     continued, incremental = args.load_resume_from_checkpoint, args.incremental_resume_from_checkpoint
-    if resumed := args.resume_from_checkpoint:
-        if resumed.lower() == "true":
-            if not (found := checkpoints_in(output)):
-                raise InputError(f"resume_from_checkpoint is true, but {output} has no checkpoint. Remove the key.")
-            resumed = str(found[-1])
-        return _resumed(load_weights(model, "resume_from_checkpoint", resumed), output)
+    if location := stopped_run(args, output):
+        return resumed(load_weights(model, "resume_from_checkpoint", location), output)
     if continued and incremental and Place.of(continued) != Place.of(incremental):
         raise InputError("load_resume_from_checkpoint and incremental_resume_from_checkpoint differ. Keep one of them.")
     if incremental:
@@ -91,7 +96,7 @@ def _log_resizing(name: str, before: torch.Size, now: torch.Size) -> None:
     logger.warning(f"🔔 {name} is updated from history:{before} to current:{now}")
 
 
-def _resumed(start: Start, output: Place) -> Start:
+def resumed(start: Start, output: Place) -> Start:
     assert start.source is not None
     state = read_state(start.source)
     start.history = state.get("log_history", [])
