@@ -10,7 +10,7 @@ import pandas as pd
 from common import arguments, data_section, report, train
 
 K = 10
-IN_PROCESS = {"cluster": {"workers": 0}}
+IN_PROCESS = {"cluster": {"workers": 0, "cpus_per_worker": 1}}
 SIDES = {"user_features": ["hist_item_id", "age", "gender", "occupation"], "item_features": ["genres"]}
 
 

@@ -7,6 +7,7 @@ import torch
 from transformers import GenerationConfig
 
 from scarabs.job import Generation
+from scarabs.language.sources import longest_sequence
 
 
 class _Stream:
@@ -52,7 +53,7 @@ def continued(
 ) -> list[str]:
     """`write` is given the text of a single prompt's answer as it comes."""
     width = max(map(len, prompts))
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or width + settings.max_new_tokens
+    limit = longest_sequence(model.config) or width + settings.max_new_tokens
     if len(prompts) > 1 and width + settings.max_new_tokens > limit:  # each gets all the room that it has
         return [continued(model, tokenizer, [prompt], stops, settings)[0] for prompt in prompts]
     inputs = torch.tensor([[stops[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts])

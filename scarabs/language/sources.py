@@ -23,6 +23,10 @@ def model_folder(name: str) -> Place:
     return folder / "model" if (folder / "model" / PREPROCESSING_FILE).exists() else folder
 
 
+def longest_sequence(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
 @contextmanager
 def explained(what: str) -> Iterator[None]:
     """transformers' and the hub's errors, as one line."""

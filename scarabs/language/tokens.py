@@ -21,7 +21,6 @@ class Tokens:
     tokenizer: Any
     new: list[int]  # the ids that this job added
     sentencepiece: bytes | None = None
-    limit: int = 1 << 30  # the longest sequence that the model takes
 
     @staticmethod
     def stamp(job: Job, model: Named) -> Any:

@@ -117,7 +117,7 @@ class DpoTask(SftTask):
         from scarabs.language.head import Scoring
 
         if self._reference_model is None:
-            named = Named(self.reference, self.generation.trust_remote_code)
+            named = Named(self.reference, self.prompter.settings.trust_remote_code)
             if named.identity() != self.base:
                 raise InputError(f"Rewards are measured against {self.reference}, which has changed since. Restore it.")
             first = building.loaded(named, {})

@@ -6,6 +6,7 @@ import copy
 import tempfile
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -16,15 +17,15 @@ import pyarrow as pa
 from scarabs.console import warn
 from scarabs.data.inputs import require_columns
 from scarabs.data.loader import Examples
-from scarabs.data.source import BadValue, Source
+from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Share
-from scarabs.errors import InputError, optional
+from scarabs.errors import InputError, listed, optional
 from scarabs.hashing import fingerprint
 from scarabs.job import Generation, Job
 from scarabs.language.chat import Template
-from scarabs.language.examples import Rows
 from scarabs.language.packing import packed, sequences_in, token_column
-from scarabs.language.sources import Named
+from scarabs.language.prompts import PROMPT_ROLES, Prompter
+from scarabs.language.sources import Named, longest_sequence
 from scarabs.language.tokens import Tokens
 from scarabs.settings import parse
 from scarabs.storage import Place
@@ -52,8 +53,9 @@ class LanguageTask(Task):
     defaults: ClassVar[dict[str, Any]]
 
     def __init__(self, tokens: Tokens, columns: dict[str, str], max_length: int, base: str, is_chat: bool) -> None:
-        self.tokens, self.names, self.max_length, self.base, self.is_chat = tokens, columns, max_length, base, is_chat
-        self.template, self.generation = Template(tokens.tokenizer), Generation()
+        self.tokens, self.names, self.max_length, self.base = tokens, columns, max_length, base
+        self.template = Template(tokens.tokenizer)
+        self.prompter = Prompter(self.template, is_chat)
         self._layout = "apart"
 
     # Preparing
@@ -122,21 +124,17 @@ class LanguageTask(Task):
         return [name for role, name in self.names.items() if role in needed or name in source.columns]
 
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
-        def to_continue(source: Source) -> list[str]:
-            return [role for role in ("prompt", "messages", "text") if self._prompt_names[role] in source.columns][
-                :1
-            ] or ["prompt"]
-
         if labelled:
             self._require(sources, self.names, lambda source: self.needed_roles(source, self.names))
-        else:
-            self._require(sources, self._prompt_names, to_continue)
+            return
+        names = [self.names.get(role, role) for role in PROMPT_ROLES]
+        without = [source for source in sources if not set(names).intersection(source.columns)]
+        require_columns(without, names[:1], f"nor one of {listed(names[1:])}, for the model to continue")
 
     def encode(self, table: pa.Table, labelled: bool) -> pa.Table:
         if labelled:
             return self.encode_examples(table)
-        rows = Rows(table, self._prompt_names)
-        return pa.table({"prompt": token_column([self._prompt(rows, row) for row in range(len(table))])})
+        return pa.table({"prompt": token_column(self.prompter.encode(table, self.names))})
 
     @abstractmethod
     def encode_examples(self, table: pa.Table) -> pa.Table: ...
@@ -168,7 +166,12 @@ class LanguageTask(Task):
     # Storing
 
     def _described(self) -> dict[str, Any]:
-        return {"columns": self.names, "max_length": self.max_length, "base": self.base, "is_chat": self.is_chat}
+        return {
+            "columns": self.names,
+            "max_length": self.max_length,
+            "base": self.base,
+            "is_chat": self.prompter.is_chat,
+        }
 
     def describe(self, folder: Place) -> dict[str, Any]:
         with tempfile.TemporaryDirectory() as local:
@@ -197,7 +200,7 @@ class LanguageTask(Task):
             model = building.loaded(named, overrides, flash)
             if self.tokens.new:
                 building.add_rows(model, self.tokens.new)
-        model.generation_config.eos_token_id = self._stops(model)
+        model.generation_config.eos_token_id = self.prompter.stops(model)
         if job.model.lora:
             base = str(named.folder or named.name)
             model = building.with_adapter(model, job.model.lora, base, self.tokens.new)
@@ -213,7 +216,7 @@ class LanguageTask(Task):
     def load_model(self, folder: Path) -> PreTrainedModel:
         from scarabs.language import building
 
-        return building.loaded(Named(str(folder.resolve()), self.generation.trust_remote_code), {})
+        return building.loaded(Named(str(folder.resolve()), self.prompter.settings.trust_remote_code), {})
 
     def continue_model(self, job: Job, folder: Path) -> PreTrainedModel:
         from scarabs.language import building
@@ -226,7 +229,7 @@ class LanguageTask(Task):
         from scarabs.language.head import Scoring, keeps_packed_examples_apart
 
         was_training, self._layout = model.training, "apart"
-        self.note_limit(model.config)
+        self.prompter.limit = longest_sequence(model.config)
         Scoring(model.eval())
         if self.name != "pretrain" and keeps_packed_examples_apart(model):
             self._layout = "flat" if "flash" in str(model.config._attn_implementation) else "rows"
@@ -270,7 +273,7 @@ class LanguageTask(Task):
         if "prompts" not in batch:
             return self.observe_examples(model, batch)
         prompts = [prompt.tolist() for prompt in batch["prompts"].split(batch["lengths"].tolist())]
-        return {"texts": np.array(self.continued(model, prompts), object)}
+        return {"texts": np.array(self.prompter.continued(model, prompts), object)}
 
     def observe_examples(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
         owners, found = batch["owners"].cpu().numpy(), self.log_probabilities(model, batch).cpu().numpy()
@@ -286,48 +289,8 @@ class LanguageTask(Task):
     def with_options(self, options: dict[str, Any]) -> Self:
         given = {key: options.pop(key) for key in Generation.model_fields if key in options}
         task = copy.copy(self)
-        task.generation = parse(Generation, self.generation.model_dump() | given)
+        task.prompter = replace(self.prompter, settings=parse(Generation, self.prompter.settings.model_dump() | given))
         return task
-
-    # Generating
-
-    @property
-    def _prompt_names(self) -> dict[str, str]:
-        return {role: self.names.get(role, role) for role in ("prompt", "messages", "text", "tools")}
-
-    def note_limit(self, config: Any) -> None:
-        self.tokens.limit = _limit(config) or self.tokens.limit
-
-    def _prompt(self, rows: Rows, row: int) -> np.ndarray:
-        role = next((role for role in ("prompt", "messages", "text") if rows.has(row, role)), "prompt")
-        tokenizer, cell = self.tokens.tokenizer, rows.get(row, role) or ""
-        is_chat = self.is_chat if self.generation.chat is None else self.generation.chat
-        if isinstance(cell, str) and not is_chat:
-            tokens = tokenizer.backend_tokenizer.encode(cell).ids
-            tokens = tokens[:-1] if tokens[-1:] == [tokenizer.eos_token_id] else tokens
-        else:
-            messages = rows.messages(row, role, "user")
-            while len(messages) > 1 and messages[-1]["role"] == "assistant":  # a file with its answers
-                messages.pop()
-            with rows.blame(row, role):
-                text = self.template.write(messages, rows.tools(row), for_answer=True)
-            tokens = tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
-        if len(tokens) >= self.tokens.limit:
-            problem = f"the prompt has {len(tokens):,} tokens, and the model takes {self.tokens.limit:,}. Shorten it."
-            raise BadValue(row, problem, rows.columns[role])
-        return np.array(tokens or [tokenizer.eos_token_id], np.int32)
-
-    def _stops(self, model: Any) -> list[int]:
-        tokenizer, marker, own = self.tokens.tokenizer, self.template.end_marker, model.generation_config.eos_token_id
-        stops = [tokenizer.eos_token_id, *([tokenizer.convert_tokens_to_ids(marker)] if marker else [])]
-        return list(dict.fromkeys(stops + ([] if own is None else own if isinstance(own, list) else [own])))
-
-    def continued(
-        self, model: Any, prompts: Sequence[Sequence[int]], write: Callable[[str], object] | None = None
-    ) -> list[str]:
-        from scarabs.language.generation import continued
-
-        return continued(model, self.tokens.tokenizer, prompts, self._stops(model), self.generation, write)
 
 
 def _named(job: Job) -> tuple[Named, dict[str, Any]]:
@@ -335,12 +298,8 @@ def _named(job: Job) -> tuple[Named, dict[str, Any]]:
     return Named(name, job.model.trust_remote_code), overrides
 
 
-def _limit(config: Any) -> int | None:
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
-
-
 def _max_length(job: Job, config: Any) -> int:
-    limit, stated = _limit(config), job.data.max_length
+    limit, stated = longest_sequence(config), job.data.max_length
     if limit and stated and stated > limit:
         raise InputError(
             f"data.max_length is {stated:,}, but {language_model(job)[0]} takes {limit:,} tokens at most. Lower it, or "

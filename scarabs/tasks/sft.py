@@ -38,8 +38,8 @@ class SftTask(LanguageTask):
         if empty := [split for split, tally in tallies.items() if not tally["kept"]]:
             raise InputError(f"None of the {empty[0]} rows is left to use. {' '.join(problems)}")
         if "train" in tallies:
-            self.is_chat = tallies["train"]["chats"] >= tallies["train"]["plain"]
-            if not self.is_chat and self.tokens.tokenizer.chat_template:
+            self.prompter.is_chat = tallies["train"]["chats"] >= tallies["train"]["plain"]
+            if not self.prompter.is_chat and self.tokens.tokenizer.chat_template:
                 findings.notes.append(
                     "Prompts and answers in plain text are joined as they are, with no chat template."
                 )

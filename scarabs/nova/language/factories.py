@@ -11,7 +11,7 @@ from scarabs.errors import InputError, listed, optional, quoted
 from scarabs.job_file import located
 from scarabs.language.building import loaded
 from scarabs.language.packing import sequences_in
-from scarabs.language.sources import Named
+from scarabs.language.sources import Named, longest_sequence
 from scarabs.language.tokens import Tokens
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.language.rows import Reader
@@ -138,7 +138,7 @@ class TrainerFactory:
             model = optional("peft").get_peft_model(model, peft_config)
             model.peft_config["default"].base_model_name_or_path = name
         joins = cls.is_pretraining and args.pretrain_concat_text
-        reader = _reader(args, tokenizer, getattr(config, "max_position_embeddings", None), cls.is_pretraining, joins)
+        reader = _reader(args, tokenizer, longest_sequence(config), cls.is_pretraining, joins)
         reader.formatting = formatting_func
         reader.learns_prompts = not (cls.is_pretraining or collator is None or collator.completion_only_loss)
         return LanguageSession(reader, model)

@@ -3,14 +3,16 @@
 from typing import Any
 
 from scarabs.errors import InputError, optional, quoted
+from scarabs.job import Generation
 from scarabs.job_file import located
+from scarabs.language.chat import Template
+from scarabs.language.prompts import Prompter
 from scarabs.language.sources import Named, explained
-from scarabs.language.tokens import Tokens
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.language.factories import TrainerFactory
 from scarabs.nova.log import logger
 from scarabs.nova.program import open_task, run_session, warn_of_unfollowed
-from scarabs.tasks.sft import SftTask
+from scarabs.settings import parse
 from scarabs.training.hardware import choose_device
 
 
@@ -62,5 +64,6 @@ class TaskFactoryWithLLM:
         """The likeliest continuation of a text, up to the end token. No chat template is applied."""
         if not hasattr(self, "model"):
             raise InputError("No model is loaded. Call inference_with_load_model first.")
-        task = SftTask(Tokens(self.tokenizer, []), {}, 0, "", False).with_options({"max_new_tokens": max_tokens})
-        return task.continued(self.model, [self.tokenizer.encode(X) or [self.tokenizer.eos_token_id]])[0]
+        prompter = Prompter(Template(self.tokenizer), is_chat=False)
+        prompter.settings = parse(Generation, {"max_new_tokens": max_tokens})
+        return prompter.continued(self.model, [self.tokenizer.encode(X) or [self.tokenizer.eos_token_id]])[0]
