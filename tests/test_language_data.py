@@ -87,6 +87,19 @@ MIDDLE = "\n<|im_start|>user\nB<|im_end|>\n<|im_start|>assistant\n"
         ({"prompt": TALK[:4], "completion": "dog"}, None, f"{START}\ncat<|im_end|>{MIDDLE}«dog<|im_end|>»"),
         ({"messages": TALK}, FORGETFUL, f"{START}«\ncat<|im_end|>»{MIDDLE}«(hm)dog <|im_end|> owl<|im_end|>»"),
         ({"prompt": "A", "completion": [assistant("cat")]}, BARE, "user: A\nassistant:« cat<|end|>»"),
+        (
+            {"messages": [*TALK[:2], TALK[2] | {"weight": 0}, user("B"), assistant("dog")]},
+            None,
+            f"{START}\ncat<|im_end|>{MIDDLE}«dog<|im_end|>»",
+        ),
+        (
+            {"prompt": TALK[:2], "completion": [*TALK[1:4], assistant("dog")]},
+            None,
+            f"{START}\ncat<|im_end|>{MIDDLE}«dog<|im_end|>»",
+        ),
+        ({"system": "Be brief", "prompt": json.dumps(user("A")), "completion": "dog"}, None, f"{START}«dog<|im_end|>»"),
+        ({"prompt": "A", "completion": '[{"from": "B"}]'}, None, 'A«[{"from": "B"}]<|end|>»'),
+        ({"prompt": "A", "completion": 4.0}, None, "A«4<|end|>»"),
         ({"prompt": "The c", "completion": "at"}, None, "The« cat<|end|>»"),
         ({"prompt": "[1, 2]", "completion": 0}, None, "[1, 2]«0<|end|>»"),
     ],
@@ -143,6 +156,12 @@ GOOD = {"messages": [user("A"), assistant("cat")]}
         ([{"messages": [user("A")]}], {}, "None of the train rows is left.*empty"),
         ([calling({})], {"model": {"chat_template": BARE}}, "leaves out the tools"),
         ([calling({}) | {"tools": None}], {"model": {"chat_template": BARE}}, "leaves out tool calls"),
+        (
+            [GOOD],
+            {"model": {"chat_template": CHATML.replace("m.content", "m.text")}},
+            "leaves out the messages' content",
+        ),
+        ([GOOD], {"deepspeed": {"zero_optimisation": {}}}, "Did you mean 'zero_optimization'"),
         ([GOOD], {"data": {"max_length": 129}}, "data.max_length is 129.*128 tokens at most"),
         ([GOOD], {"model": {"config": {"hiden_size": 4}}}, "Did you mean 'hidden_size'"),
         ([GOOD], {"model": {"name": "lama"}}, "Did you mean 'llama'"),
@@ -178,7 +197,18 @@ def test_a_model_that_cannot_serve_is_refused(tmp_path):
     refused("no chat template. Set model.chat_template")
     (base / "model.safetensors").rename(base / "pytorch_model.bin")
     refused("pickle")
+    (base / "pytorch_model.bin").rename(base / "model.safetensors.index.json")
+    refused("no weights in safetensors")
     (base / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     (base / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
     refused("model.trust_remote_code")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_pair_needs_a_prompt_and_a_difference(llama, tmp_path):
+    rows = [{"question": "A", "chosen": " cat" * size + " dog", "rejected": " cat" * size + " owl"} for size in (0, 9)]
+    with pytest.raises(InputError, match=r"row 1.*data\.columns\.prompt"):
+        prepared(tmp_path, "dpo", llama, rows)
+    found = prepared(tmp_path, "dpo", llama, rows, {"columns": {"prompt": "question"}, "max_length": 6})
+    assert len(found.splits["train"]) == 1
+    assert any("1 were left out as the same" in line for line in found.findings.warnings)

@@ -172,3 +172,25 @@ def test_each_demo_runs(task, llama, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     runpy.run_path(str(ROOT / f"jobs/{task}.py"), run_name="__main__")
     assert json.loads((tmp_path / "result.json").read_text())["valid"]["loss"] > 0
+
+
+@pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["whole", "lora"])
+def test_a_changed_config_outlasts_the_run(lora, llama, tmp_path):
+    rows, model = ROWS["dpo"][:6], {"lora": lora, "config": {"rope_theta": 2.0}}
+    result = train(tmp_path, "dpo", llama, rows, {"valid": rows}, model, max_steps=2)
+    loaded = scarabs.load(result.model_dir)
+    assert loaded.model.config.rope_parameters["rope_theta"] == 2
+    assert loaded.evaluate(rows) == pytest.approx(result.metrics["valid"], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "words"),
+    [
+        ("bert", {"config": SIZES}, "sees the tokens that it should predict"),
+        ("llama", {"config": SIZES | {"intermediate_size": 8, "num_key_value_heads": 3}}, "model.config"),
+        (None, {"lora": {"targets": ["q_proj", "v_prj"]}}, "Did you mean 'v_proj'"),
+    ],
+)
+def test_a_model_that_cannot_learn_as_asked_is_refused(name, model, words, llama, tmp_path):
+    with pytest.raises(InputError, match=words):
+        train(tmp_path, "pretrain", name or llama, ROWS["pretrain"], None, model | {"tokenizer": llama})

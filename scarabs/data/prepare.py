@@ -91,7 +91,7 @@ def prepare(
         if job.data.holds_out and not parts.keys() >= {"train", "valid"}:
             raise InputError(TOO_FEW_ROWS)
         if empty := [split for split in sources if split not in parts]:
-            raise InputError(f"data.{empty[0]} has no row that this task can use. Check its labels.")
+            raise InputError(f"data.{empty[0]} has no row that this task can use. Check its content.")
         if {part["file"] for written in parts.values() for part in written} - folder.sizes().keys():
             raise not_shared(cache, "A node that joined the cluster")
         task.save(folder / _PREPROCESSING)

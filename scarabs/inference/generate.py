@@ -39,6 +39,8 @@ def generate(model: str, prompt: str, arguments: Sequence[str]) -> None:
     prompter = Prompter(Template(tokenizer), is_chat, longest_sequence(named.config({})), settings)
     try:
         (tokens,) = prompter.encode(pa.table({"prompt": [prompt]}), {})
+    except UnicodeError:
+        raise InputError("PROMPT is not UTF-8 text. Check the terminal's encoding.") from None
     except BadValue as bad:
         raise InputError(f"PROMPT: {bad.problem}") from None
 

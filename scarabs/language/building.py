@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM
 from transformers.integrations import is_deepspeed_zero3_enabled
 from transformers.utils import is_flash_attn_2_available
 
-from scarabs.errors import InputError, listed, optional
+from scarabs.console import warn
+from scarabs.errors import InputError, listed, optional, quoted, suggestion
 from scarabs.job import Lora
 from scarabs.language.sources import Named, explained
 from scarabs.models.loading import in_own_memory
@@ -27,18 +28,16 @@ def has_flash_attention(precision: str) -> bool:
 
 
 def drawn(config: Any, trusted: bool, flash: bool) -> Any:
-    with explained("a model with this model.config"):
+    with explained("a model with this model.config", "Correct it"):
         return AutoModelForCausalLM.from_config(config, **_keys(config, trusted, flash))
 
 
 def loaded(named: Named, overrides: dict[str, Any], flash: bool = False, keep_adapter: bool = False) -> Any:
     """In fp32. An adapter is folded into its model, unless it is to be kept for more training."""
-    if base := named.adapted():
-        model = loaded(base, overrides, flash)
+    if named.has_weights and (base := named.adapted()):
+        model = loaded(base, named.over_base(overrides), flash)
         make_room(model, len(named.tokenizer()) if named.has_tokenizer else 0)
         with named.located() as location, explained(f"the adapter {named.name}"):
-            if not named.has_weights:
-                raise InputError(f"{named.name} has no adapter_model.safetensors. Copy the whole folder again.")
             model = optional("peft").PeftModel.from_pretrained(model, location, is_trainable=keep_adapter)
         return model if keep_adapter else _merged(model)
     config = named.config(overrides)
@@ -52,6 +51,8 @@ def loaded(named: Named, overrides: dict[str, Any], flash: bool = False, keep_ad
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{named.name} lacks the weights {listed(missing, 3)}. Check model.config, or copy it again.")
+    if unused := sorted(report["unexpected_keys"]) if overrides else []:
+        warn(f"With this model.config, the weights {listed(unused, 3)} of {named.name} are left out.")
     return model if is_deepspeed_zero3_enabled() else in_own_memory(model)
 
 
@@ -93,7 +94,12 @@ def with_adapter(model: Any, lora: Lora, base: str, new_tokens: Sequence[int]) -
         fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
         trainable_token_indices=rows,
     )
-    with explained("model.lora"):
+    parts = [name for name, _ in model.named_modules()]
+    for target in lora.targets or ():
+        if not any(f".{name}".endswith(f".{target}") for name in parts):
+            layers = dict.fromkeys(name.rpartition(".")[2] for name in parts if not name[-1:].isdigit())
+            raise InputError(f"model.lora.targets names {quoted(target)}. {suggestion(target, layers, 'layers')}")
+    with explained("model.lora", "Check model.lora.targets"):
         model = peft.get_peft_model(model, config)
     model.peft_config["default"].base_model_name_or_path = base
     return model

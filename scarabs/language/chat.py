@@ -9,6 +9,7 @@ from scarabs.errors import listed, quoted
 
 Message = dict[str, Any]
 ROLES = ("system", "developer", "user", "assistant", "tool")
+_MESSAGE_KEYS = {"role", "content"}, {"role", "tool_calls"}, {"from", "value"}
 _FORM = 'A conversation is a list such as [{"role": "user", "content": "Hello"}].'
 
 
@@ -28,22 +29,33 @@ def _without_nulls(value: Any) -> Any:
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
-def objects_in(cell: Any) -> Any:
-    """A cell's list of objects, also from JSON text. Any other cell as it is."""
+def _is_message(item: Any) -> bool:
+    """Also in the form of ShareGPT, so that it is refused and not learnt as text."""
+    return isinstance(item, dict) and any(item.keys() >= keys for keys in _MESSAGE_KEYS)
+
+
+def objects_in(cell: Any, of_tools: bool = False) -> Any:
+    """A cell's messages or tools, also from JSON text. Any other cell as it is."""
     if isinstance(cell, list) and cell and all(isinstance(item, str) and item.startswith("{") for item in cell):
         cell = f"[{','.join(cell)}]"  # objects that had no type in common
     if not isinstance(cell, str):
         return _without_nulls(cell)
-    if cell.lstrip().startswith("["):
-        try:
-            found = json.loads(cell)
-        except (ValueError, RecursionError):
-            if cell.lstrip("[ \n").startswith(('{"role"', "{'role'", '{"content"', "{'content'")):
-                raise BadChat(f"{quoted(cell)} looks like messages, but is not JSON. {_FORM}") from None
-            return cell
-        if all(isinstance(item, dict) and item.keys() & {"role", "from", "function", "parameters"} for item in found):
-            return found or cell
-    return cell
+    if not cell.lstrip().startswith(("[", "{")):
+        return cell
+    try:
+        found = json.loads(cell)
+        json.dumps(found, ensure_ascii=False).encode()  # half of an escaped pair is no character
+    except (ValueError, RecursionError):
+        if cell.lstrip("[ \n").startswith(('{"role"', "{'role'", '{"content"', "{'content'")):
+            raise BadChat(f"{quoted(cell)} looks like messages, but is not JSON. {_FORM}") from None
+        return cell
+    are_messages = _is_message(found) or (isinstance(found, list) and any(map(_is_message, found)))
+    return found if of_tools or are_messages else cell
+
+
+def is_learnt(message: Message) -> bool:
+    has_content = message["content"].strip() or "tool_calls" in message
+    return message["role"] == "assistant" and bool(has_content) and message.get("weight", 1) != 0
 
 
 def messages_in(cell: Any, role: str | None) -> list[Message]:
@@ -61,14 +73,16 @@ def _checked(message: Message, number: int) -> Message:
         raise BadChat(f"message {number} has the keys {listed(message)}, but no 'role'. {_FORM}")
     if message["role"] not in ROLES:
         raise BadChat(f"message {number} has the unknown role {quoted(message['role'])}. Use one of {listed(ROLES)}.")
-    content, calls = message.get("content"), message.get("tool_calls")
+    content, calls = message.get("content"), message.get("tool_calls") or message.get("function_call")
     with suppress(TypeError, ValueError):
         calls = json.loads(calls)  # type: ignore[arg-type]
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(str(part.get("text", "")) for part in content)
     if not isinstance(content, str) and not (content is None and (calls or message.keys() <= {"role", "content"})):
         raise BadChat(f"message {number} needs text as its 'content', and has {quoted(content)}. {_FORM}")
-    plain = {key: value for key, value in message.items() if value is not None and key != "tool_calls"}
+    plain = {
+        key: value for key, value in message.items() if value is not None and key not in ("tool_calls", "function_call")
+    }
     return plain | {"content": content or ""} | ({"tool_calls": _calls(calls, number)} if calls else {})
 
 
@@ -116,13 +130,16 @@ class Template:
             ) from None
 
     @cached_property
+    def _sample(self) -> str:
+        try:
+            return self.write([{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Zebra"}])
+        except BadChat:
+            return ""
+
+    @cached_property
     def end_marker(self) -> str | None:
         """The special token with which the template ends an answer."""
-        try:
-            text = self.write([{"role": "user", "content": "Question"}, {"role": "assistant", "content": "Zebra"}])
-        except BadChat:
-            return None
-        rest = text.rpartition("Zebra")[2]
+        rest = self._sample.rpartition("Zebra")[2] if "Zebra" in self._sample else ""
         found = [
             token.content
             for token in self.tokenizer.added_tokens_decoder.values()
@@ -133,10 +150,12 @@ class Template:
     def render(self, messages: list[Message], tools: Any, first: int) -> Rendered:
         """The spans are the assistant's turns from message `first` on, each up to and with its end marker."""
         text, spans = self.write(messages, tools), list[tuple[int, int]]()
+        if self._sample and not ("Question" in self._sample and "Zebra" in self._sample):
+            raise BadChat("the chat template leaves out the messages' content. Correct model.chat_template.")
         if tools and text == self.write(messages):
             raise BadChat("the chat template leaves out the tools. Set model.chat_template to one that has them.")
         for at, message in enumerate(messages):
-            if at >= first and message["role"] == "assistant":
+            if at >= first and is_learnt(message):
                 if not at:
                     raise BadChat(
                         "the assistant speaks first, so nothing asks for its answer. Put a message before it."

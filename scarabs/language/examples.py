@@ -1,5 +1,6 @@
 """Rows of prompts and answers as tokens, marked by whether the model should learn them."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import pyarrow as pa
 
 from scarabs.data.source import BadValue, column_of
 from scarabs.errors import quoted
-from scarabs.language.chat import BadChat, Message, Rendered, Template, messages_in, objects_in
+from scarabs.language.chat import BadChat, Message, Rendered, Template, is_learnt, messages_in, objects_in
 
 
 class Rows:
@@ -34,13 +35,20 @@ class Rows:
 
     def get(self, row: int, role: str) -> Any:
         with self.blame(row, role):
-            cell = objects_in(self.cells[role][row]) if role in self.cells else None
-        # A column of sums' answers may well be numbers.
-        return str(cell) if isinstance(cell, int | float) else cell
+            cell = objects_in(self.cells[role][row], of_tools=role == "tools") if role in self.cells else None
+            if isinstance(cell, bytes):
+                raise BadChat("these are bytes. Store the column as text.")
+        # A column of sums' answers may well be numbers, and one fraction among them makes floats of all.
+        cell = int(cell) if isinstance(cell, float) and cell.is_integer() else cell
+        return json.dumps(cell) if isinstance(cell, int | float) else cell
 
     def messages(self, row: int, role: str, speaker: str | None) -> list[Message]:
         with self.blame(row, role):
             return messages_in(self.get(row, role), speaker)
+
+    def with_system(self, row: int, messages: list[Message]) -> list[Message]:
+        is_wanted = self.get(row, "system") and not (messages and messages[0]["role"] == "system")
+        return self.messages(row, "system", "system") + messages if is_wanted else messages
 
     def tools(self, row: int) -> Any:
         tools = self.get(row, "tools")
@@ -65,32 +73,44 @@ class Answers:
     def conversation(self, rows: Rows, row: int) -> np.ndarray | None:
         return self._chat(rows, row, "messages", [], rows.messages(row, "messages", None))
 
-    def answer(self, rows: Rows, row: int, role: str) -> np.ndarray | None:
+    def pair(self, rows: Rows, row: int) -> tuple[np.ndarray, np.ndarray] | None:
+        cells = [rows.get(row, role) for role in ("chosen", "rejected")]
+        are_texts = all(isinstance(cell, str) for cell in cells)
+        if are_texts and all(cells) and not rows.get(row, "prompt") and cells[0][:8] != cells[1][:8]:
+            problem = "these answers have no prompt, and do not start with one. Name it with data.columns.prompt."
+            raise BadValue(row, problem, rows.columns["chosen"])
+        chosen, rejected = (self.answer(rows, row, role, not are_texts) for role in ("chosen", "rejected"))
+        if chosen is None or rejected is None:
+            return None
+        self.tally["alike"] += (are_alike := np.array_equal(chosen, rejected))
+        return None if are_alike else (chosen, rejected)
+
+    def answer(self, rows: Rows, row: int, role: str, is_chat: bool = False) -> np.ndarray | None:
         """`None` if nothing of it can be learnt."""
         prompt, answer = rows.get(row, "prompt"), rows.get(row, role)
         if not answer or (isinstance(answer, str) and not answer.strip()):
             self.tally["empty"] += 1
             return None
-        if isinstance(answer, str) and not isinstance(prompt, list | dict):
-            self.tally["plain"] += 1
-            return self._tokens(
-                Rendered((prompt or "") + answer, [(len(prompt or ""), len(prompt or "") + len(answer))]), False
-            )
-        said = rows.messages(row, role, "assistant")
-        if not prompt:  # the answer comes with its question, and only its last turn is compared
-            return self._chat(rows, row, role, said[:-1], said[-1:])
-        asked = rows.messages(row, "prompt", "user")
-        if said[0]["role"] != "assistant" and said[-2:-1] == asked[-1:]:  # it repeats the prompt
-            asked, said = said[:-1], said[-1:]
-        return self._chat(rows, row, role, asked, said)
+        is_chat = is_chat or isinstance(prompt, list | dict) or bool(rows.tools(row) or rows.get(row, "system"))
+        if isinstance(answer, str) and not is_chat:
+            self.tally.update(["plain", *["unasked"] * (prompt is None and "prompt" in rows.cells)])
+            text = (prompt or "") + answer
+            return self._tokens(Rendered(text, [(len(text) - len(answer), len(text))]), False)
+        said, asked = rows.messages(row, role, "assistant"), rows.messages(row, "prompt", "user") if prompt else []
+        if said[0]["role"] == "assistant" and asked:
+            return self._chat(rows, row, role, asked, said)
+        # The answer comes with its conversation, of which only the last turn counts. It may repeat the prompt.
+        before = [turn for turn in asked if turn not in said]
+        return self._chat(rows, row, role, before + said[:-1], said[-1:])
 
     def _chat(self, rows: Rows, row: int, role: str, asked: list[Message], said: list[Message]) -> np.ndarray | None:
-        if not any(turn["role"] == "assistant" and (turn["content"].strip() or "tool_calls" in turn) for turn in said):
+        if not any(map(is_learnt, said)):
             self.tally["empty"] += 1
             return None
+        messages = rows.with_system(row, asked + said)
         self.tally["chats"] += 1
         with rows.blame(row, role):
-            return self._tokens(self.template.render(asked + said, rows.tools(row), len(asked)), True)
+            return self._tokens(self.template.render(messages, rows.tools(row), len(messages) - len(said)), True)
 
     def _tokens(self, rendered: Rendered, is_chat: bool) -> np.ndarray | None:
         """A token that straddles the start of an answer is part of it."""
@@ -115,6 +135,8 @@ def reported(tallies: Mapping[str, Mapping[str, int]], max_length: int) -> Seque
     problems = {
         "truncated": f"lost their end to data.max_length ({max_length:,})",
         "cut off": f"were left out, since they start beyond data.max_length ({max_length:,})",
+        "alike": "were left out as the same as their rival, as far as data.max_length goes",
+        "unasked": "have no prompt, and are learnt without one",
         "empty": "were left out as empty",
     }
     return [

@@ -59,7 +59,9 @@ def continued(
     inputs = torch.tensor([[stops[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts])
     mask = torch.arange(width) >= torch.tensor([[width - len(prompt)] for prompt in prompts])
     sampling = (
-        {"temperature": settings.temperature, "top_p": settings.top_p, "top_k": 0} if settings.temperature else {}
+        {"temperature": max(settings.temperature, 1e-5), "top_p": settings.top_p, "top_k": 0}
+        if settings.temperature
+        else {}
     )
     decoders = [_Decoder(tokenizer, prompt, stops) for prompt in prompts]
     # transformers fills what is unset from the model's own settings, which would make these mean something else.

@@ -100,14 +100,20 @@ def _picked(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 @torch.no_grad()
+def _logits(model: Any, tokens: list[int], positions: list[int]) -> Tensor:
+    tokens_and_positions = (torch.tensor([row], device=model.device) for row in (tokens, positions))
+    inputs = dict(zip(("input_ids", "position_ids"), tokens_and_positions, strict=True))
+    return model(**inputs, use_cache=False).logits[0].float()
+
+
+def sees_ahead(model: Any) -> bool:
+    """transformers gives encoders such as BERT a language model's head too."""
+    first, second = (_logits(model, [5, 6, last], [0, 1, 2]) for last in (7, 8))
+    return bool((first[:2] - second[:2]).std() > 1e-4 * first.std())
+
+
 def keeps_packed_examples_apart(model: Any) -> bool:
     """Whether positions that restart make the model treat what follows as alone. A recurrent layer would not."""
-
-    def last_three(tokens: list[int], positions: list[int]) -> Tensor:
-        tokens_and_positions = (torch.tensor([row], device=model.device) for row in (tokens, positions))
-        inputs = dict(zip(("input_ids", "position_ids"), tokens_and_positions, strict=True))
-        return model(**inputs, use_cache=False).logits[0, -3:].float()
-
-    alone = last_three([5, 6, 7], [0, 1, 2])
-    first, second = (last_three([*before, 5, 6, 7], [0, 1, 0, 1, 2]) for before in ([3, 4], [8, 9]))
+    alone = _logits(model, [5, 6, 7], [0, 1, 2])
+    first, second = (_logits(model, [*before, 5, 6, 7], [0, 1, 0, 1, 2])[2:] for before in ([3, 4], [8, 9]))
     return bool((first - second).std() <= 1e-4 * alone.std() and (first - alone).std() <= 0.05 * alone.std())

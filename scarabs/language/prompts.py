@@ -12,7 +12,7 @@ from scarabs.job import Generation
 from scarabs.language.chat import Template
 from scarabs.language.examples import Rows
 
-PROMPT_ROLES = ("prompt", "messages", "text")
+PROMPT_ROLES = ("messages", "prompt", "text")
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Prompter:
         return self.template.tokenizer
 
     def encode(self, table: pa.Table, columns: Mapping[str, str]) -> list[np.ndarray]:
-        rows = Rows(table, {role: columns.get(role, role) for role in (*PROMPT_ROLES, "tools")})
+        rows = Rows(table, {role: columns.get(role, role) for role in (*PROMPT_ROLES, "system", "tools")})
         return [self._prompt(rows, row) for row in range(len(table))]
 
     def _prompt(self, rows: Rows, row: int) -> np.ndarray:
@@ -38,7 +38,7 @@ class Prompter:
             tokens = tokenizer.backend_tokenizer.encode(cell).ids
             tokens = tokens[:-1] if tokens[-1:] == [tokenizer.eos_token_id] else tokens
         else:
-            messages = rows.messages(row, role, "user")
+            messages = rows.with_system(row, rows.messages(row, role, "user"))
             while len(messages) > 1 and messages[-1]["role"] == "assistant":  # a file with its answers
                 messages.pop()
             with rows.blame(row, role):

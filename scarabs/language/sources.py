@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from scarabs.job import is_path
 from scarabs.run_folder import PREPROCESSING_FILE
 from scarabs.storage import Place
 
-ADAPTER_FILE = "adapter_config.json"
+ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_OTHER_WEIGHTS = re.compile(r"(?!training_args).*\.(bin|pth?|ckpt|gguf|h5|msgpack|onnx|incomplete|index\.json)")
 
 
 def model_folder(name: str) -> Place:
@@ -28,7 +30,7 @@ def longest_sequence(config: Any) -> int | None:
 
 
 @contextmanager
-def explained(what: str) -> Iterator[None]:
+def explained(what: str, fix: str = "Check its name and its files") -> Iterator[None]:
     """transformers' and the hub's errors, as one line."""
     from scarabs.models.loading import quietly
 
@@ -40,12 +42,13 @@ def explained(what: str) -> Iterator[None]:
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise InputError(
-                f"{what} brings its own code. If you trust it, set model.trust_remote_code=true."
+                f"{what} brings its own code. If you trust it, set model.trust_remote_code=true in a job, "
+                "or trust_remote_code in a command."
             ) from None
         if isinstance(error, MemoryError) or "allocate memory" in str(error):
             raise
         cause = " ".join(str(error).strip().splitlines()[:2]).rstrip(". ")
-        raise InputError(f"Cannot load {what}: {cause}. Check its name and its files.") from None
+        raise InputError(f"Cannot load {what}: {cause}. {fix}.") from None
 
 
 @dataclass(frozen=True)
@@ -82,13 +85,16 @@ class Named:
 
     @property
     def has_weights(self) -> bool:
+        """Only a folder with no trace of weights stands for a new model."""
         if self.folder is None:
             return not self.is_type
-        if not self.weight_files() and any(
-            name.endswith((".bin", ".pt", ".pth")) and "model" in name for name in self.folder.sizes()
-        ):
+        names = self.folder.sizes()
+        if ADAPTER_FILE in names and ADAPTER_WEIGHTS not in names:
+            raise InputError(f"{self.folder} has no {ADAPTER_WEIGHTS}. Copy it again, or convert a pickle to that.")
+        if not self.weight_files() and (trace := next(filter(_OTHER_WEIGHTS.fullmatch, names), None)):
             raise InputError(
-                f"{self.folder} holds its weights as a pickle, which could run code. Convert them to safetensors."
+                f"{self.folder} has {quoted(trace)}, but no weights in safetensors, and a pickle could run code. "
+                "Download it again or convert it; or, for a new model, remove that file."
             )
         return bool(self.weight_files())
 
@@ -109,20 +115,33 @@ class Named:
         """The model that an adapter's folder was trained on."""
         if not (self.folder and (self.folder / ADAPTER_FILE).exists()):
             return None
-        base = Named(str((self.folder / ADAPTER_FILE).read_json()["base_model_name_or_path"]), self.trusted)
-        record = self.folder / PREPROCESSING_FILE
-        if record.exists() and record.read_json().get("base") != base.identity():
+        file = self.folder / ADAPTER_FILE
+        with explained(str(file)):
+            base = Named(str(file.read_json()["base_model_name_or_path"]), self.trusted)
+        is_there = not is_path(base.name) or Place.of(base.name).is_folder()
+        if not is_there or self.record().get("base", identity := base.identity()) != identity:
+            problem = "whose weights have changed" if is_there else "which is gone"
             raise InputError(
-                f"{self.folder} is an adapter for {base.name}, whose weights have changed since. Restore them."
+                f"{self.folder} is an adapter for {base.name}, {problem}. "
+                f"Restore that, or put the path of a copy or of its checkpoint in {ADAPTER_FILE}."
             )
         return base
+
+    def record(self) -> dict[str, Any]:
+        """What scarabs noted in a folder that it wrote."""
+        file = self.folder and self.folder / PREPROCESSING_FILE
+        return file.read_json() if file and file.exists() else {}
+
+    def over_base(self, overrides: dict[str, Any]) -> dict[str, Any]:
+        """An adapter has no config of its own to keep what its job changed in the base's."""
+        return self.record().get("config", {}) | overrides
 
     def config(self, overrides: dict[str, Any]) -> Any:
         from transformers import AutoConfig
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 
         if base := self.adapted():
-            return base.config(overrides)
+            return base.config(self.over_base(overrides))
         if not self.is_type and "/" not in self.name and (close := suggestion(self.name, CAUSAL)).startswith("Did"):
             raise InputError(f"model.name is {quoted(self.name)}, which is neither a model type nor a folder. {close}")
         with self.located() as location, explained(f"the model {self.name}"):
@@ -150,7 +169,7 @@ class Named:
         stored.pop("layer_types" if "num_hidden_layers" in overrides else "", None)
         if "rope_theta" in overrides and "rope_parameters" in stored:
             stored["rope_parameters"] = (stored["rope_parameters"] or {}) | {"rope_theta": overrides["rope_theta"]}
-        with explained("model.config"):
+        with explained("model.config", "Correct it"):
             return type(config).from_dict(
                 stored | {config.attribute_map.get(key, key): value for key, value in overrides.items()}
             )

@@ -70,8 +70,7 @@ class DpoTask(SftTask):
 
     def encode_examples(self, table: pa.Table) -> pa.Table:
         rows, answers = Rows(table, self.names), Answers(self.template, self.max_length)
-        both = ([answers.answer(rows, row, role) for role in self.token_columns] for row in range(len(table)))
-        pairs = [(chosen, rejected) for chosen, rejected in both if chosen is not None and rejected is not None]
+        pairs = list(filter(None, (answers.pair(rows, row) for row in range(len(table)))))
         columns = {role: token_column([pair[at] for pair in pairs]) for at, role in enumerate(self.token_columns)}
         return with_tally(pa.table(columns), {**answers.tally, "kept": len(pairs)})
 
@@ -83,8 +82,9 @@ class DpoTask(SftTask):
         for name, module in model.named_modules():
             if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in name:
                 module.p = 0.0
-            elif isinstance(getattr(module, "attention_dropout", None), float):
-                module.attention_dropout = 0.0
+            for key, rate in vars(module).items():
+                if isinstance(rate, float) and key.endswith(("dropout", "layerdrop")):
+                    setattr(module, key, 0.0)
 
     def loss_terms(self, examples: Examples) -> int:
         return len(examples)
@@ -120,7 +120,7 @@ class DpoTask(SftTask):
             named = Named(self.reference, self.prompter.settings.trust_remote_code)
             if named.identity() != self.base:
                 raise InputError(f"Rewards are measured against {self.reference}, which has changed since. Restore it.")
-            first = building.loaded(named, {})
+            first = building.loaded(named, self.overrides)
             if self.tokens.new:
                 building.add_rows(first, self.tokens.new)
             Scoring(first.to(model.device).eval())

@@ -25,7 +25,7 @@ from scarabs.job import Generation, Job
 from scarabs.language.chat import Template
 from scarabs.language.packing import packed, sequences_in, token_column
 from scarabs.language.prompts import PROMPT_ROLES, Prompter
-from scarabs.language.sources import Named, longest_sequence
+from scarabs.language.sources import Named, explained, longest_sequence
 from scarabs.language.tokens import Tokens
 from scarabs.settings import parse
 from scarabs.storage import Place
@@ -56,6 +56,7 @@ class LanguageTask(Task):
         self.tokens, self.names, self.max_length, self.base = tokens, columns, max_length, base
         self.template = Template(tokens.tokenizer)
         self.prompter = Prompter(self.template, is_chat)
+        self.overrides: dict[str, Any] = {}  # of the trained model's config that the job started from
         self._layout = "apart"
 
     # Preparing
@@ -106,6 +107,11 @@ class LanguageTask(Task):
         config = named.config(overrides)
         tokens, notes, warnings = Tokens.of_job(job, named, config, shares, names.get("text"), mapper)
         task = cls(tokens, names, _max_length(job, config), named.identity(), is_chat=False)
+        task.overrides = overrides if named.has_weights else {}
+        if cls.name != "pretrain" and not named.has_weights:
+            warnings.append(f"{named.name} has no weights, so this run starts from random ones.")
+        if job.model.lora and named.adapted():
+            warnings.append("peft alone cannot load an adapter on an adapter. Use `scarabs export --format merged`.")
         weights = "trained" if named.has_weights else "new"
         table = [
             ["Model", "Weights", "Tokens", "Length"],
@@ -129,7 +135,7 @@ class LanguageTask(Task):
             return
         names = [self.names.get(role, role) for role in PROMPT_ROLES]
         without = [source for source in sources if not set(names).intersection(source.columns)]
-        require_columns(without, names[:1], f"nor one of {listed(names[1:])}, for the model to continue")
+        require_columns(without, names[1:2], f"nor one of {listed(names[::2])}, for the model to continue")
 
     def encode(self, table: pa.Table, labelled: bool) -> pa.Table:
         if labelled:
@@ -178,12 +184,14 @@ class LanguageTask(Task):
             self.tokens.save(Path(local))
             for file in Place.of(local).children():
                 file.copy_to(folder / file.name)
-        return self._described() | {"new_tokens": self.tokens.new}
+        return self._described() | {"new_tokens": self.tokens.new, "config": self.overrides}
 
     @classmethod
     def restore(cls, described: dict[str, Any], folder: Place) -> Self:
         tokens = Tokens.load(folder, described["new_tokens"])
-        return cls(tokens, described["columns"], described["max_length"], described["base"], described["is_chat"])
+        task = cls(tokens, described["columns"], described["max_length"], described["base"], described["is_chat"])
+        task.overrides = described["config"]
+        return task
 
     def identity(self) -> str:
         return fingerprint([self._described() | {"base": None}, self.tokens.digest()])
@@ -222,15 +230,19 @@ class LanguageTask(Task):
         from scarabs.language import building
 
         named = Named(str(folder.resolve()), job.model.trust_remote_code)
-        overrides = language_model(job)[1] if job.model.lora else {}
-        return building.loaded(named, overrides, building.has_flash_attention(job.train.precision), keep_adapter=True)
+        return building.loaded(named, {}, building.has_flash_attention(job.train.precision), keep_adapter=True)
 
     def meet(self, model: Any, job: Job | None) -> None:
-        from scarabs.language.head import Scoring, keeps_packed_examples_apart
+        from scarabs.language.head import Scoring, keeps_packed_examples_apart, sees_ahead
 
         was_training, self._layout = model.training, "apart"
         self.prompter.limit = longest_sequence(model.config)
-        Scoring(model.eval())
+        model.eval()
+        if job:
+            with explained("the model's first pass", "Check model.config"):
+                if sees_ahead(model):
+                    raise InputError(f"{job.model.name} sees the tokens that it should predict. Name a causal model.")
+        Scoring(model)
         if self.name != "pretrain" and keeps_packed_examples_apart(model):
             self._layout = "flat" if "flash" in str(model.config._attn_implementation) else "rows"
         if job and job.train.gradient_checkpointing:

@@ -23,8 +23,8 @@ _LANGUAGE_KEYS = (
 )
 LANGUAGE_COLUMNS = {
     "pretrain": ("text",),
-    "sft": ("prompt", "completion", "messages", "tools"),
-    "dpo": ("prompt", "chosen", "rejected", "tools"),
+    "sft": ("prompt", "completion", "messages", "system", "tools"),
+    "dpo": ("prompt", "chosen", "rejected", "system", "tools"),
 }
 LANGUAGE_METRICS = {
     "pretrain": {"loss": -1, "perplexity": -1, "bits_per_byte": -1},

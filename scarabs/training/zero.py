@@ -1,5 +1,6 @@
 """DeepSpeed's settings for a job, read and checked without importing it."""
 
+from difflib import SequenceMatcher
 from typing import Any
 
 from scarabs.errors import InputError
@@ -40,6 +41,11 @@ def own_settings(train: Train) -> tuple[dict[str, Any], list[str]]:
         raise InputError(
             f"train.deepspeed has the ZeRO stage {stage}. Give one of 1, 2 and 3, there or in train.zero_stage."
         )
+    if train.offload == "all" and stage not in (None, 3):
+        raise InputError(f"train.offload=all needs ZeRO stage 3, and train.deepspeed has {stage}. Change one.")
+    for key in settings.keys() - {"zero_optimization"}:
+        if SequenceMatcher(None, key, "zero_optimization").ratio() > 0.85:  # DeepSpeed passes over a key that it lacks
+            raise InputError(f"train.deepspeed has the key {key!r}. Did you mean 'zero_optimization'?")
     warnings = [
         f"train.deepspeed sets {key}, which is left out: {ours} decides it."
         for key, ours in _OF_THE_JOB.items()
