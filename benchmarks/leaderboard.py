@@ -41,7 +41,8 @@ def quality(job: dict[str, Any]) -> list[str]:
 
 
 def speed(job: dict[str, Any]) -> str:
-    return f"{train(job | {'train': job.get('train', {}) | {'max_steps': 100}}).examples_per_second:,.0f}"
+    job = job | {"data": job["data"] | {"test": None}}
+    return f"{train(job | {'train': job.get('train', {}) | {'max_steps': 40}}).examples_per_second:,.0f}"
 
 
 def rows(options: Namespace) -> Iterator[list[object]]:

@@ -36,6 +36,7 @@ def assert_took_the_step(model, folder):
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_a_packed_step_has_the_loss_and_gradient_of_its_examples_alone(kind, tmp_path, monkeypatch):
     monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setattr(loss, "TILE", 100)
     base, rows = save_base(tmp_path / "base", kind), chats(40)
     train(tmp_path / "run", "sft", base, rows, batch_size=40, micro_batch_size=20, **ONE_STEP)
     model, batches = plain(base), [labelled_alone(row["prompt"], row["completion"]) for row in rows]
@@ -48,7 +49,9 @@ def test_a_packed_step_has_the_loss_and_gradient_of_its_examples_alone(kind, tmp
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "cohere", "granite", "phi"])
 @pytest.mark.parametrize("summed", [True, False])
-def test_heads_that_scale_cap_or_shift_need_no_full_logits(kind, summed, tmp_path):
+def test_heads_that_scale_cap_or_shift_need_no_full_logits(kind, summed, tmp_path, monkeypatch):
+    monkeypatch.setattr(loss, "TILE", 8)
+
     def gradient(of):
         return torch.cat([x.flatten() for x in torch.autograd.grad(of, list(model.parameters()))])
 

@@ -1,13 +1,17 @@
 """Log-probabilities of the next tokens, a few rows at a time, so that the logits of a batch never exist at once."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-# Logits in one chunk. Fewer rows would spend their time reading the head's weights and adding to its gradient.
-CHUNK_LOGITS = {"cpu": 1 << 25, "cuda": 1 << 28}
+from scarabs.models.layers.sums import add_at
+
+# Logits held at once. Fewer rows would spend their time reading the head's weights and adding to its gradient.
+CHUNK_LOGITS = {"cpu": 5 << 24, "cuda": 1 << 28}
+# On a CPU they lie in tiles of this many tokens of the vocabulary, which its cache holds and its allocator reuses.
+TILE = 2048
 
 
 @dataclass(frozen=True)
@@ -20,9 +24,45 @@ class Squash:
     def __call__(self, logits: Tensor) -> Tensor:
         return logits * self.scale if self.cap is None else (logits * (self.scale / self.cap)).tanh() * self.cap
 
+    def slope(self, squashed: Tensor) -> Tensor | float:
+        return self.scale if self.cap is None else self.scale * (1 - (squashed / self.cap).square())
+
 
 def chunk_rows(vocabulary: int, device: torch.device) -> int:
-    return max(CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["cuda"]) // vocabulary, 64)
+    return min(
+        max(CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["cuda"]) // vocabulary, 64),
+        1024 if device.type == "cpu" else 8192,
+    )
+
+
+class _Tile(NamedTuple):
+    tokens: slice
+    peaks: Tensor  # (rows, 1): the highest logit
+    totals: Tensor  # (rows, 1): the sum of exp(logit - peak), without the row's target
+    powers: Tensor | None  # those terms, times the squash's slope
+
+
+def _tiles(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, squash: Squash, keep: bool
+) -> tuple[list[_Tile], Tensor]:
+    """Also gives the targets' logits, as the tiles rounded them."""
+    tiles, wanted = [], hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
+    size = TILE if hidden.device.type == "cpu" else len(weight)
+    for tokens in (slice(start, start + size) for start in range(0, len(weight), size)):
+        logits = torch.nn.functional.linear(hidden, weight[tokens], None if bias is None else bias[tokens])
+        # bf16 has fp32's range, so its terms lose no more than its logits have.
+        if squash != Squash() or logits.dtype == torch.float16:
+            logits = squash(logits.float())
+        places = targets[:, None] - tokens.start
+        inside = places.clamp(0, logits.shape[1] - 1)
+        wanted = logits.gather(1, inside).where(places == inside, wanted)
+        slope, peaks = squash.slope(logits), logits.amax(1, keepdim=True)
+        powers = logits.sub_(peaks).exp_()
+        totals = powers.scatter_(1, inside, powers.gather(1, inside) * (places != inside)).sum(1, keepdim=True)
+        if keep and squash != Squash():
+            powers.mul_(slope)
+        tiles.append(_Tile(tokens, peaks.float(), totals.float(), powers.to(weight.dtype) if keep else None))
+    return tiles, wanted
 
 
 def _sweep(
@@ -36,41 +76,37 @@ def _sweep(
     shares: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The log-probabilities; and of their sum, weighted by `shares`, the gradients that `needs` asks for."""
-    inputs = hidden, weight, bias
-    found = hidden.new_empty(len(hidden), dtype=torch.float32)
-    gradients = [
-        torch.zeros_like(x) if x is not None and needed else None for x, needed in zip(inputs, needs, strict=True)
-    ]
+    inputs, found = (hidden, weight, bias), hidden.new_empty(len(hidden), dtype=torch.float32)
+    gradients = [torch.zeros_like(x) if x is not None and need else None for x, need in zip(inputs, needs, strict=True)]
     to_hidden, to_weight, to_bias = gradients
     weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-    size = chunk_rows(len(weight), hidden.device)
+    size, shares = chunk_rows(len(weight), hidden.device), torch.ones_like(found) if shares is None else shares
     with torch.autocast(hidden.device.type, enabled=False):
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            own, wanted = hidden[rows].to(dtype), targets[rows, None]
-            logits = torch.nn.functional.linear(own, weight, bias)
-            logits = logits if squash == Squash() else squash(logits.float())
-            if logits.dtype == torch.bfloat16:
-                # bf16 has fp32's range, so the probabilities themselves lose no more than the logits have.
-                errors = logits.softmax(1)
-                found[rows] = errors.gather(1, wanted)[:, 0].float().clamp(min=1e-37).log()
-            else:
-                errors = logits.log_softmax(1, dtype=torch.float32)
-                found[rows] = errors.gather(1, wanted)[:, 0]
-                errors = errors.exp_() if any(needs) else errors
-            if not any(needs):
-                continue
-            errors.scatter_(1, wanted, found[rows, None].expm1().to(errors.dtype))
-            if squash.cap:
-                errors *= 1 - (logits / squash.cap).square_()
-            # The small factors go on the narrow side of each product, which spares a pass over the errors.
-            errors, factors = errors.to(dtype), found.new_full((len(own), 1), -squash.scale)
-            factors = factors if shares is None else factors * shares[rows, None]
+            own, share = hidden[rows].to(dtype), shares[rows, None]
+            tiles, wanted = _tiles(own, weight, bias, targets[rows], squash, any(needs))
+            normaliser = torch.stack([wanted, *(tile.peaks + tile.totals.log() for tile in tiles)]).logsumexp(0)
+            found[rows] = (wanted - normaliser)[:, 0]
+            # The small factors go on the narrow side of each product, which spares a pass over the tile.
+            for tokens, peaks, _, powers in tiles:
+                if powers is None:
+                    break
+                factors = -share * (peaks - normaliser).exp()
+                if to_hidden is not None:
+                    to_hidden[rows].addcmul_(powers @ weight[tokens], factors)
+                if to_weight is not None:
+                    to_weight[tokens] += powers.T @ (own * factors).to(dtype)
+                if to_bias is not None:
+                    to_bias[tokens] += (factors.T.to(dtype) @ powers)[0]
+            del tiles, powers
+            # The target's own term, 1 - p, in full precision: for a token that is well learnt it is nearly nothing.
+            factors = -share * found[rows, None].expm1() * squash.slope(wanted)
             if to_hidden is not None:
-                to_hidden[rows] = (errors @ weight) * factors
+                to_hidden[rows].addcmul_(weight[targets[rows]], factors)
             if to_weight is not None:
-                to_weight += errors.T @ (own * factors).to(dtype)
+                add_at(to_weight, targets[rows], own * factors)
             if to_bias is not None:
-                to_bias += (factors.T.to(dtype) @ errors)[0]
+                add_at(to_bias, targets[rows], factors[:, 0])
     return found, gradients
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from scarabs.models.base import TabularConfig
 from scarabs.models.layers import Tower
+from scarabs.models.layers.sums import add_at
 from scarabs.models.towers import Side, TowerModel
 
 
@@ -55,7 +56,7 @@ class RecDCL(TowerModel):
         mixed = vectors.lerp(self.earlier[rows], self.config.momentum)
         if self.training:
             distinct, which, counts = rows.unique(return_inverse=True, return_counts=True)
-            sums = vectors.new_zeros(len(distinct), vectors.shape[1]).index_put_((which,), vectors, accumulate=True)
+            sums = add_at(vectors.new_zeros(len(distinct), vectors.shape[1]), which, vectors)
             self.earlier[distinct] = sums / counts[:, None]
         return mixed
 

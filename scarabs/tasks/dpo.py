@@ -91,8 +91,10 @@ class DpoTask(SftTask):
 
     def _odds(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
         """For each pair, the log-probability of the chosen answer less that of the rejected."""
+        from scarabs.models.layers.sums import add_at
+
         found, pairs = self.log_probabilities(model, batch).double(), len(batch["pairs"])
-        sums = found.new_zeros(2 * pairs).index_put((batch["owners"],), found, accumulate=True)
+        sums = add_at(found.new_zeros(2 * pairs), batch["owners"], found)
         return (sums[:pairs] - sums[pairs:]).float()
 
     def collate(self, table: pa.Table) -> Batch:
