@@ -9,7 +9,7 @@ from torch import Tensor
 from scarabs.models.layers.sums import add_at
 
 # Logits held at once. Fewer rows would spend their time reading the head's weights and adding to its gradient.
-CHUNK_LOGITS = {"cpu": 5 << 24, "cuda": 1 << 28}
+CHUNK_LOGITS = {"cpu": 5 << 23, "cuda": 1 << 28}
 # On a CPU they lie in tiles of this many tokens of the vocabulary, which its cache holds and its allocator reuses.
 TILE = 2048
 
