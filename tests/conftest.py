@@ -15,12 +15,12 @@ settings.load_profile("quick")
 os.environ.pop("RAY_ADDRESS", None)  # tests never join a developer's own cluster
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
-START_RAY = {"test_docs", "test_embedded_ray", "test_real_cluster"}
+START_RAY = {"test_embedded_ray", "test_real_cluster"}
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Two lanes for two cores. Ray spends much of its time waiting, but two of it at once would starve each other."""
+    """Two lanes for two cores. Ray spends much of its time waiting, and the other tests fill it."""
     for item in items:
         uses_ray = item.path.stem in START_RAY or "ray_instance" in item.fixturenames
         item.add_marker(pytest.mark.xdist_group("ray" if uses_ray else "rest"))

@@ -1,6 +1,7 @@
 """Real DeepSpeed on CPU workers, against one plain worker. One launch runs all the jobs."""
 
 import json
+import os
 import re
 
 import numpy as np
@@ -116,6 +117,7 @@ def test_under_zero_3_no_worker_loads_the_whole_model(launched, llama):
 def test_a_run_moves_between_engines_and_worker_counts(jobs, launched):
     folder, make = jobs
     assert scarabs.train(make("moved", "zero-2", 0, zero_stage=2, max_steps=25)).resumed_from_step == 20
+    assert "LOCAL_RANK" not in os.environ
     assert scarabs.train(make("moved", "ddp", 0)).resumed_from_step == 25
     np.testing.assert_allclose(losses(folder / "moved"), losses(folder / "ddp"), rtol=0, atol=1e-3)
 

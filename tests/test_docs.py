@@ -1,8 +1,12 @@
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
+from typer.testing import CliRunner
+
+from scarabs.cli import app
 from scarabs.job import Job
 from scarabs.job_file import load_job
 from scarabs.settings import keys_of
@@ -30,6 +34,15 @@ def test_the_examples_run(tmp_path, monkeypatch):
             Path(code.partition("\n")[0].removeprefix("# ")).write_text(code)
         elif language == "python":
             exec(code, {})
+        elif language == "console" and code not in PAGES[0].read_text():  # a new process for each would take minutes
+            for line in code.replace("\\\n", "").splitlines():
+                prompt, program, *arguments = shlex.split(line)
+                result = CliRunner().invoke(app, arguments)
+                assert (prompt, program, result.exit_code) == ("$", "scarabs", 0), (
+                    line,
+                    result.exception,
+                    result.output,
+                )
         elif language == "console":
             done = subprocess.run(
                 ["sh", "-ec", code.replace("$ ", "")], env=environment, capture_output=True, text=True

@@ -111,9 +111,7 @@ def language_model(job: Job) -> tuple[str, dict[str, Any]]:
 
 def check_metric(job: Job, known: Collection[str]) -> None:
     if (metric := job.train.metric) and metric not in known:
-        raise InputError(
-            f"train.metric cannot be {quoted(metric)}. {suggestion(metric, dict.fromkeys(known), 'metrics')}"
-        )
+        raise InputError(f"train.metric cannot be {quoted(metric)}. Choose from {listed(dict.fromkeys(known), 40)}.")
 
 
 def _refuse_keys(job: Job, keys: tuple[str, ...]) -> None:

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,13 @@ from scarabs.training.zero import deepspeed_settings
 
 @contextmanager
 def deepspeed_ready(world: World) -> Iterator[None]:
+    """The environment is put back afterwards, since a rank in it makes other libraries wait for workers."""
+    with patch.dict(os.environ), _process_group(world):
+        yield
+
+
+@contextmanager
+def _process_group(world: World) -> Iterator[None]:
     """DeepSpeed needs a process group even for one worker, and keeps its groups between runs."""
     os.environ["DS_ACCELERATOR"], os.environ["LOCAL_RANK"] = (
         world.device.type,
