@@ -9,7 +9,9 @@ from scarabs.training.engine import Engine
 from scarabs.training.progress import Progress
 from scarabs.training.schedules import learning_rate
 from scarabs.training.world import World
-from tests.test_models import IDS, LABELS, VALUES, build
+from tests.toy import IDS, VALUES, build
+
+LABELS = torch.tensor([1.0, 0.0, 1.0])
 
 RATE, DECAY, L2, LIMIT = 0.01, 0.1, 0.05, 0.5
 
