@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pyarrow as pa
 
-from scarabs.data.cache import column_matrix, matrix_column
+from scarabs.data.cache import matrix_column
 from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError
@@ -20,7 +20,7 @@ from scarabs.nova.labels import Label
 from scarabs.storage import Place
 from scarabs.tasks import OLD_FORMAT
 from scarabs.tasks.base import Findings, Task
-from scarabs.tasks.table import LAZY_FROM_ROWS
+from scarabs.tasks.table import LAZY_FROM_ROWS, matrix_tensors
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -148,9 +148,7 @@ class NovaTask(Task):
         return model, inherit(model, earlier.encoder, Place.of(folder))
 
     def collate(self, table: pa.Table) -> Batch:
-        import torch
-
-        return {name: torch.from_numpy(column_matrix(table, name).copy()) for name in table.column_names}
+        return matrix_tensors(table)
 
     def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
         return model(batch).loss * len(batch["labels"])

@@ -74,8 +74,7 @@ class RetrievalTask(TableTask):
     def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
         data, train = job.data, sources["train"]
         everything = [source for opened in sources.values() for source in opened]
-        require_columns(everything, data.labels, "which data.labels names")
-        require_columns(train, [data.weight] if data.weight else [], "which data.weight names")
+        cls.require_targets(job, everything, train)
         if origin and isinstance(origin.task, RetrievalTask):
             origin.task.check_inheritance(job, sources, origin)
             return

@@ -49,6 +49,11 @@ class TableTask(Task):
         """What a new model's config holds beside the features' layout and its own settings."""
         return {}
 
+    @staticmethod
+    def require_targets(job: Job, everything: Sequence[Source], train: Sequence[Source]) -> None:
+        require_columns(everything, job.data.labels, "which data.labels names")
+        require_columns(train, [job.data.weight] if job.data.weight else [], "which data.weight names")
+
     def labelled_columns(self, source: Source) -> list[str]:
         present = [name for name in self.targets.optional_columns if name in source.columns]
         return list(dict.fromkeys(self.columns(labelled=True) + present))
@@ -121,9 +126,7 @@ class TableTask(Task):
         return with_new_rows(earlier.load_model(folder), self.encoder.layout() | job.model.config, origins, is_new)
 
     def collate(self, table: pa.Table) -> Batch:
-        import torch
-
-        return {name: torch.from_numpy(column_matrix(table, name).copy()) for name in table.column_names}
+        return matrix_tensors(table)
 
     def id_dropout(self, job: Job) -> Callable[[np.ndarray, np.ndarray, int], None]:
         if job.train.id_dropout and self.encoder.vocabularies:
@@ -133,6 +136,12 @@ class TableTask(Task):
 
 def matrix_table(matrices: Mapping[str, np.ndarray]) -> pa.Table:
     return pa.table({name: matrix_column(matrix) for name, matrix in matrices.items() if matrix.shape[1]})
+
+
+def matrix_tensors(table: pa.Table) -> Batch:
+    import torch
+
+    return {name: torch.from_numpy(column_matrix(table, name).copy()) for name in table.column_names}
 
 
 def architecture(job: Job, origin: Origin | None) -> str:

@@ -51,8 +51,7 @@ class TabularTask(TableTask):
     def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
         data, train = job.data, sources["train"]
         everything = [source for opened in sources.values() for source in opened]
-        require_columns(everything, data.labels, "which data.labels names")
-        require_columns(train, [data.weight] if data.weight else [], "which data.weight names")
+        cls.require_targets(job, everything, train)
         for split, opened in sources.items():
             if data.group_by and (split != "train" or data.holds_out):
                 require_columns(opened, [data.group_by], "which data.group_by names")
