@@ -7,11 +7,25 @@ if TYPE_CHECKING:
     from scarabs.errors import InputError, TrainingError
     from scarabs.inference.predictor import load
     from scarabs.job import Job
+    from scarabs.plugins import Callback, Task, register_callback, register_metric, register_model, register_task
     from scarabs.result import Result
     from scarabs.run import train
 
 __version__ = "0.2.0"
-__all__ = ["InputError", "Job", "Result", "TrainingError", "load", "train"]
+__all__ = [
+    "Callback",
+    "InputError",
+    "Job",
+    "Result",
+    "Task",
+    "TrainingError",
+    "load",
+    "register_callback",
+    "register_metric",
+    "register_model",
+    "register_task",
+    "train",
+]
 
 # Imported on first use, so that `--help` does not wait for Arrow, torch or Ray.
 _HOMES = {
@@ -21,6 +35,9 @@ _HOMES = {
     "TrainingError": "scarabs.errors",
     "load": "scarabs.inference.predictor",
     "train": "scarabs.run",
+    **dict.fromkeys(
+        ["Callback", "Task", *(name for name in __all__ if name.startswith("register_"))], "scarabs.plugins"
+    ),
 }
 
 

@@ -78,22 +78,22 @@ def train(
         scarabs.train(job)
 
 
-def _open(model: str, arguments: Sequence[str], labelled: bool, side: str | None = None) -> tuple[Any, Any, Any]:
-    """The model's folder, its task and the checked input: all that can be refused before torch is imported."""
+def _open(model: str, arguments: Sequence[str], labelled: bool, side: str | None = None) -> tuple[Any, ...]:
+    """The model's folder, its task, the checked input and any own metrics: what can be refused without torch."""
     from scarabs.cluster.submitted import earlier_output
     from scarabs.inference.predictor import open_input
     from scarabs.job_file import apply_overrides, is_override
+    from scarabs.plugins import import_code
     from scarabs.tasks.base import find_model, load_task
 
     keys = apply_overrides({}, [argument.removeprefix("data.") for argument in filter(is_override, arguments)])
     folder, rows = find_model(earlier_output(model)), [path for path in arguments if not is_override(path)]
-    task = load_task(folder)
+    import_code(keys.pop("code", []))
+    task, metrics = load_task(folder), keys.pop("metrics", []) if labelled else []
     if side:
-        from scarabs.tasks.vectors import VectorsTask
-
-        task = VectorsTask(task, side, has_input=bool(rows))
-        rows = rows or task.catalogue_rows()
-    return folder, *open_input(task, rows, keys, labelled, "data")
+        task = task.vectors(side, has_input=bool(rows))
+        rows = rows or task.own_rows()
+    return folder, *open_input(task, rows, keys, labelled, "data"), metrics
 
 
 def _write(model: str, inputs: Sequence[str], output: str, side: str | None = None) -> None:
@@ -103,7 +103,7 @@ def _write(model: str, inputs: Sequence[str], output: str, side: str | None = No
     from scarabs.inference.predictor import Predictor
 
     with plain_errors():
-        folder, task, sources = _open(model, inputs, labelled=False, side=side)
+        folder, task, sources, _ = _open(model, inputs, labelled=False, side=side)
         output = lasting_output(output, "--output")
         rows = Output(output, sources, folder).write(Predictor(folder, task).scored(sources))
         say(f"Wrote {rows:,} rows to {output}.")
@@ -118,13 +118,13 @@ def predict(model: Model, inputs: Inputs, output: OutputFile) -> None:
 @app.command()
 def embed(
     model: Model,
-    side: Annotated[str, typer.Argument(metavar="SIDE", help="user or item.")],
+    side: Annotated[str, typer.Argument(metavar="SIDE", help="user or item; or for text, its column.")],
     output: OutputFile,
     inputs: Annotated[
         list[str] | None, typer.Argument(metavar="[INPUT]...", help="As for predict. None: the model's catalogue.")
     ] = None,
 ) -> None:
-    """Write a retrieval model's vector of each user or item."""
+    """Write a two-tower model's vector of each user, item or text."""
     _write(model, inputs or [], output, side)
 
 
@@ -143,8 +143,8 @@ def evaluate(model: Model, inputs: Inputs) -> None:
     from scarabs.inference.predictor import Predictor
 
     with plain_errors():
-        folder, task, sources = _open(model, inputs, labelled=True)
-        print(json.dumps(Predictor(folder, task).metrics(sources)))
+        folder, task, sources, metrics = _open(model, inputs, labelled=True)
+        print(json.dumps(Predictor(folder, task).metrics(sources, metrics)))
 
 
 @app.command()

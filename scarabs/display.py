@@ -89,7 +89,8 @@ class Display:
         if device == "cpu":
             where = f"{counted(workers, 'worker')} with {counted(threads, 'thread')}"
         say(
-            f"Training {job.model.name} on {where}, in {job.train.precision}: {'up to ' * self._may_stop_early}"
+            f"Training {job.model.name or job.task} on {where}, in {job.train.precision}: "
+            f"{'up to ' * self._may_stop_early}"
             f"{self._total:,} steps of {plan.order.batch_size:,} examples, {plan.order.steps_per_epoch:,} an epoch."
         )
         if step:

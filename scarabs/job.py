@@ -15,10 +15,11 @@ from pydantic import (
     model_validator,
 )
 
+from scarabs import plugins
 from scarabs.errors import InputError, quoted, suggestion
 from scarabs.features.settings import Feature, parse_feature
-from scarabs.settings import Count, Names, NonNegative, Positive, Rate, Settings, Whole, explain, parse
-from scarabs.tasks import LANGUAGE_TASKS, TASKS, task_rules
+from scarabs.settings import Count, Names, NonNegative, Positive, Rate, Settings, Whole, as_list, explain, parse
+from scarabs.tasks import LANGUAGE_TASKS, PRETRAINED_TASKS, TASKS, task_rules
 from scarabs.tokenizer.settings import TokenizerSettings
 from scarabs.zoo import ZOO
 
@@ -73,7 +74,7 @@ class Data(Ranking, Reading):
     valid: Any = None
     test: Any = None
     labels: Names = Field(default_factory=list)
-    label_kinds: dict[str, Literal["binary", "number", "class"]] = Field(default_factory=dict)
+    label_kinds: dict[str, Literal["binary", "number", "class", "set"]] = Field(default_factory=dict)
     weight: str | None = None
     group_by: str | None = None
     keep_negatives: Annotated[Positive, Field(le=1)] = 1.0
@@ -82,6 +83,12 @@ class Data(Ranking, Reading):
     item_features: Names = Field(default_factory=list)
     max_length: Annotated[Count, Field(ge=2)] | None = None
     mix: list[Positive] | None = None
+    prefix: str = ""
+    max_target_length: Annotated[Count, Field(ge=2)] | None = None
+    beams: Count | None = None
+    image_size: Annotated[Count, Field(ge=8, le=4096)] | None = None
+    augment: Annotated[list[Literal["crop", "flip", "colour"]], BeforeValidator(as_list)] | None = None
+    skip_bad_rows: bool = False
     ignore: Names = Field(default_factory=list)
     features: dict[str, SerializeAsAny[Feature]] = Field(default_factory=dict)
     min_count: Count | None = None
@@ -143,7 +150,7 @@ def is_folder_name(name: str | None) -> bool:
 
 
 def is_path(name: str) -> bool:
-    """Whether a language model's name is a path, once the job's paths are absolute. A hub id has a slash too."""
+    """Whether a transformers model's name is a path, once the job's paths are absolute. A hub id has a slash too."""
     return name.startswith("/") or "://" in name
 
 
@@ -161,6 +168,8 @@ class Model(Settings):
     chat_template: Path | None = None
     add_tokens: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
     lora: Lora | None = None
+    two_towers: bool | None = None
+    pooling: Literal["mean", "first"] | None = None
     trust_remote_code: bool = False
 
     @field_validator("tokenizer", "lora", mode="before")
@@ -188,6 +197,11 @@ class Train(Settings):
     early_stopping: Whole | None = None
     min_gain: NonNegative = 0.0
     metric: str | None = None
+    metrics: Names = Field(default_factory=list)
+    callbacks: Names = Field(default_factory=list)
+    loss: Literal["pairwise", "in_batch"] | None = None
+    class_weights: Literal["balanced"] | dict[str, NonNegative] | None = None
+    label_smoothing: Rate | None = None
     label_weights: dict[str, NonNegative] = Field(default_factory=dict)
     embedding_l2: NonNegative | None = None
     embedding_update: Literal["auto", "dense", "lazy"] = "auto"
@@ -234,12 +248,14 @@ class Job(Settings):
     output_dir: Path | None = None
     seed: Annotated[Whole, Field(lt=2**63)] = 2025
     overwrite: bool = False
+    code: Annotated[list[Path], BeforeValidator(as_list)] = Field(default_factory=list)
     data: Data
     model: Model = Field(default_factory=Model)
     train: Train = Field(default_factory=Train)
     cluster: Cluster = Field(default_factory=Cluster)
 
     def __init__(self, /, **keys: Any) -> None:
+        plugins.import_code(keys.get("code") or [])  # it may register the task
         try:
             super().__init__(**keys)
         except ValidationError as error:
@@ -252,8 +268,8 @@ class Job(Settings):
 
     @model_validator(mode="after")
     def _suits_the_task(self) -> Self:
-        if self.task not in TASKS:
-            raise InputError(f"Unknown task {quoted(self.task)}. {suggestion(self.task, TASKS, 'tasks')}")
+        if self.task not in (known := [*TASKS, *plugins.TASKS]):
+            raise InputError(f"Unknown task {quoted(self.task)}. {suggestion(self.task, known, 'tasks')}")
         task_rules(self.task)(self)
         return self
 
@@ -263,7 +279,12 @@ class Job(Settings):
 
     @property
     def starts_from_folder(self) -> bool:
-        return is_path(self.model.name or "") if self.is_language else is_folder_name(self.model.name)
+        return is_path(self.model.name or "") if self.task in PRETRAINED_TASKS else is_folder_name(self.model.name)
+
+    @property
+    def needs_code(self) -> list[str]:
+        """The names of the user's own task and model."""
+        return [self.task] * (self.task in plugins.TASKS) + [str(self.model.name)] * (self.model.name in plugins.MODELS)
 
     def to_dict(self) -> dict[str, Any]:
         """The job as plain nested values. Tables given in memory are passed through, not copied."""

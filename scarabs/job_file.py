@@ -13,12 +13,18 @@ from ruamel.yaml.constructor import SafeConstructor
 from scarabs.errors import InputError, check_version, quoted, without_secrets
 from scarabs.features.settings import KINDS
 from scarabs.job import SPLITS, Job
-from scarabs.tasks import LANGUAGE_TASKS
+from scarabs.tasks import LANGUAGE_TASKS, PRETRAINED_TASKS
 from scarabs.zoo import ZOO
 
 FORMAT_VERSION = 1
 _URI = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
-_PATH_KEYS = [("output_dir",), ("data", "cache_dir"), ("train", "deepspeed"), *(("data", split) for split in SPLITS)]
+_PATH_KEYS = [
+    ("output_dir",),
+    ("code",),
+    ("data", "cache_dir"),
+    ("train", "deepspeed"),
+    *(("data", split) for split in SPLITS),
+]
 
 
 class _Constructor(SafeConstructor):
@@ -142,7 +148,7 @@ def _names_a_path(name: str, key: str, task: Any, folder: str) -> bool:
     path = absolute(name, folder)
     if key == "chat_template":
         return "{" not in name
-    if task not in LANGUAGE_TASKS:
+    if task not in PRETRAINED_TASKS:
         return name not in ZOO and ("/" in name or os.path.isdir(path))
     # A hub id is `owner/name`. It is taken for a path if that exists, or the folder `owner` does.
     is_hub_like = name.count("/") == 1 and not name.startswith((".", "~"))

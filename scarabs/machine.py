@@ -3,7 +3,11 @@
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MOST_MAPPINGS = -1, -3, -4  # of glibc's mallopt
 
 
 def cores() -> int:
@@ -19,7 +23,24 @@ def cores() -> int:
 def keep_freed_memory() -> None:
     """glibc hands large blocks back to the kernel at once, so every step or chunk would fault its own in again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 32 << 20)  # the most that it allows
-        mallopt(trim_threshold, 1 << 30)
+        mallopt(_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        mallopt(_TRIM_THRESHOLD, 1 << 30)
+
+
+@contextmanager
+def keeping_all_freed_memory() -> Iterator[None]:
+    """Even blocks as large as the gradient of a vocabulary's embeddings, until the run ends."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    keep_freed_memory()
+    libc.mallopt(_MOST_MAPPINGS, 0)
+    libc.mallopt(_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_MOST_MAPPINGS, 1 << 16)
+        keep_freed_memory()
+        libc.malloc_trim(0)

@@ -66,6 +66,34 @@ def macro_f1(predicted: np.ndarray, truth: np.ndarray, weights: Weights = None) 
     return mean(2 * right[mentions > 0] / mentions[mentions > 0])
 
 
+def pearson(first: np.ndarray, second: np.ndarray) -> float | None:
+    return float(np.corrcoef(first, second)[0, 1]) if np.ptp(first) != 0 and np.ptp(second) != 0 else None
+
+
+def spearman(first: np.ndarray, second: np.ndarray) -> float | None:
+    """Ties share the mean of their ranks."""
+
+    def ranks(values: np.ndarray) -> np.ndarray:
+        _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
+        return np.where(np.isnan(values), np.nan, (np.cumsum(counts) - counts / 2)[which])
+
+    return pearson(ranks(first), ranks(second))
+
+
+def f1_of_sets(counts: np.ndarray) -> dict[str, float | None]:
+    """From each row's numbers of right, predicted and true items."""
+    right, predicted, true = counts.sum(0).tolist()
+    return {
+        "f1": 2 * right / (predicted + true) if true else None,
+        "precision": right / max(predicted, 1),
+        "recall": right / true if true else None,
+    }
+
+
+def overlap(predicted: set, true: set) -> tuple[int, int, int]:
+    return len(predicted & true), len(predicted), len(true)
+
+
 def sigmoid(logits: np.ndarray) -> np.ndarray:
     """In double precision, so that confident scores do not collapse into ties at 1.0."""
     return np.exp(-np.logaddexp(0, -logits.astype(np.float64)))

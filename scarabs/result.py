@@ -1,6 +1,6 @@
 """What a finished run reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -14,3 +14,4 @@ class Result:
     resumed_from_step: int
     train_seconds: float
     examples_per_second: float
+    skipped_rows: dict[str, int] = field(default_factory=dict)  # in each split, with data.skip_bad_rows

@@ -65,7 +65,7 @@ def _open_inputs(job: Job) -> Inputs:
         job = job.updated(model={"name": earlier_output(str(job.model.name))})
     origin = open_origin(job)
     job = job.updated(data={"decimal": job.data.decimal or origin.task.decimal}) if origin else job
-    sources = open_splits(job)
+    sources = open_splits(job, task_class(job.task).reads)
     in_memory = [split for split, opened in sources.items() if not isinstance(opened[0], File)]
     output = job.output_dir
     if output is None:
@@ -89,9 +89,8 @@ def _shared(inputs: Inputs, folder: RunFolder) -> Shared:
         f"data.{split}": [source.place for source in opened if isinstance(source, File)]
         for split, opened in inputs.sources.items()
     }
-    read |= {"model.name": [origin.folder / "config.json"]} if origin else {}
-    if inputs.job.is_language and inputs.job.starts_from_folder:
-        read["model.name"] = [Place.of(str(inputs.job.model.name))]
+    if inputs.job.starts_from_folder:
+        read["model.name"] = [origin.folder / "config.json" if origin else Place.of(str(inputs.job.model.name))]
     return Shared(read, {"output_dir": folder.place} | ({"data.cache_dir": Place.of(cache)} if cache else {}))
 
 

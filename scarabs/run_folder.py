@@ -23,10 +23,15 @@ _MAY_CHANGE = re.compile(
     r"output_dir|overwrite|cluster\..*|data\.(train|valid|test|cache_dir|format|delimiter|encoding|decimal|quotes)"
     r"|train\.(epochs|max_steps|micro_batch_size|engine|log_every|eval_every|save_every|keep_checkpoints)"
     r"|train\.(gradient_checkpointing|zero_stage|offload|deepspeed(\..*)?)|model\.trust_remote_code"
+    r"|code|train\.(callbacks|metrics)"
+)
+TOKENIZER_FILE = re.compile(
+    r"(tokenizer(_config)?|special_tokens_map|added_tokens|(target_)?vocab)\.json|chat_template\.jinja"
+    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(source|target)\.spm"
 )
 _MODEL_FILE = re.compile(
-    r"(adapter_|generation_|tokenizer_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors.*|preprocessing\.json"
-    r"|(catalogue|choices|vocabularies/\d+)\.parquet|tokenizer\.(json|model)|chat_template\.jinja"
+    r"(adapter_|generation_|preprocessor_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors.*"
+    rf"|preprocessing\.json|(catalogue|choices|vocabularies/\d+)\.parquet|{TOKENIZER_FILE.pattern}"
 )
 _CACHE_ENTRY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")
 
@@ -179,7 +184,8 @@ class RunFolder:
     def to_result(self, report: dict[str, Any]) -> Result:
         names = ("steps", "best_step", "resumed_from_step", "train_seconds", "examples_per_second")
         metrics: dict[str, Any] = {split: report[split] for split in ("valid", "test") if split in report}
-        return Result(str(self), str(self.model), metrics, **{name: report[name] for name in names})
+        figures = {name: report[name] for name in names}
+        return Result(str(self), str(self.model), metrics, **figures, skipped_rows=report.get("skipped_rows", {}))
 
 
 def _remove_if_empty(folder: Place) -> None:

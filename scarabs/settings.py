@@ -1,5 +1,6 @@
 """The base of all typed settings, and the wording of their errors."""
 
+import os
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, TypeVar, get_args
 
@@ -14,8 +15,8 @@ def _no_flag(value: Any) -> Any:
     return value
 
 
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str | int) else value
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | os.PathLike) else value
 
 
 Count = Annotated[int, Field(gt=0), BeforeValidator(_no_flag)]
@@ -23,7 +24,7 @@ Whole = Annotated[int, Field(ge=0), BeforeValidator(_no_flag)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_flag)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_no_flag)]
 Rate = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_flag)]
-Names = Annotated[list[str], BeforeValidator(_as_list)]
+Names = Annotated[list[str], BeforeValidator(as_list)]
 
 
 class Settings(BaseModel):

@@ -1,4 +1,7 @@
-"""Simulated clicks and text, for demos and tests."""
+"""Simulated clicks, text and images, for demos and tests."""
+
+import io
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -71,6 +74,61 @@ def stories(count: int, seed: int = 0) -> list[dict[str, str]]:
         opening = f"Once upon a time, a {mood} {first} met a {second} in the {place}."
         ending = f"In the end the {first} found {thing}, and gave it to the {second}."
         found.append({"text": " ".join([opening, *random.permutation(middle)[: random.integers(1, 5)], ending])})
+    return found
+
+
+def findings(count: int, seed: int = 0) -> list[dict[str, Any]]:
+    """Who found what and where, with the columns of every task on labelled text."""
+    random, found = np.random.default_rng(seed), []
+    for _ in range(count):
+        animal, thing, place, mood = (str(random.choice(words)) for words in (_ANIMALS, _THINGS, _PLACES, _MOODS))
+        other, is_told = str(random.choice([place, random.choice(_PLACES)])), random.random() < 0.8
+        parts = [("The", ""), *[(mood, "")] * random.integers(3), (animal, "animal"), ("found", ""), (thing, "thing")]
+        parts += [("in the", ""), (place, "place")] * is_told + [(".", "")]
+        text = " ".join(words for words, _ in parts)
+        entities = [
+            {"text": words, "type": kind, "start": text.index(f" {words} ") + 1} for words, kind in parts if kind
+        ]
+        words = [
+            (word, kind and f"{'BI'[at > 0]}-{kind}") for part, kind in parts for at, word in enumerate(part.split())
+        ]
+        triples = [(animal, "found", thing), *[(thing, "lay in", place)] * is_told]
+        found.append(
+            {
+                **dict.fromkeys(("text", "sentence1", "context", "source"), text),
+                "label": "bird" if animal in ("owl", "crow", "swan") else "other",
+                "sentence2": f"Something lay in the {other}.",
+                "score": 0.5 + 4 * (is_told and other == place),
+                "tokens": [word for word, _ in words],
+                "tags": [tag or "O" for _, tag in words],
+                "entities": entities,
+                "triples": [dict(zip(("subject", "predicate", "object"), triple, strict=True)) for triple in triples],
+                "question": f"Where did the {animal} find it?",
+                "answers": [{"text": place, "answer_start": entities[-1]["start"]}] * is_told,
+                "target": f"The {animal} has {thing}.",
+            }
+        )
+    return found
+
+
+def shapes(count: int, seed: int = 0, side: int = 32) -> list[dict[str, Any]]:
+    """A ring, a square or a cross on noise, as the bytes of a PNG file."""
+    from PIL import Image
+
+    random, found = np.random.default_rng(seed), []
+    for row in range(count):
+        across, down = np.abs(np.mgrid[:side, :side] / side - random.uniform(0.35, 0.65, (2, 1, 1)))
+        drawn = {
+            "ring": np.abs(np.hypot(across, down) - 0.25) < 0.05,
+            "square": np.maximum(across, down) < 0.2,
+            "cross": (np.minimum(across, down) < 0.05) & (np.maximum(across, down) < 0.3),
+        }
+        label = list(drawn)[row % 3]
+        pixels = np.where(
+            drawn[label][..., None], random.integers(150, 256, 3), random.integers(0, 90, (side, side, 3))
+        )
+        Image.fromarray(pixels.astype(np.uint8)).save(file := io.BytesIO(), "PNG")
+        found.append({"image": file.getvalue(), "label": label})
     return found
 
 

@@ -1,5 +1,8 @@
 import os
+import sys
+from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 import pyarrow.parquet as pq
 import pytest
@@ -51,6 +54,33 @@ def llama(tmp_path_factory):
     from tests.language import save_base
 
     return save_base(tmp_path_factory.mktemp("llama"), tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="session")
+def bases(tmp_path_factory):
+    from tests.tasks import save_bases
+
+    return save_bases(tmp_path_factory.mktemp("bases"))
+
+
+@pytest.fixture
+def registry(monkeypatch):
+    """Forgets what a test registers."""
+    from transformers import CONFIG_MAPPING
+
+    from scarabs import plugins
+    from scarabs.models import MODELS
+    from scarabs.zoo import ZOO
+
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(plugins, "IMPORTED", set())
+    own = plugins.TASKS, plugins.MODELS, plugins.METRICS, plugins.CALLBACKS, plugins._OWNERS
+    with ExitStack() as stack:
+        for entries in (*own, ZOO, MODELS, CONFIG_MAPPING._extra_content):
+            stack.enter_context(patch.dict(entries))
+        yield
+    for name in [name for name in sys.modules if name.startswith(("my_", "scarabs_code"))]:
+        del sys.modules[name]
 
 
 @pytest.fixture(scope="session")

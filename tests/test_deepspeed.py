@@ -42,7 +42,7 @@ CASES = {
 }
 PROGRAM = """
 import json, os, sys, scarabs
-from scarabs.language import building
+from scarabs.pretrained import building
 
 def loaded(*arguments, load=building.loaded, **keys):
     model = load(*arguments, **keys)

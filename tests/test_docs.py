@@ -10,14 +10,19 @@ from scarabs.cli import app
 from scarabs.job import Job
 from scarabs.job_file import load_job
 from scarabs.settings import keys_of
-from scarabs.simulate import click_log
+from scarabs.simulate import click_log, findings
+from scarabs.tasks.base import task_class
 from tests.helpers import ROOT, clean_environment
+from tests.language import write_rows
 from tests.stories import write_stories
+from tests.tasks import write_photos
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_examples_run(tmp_path, monkeypatch):
+def test_the_examples_run(tmp_path, monkeypatch, bases, registry):
+    for task, base in ("text_classification", "bert"), ("image_classification", "vit"):
+        monkeypatch.setattr(task_class(task), "default_model", str(bases / base))
     monkeypatch.chdir(tmp_path)
     frame = click_log(1200, users=50, items=30).to_pandas()
     frame["item_history"] = frame["item_history"].map(list)
@@ -25,12 +30,14 @@ def test_the_examples_run(tmp_path, monkeypatch):
     frame[1000:].to_csv("tuesday.csv", index=False)
     frame[1000:].drop(columns="click").to_csv("new.csv", index=False)
     write_stories(Path("stories"))
+    write_rows(Path("texts.jsonl"), findings(60))
+    write_photos(Path("photos"), 30)
     environment = clean_environment()
     environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
     blocks = [block for page in PAGES for block in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)]
     assert {language for language, _ in blocks} == {"yaml", "console", "python", "sh"}
     for language, code in blocks:
-        if language == "yaml":
+        if re.match(r"# \S+\.(yaml|py)\n", code):
             Path(code.partition("\n")[0].removeprefix("# ")).write_text(code)
         elif language == "python":
             exec(code, {})

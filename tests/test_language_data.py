@@ -19,7 +19,7 @@ from tests.language import CHATML, assistant, job, save_base, story, tokenizer, 
 
 def prepared(folder, *arguments, **keys):
     checked = load_job(job(folder / "run", *arguments, **keys))
-    sources = open_splits(checked)
+    sources = open_splits(checked, "documents")
     task_class(checked.task).check_input(checked, sources, None)
     return prepare(checked, sources, None, Place.of(folder / "cache"), "key", map_in_threads)
 

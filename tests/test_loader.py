@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -7,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scarabs.data.cache import Split, column_matrix, matrix_column, write_part
-from scarabs.data.loader import evaluation_batches, training_batches
+from scarabs.data.loader import evaluation_batches, shares_of_whole_batches, training_batches
 from scarabs.data.order import Order
 from scarabs.storage import Place
 
@@ -20,21 +21,26 @@ def numbered_split(folder, rows, parts=3, width=1):
     return Split(Place.of(folder), written)
 
 
-def batches(split, order, steps, start=0, rank=0, workers=1):
-    taken = islice(training_batches(split, order, start, rank, workers), steps)
+def lengths(table):
+    return column_matrix(table, "ids")[:, 0] % 50
+
+
+def batches(split, order, steps, start=0, rank=0, workers=1, grouped=False):
+    read = partial(shares_of_whole_batches, lengths=lengths) if grouped else training_batches
+    taken = islice(read(split, order, start, rank, workers), steps)
     return [[] if batch.stand_in else column_matrix(batch.table, "ids")[:, 0].tolist() for batch in taken]
 
 
 @given(st.integers(1, 300), st.integers(1, 150), st.integers(1, 4), st.integers(1, 400), st.data())
 def test_batches_depend_on_the_step_alone_and_cover_each_epoch(tmp_path, rows, size, workers, window, data):
     split, order = numbered_split(tmp_path, rows), Order(rows, size, seed=1, window_rows=window)
-    steps = order.steps_per_epoch
-    alone = batches(split, order, 2 * steps)
+    steps, grouped = order.steps_per_epoch, data.draw(st.booleans())
+    alone = batches(split, order, 2 * steps, grouped=grouped)
     for epoch in (alone[:steps], alone[steps:]):
         assert sorted(row for batch in epoch for row in batch) == list(range(rows))
     assert [len(batch) for batch in alone] == [order.size_of(step) for step in range(2 * steps)]
     start = data.draw(st.integers(0, 2 * steps - 1))
-    shares = [batches(split, order, 2 * steps - start, start, rank, workers) for rank in range(workers)]
+    shares = [batches(split, order, 2 * steps - start, start, rank, workers, grouped) for rank in range(workers)]
     assert [[row for share in step for row in share] for step in zip(*shares, strict=True)] == alone[start:]
 
 
@@ -68,3 +74,10 @@ def test_a_digest_follows_the_rows_and_not_the_parts(tmp_path):
     assert numbered_split(tmp_path, 100, parts=1).digest == numbered_split(tmp_path, 100, parts=7).digest
     split = numbered_split(tmp_path, 100, parts=2)
     assert Split(split.folder, split.parts[::-1]).digest != split.digest
+
+
+def test_grouped_batches_hold_similar_lengths_in_no_order(tmp_path):
+    found = np.array(batches(numbered_split(tmp_path, 1024), Order(1024, 16, seed=1), 128, grouped=True))
+    assert np.ptp(found % 50, axis=1).max() <= 4
+    assert abs(np.corrcoef(np.arange(128) % 32, (found % 50).mean(1))[0, 1]) < 0.3
+    assert not {*map(frozenset, found[:64])} & {*map(frozenset, found[64:])}

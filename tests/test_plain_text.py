@@ -16,7 +16,7 @@ from tests.helpers import read
 
 
 def opened(path, **options):
-    return open_sources(path, "data.train", Reading(**options), prefers_text=True)
+    return open_sources(path, "data.train", Reading(**options), "documents")
 
 
 def rows(path, **options):

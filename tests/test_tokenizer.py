@@ -40,11 +40,11 @@ def share(texts, split="train", **keys):
 
 
 def learn(folder, texts, **settings):
-    return train_tokenizer([share(texts)], "text", parse(TokenizerSettings, settings), 1, map_in_threads, folder)
+    return train_tokenizer([share(texts)], ["text"], parse(TokenizerSettings, settings), 1, map_in_threads, folder)
 
 
 def drawn(shares, limit=10_000, seed=1, mapper=map_in_threads):
-    return sample.draw_sample(shares, "text", limit, seed, mapper).passages.to_pylist()
+    return sample.draw_sample(shares, ["text"], limit, seed, mapper).passages.to_pylist()
 
 
 def command(*arguments, size=400):

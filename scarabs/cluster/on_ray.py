@@ -26,9 +26,10 @@ class OnRay(Backend):
         import ray
         import ray.data
 
-        from scarabs.cluster import resources, visibility, workarounds
+        from scarabs.cluster import own_code, resources, visibility, workarounds
 
         self._is_started = True
+        own_code.send_by_value()
         self._stack.enter_context(self.log.capturing())
         if within_working_copy(os.getcwd()) is not None:
             # A second node on this machine unpacks that folder anew, and torch cannot load without a current one.

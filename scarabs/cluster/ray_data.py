@@ -15,7 +15,7 @@ R = TypeVar("R")
 
 
 def map_on_ray_data(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-    """Each item is a task. Workers read their own input, and only what `function` returns comes back."""
+    """Workers read their own input, and only what `function` returns comes back."""
     if not items:
         return
 
@@ -29,7 +29,8 @@ def map_on_ray_data(function: Callable[[T], R], items: Sequence[T]) -> Iterator[
                 result = error
             yield pa.table({"result": pa.array([pickle.dumps(result, protocol=5)], pa.large_binary())})
 
-    dataset = ray.data.range(len(items), override_num_blocks=len(items))
+    most_tasks = max(16 * int(ray.cluster_resources().get("CPU", 1)), 256)  # a corpus may be a million small files
+    dataset = ray.data.range(len(items), override_num_blocks=min(len(items), most_tasks))
     dataset.context.execution_options.preserve_order = True
     dataset.context.enable_progress_bars = False
     results = dataset.map_batches(prepare, batch_size=None, batch_format="pyarrow")

@@ -15,6 +15,7 @@ import ray.train
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from scarabs.cluster.mailbox import POLL_SECONDS, Mailbox
+from scarabs.cluster.own_code import bundle
 from scarabs.cluster.ray_log import RayLog
 from scarabs.cluster.ray_worker import train_on_worker
 from scarabs.cluster.resources import Workers, fit_to_what_is_free
@@ -62,7 +63,7 @@ def _fit(plan: Plan, workers: Workers, channel: Channel, log: RayLog) -> None:
         name=scratch.name, storage_path=scratch.parent.path, storage_filesystem=scratch.system, failure_config=failures
     )
     # The plan is pickled here, so that the controller between us and the workers need not import what it holds.
-    config = {"plan": pickle.dumps(plan), "workers": workers, "mailbox": mailbox}
+    config = {"plan": pickle.dumps(plan), "code": bundle(plan.job), "workers": workers, "mailbox": mailbox}
     try:
         with log.capturing(), patch.dict(os.environ, _TIMING | os.environ):
             trainer = torch_trainer(train_on_worker, train_loop_config=config, scaling_config=scaling, run_config=run)

@@ -8,6 +8,7 @@ from typing import Any
 import ray
 
 from scarabs.cluster.mailbox import MailboxChannel
+from scarabs.cluster.own_code import install
 from scarabs.errors import InputError, TrainingError
 from scarabs.signals import Interrupted
 
@@ -22,6 +23,7 @@ def train_on_worker(config: dict[str, Any]) -> None:
 
     mailbox, workers = config["mailbox"], config["workers"]
     try:
+        install(config["code"])
         device = torch.device("cpu")
         if workers.use_gpu:
             from ray.train.torch import get_device

@@ -4,6 +4,7 @@ A part holds an Arrow schema, small record batches, and then the offset of each 
 Arrow's own file reader would make two requests of an object store for every batch.
 """
 
+import hashlib
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -67,6 +68,11 @@ def _digest(table: pa.Table) -> int:
         if isinstance(table[name].type, pa.LargeListType):
             rows = mix(rows + _list_hashes(table[name].combine_chunks()))
             continue
+        if table[name].type in (pa.large_binary(), pa.large_string()):
+            cells = table[name].cast(pa.large_binary()).fill_null(b"")
+            digests = b"".join(hashlib.sha256(cell.as_buffer()).digest()[:8] for cell in cells)
+            rows = mix(rows + np.frombuffer(digests, "<u8"))
+            continue
         words = column_matrix(table, name).view(np.uint32)
         weights = seeded(np.arange(words.shape[1])) | np.uint64(1)
         rows = mix(rows + np.einsum("ij,j->i", words, weights, dtype=np.uint64))
@@ -74,11 +80,11 @@ def _digest(table: pa.Table) -> int:
 
 
 def _list_hashes(lists: pa.Array) -> np.ndarray:
-    """Of lists that are not empty."""
-    lengths = lists.value_lengths().to_numpy()
+    lengths = lists.value_lengths().fill_null(0).to_numpy()
     starts = np.cumsum(lengths) - lengths
     places = np.arange(lengths.sum()) - np.repeat(starts, lengths)
-    return np.add.reduceat(mix(places << 32 | lists.flatten().to_numpy().view(np.uint32)), starts)
+    sums = np.append(np.uint64(0), np.cumsum(mix(places << 32 | lists.flatten().to_numpy().view(np.uint32))))
+    return sums[starts + lengths] - sums[starts]
 
 
 class _Run(NamedTuple):

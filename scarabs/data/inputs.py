@@ -4,11 +4,12 @@ import fnmatch
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from scarabs.console import warn
 from scarabs.data.formats.delimited import DelimitedFile
 from scarabs.data.formats.file import reading
+from scarabs.data.formats.image_files import image_files
 from scarabs.data.formats.json_lines import JsonFile
 from scarabs.data.formats.memory import open_memory
 from scarabs.data.formats.parquet import ParquetFile
@@ -19,6 +20,9 @@ from scarabs.errors import InputError, listed, nearest, quoted, suggestion
 from scarabs.job import Reading
 from scarabs.storage import Place
 
+# Records hold nested objects, which are kept exactly. So do documents, where a file of no stated format is plain text
+# unless it is Parquet or is named as a table. Images are files of their own, or lie in a table.
+Reads = Literal["tables", "records", "documents", "images"]
 # Markers, checksums, hidden files, notes and spreadsheets' lock files that lie beside data.
 _NOT_DATA = re.compile(r"(^|/)([._]|~\$|(readme|licen[cs]e)(\.txt|\.rst)?$)|\.(md|crc|md5|sha256)$", re.IGNORECASE)
 # Among documents, Markdown is data.
@@ -37,11 +41,8 @@ _OTHER_FORMATS = {
 }
 
 
-def open_sources(given: Any, key: str, options: Reading, prefers_text: bool = False) -> list[Source]:
-    """Open everything under one job key. Each source that comes back has rows.
-
-    With `prefers_text`, a file of no stated format is plain text, unless it is Parquet or is named as a table.
-    """
+def open_sources(given: Any, key: str, options: Reading, reads: Reads = "tables") -> list[Source]:
+    """Open everything under one job key. Each source that comes back has rows."""
     is_paths = isinstance(given, list | tuple) and all(isinstance(item, str | os.PathLike) for item in given)
     if isinstance(given, str | os.PathLike):
         given, is_paths = [given], True
@@ -54,17 +55,19 @@ def open_sources(given: Any, key: str, options: Reading, prefers_text: bool = Fa
         raise InputError(f"{key} is empty. Name at least one file.")
     sources = []
     for entry, path in enumerate(given):
-        for source in _open_path(os.fspath(path), key, options, prefers_text):
+        for source in _open_path(os.fspath(path), key, options, reads):
             source.entry = entry
             sources.append(source)
     return sources
 
 
-def _open_path(path: str, key: str, options: Reading, prefers_text: bool) -> list[Source]:
-    takes_text = options.format == "text" or (options.format == "auto" and prefers_text)
+def _open_path(path: str, key: str, options: Reading, reads: Reads) -> list[Source]:
+    takes_text = options.format == "text" or (options.format == "auto" and reads == "documents")
     with reading(path):
         places = _find_files(path, key, _NOT_TEXT if takes_text else _NOT_DATA)
-    opened = [(place, _open_file(place, options, takes_text, prefers_text)) for place in places]
+    if reads == "images" and (images := image_files(path, places)):
+        return [images]
+    opened = [(place, _open_file(place, options, takes_text, reads != "tables")) for place in places]
     sources = [source for _, source in opened if source]
     if not sources:
         raise InputError(f"{path} is empty: it has no rows. Point {key} at a file with data.")
@@ -125,7 +128,7 @@ def _folders_below(folder: Place) -> list[Place]:
     return [folder, *(below for child in inner for below in _folders_below(child))]
 
 
-def _open_file(place: Place, options: Reading, takes_text: bool, for_language: bool) -> Source | None:
+def _open_file(place: Place, options: Reading, takes_text: bool, exact_objects: bool) -> Source | None:
     """The file in the format that its content shows, or `None` if it has no rows."""
     with reading(place), place.open() as file:
         start = file.read(32)
@@ -153,7 +156,7 @@ def _open_file(place: Place, options: Reading, takes_text: bool, for_language: b
         named_json = re.search(r"\.(nd)?jsonl?(\.gz|\.zst)?$", place.name.lower())
         looks_json = named_json or re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', text.head)
         is_json = options.format in ("json", "jsonl") or (options.format == "auto" and looks_json)
-        source = JsonFile(text, objects_as_text=for_language) if is_json else DelimitedFile(text, options)
+        source = JsonFile(text, objects_as_text=exact_objects) if is_json else DelimitedFile(text, options)
     return None if source.is_empty() else source
 
 

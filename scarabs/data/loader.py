@@ -1,9 +1,10 @@
 """One worker's batches, sliced from windows that are read ahead in a thread."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -11,7 +12,11 @@ import pyarrow as pa
 
 from scarabs.data.cache import Split
 from scarabs.data.order import Order, cut
+from scarabs.hashing import shuffled
 
+Lengths = Callable[[pa.Table], np.ndarray]
+# Rows are sorted within so many batches. With more, the same rows would meet in every epoch.
+BATCHES_GROUPED = 32
 _EVALUATION_WINDOW = 1 << 17
 
 
@@ -52,6 +57,12 @@ def training_batches(split: Split, order: Order, step: int, rank: int, workers: 
             for start, rows, share in zip(starts, taken, shares, strict=False)
         ]
 
+    return _read_ahead(read_window, order, step)
+
+
+def _read_ahead(
+    read_window: Callable[[int], list[Examples]], order: Order, step: int
+) -> Generator[Examples, None, None]:
     with ThreadPoolExecutor(1) as pool:
         window = pool.submit(read_window, step)
         while True:
@@ -60,11 +71,26 @@ def training_batches(split: Split, order: Order, step: int, rank: int, workers: 
             yield from batches
 
 
+def _grouped_window(split: Split, order: Order, lengths: Lengths, step: int) -> list[Examples]:
+    """The window's rows are dealt again, so that each batch holds similar lengths. A short last batch stays last."""
+    first = order.window_start(step)
+    rows, size = np.concatenate(order.window(first)), order.batch_size
+    table, full = split.take(rows), len(rows) // size * size
+    dealt = np.lexsort((lengths(table)[:full], np.arange(full) // (BATCHES_GROUPED * size))).reshape(-1, size)
+    places = np.append(dealt[shuffled(len(dealt), order.seed, first)], np.arange(full, len(rows)))
+    window = Examples(table.take(places), rows[places])
+    return [replace(window.slice(at, at + size), start=0) for at in range((step - first) * size, len(rows), size)]
+
+
 def shares_of_whole_batches(
-    split: Split, order: Order, step: int, rank: int, workers: int
+    split: Split, order: Order, step: int, rank: int, workers: int, lengths: Lengths | None = None
 ) -> Generator[Examples, None, None]:
     """The same shares, each with the whole of its batch. Reading the rest costs what receiving it would."""
-    with closing(training_batches(split, order, step, 0, 1)) as batches:
+    if lengths:
+        batches = _read_ahead(partial(_grouped_window, split, order, lengths), order, step)
+    else:
+        batches = training_batches(split, order, step, 0, 1)
+    with closing(batches):
         for batch in batches:
             start, end = cut(len(batch), workers)[rank : rank + 2].tolist()
             share = batch.slice(start, end) if end > start else batch.slice(0, 1)

@@ -44,6 +44,9 @@ class Order:
         """The size of a batch, counting steps from 0. An epoch's last one takes what is left."""
         return min(self.batch_size, self.rows - step % self.steps_per_epoch * self.batch_size)
 
+    def window_start(self, step: int) -> int:
+        return step - step % self.steps_per_epoch % self.window_steps
+
     def window_end(self, step: int) -> int:
         """The first step of the next window."""
         epoch, position = divmod(step, self.steps_per_epoch)

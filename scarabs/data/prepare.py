@@ -41,8 +41,9 @@ class Prepared:
 
 def cache_key(job: Job, sources: dict[str, list[Source]], origin: Origin | None) -> str:
     settings = {key: value for key, value in job.to_dict()["data"].items() if key not in (*SPLITS, "cache_dir")}
-    settings["task"] = task_class(job.task).preparation_settings(job)
-    stamps = {split: [source.stamp() for source in opened] for split, opened in sources.items()}
+    kind = task_class(job.task)
+    settings |= {"task": kind.preparation_settings(job, origin), "code": job.needs_code}
+    stamps = {split: [kind.stamp(job, source) for source in opened] for split, opened in sources.items()}
     seed = job.seed if (job.data.holds_out and not job.data.split_by) or job.data.keep_negatives < 1 else None
     return fingerprint(
         [FORMAT_VERSION, scarabs.__version__, job.task, settings, stamps, seed, origin and origin.task.identity()]
@@ -69,12 +70,14 @@ def find_prepared(job: Job, cache: Place, key: str) -> Prepared | None:
 def prepare(
     job: Job, sources: dict[str, list[Source]], origin: Origin | None, cache: Place, key: str, mapper: Mapper
 ) -> Prepared:
-    shares = divide(job, sources, mapper, task_class(job.task).sampler(job))
+    kind = task_class(job.task)
+    shares = divide(job, sources, mapper, kind.sampler(job), kind.share_rows)
     training = [share for share in shares if share.split == "train"]
-    fit = origin.task.refit if origin else task_class(job.task).fit
+    fit = origin.task.refit if origin else kind.fit
     has_grown = origin and origin.stands_in_for
     task, findings = fit(job.updated(data=_FROZEN) if has_grown else job, training, mapper)
-    task.decimal = job.data.decimal
+    task = task.with_options({"skip_bad_rows": job.data.skip_bad_rows})
+    task.decimal, task.needs_code = job.data.decimal, origin.task.needs_code if origin else job.needs_code
     for opened in sources.values():
         task.check_sources(opened, labelled=True)
     # A folder of its own, since jobs that share a cache may prepare the same data at once.
@@ -106,9 +109,10 @@ def prepare(
 def _encode(task: Task, folder: Place, numbered: tuple[int, Share]) -> list[tuple[str, Part | None, dict[str, Any]]]:
     number, share = numbered
     written = []
-    for index, (split, chunk) in enumerate(share.chunks(task.labelled_columns(share.piece.source))):
-        with chunk.blame():
-            table = task.encode(chunk.table, labelled=True)
+    chunks = share.chunks(task.labelled_columns(share.piece.source))
+    parts = ((split, part) for split, whole in chunks for part in whole.cut(task.share_rows))
+    for index, (split, chunk) in enumerate(parts):
+        table = task.encode_chunk(chunk, "train" if split == "train" else "score")
         file, rows = f"{split}-{number:05d}-{index:03d}.rows", table.replace_schema_metadata()
         written.append(
             (split, write_part(folder, file, rows, share.piece.source.entry) if len(rows) else None, tally_of(table))

@@ -1,9 +1,10 @@
 """What every kind of input has in common: it is cut into pieces, and a piece is read as chunks of rows."""
 
+import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,6 +30,7 @@ class Source(ABC):
     missing_column_hint = ""
     is_delimited = False  # every cell is text, and a row may be blank
     has_fixed_types = True
+    folder = ""  # where relative paths in its cells start
     entry = 0  # the place of its path in the list that the job gives
 
     @abstractmethod
@@ -45,6 +47,13 @@ class Source(ABC):
 
     def lacks(self, columns: Sequence[str]) -> list[str]:
         return [column for column in columns if column not in self.columns]
+
+    def class_names(self, column: str) -> list[str]:
+        """What the numbers in a column stand for, if the source says."""
+        return []
+
+    def name_row(self, row: int) -> str:
+        return f"{self.name}, row {row + 1}"
 
     def is_empty(self) -> bool:
         return not any(len(table) for table in self.read((0, None), None))
@@ -96,7 +105,7 @@ class Piece:
         """Name a row of this piece. Reads the file up to here, which only an error pays for."""
         start = self.span[0]
         before = sum(map(len, self.source.read((0, start), self.source.columns[:1]))) if start else 0
-        return f"{self.source.name}, row {before + row + 1}"
+        return self.source.name_row(before + row)
 
 
 @dataclass(frozen=True)
@@ -115,6 +124,11 @@ class Chunk:
     def select(self, keep: np.ndarray) -> "Chunk":
         return self if keep.all() else replace(self, table=self.table.filter(keep), rows=self.rows[keep])
 
+    def cut(self, size: int | None) -> Iterator["Chunk"]:
+        size = size or max(len(self), 1)
+        for start in range(0, len(self), size):
+            yield replace(self, table=self.table.slice(start, size), rows=self.rows[start : start + size])
+
     def without_blank_rows(self) -> "Chunk":
         """Drop the rows of bare delimiters that spreadsheets leave in a CSV file."""
         blank = np.ones(len(self), bool)
@@ -129,8 +143,11 @@ class Chunk:
         try:
             yield
         except BadValue as bad:
-            where = self.piece.locate(int(self.rows[bad.row]))
-            raise InputError(f"{where}, column {quoted(bad.column)}: {bad.problem}") from None
+            raise InputError(self.explain(bad)) from None
+
+    def explain(self, bad: BadValue) -> str:
+        column = "" if bad.column is None else f", column {quoted(bad.column)}"
+        return f"{self.piece.locate(int(self.rows[bad.row]))}{column}: {bad.problem}"
 
 
 def _common_type(kind: pa.DataType) -> pa.DataType:
@@ -149,6 +166,14 @@ def _common_type(kind: pa.DataType) -> pa.DataType:
 def _with_common_types(table: pa.Table) -> pa.Table:
     schema = pa.schema([field.with_type(_common_type(field.type)) for field in table.schema], table.schema.metadata)
     return table if schema == table.schema else table.cast(schema)
+
+
+def class_names_in(schema: pa.Schema, column: str) -> list[str]:
+    """As Hugging Face's `datasets` notes them."""
+    with suppress(ValueError, KeyError, TypeError, IndexError):
+        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]
+        return list(map(str, (feature[0] if isinstance(feature, list) else feature.get("feature", feature))["names"]))
+    return []
 
 
 def column_of(table: pa.Table, name: str) -> pa.Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from typing import Any, Protocol, TypeVar
@@ -11,7 +11,7 @@ import numpy as np
 
 from scarabs.data import values
 from scarabs.data.histogram import Histogram
-from scarabs.data.inputs import cut_into_pieces, open_sources, require_columns
+from scarabs.data.inputs import Reads, cut_into_pieces, open_sources, require_columns
 from scarabs.data.source import BadValue, Chunk, Piece, Source, column_of, in_column
 from scarabs.errors import InputError
 from scarabs.hashing import seeded
@@ -19,6 +19,7 @@ from scarabs.job import SPLITS, Job
 from scarabs.machine import cores
 
 TOO_FEW_ROWS = "data.train has too few rows to hold some out. Give data.valid, or data.valid_fraction=0."
+MOST_SHARES_OF_A_PIECE = 64  # each reads the piece up to its own rows
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -89,6 +90,7 @@ class Share:
     holdout: SeededHoldout | LatestHoldout | None = None
     first_row: int = 0
     sampler: Sampler | None = None
+    within: range | None = None  # where several shares divide a piece: this one's rows of it
 
     def chunks(self, columns: Sequence[str]) -> Iterator[tuple[str, Chunk]]:
         deciding = [rule.column for rule in (self.holdout, self.sampler) if rule and hasattr(rule, "column")]
@@ -96,25 +98,36 @@ class Share:
         for chunk in self.piece.chunks(list(dict.fromkeys([*columns, *deciding])), skip_blank_rows=True):
             held = self.holdout(chunk, first_row) if self.holdout else np.zeros(len(chunk), bool)
             kept = ~held & self.sampler(chunk, first_row) if self.sampler else ~held
+            if self.within:
+                places = first_row - self.first_row + np.arange(len(chunk))
+                kept, held = (
+                    rows & (places >= self.within.start) & (places < self.within.stop) for rows in (kept, held)
+                )
             for split, rows in (self.split, kept), ("valid", held):
                 if rows.any():
                     yield split, chunk.select(rows)
             first_row += len(chunk)
+            if self.within and first_row - self.first_row >= self.within.stop:
+                return
 
 
-def open_splits(job: Job) -> dict[str, list[Source]]:
+def open_splits(job: Job, reads: Reads = "tables") -> dict[str, list[Source]]:
     given = {split: getattr(job.data, split) for split in SPLITS}
     sources = {
-        split: open_sources(rows, f"data.{split}", job.data, job.is_language)
-        for split, rows in given.items()
-        if rows is not None
+        split: open_sources(rows, f"data.{split}", job.data, reads) for split, rows in given.items() if rows is not None
     }
     if job.data.split_by:
         require_columns(sources["train"], [job.data.split_by], "which data.split_by names")
     return sources
 
 
-def divide(job: Job, sources: dict[str, list[Source]], mapper: Mapper, sampler: Sampler | None = None) -> list[Share]:
+def divide(
+    job: Job,
+    sources: dict[str, list[Source]],
+    mapper: Mapper,
+    sampler: Sampler | None = None,
+    share_rows: int | None = None,
+) -> list[Share]:
     shares = []
     for split, opened in sources.items():
         pieces = cut_into_pieces(opened)
@@ -130,7 +143,15 @@ def divide(job: Job, sources: dict[str, list[Source]], mapper: Mapper, sampler: 
         is_seeded = sampler or isinstance(holdout, SeededHoldout)
         starts = accumulate(mapper(_count_rows, pieces[:-1]), initial=0) if is_seeded else [0] * len(pieces)
         shares += [Share(split, piece, holdout, start, sampler) for piece, start in zip(pieces, starts, strict=True)]
-    return shares
+    return _smaller(shares, share_rows, mapper) if share_rows else shares
+
+
+def _smaller(shares: list[Share], most_rows: int, mapper: Mapper) -> list[Share]:
+    smaller = []
+    for share, rows in zip(shares, mapper(_count_rows, [share.piece for share in shares]), strict=True):
+        size = max(most_rows, -(-rows // MOST_SHARES_OF_A_PIECE))
+        smaller += [replace(share, within=range(start, start + size)) for start in range(0, rows, size)]
+    return smaller
 
 
 def _count_rows(piece: Piece) -> int:

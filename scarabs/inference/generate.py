@@ -13,7 +13,7 @@ from scarabs.job import Generation
 from scarabs.job_file import apply_overrides, located
 from scarabs.language.chat import Template
 from scarabs.language.prompts import Prompter
-from scarabs.language.sources import Named, longest_sequence
+from scarabs.pretrained.sources import Named, longest_sequence
 from scarabs.run_folder import PREPROCESSING_FILE
 from scarabs.settings import parse
 from scarabs.tasks.base import load_task
@@ -44,7 +44,7 @@ def generate(model: str, prompt: str, arguments: Sequence[str]) -> None:
     except BadValue as bad:
         raise InputError(f"PROMPT: {bad.problem}") from None
 
-    from scarabs.language.building import loaded
+    from scarabs.pretrained.building import loaded
     from scarabs.training.hardware import choose_device
 
     def write(text: str) -> None:

@@ -1,10 +1,15 @@
 """`scarabs export --format merged`: a model with its adapter folded in, which needs neither peft nor its base."""
 
+from dataclasses import replace
+
 from scarabs.errors import InputError, disk_errors
 from scarabs.job_file import located
-from scarabs.language.sources import Named
-from scarabs.run_folder import PREPROCESSING_FILE
+from scarabs.pretrained.heads import CAUSAL, HEADS
+from scarabs.pretrained.sources import Named
+from scarabs.run_folder import PREPROCESSING_FILE, TOKENIZER_FILE
 from scarabs.storage import Place, refuse_file_as_folder
+
+_BESIDE_THE_WEIGHTS = (PREPROCESSING_FILE, "generation_config.json", "preprocessor_config.json")
 
 
 def export_merged(location: str, output: str, trusted: bool) -> None:
@@ -15,12 +20,12 @@ def export_merged(location: str, output: str, trusted: bool) -> None:
     if not (named.folder and named.adapted()):
         raise InputError(f"{location} has no adapter to fold in. A model trained without model.lora is whole already.")
 
-    from scarabs.language.building import loaded
     from scarabs.models.loading import save_model
+    from scarabs.pretrained.building import loaded
 
-    model = loaded(named, {})
+    model = loaded(replace(named, head=HEADS[named.record().get("head", CAUSAL.auto_name)]), {})
     with disk_errors(target), target.publishing(last="config.json") as staging:
         save_model(model, staging)
         for name in named.folder.sizes():
-            if name == PREPROCESSING_FILE or name.startswith(("tokenizer", "chat_template", "generation_config")):
+            if name in _BESIDE_THE_WEIGHTS or TOKENIZER_FILE.fullmatch(name):
                 (named.folder / name).copy_to(Place.of(staging) / name)

@@ -16,6 +16,7 @@ from scarabs.job import Reading
 from scarabs.settings import parse
 from scarabs.storage import Place
 from scarabs.tasks.base import Findings, Task, find_model, load_task, tally_of
+from scarabs.tasks.rules import check_own_metrics
 
 
 class Predictor:
@@ -47,53 +48,62 @@ class Predictor:
         ]
 
     def embed(self, side: str, rows: Any = None, **options: Any) -> list[dict[str, Any]]:
-        """As `predict`, with a retrieval model's `vector` of each "user" or "item". Without rows, of its catalogue."""
-        from scarabs.tasks.vectors import VectorsTask
+        """As `predict`, with a `vector` for each row.
 
-        task = VectorsTask(self._task, side, rows is not None)
-        return self._with(task).predict(task.catalogue_rows() if rows is None else rows, **options)
+        For retrieval `side` is "user" or "item", and without rows the catalogue is embedded. For text it is a column.
+        """
+        task = self._task.vectors(side, rows is not None)
+        return self._with(task).predict(task.own_rows() if rows is None else rows, **options)
 
-    def evaluate(self, rows: Any, **options: Any) -> dict[str, Any]:
-        """The task's metrics over labelled rows, and their number."""
+    def evaluate(self, rows: Any, metrics: Sequence[str] = (), **options: Any) -> dict[str, Any]:
+        """The task's metrics over labelled rows, any registered ones that `metrics` names, and the number of rows."""
         task, sources = open_input(self._task, rows, options, labelled=True)
-        return self._with(task).metrics(sources)
+        return self._with(task).metrics(sources, metrics)
 
     def _with(self, task: Task) -> "Predictor":
         other = copy.copy(self)
         other._task = task
         return other
 
-    def metrics(self, sources: Sequence[Source]) -> dict[str, Any]:
-        from scarabs.training.scoring import joined
+    def metrics(self, sources: Sequence[Source], own: Sequence[str] = ()) -> dict[str, Any]:
+        from scarabs.training.scoring import joined, metrics_of
 
+        check_own_metrics(self._task.name, own := [own] if isinstance(own, str) else own, "metrics")
         rows, parts, tally, findings = 0, [], Counter[str](), Findings([], [])
         for source in sources:
-            chunks = Piece(source).chunks(self._task.labelled_columns(source), skip_blank_rows=True)
-            for encoded in (self._encode(chunk, labelled=True) for chunk in chunks if len(chunk)):
-                tally.update(tally_of(encoded))
+            for chunk in self._chunks(source, self._task.labelled_columns(source)):
+                tally.update(tally_of(encoded := self._task.encode_chunk(chunk, "score")))
                 if len(encoded):
                     rows += len(examples := self._task.examples_of(encoded))
                     parts.append(self._observe(examples))
-        self._task.conclude({"given": tally}, findings)
-        for message in findings.warnings:
-            warn(message)
+        self._report(tally, findings)
         if not rows:
             raise InputError(f"{sources[0].name} has no row that this task can score. Check its labels.")
-        return {**self._task.metrics(joined(parts)), "rows": rows}
+        skipped = {"skipped_rows": findings.skipped_rows["given"]} if findings.skipped_rows else {}
+        return {**metrics_of(self._task, joined(parts), own), "rows": rows, **skipped}
 
     def scored(self, sources: Sequence[Source]) -> Iterator[tuple[pa.Table, pa.Table]]:
         """The input a chunk at a time, each with its predictions."""
+        tally = Counter[str]()
         for source in sources:
-            for chunk in Piece(source).chunks():
+            for chunk in self._chunks(source, None):
                 table = chunk.table
                 for name in set(self._task.columns(labelled=False)).difference(table.column_names):
                     table = table.append_column(name, pa.nulls(len(table)))  # a key that these JSON rows leave out
-                encoded = self._encode(Chunk(table, chunk.piece, chunk.rows), labelled=False)
+                encoded = self._task.encode_chunk(Chunk(table, chunk.piece, chunk.rows), "predict")
+                tally.update(tally_of(encoded))
                 yield chunk.table, self._task.predictions(self._observe(encoded))
+        if tally:
+            self._report(tally, Findings([], []))
 
-    def _encode(self, chunk: Chunk, labelled: bool) -> pa.Table:
-        with chunk.blame():
-            return self._task.encode(chunk.table, labelled)
+    def _chunks(self, source: Source, labelled_columns: list[str] | None) -> Iterator[Chunk]:
+        for chunk in Piece(source).chunks(labelled_columns, skip_blank_rows=labelled_columns is not None):
+            yield from chunk.cut(self._task.share_rows)
+
+    def _report(self, tally: Counter[str], findings: Findings) -> None:
+        self._task.conclude({"given": tally}, findings)
+        for message in findings.warnings:
+            warn(message)
 
     def _observe(self, encoded: pa.Table) -> dict[str, Any]:
         from scarabs.training.scoring import joined, observe
@@ -118,12 +128,12 @@ def open_input(
     chosen = task.with_options(options)
     reading = parse(Reading, options, at)
     reading = reading.model_copy(update={"decimal": reading.decimal or task.decimal})
-    sources = open_sources(rows, "INPUT", reading, task.reads_language)
+    sources = open_sources(rows, "INPUT", reading, task.reads)
     chosen.check_sources(sources, labelled)
     return chosen, sources
 
 
 def load(model: str | os.PathLike[str], trust_remote_code: bool = False) -> Predictor:
-    """Open a model or checkpoint folder, here or in an object store."""
+    """Open a model or checkpoint folder, here or in an object store. Import any code of your own that it needs."""
     folder = find_model(model)
     return Predictor(folder, load_task(folder).with_options({"trust_remote_code": trust_remote_code}))

@@ -49,6 +49,11 @@ class LabelProfile:
         return LabelProfile(counts, other.first | self.first, histogram, self.is_text or other.is_text)
 
 
+def chosen_of(names: pa.Array, labels: np.ndarray) -> np.ndarray:
+    places = pa.array(np.nan_to_num(labels).astype(np.int32), mask=~(labels >= 0))
+    return names.take(places).to_numpy(zero_copy_only=False)
+
+
 def refuse_missing(is_missing: np.ndarray) -> None:
     if is_missing.any():
         raise BadValue(int(np.argmax(is_missing)), "the label is missing. Fill it in, or remove such rows.")
@@ -72,6 +77,10 @@ class Label(ABC):
 
     @abstractmethod
     def encode(self, array: pa.Array) -> np.ndarray: ...
+
+    @abstractmethod
+    def decode(self, labels: np.ndarray) -> np.ndarray:
+        """As the user wrote them. One that is missing or unknown becomes NaN or `None`."""
 
     @abstractmethod
     def initial_logits(self) -> list[float]:

@@ -12,7 +12,7 @@ from scarabs import metrics
 from scarabs.data import values
 from scarabs.data.source import BadValue, Chunk, Piece
 from scarabs.errors import InputError, quoted
-from scarabs.labels.base import Label, LabelProfile, Metrics, Observed
+from scarabs.labels.base import Label, LabelProfile, Metrics, Observed, chosen_of
 from scarabs.metrics import Weights
 
 _CLASS_OF = {"0": 0, "-1": 0, "false": 0, "no": 0, "1": 1, "+1": 1, "true": 1, "yes": 1}
@@ -86,6 +86,9 @@ class BinaryLabel(Label):
     def encode(self, array: pa.Array) -> np.ndarray:
         # Beside 0/1, -1 usually marks a row without a label, and the other way round.
         return sides(values.keys(array), barred={"0": "-1", "-1": "0"}.get(str(self.negative)))
+
+    def decode(self, labels: np.ndarray) -> np.ndarray:
+        return chosen_of(pa.array([self.negative, self.positive]), labels)
 
     def initial_logits(self) -> list[float]:
         return [math.log(self.positive_rate / (1 - self.positive_rate))]

@@ -14,7 +14,7 @@ from scarabs import metrics
 from scarabs.data import values
 from scarabs.data.source import BadValue, Chunk, Piece
 from scarabs.errors import InputError, listed, quoted
-from scarabs.labels.base import Label, LabelProfile, Metrics, Observed
+from scarabs.labels.base import Label, LabelProfile, Metrics, Observed, chosen_of
 from scarabs.labels.binary import BinaryLabel, binary_metrics
 from scarabs.metrics import Weights
 
@@ -78,6 +78,12 @@ class ClassLabel(Label):
         found = values.keys(array)
         return self.numbers_of(found.texts)[found.codes]
 
+    def _as_written(self) -> pa.Array:
+        return pa.array(self.classes) if self.is_text else values.typed(pa.array(self.classes))
+
+    def decode(self, labels: np.ndarray) -> np.ndarray:
+        return chosen_of(self._as_written(), labels)
+
     def initial_logits(self) -> list[float]:
         logits = [math.log(count / sum(self.counts)) for count in self.counts]
         return logits if len(logits) > 2 else [logits[1] - logits[0]]
@@ -124,8 +130,7 @@ class ClassLabel(Label):
     def predictions(self, observed: Observed) -> dict[str, Any]:
         is_binary = len(self.classes) == 2
         probability = metrics.sigmoid(observed["logits"]) if is_binary else np.exp(-observed["best_loss"], dtype=float)
-        names = pa.array(self.classes) if self.is_text else values.typed(pa.array(self.classes))
-        return {"prediction": names.take(observed["best"]), "probability": probability}
+        return {"prediction": self._as_written().take(observed["best"]), "probability": probability}
 
     def summary(self) -> str:
         return f"{len(self.classes):,} classes" + f", {quoted(self.classes[1])} the positive" * (len(self.classes) == 2)

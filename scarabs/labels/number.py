@@ -52,6 +52,9 @@ class NumberLabel(Label):
     def encode(self, array: pa.Array) -> np.ndarray:
         return ((plain_numbers(array, "label") - self.mean) / self.deviation).clip(-1e30, 1e30).astype(np.float32)
 
+    def decode(self, labels: np.ndarray) -> np.ndarray:
+        return labels.astype(np.float64) * self.deviation + self.mean
+
     def initial_logits(self) -> list[float]:
         return [0.0]
 

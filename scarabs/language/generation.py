@@ -7,7 +7,7 @@ import torch
 from transformers import GenerationConfig
 
 from scarabs.job import Generation
-from scarabs.language.sources import longest_sequence
+from scarabs.pretrained.sources import longest_sequence
 
 
 class _Stream:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import safetensors.torch
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
 from transformers.utils import logging
@@ -28,6 +29,10 @@ def quietly() -> Iterator[None]:
 
 def save_model(model: PreTrainedModel, folder: Path, weights: dict[str, Any] | None = None) -> None:
     """`weights` stand in for those of a model that is spread over its workers."""
+    if not hasattr(model, "save_pretrained"):  # a user's plain module
+        safetensors.torch.save_model(model, str(folder / "model.safetensors"))
+        (folder / "config.json").write_text("{}")
+        return
     is_adapter = hasattr(model, "peft_config")
     keys = ({"state_dict": weights} if weights else {}) | ({"save_embedding_layers": False} if is_adapter else {})
     # To look for a wrapper, which is never there, transformers would import DeepSpeed wherever that is installed.
@@ -52,6 +57,18 @@ def load_whole(auto_class: Any, folder: Path) -> PreTrainedModel:
     if wrong := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
         raise InputError(f"The weights in {folder} do not fit its config.json: {listed(wrong, 3)}. Copy it again.")
     return in_own_memory(model)
+
+
+def load_into(model: Any, folder: Path) -> Any:
+    """The saved weights, in a model such as this one."""
+    if isinstance(model, PreTrainedModel):
+        return load_whole(type(model), folder)
+    try:
+        safetensors.torch.load_model(model, folder / "model.safetensors")
+    except (OSError, RuntimeError, SafetensorError) as error:
+        cause = " ".join(str(error).split())[:300].rstrip(".")
+        raise InputError(f"The weights in {folder} do not fit the model that your code builds now: {cause}.") from None
+    return model
 
 
 def in_own_memory(model: PreTrainedModel) -> PreTrainedModel:

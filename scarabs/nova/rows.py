@@ -26,7 +26,9 @@ def named_files(args: TaskArguments, split: str, for_language: bool = False) -> 
     key = f"{split}_file"
     if not (path := getattr(args, key)):
         raise InputError(f"The arguments need {key}: a file of rows, or a folder of them.")
-    sources = open_sources(path, key, Reading(format=args.data_format or "auto"), for_language)
+    sources = open_sources(
+        path, key, Reading(format=args.data_format or "auto"), "documents" if for_language else "tables"
+    )
     logger.info("ℹ️  >>>>>>>>>>>>> Data from Files")  # noqa: RUF001
     for number, source in enumerate(sources):
         logger.info(f"📘 {number} -> {source.name}")

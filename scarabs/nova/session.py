@@ -74,7 +74,7 @@ class Session(ABC):
             if self.world.is_first:  # the encoded rows belong to the task's folder, whatever the output_dir
                 stack.enter_context(locked(self.home))
             stack.enter_context(hardware.tuned(self.world.device, min(cores(), torch.get_num_threads())))
-            stack.enter_context(hardware.memory_errors(self.task.reads_language))
+            stack.enter_context(hardware.memory_errors(self.task.reads))
             yield
 
     @abstractmethod

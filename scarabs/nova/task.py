@@ -36,6 +36,7 @@ _DATA_KEYS = {*Reading.model_fields, *SPLITS, "labels", "ignore", "valid_fractio
 
 
 class NovaTask(Task):
+    inherits = True
     name = "ctr"
     stored_as = OLD_FORMAT
     metric_signs: Mapping[str, int] = {"roc_auc": 1, "log_loss": -1}

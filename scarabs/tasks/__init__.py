@@ -13,8 +13,23 @@ TASKS = {
     "pretrain": ("scarabs.tasks.pretrain:PretrainTask", "scarabs.tasks.rules:check_language"),
     "sft": ("scarabs.tasks.sft:SftTask", "scarabs.tasks.rules:check_language"),
     "dpo": ("scarabs.tasks.dpo:DpoTask", "scarabs.tasks.rules:check_language"),
+    **{
+        name: (f"scarabs.tasks.{name}:{kind}", "scarabs.tasks.rules:check_pretrained")
+        for name, kind in {
+            "text_classification": "TextClassificationTask",
+            "text_matching": "TextMatchingTask",
+            "token_classification": "TokenClassificationTask",
+            "information_extraction": "InformationExtractionTask",
+            "question_answering": "QuestionAnsweringTask",
+            "seq2seq": "Seq2SeqTask",
+            "image_classification": "ImageClassificationTask",
+        }.items()
+    },
 }
 LANGUAGE_TASKS = ("pretrain", "sft", "dpo")
+# Those that train a model of transformers.
+PRETRAINED_TASKS = (*LANGUAGE_TASKS, *(name for name, (_, check) in TASKS.items() if check.endswith("pretrained")))
+USERS_TASK = "scarabs.tasks.users:UsersTask"
 # The models of scarabs 0.1.2 bring an encoding of their own, which is stored under this name.
 OLD_FORMAT, OLD_TASK = "nova", "scarabs.nova.task:NovaTask"
 
@@ -25,4 +40,4 @@ def imported(reference: str) -> Any:
 
 
 def task_rules(name: str) -> Callable[[Any], None]:
-    return imported(TASKS[name][1])
+    return imported(TASKS[name][1] if name in TASKS else "scarabs.tasks.rules:check_users")

@@ -13,22 +13,23 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 import pyarrow as pa
 
+from scarabs import plugins
 from scarabs.data.cache import Split
-from scarabs.data.inputs import require_columns
+from scarabs.data.inputs import Reads, require_columns
 from scarabs.data.loader import Examples
 from scarabs.data.order import WINDOW_ROWS
-from scarabs.data.source import Source
+from scarabs.data.source import Chunk, Source
 from scarabs.data.splits import Mapper, Sampler, Share
-from scarabs.errors import InputError, check_version
+from scarabs.errors import InputError, check_version, quoted
 from scarabs.job import Job
 from scarabs.run_folder import PREPROCESSING_FILE
 from scarabs.storage import Place
-from scarabs.tasks import OLD_FORMAT, OLD_TASK, TASKS, imported
+from scarabs.tasks import OLD_FORMAT, OLD_TASK, TASKS, USERS_TASK, imported
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -38,10 +39,11 @@ if TYPE_CHECKING:
 
     from scarabs.tasks.origin import Origin
 
-    Batch = dict[str, torch.Tensor]
+    Batch = dict[str, Any]  # tensors go to the device, and anything else stays as it is
     # From a parameter's name and one of the optimizer's tensors for it, to that tensor for the new model.
     Carry = Callable[[str, torch.Tensor], torch.Tensor]
 
+Use = Literal["train", "score", "predict"]
 FORMAT_VERSION = 1
 TRAINED_WITH = "which the model is trained with"
 
@@ -53,6 +55,7 @@ class Findings:
     table: list[list[str]]  # header first
     warnings: list[str]
     notes: list[str] = field(default_factory=list)
+    skipped_rows: dict[str, int] = field(default_factory=dict)
 
 
 class Task(ABC):
@@ -60,11 +63,15 @@ class Task(ABC):
     stored_as: ClassVar[str | None] = None  # in preprocessing.json, where `name` would open another class
     metric_signs: Mapping[str, int]  # 1 where more is better, else -1. The first is the headline.
     scoring_batch_size: ClassVar[int]
-    reads_language: ClassVar[bool] = False  # a file of no known format is then plain text
-    scores_as_trained: ClassVar[bool] = False  # whether a run validates in its training precision, and not in fp32
+    reads: ClassVar[Reads] = "tables"
+    inherits: ClassVar[bool] = False  # whether a folder as `model.name` brings its preprocessing, as an `Origin`
+    share_rows: ClassVar[int | None] = None  # where a row is much work: how many make a task for Ray Data
+    groups_by_length: ClassVar[bool] = False  # whether a batch is made of examples with similar `lengths`
+    scores_as_trained: ClassVar[bool] = False  # whether a run validates in its training precision and passes
     needs_reference: ClassVar[bool] = False  # whether batches have the first model's `observe_reference` of their rows
     # The training files' decimal mark. Other reading settings are detected or fail loudly; a wrong mark would not.
     decimal: str | None = None
+    needs_code: Sequence[str] = ()  # the names of the user's own task and model
 
     # Preparing
 
@@ -74,9 +81,19 @@ class Task(ABC):
         """Refuse what the files' headers already show to be wrong, before Ray starts."""
 
     @classmethod
-    def preparation_settings(cls, job: Job) -> Any:
+    def preparation_settings(cls, job: Job, origin: Origin | None) -> Any:
         """What decides the encoded rows beside `data`, as JSON values."""
         return None
+
+    @classmethod
+    def stamp(cls, job: Job, source: Source) -> Any:
+        """A JSON value that changes with whatever this task reads through a source."""
+        return source.stamp()
+
+    @classmethod
+    def outlives_its_start(cls, job: Job) -> bool:
+        """Whether a checkpoint is enough to continue, once the folder in `model.name` is gone."""
+        return True
 
     @classmethod
     def starting_point(cls, job: Job) -> dict[str, str]:
@@ -93,9 +110,9 @@ class Task(ABC):
     def fit(cls, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
         """Learn the preprocessing from the training rows."""
 
-    @abstractmethod
     def refit(self, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
         """The preprocessing of a job that starts from this task's model."""
+        return self, Findings([["Preprocessing"], ["As in the run's checkpoint"]], [])
 
     @abstractmethod
     def columns(self, labelled: bool) -> list[str]: ...
@@ -107,9 +124,13 @@ class Task(ABC):
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
         require_columns(sources, self.columns(labelled), TRAINED_WITH)
 
-    @abstractmethod
     def encode(self, table: pa.Table, labelled: bool) -> pa.Table:
         """Raw rows as the examples that the cache holds. Only labelled rows may be left out."""
+        raise NotImplementedError
+
+    def encode_chunk(self, chunk: Chunk, use: Use) -> pa.Table:
+        with chunk.blame():
+            return self.encode(chunk.table, labelled=use != "predict")
 
     def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
         """Act on what `encode` counted in each split, through `with_tally`: refuse, warn, or finish fitting."""
@@ -150,6 +171,7 @@ class Task(ABC):
             "format_version": FORMAT_VERSION,
             "task": self.stored_as or self.name,
             "decimal": self.decimal,
+            **({"needs_code": list(self.needs_code)} if self.needs_code else {}),
             **self.describe(folder),
         }
         (folder / PREPROCESSING_FILE).write_json(described)
@@ -172,7 +194,7 @@ class Task(ABC):
 
     def inherit_model(self, job: Job, earlier: Self, folder: Path) -> tuple[PreTrainedModel, Carry]:
         """The model in `folder`, whose task is `earlier`, fitted to this one; and how its optimizer's state follows."""
-        raise NotImplementedError
+        raise InputError(f"{job.model.name} is gone, and no checkpoint is whole. Restore either.")
 
     def meet(self, model: Any, job: Job | None) -> None:
         """Called once a model can run, by all workers together. There is a `job` if it is to be trained."""
@@ -185,6 +207,13 @@ class Task(ABC):
     def needs_whole_batch(self, job: Job) -> bool:
         """Whether an example's loss depends on the others of its batch, so that each worker must read them all."""
         return False
+
+    def lengths(self, table: pa.Table) -> np.ndarray:
+        raise NotImplementedError
+
+    def passes(self, examples: Examples, size: int | None) -> list[Examples]:
+        """A worker's share of a batch, cut into forward passes. `size` is `train.micro_batch_size`."""
+        return examples.cut(size or len(examples))
 
     def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
         """Collates the examples of an epoch. Noise must depend on the seed, epoch and row alone, not the worker."""
@@ -221,6 +250,20 @@ class Task(ABC):
     def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
         """The columns that `predict` adds."""
 
+    def truths(self, observed: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        """The labels in the form of the predictions, for users' own metrics."""
+        return {"label": observed["label"]}
+
+    def vectors(self, side: str, has_input: bool) -> Task:
+        """A task whose predictions are the vectors that `embed` writes."""
+        raise InputError(
+            f"Only a model with two towers has vectors, and this one for {self.name} has not. Use predict."
+        )
+
+    def own_rows(self) -> pa.Table:
+        """What `embed` reads when it is given no input."""
+        raise InputError("This model keeps no list of its own to embed. Name an input.")
+
     def with_options(self, options: dict[str, Any]) -> Self:
         """The task with the settings that `predict` and `evaluate` may change, which it takes out of `options`."""
         return self
@@ -235,6 +278,8 @@ def tally_of(encoded: pa.Table) -> dict[str, Any]:
 
 
 def task_class(name: str) -> type[Task]:
+    if name in plugins.TASKS:
+        return imported(USERS_TASK).of(name)
     return imported(OLD_TASK if name == OLD_FORMAT else TASKS[name][0])
 
 
@@ -264,10 +309,15 @@ def load_task(folder: Place) -> Task:
             return task_class(OLD_FORMAT).restore({}, folder)
         described = file.read_json()
         check_version(described["format_version"], FORMAT_VERSION, file)
-        if described["task"] not in (*TASKS, OLD_FORMAT):
+        for name in described.get("needs_code", ()):
+            if name not in plugins.TASKS | plugins.MODELS:
+                raise InputError(
+                    f"{folder} needs the code that registers {quoted(name)}. Import it, or pass code=FILE."
+                )
+        if described["task"] not in (*TASKS, *plugins.TASKS, OLD_FORMAT):
             raise InputError(f"{folder} is for the task {described['task']!r}. Upgrade scarabs to open it.")
         task = task_class(described["task"]).restore(described, folder)
-        task.decimal = described["decimal"]
+        task.decimal, task.needs_code = described["decimal"], described.get("needs_code", ())
         return task
     except InputError:
         raise

@@ -14,7 +14,7 @@ from scarabs.errors import InputError
 from scarabs.job import Job
 from scarabs.language.examples import Answers, Rows
 from scarabs.language.packing import token_column
-from scarabs.language.sources import Named
+from scarabs.pretrained.sources import Named
 from scarabs.storage import Place
 from scarabs.tasks.base import with_tally
 from scarabs.tasks.rules import LANGUAGE_METRICS, language_model
@@ -50,8 +50,12 @@ class DpoTask(SftTask):
             raise InputError(f"dpo tunes a trained model, and {name} has no weights. Train it with sft first.")
 
     @classmethod
-    def preparation_settings(cls, job: Job) -> Any:
-        return [super().preparation_settings(job), job.train.beta or DEFAULT_BETA]
+    def outlives_its_start(cls, job: Job) -> bool:
+        return False  # it is the reference
+
+    @classmethod
+    def preparation_settings(cls, job: Job, origin: Origin | None) -> Any:
+        return [super().preparation_settings(job, origin), job.train.beta or DEFAULT_BETA]
 
     @classmethod
     def fit(cls, job: Job, shares: Any, mapper: Any) -> tuple[Self, Findings]:
@@ -115,14 +119,14 @@ class DpoTask(SftTask):
 
     def _first_model(self, model: PreTrainedModel) -> Any:
         """Only `evaluate` needs it, on rows that training has not scored."""
-        from scarabs.language import building
         from scarabs.language.head import Scoring
+        from scarabs.pretrained import building
 
         if self._reference_model is None:
-            named = Named(self.reference, self.prompter.settings.trust_remote_code)
+            named = Named(self.reference, self.is_trusted)
             if named.identity() != self.base:
                 raise InputError(f"Rewards are measured against {self.reference}, which has changed since. Restore it.")
-            first = building.loaded(named, self.overrides)
+            first = building.loaded(named, dict(self.overrides))
             if self.tokens.new:
                 building.add_rows(first, self.tokens.new)
             Scoring(first.to(model.device).eval())

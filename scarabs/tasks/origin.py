@@ -10,7 +10,7 @@ from scarabs.errors import InputError
 from scarabs.job import Job
 from scarabs.run_folder import RunFolder
 from scarabs.storage import Place
-from scarabs.tasks.base import Task, find_model, load_task
+from scarabs.tasks.base import Task, find_model, load_task, task_class
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,16 @@ def refuse_as_output(model: Place, output: Place) -> None:
 
 
 def open_origin(job: Job) -> Origin | None:
-    if job.is_language or not job.starts_from_folder:  # a language model brings no encoding of columns
+    if not job.starts_from_folder:
         return None
-    if job.output_dir and not job.overwrite and not Place.of(str(job.model.name)).exists():
+    kind, is_gone = task_class(job.task), not Place.of(str(job.model.name)).exists()
+    if is_gone and job.output_dir and not job.overwrite and kind.outlives_its_start(job):
         run = RunFolder(Place.of(earlier_output(job.output_dir)))
         identity = (run.earlier_run() or {}).get("content", {}).get("origin") if run.run_id() else None
         for step in reversed(run.checkpoint_steps()) if identity else ():
             with suppress(InputError):
                 return replace(_open(job, run.checkpoint(step)), stands_in_for=identity)
-    return _open(job, find_model(str(job.model.name)))
+    return _open(job, find_model(str(job.model.name))) if kind.inherits else None
 
 
 def _open(job: Job, folder: Place) -> Origin:

@@ -32,7 +32,7 @@ from scarabs.labels.scan import LabelFindings, LabelScan
 from scarabs.labels.targets import Targets, hashed_keys
 from scarabs.settings import parse
 from scarabs.storage import Place
-from scarabs.tasks.base import Findings, with_tally
+from scarabs.tasks.base import Findings, Task, with_tally
 from scarabs.tasks.rules import RETRIEVAL_METRICS
 from scarabs.tasks.table import TableTask, architecture, matrix_table
 
@@ -250,6 +250,11 @@ class RetrievalTask(TableTask):
         hits = ((numbers == batch["numbers"]) & (scores > -np.inf)).cpu().numpy()
         observed = {"gain": hits @ (1 / np.log2(np.arange(hits.shape[1]) + 2, dtype=np.float32))}
         return observed | ({"weights": batch["weights"][:, 0].cpu().numpy()} if "weights" in batch else {})
+
+    def vectors(self, side: str, has_input: bool) -> Task:
+        from scarabs.tasks.vectors import VectorsTask
+
+        return VectorsTask(self, side, has_input)
 
     def _barred(self, batch: Batch) -> tuple[np.ndarray, np.ndarray] | None:
         if "users" not in batch:

@@ -3,9 +3,11 @@
 from collections.abc import Collection
 from typing import Any
 
+from scarabs import plugins
 from scarabs.errors import InputError, listed, quoted, suggestion
 from scarabs.job import Job, is_folder_name
 from scarabs.labels import METRIC_SIGNS
+from scarabs.tasks import LANGUAGE_TASKS, PRETRAINED_TASKS
 from scarabs.zoo import ZOO, complete_config
 
 LABEL_KINDS = {"ctr": "binary", "tabular_classification": "class", "tabular_regression": "number"}
@@ -16,15 +18,43 @@ _TABLE_KEYS = (
     *(f"data.{key}" for key in ("labels", "weight", "ignore", "features", "min_count", "grow_vocabulary")),
     *("train.embedding_l2", "train.embedding_update", "train.id_dropout", *_LABEL_KEYS, *_RETRIEVAL_KEYS[1:]),
 )
-_LANGUAGE_KEYS = (
-    *(f"model.{key}" for key in ("tokenizer", "chat_template", "add_tokens", "lora", "trust_remote_code")),
-    *(f"train.{key}" for key in ("beta", "gradient_checkpointing", "zero_stage", "offload", "deepspeed")),
-    *("data.max_length", "data.mix"),
-)
-LANGUAGE_COLUMNS = {
+_TEXT_TASKS = tuple(task for task in PRETRAINED_TASKS if task != "image_classification")
+_CLASSIFIERS = ("text_classification", "text_matching", "image_classification")
+# The keys that no task on tables has a use for, each with the tasks that do.
+_ONLY_FOR: dict[str, Collection[str]] = {
+    **dict.fromkeys(("model.lora", "model.trust_remote_code", "train.gradient_checkpointing"), PRETRAINED_TASKS),
+    **dict.fromkeys(("model.tokenizer", "model.add_tokens", "data.max_length"), _TEXT_TASKS),
+    **dict.fromkeys(("model.chat_template", "train.zero_stage", "train.offload", "train.deepspeed"), LANGUAGE_TASKS),
+    **dict.fromkeys(("model.two_towers", "model.pooling", "train.loss"), ("text_matching",)),
+    **dict.fromkeys(("data.prefix", "data.max_target_length", "data.beams"), ("seq2seq",)),
+    **dict.fromkeys(("data.image_size", "data.augment"), ("image_classification",)),
+    "data.mix": ("pretrain",),
+    "train.beta": ("dpo",),
+    "train.class_weights": _CLASSIFIERS,
+    "train.label_smoothing": ("seq2seq", *_CLASSIFIERS),
+}
+COLUMNS = {
     "pretrain": ("text",),
     "sft": ("prompt", "completion", "messages", "system", "tools"),
     "dpo": ("prompt", "chosen", "rejected", "system", "tools"),
+    "text_classification": ("text", "label"),
+    "text_matching": ("sentence1", "sentence2", "label", "score"),
+    "token_classification": ("tokens", "tags", "text"),
+    "information_extraction": ("text", "entities", "triples"),
+    "question_answering": ("question", "context", "answers"),
+    "seq2seq": ("source", "target"),
+    "image_classification": ("image", "label"),
+}
+_OF_LABELS = ("accuracy", "macro_f1", "micro_f1", "log_loss", "roc_auc", "spearman", "pearson", "rmse")
+# Which of these a job has may depend on its labels.
+METRICS = {
+    "text_classification": _OF_LABELS,
+    "text_matching": (*_OF_LABELS, "mrr"),
+    "token_classification": ("f1", "precision", "recall", "accuracy"),
+    "information_extraction": ("f1", "precision", "recall", "entity_f1"),
+    "question_answering": ("f1", "exact_match"),
+    "seq2seq": ("bleu", "rouge_l", "rouge_1", "rouge_2", "loss"),
+    "image_classification": _OF_LABELS,
 }
 LANGUAGE_METRICS = {
     "pretrain": {"loss": -1, "perplexity": -1, "bits_per_byte": -1},
@@ -49,6 +79,8 @@ def check_tabular(job: Job) -> None:
     if not data.labels:
         raise InputError("The job needs 'data.labels', the column to predict. Pass 'data.labels=[click]', say.")
     _refuse_keys(job, _RETRIEVAL_KEYS)
+    if "set" in data.label_kinds.values():
+        raise InputError("data.label_kinds has 'set', which is for texts and images. Give each class a column.")
     _check_roles({"data.labels": data.labels, "data.ignore": data.ignore, "data.features": list(data.features)})
     _check_roles({"data.labels": data.labels, "data.weight": [data.weight], "data.group_by": [data.group_by]})
     for key, names in ("data.label_kinds", data.label_kinds), ("train.label_weights", job.train.label_weights):
@@ -85,10 +117,9 @@ def check_retrieval(job: Job) -> None:
 
 
 def check_language(job: Job) -> None:
-    data, train, roles = job.data, job.train, LANGUAGE_COLUMNS[job.task]
-    _refuse_keys(job, (*_TABLE_KEYS, *["data.mix"] * (job.task != "pretrain"), *["train.beta"] * (job.task != "dpo")))
-    if odd := [role for role in data.columns if role not in roles]:
-        raise InputError(f"data.columns has the key {quoted(odd[0])}. For {job.task} it takes {listed(roles)}.")
+    data, train = job.data, job.train
+    _check_shared(job, COLUMNS[job.task])
+    _refuse_keys(job, _TABLE_KEYS)
     if data.mix and not (isinstance(data.train, list) and len(data.train) == len(data.mix)):
         raise InputError("data.mix needs one weight for each entry in the list data.train.")
     check_metric(job, LANGUAGE_METRICS[job.task])
@@ -101,6 +132,50 @@ def check_language(job: Job) -> None:
         raise InputError("DeepSpeed runs here in bf16 or fp32. For fp16, set train.engine=ddp.")
 
 
+def check_pretrained(job: Job) -> None:
+    data, model, train = job.data, job.model, job.train
+    _check_shared(job, COLUMNS[job.task])
+    allowed = ("data.labels", "data.label_kinds") if job.task in _CLASSIFIERS else ()
+    _refuse_keys(job, tuple(key for key in _TABLE_KEYS if key not in allowed))
+    check_metric(job, METRICS[job.task])
+    if data.labels and {"label", "score"}.intersection(data.columns):
+        raise InputError("data.labels and data.columns both name the label. Remove one of them.")
+    roles = {role: data.columns.get(role, role) for role in COLUMNS[job.task] if role in data.columns}
+    _check_roles({"data.labels": data.labels} | {f"data.columns.{role}": [name] for role, name in roles.items()})
+    if model.two_towers is False and (train.loss or model.pooling):
+        raise InputError("train.loss and model.pooling belong to two towers, and model.two_towers is false.")
+    if train.loss == "in_batch" and train.micro_batch_size:
+        raise InputError(
+            "The loss in_batch compares all pairs of a batch, so train.micro_batch_size cannot cut it. Remove that, "
+            "and to save memory set train.gradient_checkpointing."
+        )
+
+
+def check_users(job: Job) -> None:
+    own = plugins.TASKS[job.task]
+    _check_shared(job, [*own.inputs, *own.labels])
+    _refuse_keys(job, (*_TABLE_KEYS, "model.name"))
+    check_metric(job, own.goals)
+
+
+def _check_shared(job: Job, roles: Collection[str] | None = None) -> None:
+    _refuse_keys(job, tuple(key for key, tasks in _ONLY_FOR.items() if job.task not in tasks))
+    if job.task not in (*METRICS, *plugins.TASKS):
+        _refuse_keys(job, ("data.skip_bad_rows",))
+    if roles and (odd := [role for role in job.data.columns if role not in roles]):
+        raise InputError(f"data.columns has the key {quoted(odd[0])}. For {job.task} it takes {listed(roles)}.")
+    if job.train.engine == "deepspeed" and not job.is_language:
+        raise InputError("train.engine is deepspeed, which trains language models. Use ddp.")
+    check_own_metrics(job.task, job.train.metrics, "train.metrics")
+    plugins.require(job.train.callbacks, plugins.CALLBACKS, "train.callbacks")
+
+
+def check_own_metrics(task: str, names: Collection[str], key: str) -> None:
+    plugins.require(names, plugins.METRICS, key)
+    if names and task in (*LANGUAGE_TASKS, "retrieval"):
+        raise InputError(f"{key} compare predictions with labels, and {task} makes none as it validates. Remove it.")
+
+
 def language_model(job: Job) -> tuple[str, dict[str, Any]]:
     """Its name, and what is laid over its config."""
     if job.model.name or job.task != "pretrain":
@@ -110,7 +185,7 @@ def language_model(job: Job) -> tuple[str, dict[str, Any]]:
 
 
 def check_metric(job: Job, known: Collection[str]) -> None:
-    if (metric := job.train.metric) and metric not in known:
+    if (metric := job.train.metric) and metric not in (known := [*known, *job.train.metrics]):
         raise InputError(f"train.metric cannot be {quoted(metric)}. Choose from {listed(dict.fromkeys(known), 40)}.")
 
 
@@ -136,9 +211,7 @@ def model_name(job: Job) -> str:
 
 
 def _check_model(job: Job) -> None:
-    _refuse_keys(job, _LANGUAGE_KEYS)
-    if job.train.engine == "deepspeed":
-        raise InputError("train.engine is deepspeed, which trains language models. Use ddp.")
+    _check_shared(job)
     name, is_retrieval = model_name(job), job.task == "retrieval"
     if name in ZOO and (ZOO[name].group == "retrieval") != is_retrieval:
         models = [other for other, entry in ZOO.items() if entry.group == "retrieval"]

@@ -37,6 +37,7 @@ FULL_BATCH_RATES = {"adamw": 3e-3, "adagrad": 3e-2, "sgd": 0.3, "lion": 9e-4}
 
 
 class TableTask(Task):
+    inherits = True
     scoring_batch_size = 4096
     full_batch: ClassVar[int] = 4096
     encoder: TableEncoder

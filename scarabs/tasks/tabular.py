@@ -207,6 +207,10 @@ class TabularTask(TableTask):
     def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
         return self.targets.metrics(observed, LABEL_KINDS[self.name])
 
+    def truths(self, observed: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        labels = enumerate(self.targets.labels)
+        return {f"{self.targets.prefix(label)}label": label.decode(observed["labels"][:, at]) for at, label in labels}
+
     def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
         columns = self.targets.predictions(observed)
         if "conditional" in observed:

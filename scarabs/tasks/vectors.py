@@ -10,7 +10,6 @@ import pyarrow as pa
 
 from scarabs.data.cache import matrix_column
 from scarabs.errors import InputError, quoted
-from scarabs.tasks.base import Task
 from scarabs.tasks.retrieval import RetrievalTask
 from scarabs.tasks.table import matrix_table
 
@@ -21,9 +20,7 @@ if TYPE_CHECKING:
 
 
 class VectorsTask(RetrievalTask):
-    def __init__(self, task: Task, side: str, has_input: bool) -> None:
-        if not isinstance(task, RetrievalTask):
-            raise InputError(f"Only a retrieval model has vectors, and this one is for {task.name}. Use predict.")
+    def __init__(self, task: RetrievalTask, side: str, has_input: bool) -> None:
         if side not in task.rows.sides:
             raise InputError(f"The side cannot be {quoted(side)}. It is 'user' or 'item'.")
         if side == "user" and not has_input:
@@ -31,8 +28,7 @@ class VectorsTask(RetrievalTask):
         super().__init__(task.targets, task.rows, task.catalogue, task.choices, task.ranking)
         self.side, self.has_input, self.decimal = side, has_input, task.decimal
 
-    def catalogue_rows(self) -> pa.Table:
-        """What stands in for the input, where there is none."""
+    def own_rows(self) -> pa.Table:
         return pa.table({self.rows.item: self.catalogue.typed_names})
 
     def with_options(self, options: dict[str, Any]) -> Self:

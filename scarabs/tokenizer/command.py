@@ -37,7 +37,7 @@ class _Keys(Settings):
 def make_tokenizer(arguments: Sequence[str], column: str, settings: TokenizerSettings, output: str) -> None:
     keys = parse(_Keys, apply_overrides({}, filter(is_override, arguments)))
     model_format()  # says what to install before Ray starts
-    sources = open_sources([path for path in arguments if not is_override(path)], "INPUT", keys.data, prefers_text=True)
+    sources = open_sources([path for path in arguments if not is_override(path)], "INPUT", keys.data, "documents")
     require_columns(sources, [column], "which --column names")
     folder = Place.of(lasting_output(output, "--output"))
     _refuse_other_output(folder)
@@ -45,7 +45,7 @@ def make_tokenizer(arguments: Sequence[str], column: str, settings: TokenizerSet
     with closing(backend_for(keys.cluster)) as backend:
         mapper = backend.mapper(Shared({"INPUT": [source.place for source in sources if isinstance(source, File)]}))
         with disk_errors(folder), folder.publishing(last="tokenizer_config.json") as staging:
-            lines = train_tokenizer(shares, column, settings, keys.seed, mapper, staging)
+            lines = train_tokenizer(shares, [column], settings, keys.seed, mapper, staging)
     say("\n".join([*lines, f"Wrote the tokenizer to {folder}."]))
 
 

@@ -42,20 +42,20 @@ class Sample:
         return Sample(self.limit, ceiling, keys[kept], passages.take(order[kept]), self.bytes_read + bytes_read)
 
 
-def draw_sample(shares: Sequence[Share], column: str, limit: int, seed: int, mapper: Mapper) -> Sample:
+def draw_sample(shares: Sequence[Share], columns: Sequence[str], limit: int, seed: int, mapper: Mapper) -> Sample:
     shares = [share for share in shares if share.split == "train"]
     tasks = [shares[first::MOST_TASKS] for first in range(min(len(shares), MOST_TASKS))]
     sample, done = Sample(limit), 0
     # Each wave starts from the ceiling of those before it, so that little of a large corpus comes back here.
     while wave := tasks[done : max(8 * done, FIRST_WAVE)]:
-        for part in mapper(partial(_sample_of, column, seed, Sample(limit, sample.ceiling)), wave):
+        for part in mapper(partial(_sample_of, columns, seed, Sample(limit, sample.ceiling)), wave):
             sample = sample.extended(part.keys, part.passages, part.bytes_read)
         done += len(wave)
     return sample
 
 
-def _sample_of(column: str, seed: int, sample: Sample, shares: Sequence[Share]) -> Sample:
-    for texts in _training_texts(shares, column):
+def _sample_of(columns: Sequence[str], seed: int, sample: Sample, shares: Sequence[Share]) -> Sample:
+    for texts in _training_texts(shares, columns):
         is_long = pc.greater(pc.utf8_length(texts), PASSAGE_LETTERS)
         cut = [passage for text in texts.filter(is_long).to_pylist() for passage in _PASSAGE.findall(text)]
         passages = pa.concat_arrays([texts.filter(pc.invert(is_long)), pa.array(cut, pa.large_string())])
@@ -64,10 +64,10 @@ def _sample_of(column: str, seed: int, sample: Sample, shares: Sequence[Share]) 
     return sample
 
 
-def _training_texts(shares: Sequence[Share], column: str) -> Iterator[pa.Array]:
+def _training_texts(shares: Sequence[Share], columns: Sequence[str]) -> Iterator[pa.Array]:
     for share in shares:
-        for split, chunk in share.chunks([column]):
-            if split == "train":
+        for split, chunk in share.chunks(columns):
+            for column in columns if split == "train" else ():
                 with chunk.blame(), in_column(column):
                     texts = _as_texts(column_of(chunk.table, column))
                 yield texts.filter(pc.not_equal(texts, ""))

@@ -13,14 +13,21 @@ MEASURED_PASSAGES = 5000
 
 
 def train_tokenizer(
-    shares: Sequence[Share], column: str, settings: TokenizerSettings, seed: int, mapper: Mapper, folder: Path
+    shares: Sequence[Share],
+    columns: Sequence[str],
+    settings: TokenizerSettings,
+    seed: int,
+    mapper: Mapper,
+    folder: Path,
 ) -> list[str]:
     """Learn from the training rows, write both forms of the tokenizer into `folder`, and return lines to show."""
     model_format()  # says what to install before the corpus is read
-    sample = draw_sample(shares, column, max(round(settings.sample_mb * 1e6), 1), seed, mapper)
+    sample = draw_sample(shares, columns, max(round(settings.sample_mb * 1e6), 1), seed, mapper)
     passages = sample.passages.to_pylist()
     if not any(passage.strip() for passage in passages):
-        raise InputError(f"The column {quoted(column)} holds no text to learn a tokenizer from. Name one that does.")
+        raise InputError(
+            f"The column {quoted(columns[0])} holds no text to learn a tokenizer from. Name one that does."
+        )
     model = learn_pieces(passages, settings)
 
     from scarabs.tokenizer.fast import fast_tokenizer

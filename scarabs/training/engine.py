@@ -89,7 +89,7 @@ class Engine:
                 table.parameter.grad.add_(table.parameter, alpha=self.train.embedding_l2)
         norm = self._clip()
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = learning_rate * group["rate_factor"]
         self.scaler.step(self.optimizer)
         self.scaler.update()
         for table in self.tables.values():

@@ -8,9 +8,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from scarabs.errors import InputError, TrainingError
-from scarabs.machine import keep_freed_memory
+from scarabs.machine import keeping_all_freed_memory
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_TO_SAVE_MEMORY = {
+    "tables": "or make the model smaller: model.config, or min_count, max_size and hash_buckets in data.features",
+    "records": "or data.max_length, or set train.gradient_checkpointing or model.lora",
+    "documents": "or data.max_length, or set train.gradient_checkpointing, model.lora or train.zero_stage=3",
+    "images": "or data.image_size, or set model.lora",
+}
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -53,26 +59,26 @@ def emulation(precision: str, device: torch.device) -> AbstractContextManager[An
 
 
 @contextmanager
-def memory_errors(is_language: bool) -> Iterator[None]:
+def memory_errors(reads: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)):
             raise
-        fix = "or make the model smaller: model.config, or min_count, max_size and hash_buckets in data.features"
-        if is_language:
-            fix = "or data.max_length, or set train.gradient_checkpointing, model.lora or train.zero_stage=3"
-        raise TrainingError(f"Out of memory. Lower train.micro_batch_size {fix}.") from None
+        raise TrainingError(f"Out of memory. Lower train.micro_batch_size {_TO_SAVE_MEMORY[reads]}.") from None
 
 
 @contextmanager
 def tuned(device: torch.device, threads: int) -> Iterator[None]:
     """An in-process run gives the caller's thread count and random state back afterwards."""
-    keep_freed_memory()
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+        with (
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            torch.enable_grad(),
+            keeping_all_freed_memory(),
+        ):
             yield
     finally:
         torch.set_num_threads(before)

@@ -11,18 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from scarabs import plugins
 from scarabs.data.loader import Examples, shares_of_whole_batches, training_batches
 from scarabs.errors import TrainingError
 from scarabs.hashing import seeded
 from scarabs.job import Interval
 from scarabs.signals import Interrupted
 from scarabs.tasks.base import Task
+from scarabs.training.callbacks import Callbacks
 from scarabs.training.engine import Engine
 from scarabs.training.plan import Channel, Plan
 from scarabs.training.progress import Progress
 from scarabs.training.recorder import Recorder
 from scarabs.training.schedules import learning_rate
-from scarabs.training.scoring import observe_split, on_device
+from scarabs.training.scoring import metrics_of, observe_split, on_device
 
 # Reading a loss makes the host wait for its device and for the other workers, so several are read at once.
 LOSSES_READ_TOGETHER = 10
@@ -43,6 +45,7 @@ class Loop:
             engine.world,
         )
         self.collate = task.training_collator(plan.job)
+        self.callbacks = Callbacks(self.train.callbacks, engine, progress, str(plan.folder))
         self._unread: list[tuple[Tensor, int]] = []  # each step's share of the mean loss, and the batch's terms
         self._logged = progress.examples, progress.tokens, progress.train_seconds
         self._saved_at = time.monotonic()
@@ -53,8 +56,15 @@ class Loop:
 
     def run(self) -> None:
         progress, train, world = self.progress, self.train, self.world
-        read = shares_of_whole_batches if self.task.needs_whole_batch(self.plan.job) else training_batches
-        batches = read(self.plan.prepared.splits["train"], self.order, progress.step, world.rank, world.size)
+        task, wanted = (
+            self.task,
+            (self.plan.prepared.splits["train"], self.order, progress.step, world.rank, world.size),
+        )
+        if task.groups_by_length or task.needs_whole_batch(self.plan.job):
+            batches = shares_of_whole_batches(*wanted, task.lengths if task.groups_by_length else None)
+        else:
+            batches = training_batches(*wanted)
+        self.callbacks.call("on_start")
         with closing(batches):
             is_unscored = "valid" in self.plan.prepared.splits and progress.evaluated_step != progress.step
             if self.finished and (is_unscored or not progress.step):
@@ -64,6 +74,7 @@ class Loop:
                 started = time.perf_counter()
                 rate = learning_rate(train, progress.step, self.total_steps, progress.plateau_cuts)
                 gradient_norm, must_stop = self.step(next(batches), rate)
+                self.callbacks.call("on_step")
                 logs, validates, saves = map(self.is_due, (train.log_every, train.eval_every, train.save_every))
                 is_last, saves = self.finished, saves or self.is_save_overdue()
                 if logs or validates or saves or is_last or must_stop or len(self._unread) == LOSSES_READ_TOGETHER:
@@ -91,7 +102,7 @@ class Loop:
     def step(self, examples: Examples, rate: float) -> tuple[Tensor, bool]:
         """One update from this worker's share of a batch. Also returns whether any worker was asked to stop."""
         progress, world = self.progress, self.world
-        parts = examples.cut(self.train.micro_batch_size or len(examples))
+        parts = self.task.passes(examples, self.train.micro_batch_size)
         own = [0, 0] if examples.stand_in else [self.task.loss_terms(examples), self.task.token_count(examples)]
         passes = [len(parts) * (rank == world.rank) for rank in range(world.size)] if self.engine.in_lockstep else []
         terms, tokens, stop_requests, *passes = world.add_counts([*own, self.channel.stop_requested(), *passes])
@@ -149,6 +160,7 @@ class Loop:
         progress.loss_sum, progress.loss_terms = 0.0, 0
         self._logged = progress.examples, progress.tokens, progress.train_seconds
         self.recorder.log(progress, line)
+        self.callbacks.call("on_log", line)
 
     def validate(self, is_regular: bool) -> None:
         if "valid" not in self.plan.prepared.splits:
@@ -157,12 +169,15 @@ class Loop:
         metrics = self.score(self.engine.model.eval(), "valid")
         self.engine.model.train()
         # A metric that the set leaves undefined, as AUC with one class, gives way to the next.
-        name = next(name for name in (self.train.metric, *self.task.metric_signs) if name and metrics[name] is not None)
-        self.progress.note_evaluation(metrics, metrics[name] * self.task.metric_signs[name], is_regular, self.train)
+        signs = {**self.task.metric_signs, **{name: plugins.METRICS[name].sign for name in self.train.metrics}}
+        name = next(name for name in (self.train.metric, *signs) if name and metrics[name] is not None)
+        self.progress.note_evaluation(metrics, metrics[name] * signs[name], is_regular, self.train)
         self.recorder.validated(self.progress, metrics)
+        self.callbacks.call("on_validation", metrics)
 
     def score(self, model: nn.Module, split: str) -> dict[str, Any]:
-        metrics = self.task.metrics(observe_split(self.task, self.task.observe, model, self.engine, self.plan, split))
+        observed = observe_split(self.task, self.task.observe, model, self.engine, self.plan, split)
+        metrics = metrics_of(self.task, observed, self.train.metrics)
         if not all(value is None or math.isfinite(value) for value in metrics.values()):
             raise self._diverged(f"The model's scores became NaN at step {self.progress.step}")
         return {**metrics, "rows": len(self.plan.prepared.splits[split])}

@@ -43,11 +43,19 @@ def build_optimizer(parameters: list[Tensor], train: Train) -> torch.optim.Optim
 
 def empty_optimizer(parameters: list[Tensor], train: Train, device: torch.device) -> torch.optim.Optimizer:
     # Biases and the scales of norms are not decayed. Under ZeRO-3, a parameter's shape is kept beside it.
-    is_matrix = {id(parameter): len(getattr(parameter, "ds_shape", parameter.shape)) > 1 for parameter in parameters}
+    kinds = [
+        (len(getattr(parameter, "ds_shape", parameter.shape)) <= 1, getattr(parameter, "rate_factor", 1.0))
+        for parameter in parameters
+    ]
     groups = [
-        {"params": own, "weight_decay": train.weight_decay * decays}
-        for decays in (True, False)
-        if (own := [parameter for parameter in parameters if is_matrix[id(parameter)] == decays])
+        {
+            "params": [
+                parameter for parameter, kind in zip(parameters, kinds, strict=True) if kind == (is_flat, factor)
+            ],
+            "weight_decay": train.weight_decay * (not is_flat) / factor,
+            "rate_factor": factor,  # which a task may set on the parameters of a new head
+        }
+        for is_flat, factor in sorted(set(kinds))
     ]
     rate, betas = train.learning_rate or 0.0, train.betas or (0.0, 0.0)
     if train.optimizer == "adamw":

@@ -32,6 +32,7 @@ class Progress:
     stopped_early: bool = False
 
     loss_scaler: dict[str, Any] = field(default_factory=dict)
+    callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)  # the `state` of each
 
     def note_evaluation(self, metrics: dict[str, Any], score: float, is_regular: bool, train: Train) -> None:
         """`score` is the chosen metric, turned so that more is better."""
@@ -46,4 +47,4 @@ class Progress:
             self.stale_evaluations += 1
             if train.schedule == "plateau" and self.stale_evaluations % (train.plateau_patience or 1) == 0:
                 self.plateau_cuts += 1
-            self.stopped_early = self.stale_evaluations == train.early_stopping
+            self.stopped_early |= self.stale_evaluations == train.early_stopping

@@ -10,6 +10,7 @@ import pyarrow as pa
 import torch
 from transformers import PreTrainedModel
 
+from scarabs import plugins
 from scarabs.data.loader import evaluation_batches
 from scarabs.tasks.base import Task
 from scarabs.training.engine import Engine
@@ -19,14 +20,15 @@ from scarabs.training.plan import Plan
 Observed = dict[str, np.ndarray]
 
 
-def on_device(batch: dict[str, torch.Tensor], device: torch.device) -> dict[str, torch.Tensor]:
+def on_device(batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
     if device.type == "cpu":
         return batch
-    return {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in batch.items()}
+    tensors = {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
+    return batch | {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in tensors.items()}
 
 
 def observe(task: Task, model: PreTrainedModel, batches: Iterable[pa.Table]) -> list[Observed]:
-    device = model.device
+    device = next(model.parameters()).device
     with torch.no_grad():
         return [task.observe(model, on_device(task.collate(batch), device)) for batch in batches]
 
@@ -43,6 +45,8 @@ def observe_split(
     rows, world, train = plan.prepared.splits[split], engine.world, engine.train
     size, parts = train.micro_batch_size or max(plan.order.batch_size, task.scoring_batch_size), []
     batches = evaluation_batches(rows, size, world.rank, world.size, plan.window_rows)
+    if task.scores_as_trained:
+        batches = (part for examples in batches for part in task.passes(examples, train.micro_batch_size))
     with ExitStack() as stack:
         stack.enter_context(torch.no_grad())
         if task.scores_as_trained:
@@ -54,6 +58,16 @@ def observe_split(
             table = rows.take(np.zeros(1, int)) if examples is None else examples.table
             parts += [look(model, on_device(task.collate(table), world.device))] * (examples is not None)
     return joined([part for own in world.gather(parts) for part in own])
+
+
+def metrics_of(task: Task, observed: Observed, own: Sequence[str]) -> dict[str, float | None]:
+    """The task's metrics, and those of the user's that `own` names."""
+    if not own:
+        return task.metrics(observed)
+    table, columns = task.predictions(observed), task.truths(observed)
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        columns[name] = column.to_pylist() if pa.types.is_nested(column.type) else column.to_numpy()
+    return task.metrics(observed) | {name: plugins.METRICS[name].of(columns) for name in own}
 
 
 def joined(parts: Sequence[Observed]) -> Observed:

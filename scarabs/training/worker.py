@@ -14,7 +14,7 @@ from scarabs.errors import InputError, TrainingError, disk_errors, not_shared
 from scarabs.run_folder import FORMAT_VERSION, OPTIMIZER_FILE
 from scarabs.signals import Interrupted
 from scarabs.storage import Place
-from scarabs.tasks.base import Task, load_task
+from scarabs.tasks.base import Task, load_task, task_class
 from scarabs.training import hardware
 from scarabs.training.checkpoints import Checkpoints, load_optimizer
 from scarabs.training.engine import Engine
@@ -32,7 +32,7 @@ def run_worker(plan: Plan, world: World, threads: int, channel: Channel) -> None
         for context in (
             hardware.tuned(world.device, threads),
             disk_errors(plan.folder),
-            hardware.memory_errors(plan.job.is_language),
+            hardware.memory_errors(task_class(plan.job.task).reads),
         ):
             stack.enter_context(context)
         plan = _with_precision(plan, world, channel)
@@ -155,6 +155,8 @@ def _report(loop: Loop, resumed_from: int) -> dict[str, Any]:
     }
     if progress.tokens:
         report["tokens_per_second"] = progress.tokens / progress.train_seconds
+    if plan.prepared.findings.skipped_rows:
+        report["skipped_rows"] = plan.prepared.findings.skipped_rows
     if "test" in plan.prepared.splits:
         report["test"] = loop.score(_best_model(loop, best_step).eval(), "test")
     loop.engine.close()

@@ -15,6 +15,22 @@ def is_lost_peer(error: Exception) -> bool:
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error).lower())
 
 
+class _Added(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor) -> Tensor:
+        dist.all_reduce(total := tensor.contiguous().clone())
+        return total
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return _Added.forward(context, gradient)
+
+
+def added_with_gradients(tensor: Tensor) -> Tensor:
+    """The sum over the workers, inside a loss. Each one's own part gets the gradients of all their losses."""
+    return _Added.apply(tensor) if dist.is_initialized() and dist.get_world_size() > 1 else tensor
+
+
 class World:
     def __init__(self, device: torch.device, distributed: bool) -> None:
         self.device = device

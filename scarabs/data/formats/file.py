@@ -29,10 +29,14 @@ def reading(name: object) -> Iterator[None]:
 
 class File(Source):
     def __init__(self, place: Place) -> None:
-        self.place, self.name = place, str(place)
+        self.place, self.name, self.folder = place, str(place), str(place.parent)
 
     def stamp(self) -> Any:
-        info = self.place.info()
+        return self.stamp_of(self.place)
+
+    @staticmethod
+    def stamp_of(place: Place) -> Any:
+        info = place.info()
         # `cp -p` and rsync restore the time of modification, but nothing can set the time of change back.
-        changed = os.stat(self.place.path).st_ctime_ns if self.place.is_local else None
-        return [self.name, info.size, info.mtime_ns, changed]
+        changed = os.stat(place.path).st_ctime_ns if place.is_local else None
+        return [str(place), info.size, info.mtime_ns, changed]

@@ -1,7 +1,9 @@
 """Rows that are already in memory: DataFrames, Arrow tables, lists of dicts and Ray Datasets."""
 
 import hashlib
+import io
 import json
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date
@@ -10,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from scarabs.data.source import CHUNK_ROWS, Source, Span
+from scarabs.data.source import CHUNK_ROWS, Source, Span, class_names_in
 from scarabs.errors import InputError
 
 _LISTS = (list, tuple, np.ndarray)
@@ -20,6 +22,8 @@ _UNCONVERTIBLE = (pa.ArrowException, OverflowError, TypeError, ValueError)
 def _array_from_values(values: Sequence[Any]) -> pa.Array:
     """Values of mixed types, and integers too long for Arrow, become text, which every encoder reads."""
     types = set(map(type, values)) - {type(None)}
+    if any(kind.__module__.startswith("PIL.") for kind in types):
+        return pa.array([value and _image_bytes(value) for value in values], pa.large_binary())
     # Arrow would make 1.0 of True among floats, a date of a time among dates, and letters of text among lists.
     is_mixed = len(types) > 1 and bool(types & {bool, str, date})
     if not is_mixed:
@@ -31,6 +35,11 @@ def _array_from_values(values: Sequence[Any]) -> pa.Array:
         return pa.array([_text(value) for value in values], pa.string())
     lists = [value if isinstance(value, _LISTS) else [] if value is None else [value] for value in values]
     return pa.array([[_text(item) for item in items] for items in lists], pa.list_(pa.string()))
+
+
+def _image_bytes(image: Any) -> bytes:
+    image.save(file := io.BytesIO(), "TIFF" if image.mode in ("CMYK", "F", "I") else "PNG", exif=image.getexif())
+    return file.getvalue()
 
 
 def _text(value: Any) -> str | None:
@@ -79,10 +88,14 @@ def _digest(table: pa.Table) -> str:
 class MemoryTable(Source):
     def __init__(self, table: pa.Table, name: str) -> None:
         self.table, self.name, self.columns = table, name, table.column_names
+        self.folder = os.getcwd()
         self.check_names()
 
     def stamp(self) -> Any:
         return _digest(self.table)
+
+    def class_names(self, column: str) -> list[str]:
+        return class_names_in(self.table.schema, column)
 
     def spans(self) -> list[Span]:
         return [(start, start + CHUNK_ROWS) for start in range(0, len(self.table), CHUNK_ROWS)]
@@ -98,7 +111,7 @@ class RayBlocks(Source):
         dataset = dataset.copy(dataset, _deep_copy=True)
         dataset.context.execution_options.preserve_order = True
         dataset = dataset.materialize()
-        self.name, self.rows = name, dataset.count()
+        self.name, self.rows, self.folder = name, dataset.count(), os.getcwd()
         self.columns = dataset.columns() or []
         self.blocks = dataset.to_arrow_refs()
 

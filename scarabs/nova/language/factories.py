@@ -9,16 +9,16 @@ from torch.nn.utils.rnn import pad_sequence
 
 from scarabs.errors import InputError, listed, optional, quoted
 from scarabs.job_file import located
-from scarabs.language.building import loaded
 from scarabs.language.packing import sequences_in
-from scarabs.language.sources import Named, longest_sequence
-from scarabs.language.tokens import Tokens
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.language.rows import Reader
 from scarabs.nova.language.session import LanguageSession, ReportingBlocks, ReportingRows
 from scarabs.nova.log import logger
+from scarabs.pretrained.building import loaded
+from scarabs.pretrained.sources import Named, longest_sequence
+from scarabs.pretrained.tokens import Tokens
 from scarabs.tasks.language import DEFAULT_LENGTH
-from scarabs.tasks.rules import LANGUAGE_COLUMNS
+from scarabs.tasks.rules import COLUMNS
 
 
 @dataclass
@@ -69,7 +69,7 @@ def _reader(args: TaskArguments, tokenizer: Any, limit: int | None, is_pretraini
     if length > limit:
         logger.warning(f"🔔 max_seq_length is {length:,}, and the model takes {limit:,}, which is used instead")
     kind = ReportingBlocks if joins else ReportingRows
-    names = {role: role for role in LANGUAGE_COLUMNS[kind.name]}
+    names = {role: role for role in COLUMNS[kind.name]}
     return Reader(args, kind(Tokens(tokenizer, []), names, min(length, limit), "", is_chat=False), is_pretraining)
 
 

@@ -12,8 +12,6 @@ from safetensors.torch import load_file
 from scarabs.data.cache import Part, Split, write_part
 from scarabs.errors import InputError, optional
 from scarabs.job import Job
-from scarabs.language.building import loaded
-from scarabs.language.sources import Named
 from scarabs.models.loading import save_model
 from scarabs.nova.language.rows import Reader
 from scarabs.nova.outputs import RunState, read_state
@@ -22,6 +20,8 @@ from scarabs.nova.rows import remove_other_parts
 from scarabs.nova.session import Session
 from scarabs.nova.start import Start, resumed, stopped_run
 from scarabs.nova.translation import followed_metric
+from scarabs.pretrained.building import loaded
+from scarabs.pretrained.sources import Named
 from scarabs.storage import Place
 from scarabs.tasks.language import LanguageTask
 from scarabs.tasks.pretrain import PretrainTask
@@ -40,7 +40,7 @@ class _Reporting(LanguageTask):
         """File by file, since the folder may hold an earlier model and other things beside it."""
         with tempfile.TemporaryDirectory(dir=folder.parent.path) as staging:
             save_model(self.model, Path(staging))
-            self.tokens.save(Path(staging))
+            self.tokens.save(Place.of(staging))
             folder.make_folder()
             for file in Path(staging).iterdir():
                 file.replace(Path(folder.path) / file.name)

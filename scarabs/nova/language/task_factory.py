@@ -7,11 +7,11 @@ from scarabs.job import Generation
 from scarabs.job_file import located
 from scarabs.language.chat import Template
 from scarabs.language.prompts import Prompter
-from scarabs.language.sources import Named, explained
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.language.factories import TrainerFactory
 from scarabs.nova.log import logger
 from scarabs.nova.program import open_task, run_session, warn_of_unfollowed
+from scarabs.pretrained.sources import Named, explained
 from scarabs.settings import parse
 from scarabs.training.hardware import choose_device
 

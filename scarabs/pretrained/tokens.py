@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +11,8 @@ from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError
 from scarabs.hashing import fingerprint
 from scarabs.job import Job
-from scarabs.language.sources import Named, explained
+from scarabs.pretrained.sources import Named, explained
+from scarabs.run_folder import TOKENIZER_FILE
 from scarabs.storage import Place
 from scarabs.tokenizer.settings import TokenizerSettings
 
@@ -22,31 +23,23 @@ class Tokens:
     new: list[int]  # the ids that this job added
     sentencepiece: bytes | None = None
 
-    @staticmethod
-    def stamp(job: Job, model: Named) -> Any:
-        """Changes with the files that the tokenizer comes from."""
-        given = job.model.tokenizer
-        folder = (Named(given) if isinstance(given, str) else model).folder
-        names = [name for name in folder.sizes() if name.startswith(("tokenizer", "chat_template"))] if folder else []
-        return fingerprint([_template(job), *((folder / name).read_bytes().hex() for name in sorted(names) if folder)])
-
     @classmethod
     def of_job(
-        cls, job: Job, model: Named, config: Any, shares: Sequence[Share], column: str | None, mapper: Mapper
+        cls, job: Job, model: Named, config: Any, shares: Sequence[Share], columns: Sequence[str], mapper: Mapper
     ) -> tuple[Self, list[str], list[str]]:
-        """Also gives notes and warnings."""
+        """A new tokenizer learns from `columns`. Also gives notes and warnings."""
         given, notes, warnings = job.model.tokenizer, list[str](), list[str]()
         if isinstance(given, str) or (given is None and model.has_tokenizer):
-            named = Named(given, model.trusted) if given else model
+            named = replace(model, name=given) if given else model
             tokens = cls(named.tokenizer(), [], named.sentencepiece_model())
-        elif model.has_weights or column is None:
+        elif model.has_weights or not columns:
             raise InputError(f"{model.name} needs a tokenizer that is already trained. Name one with model.tokenizer.")
         else:
             from scarabs.tokenizer.training import train_tokenizer
 
             with tempfile.TemporaryDirectory() as folder:
                 notes = train_tokenizer(
-                    shares, column, given or TokenizerSettings(vocab_size=4096), job.seed, mapper, Path(folder)
+                    shares, columns, given or TokenizerSettings(vocab_size=4096), job.seed, mapper, Path(folder)
                 )
                 tokens = cls(Named(folder).tokenizer(), [], Named(folder).sentencepiece_model())
         size, rows = len(tokens.tokenizer), config.get_text_config().vocab_size
@@ -86,27 +79,32 @@ class Tokens:
 
     def digest(self) -> str:
         tokenizer = self.tokenizer
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            return fingerprint(tokenizer.get_vocab())
         rules = json.loads(tokenizer.backend_tokenizer.to_str())
         return fingerprint(
             [rules["model"], rules["normalizer"], rules["pre_tokenizer"], len(tokenizer), tokenizer.chat_template]
         )
 
-    def save(self, folder: Path) -> None:
-        self.tokenizer.save_pretrained(folder)
-        if self.sentencepiece and not self.new:
-            (folder / "tokenizer.model").write_bytes(self.sentencepiece)
+    def save(self, folder: Place) -> None:
+        with tempfile.TemporaryDirectory() as local:
+            self.tokenizer.save_pretrained(local)
+            if self.sentencepiece and not self.new:
+                Path(local, "tokenizer.model").write_bytes(self.sentencepiece)
+            for file in Place.of(local).children():
+                file.copy_to(folder / file.name)
 
     @classmethod
-    def load(cls, folder: Place, new: list[int]) -> Self:
-        from transformers import PreTrainedTokenizerFast
+    def load(cls, folder: Place, new: list[int], as_its_class: bool = False) -> Self:
+        """Its own class may know more than its tokenizer.json, such as how to mark a target language."""
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         # Only the small files, since the folder may lie in an object store with the weights.
         with tempfile.TemporaryDirectory() as local, explained(f"the tokenizer in {folder}"):
-            for name in folder.sizes():
-                if name.startswith(("tokenizer", "chat_template", "special_tokens", "added_tokens")):
-                    (folder / name).copy_to(Place.of(local) / name)
-            tokenizer = PreTrainedTokenizerFast.from_pretrained(local)
-            return cls(tokenizer, new, Named(local).sentencepiece_model())
+            for name in filter(TOKENIZER_FILE.fullmatch, folder.sizes()):
+                (folder / name).copy_to(Place.of(local) / name)
+            kind = AutoTokenizer if as_its_class else PreTrainedTokenizerFast
+            return cls(kind.from_pretrained(local, trust_remote_code=False), new, Named(local).sentencepiece_model())
 
 
 def _template(job: Job) -> str | None:

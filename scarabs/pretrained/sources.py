@@ -1,19 +1,22 @@
 """What `model.name` and `model.tokenizer` name: a transformers model type, a hub id or a folder."""
 
+import difflib
 import hashlib
 import inspect
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from scarabs.errors import InputError, quoted, suggestion
-from scarabs.job import is_path
+from scarabs.job import Job, is_path
+from scarabs.pretrained.heads import CAUSAL, SEQ2SEQ, Head
 from scarabs.run_folder import PREPROCESSING_FILE
 from scarabs.storage import Place
 
 ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+OWN_TYPES = {"transformer": "scarabs_transformer"}
 _OTHER_WEIGHTS = re.compile(r"(?!training_args).*\.(bin|pth?|ckpt|gguf|h5|msgpack|onnx|incomplete|index\.json)")
 
 
@@ -27,6 +30,15 @@ def model_folder(name: str) -> Place:
 
 def longest_sequence(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def settled_length(stated: int | None, limit: int | None, default: int, model: str, key: str = "max_length") -> int:
+    if limit and stated and stated > limit:
+        raise InputError(
+            f"data.{key} is {stated:,}, but {model} takes {limit:,} tokens at most. Lower it, or "
+            "for a new model raise model.config.max_position_embeddings."
+        )
+    return stated or min(limit or default, default)
 
 
 @contextmanager
@@ -55,16 +67,20 @@ def explained(what: str, fix: str = "Check its name and its files") -> Iterator[
 class Named:
     name: str
     trusted: bool = False  # whether its own code may run
+    head: Head = CAUSAL
 
     @property
     def folder(self) -> Place | None:
         return model_folder(self.name) if is_path(self.name) else None
 
     @property
-    def is_type(self) -> bool:
-        from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
+    def model_type(self) -> str | None:
+        """What the name stands for, if it is no folder or hub id."""
+        from transformers import CONFIG_MAPPING
 
-        return self.name in CONFIG_MAPPING_NAMES
+        self.head.auto_class  # noqa: B018 (registers our own types)
+        name = OWN_TYPES.get(self.name, self.name)
+        return name if name in CONFIG_MAPPING else None
 
     @contextmanager
     def located(self) -> Iterator[str]:
@@ -87,7 +103,7 @@ class Named:
     def has_weights(self) -> bool:
         """Only a folder with no trace of weights stands for a new model."""
         if self.folder is None:
-            return not self.is_type
+            return not self.model_type
         names = self.folder.sizes()
         if ADAPTER_FILE in names and ADAPTER_WEIGHTS not in names:
             raise InputError(f"{self.folder} has no {ADAPTER_WEIGHTS}. Copy it again, or convert a pickle to that.")
@@ -111,13 +127,22 @@ class Named:
             digest.update((self.folder / name).read_bytes() if (self.folder / name).exists() else b"")
         return digest.hexdigest()[:16]
 
+    def stamp(self, job: Job) -> str:
+        """Changes with the files that the job's preprocessing comes from."""
+        given, template = job.model.tokenizer, job.model.chat_template
+        folder = (Named(given) if isinstance(given, str) else self).folder
+        starts = ("tokenizer", "chat_template", "vocab", "preprocessor")
+        files = [folder / name for name in folder.sizes() if name.startswith(starts)] if folder else []
+        files += [Place.of(template)] if template and "{" not in template and Place.of(template).exists() else []
+        return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
     def adapted(self) -> "Named | None":
         """The model that an adapter's folder was trained on."""
         if not (self.folder and (self.folder / ADAPTER_FILE).exists()):
             return None
         file = self.folder / ADAPTER_FILE
         with explained(str(file)):
-            base = Named(str(file.read_json()["base_model_name_or_path"]), self.trusted)
+            base = replace(self, name=str(file.read_json()["base_model_name_or_path"]))
         is_there = not is_path(base.name) or Place.of(base.name).is_folder()
         if not is_there or self.record().get("base", identity := base.identity()) != identity:
             problem = "whose weights have changed" if is_there else "which is gone"
@@ -137,21 +162,25 @@ class Named:
         return self.record().get("config", {}) | overrides
 
     def config(self, overrides: dict[str, Any]) -> Any:
-        from transformers import AutoConfig
-        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+        from transformers import CONFIG_MAPPING, AutoConfig
 
         if base := self.adapted():
             return base.config(self.over_base(overrides))
-        if not self.is_type and "/" not in self.name and (close := suggestion(self.name, CAUSAL)).startswith("Did"):
-            raise InputError(f"model.name is {quoted(self.name)}, which is neither a model type nor a folder. {close}")
+        # Old hub ids, such as t5-small, have no owner.
+        if not self.model_type and not {"/", "-"}.intersection(self.name):
+            for close in difflib.get_close_matches(self.name.lower(), [*CONFIG_MAPPING, *OWN_TYPES], 1, 0.75):
+                raise InputError(
+                    f"model.name is {quoted(self.name)}, which is neither a model type nor a folder. "
+                    f"Did you mean {close!r}?"
+                )
         with self.located() as location, explained(f"the model {self.name}"):
             config = (
-                AutoConfig.for_model(self.name)
-                if self.is_type
+                AutoConfig.for_model(self.model_type)
+                if self.model_type
                 else AutoConfig.from_pretrained(location, trust_remote_code=self.trusted)
             )
-        if config.model_type not in CAUSAL and "AutoModelForCausalLM" not in getattr(config, "auto_map", {}):
-            raise InputError(f"{self.name} is a {config.model_type} model, not a causal language model. Name another.")
+        if not self.head.fits(config):
+            raise InputError(f"{self.name} is a {config.model_type} model, not {self.head.what}. Name another.")
         if not overrides:
             return config
         known = {
@@ -159,13 +188,14 @@ class Named:
             *config.attribute_map,
             *inspect.signature(type(config).__init__).parameters,
             "rope_theta",
+            "decoder_start_token_id",
         }
         if unknown := [key for key in overrides if key not in known]:
             raise InputError(
                 f"{config.model_type} has no model.config.{unknown[0]}. {suggestion(unknown[0], sorted(known), 'keys')}"
             )
         # A type's defaults are left to the config, which derives some of them from the others.
-        stored = {} if self.is_type else config.to_dict()
+        stored = {} if self.model_type else config.to_dict()
         stored.pop("layer_types" if "num_hidden_layers" in overrides else "", None)
         if "rope_theta" in overrides and "rope_parameters" in stored:
             stored["rope_parameters"] = (stored["rope_parameters"] or {}) | {"rope_theta": overrides["rope_theta"]}
@@ -178,22 +208,26 @@ class Named:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
         # Beside some configs, AutoTokenizer rebuilds the tokenizer as that model's own, which changes its ids.
-        is_ours = self.folder and (self.folder / PREPROCESSING_FILE).exists()
+        is_exact = self.head == CAUSAL and self.folder and (self.folder / PREPROCESSING_FILE).exists()
         with self.located() as location, explained(f"the tokenizer of {self.name}"):
-            kind = PreTrainedTokenizerFast if is_ours else AutoTokenizer
+            kind = PreTrainedTokenizerFast if is_exact else AutoTokenizer
             tokenizer = kind.from_pretrained(location, trust_remote_code=self.trusted)
-        if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) < 8:
+        backend = getattr(tokenizer, "backend_tokenizer", None)  # Marian has none, and seq2seq needs no offsets
+        if not (backend or self.head == SEQ2SEQ) or len(tokenizer) < 8:
             raise InputError(f"{self.name} has no tokenizer.json. Name a tokenizer with model.tokenizer.")
-        if tokenizer.eos_token_id is None:
+        if tokenizer.eos_token_id is None and self.head == SEQ2SEQ:
+            tokenizer.eos_token = tokenizer.sep_token
+        if tokenizer.eos_token_id is None and self.head in (CAUSAL, SEQ2SEQ):
             raise InputError(f"The tokenizer of {self.name} has no end token. Name another with model.tokenizer.")
-        tokenizer.backend_tokenizer.no_truncation()
-        tokenizer.backend_tokenizer.no_padding()
+        if backend:
+            backend.no_truncation()
+            backend.no_padding()
         return tokenizer
 
     @property
     def has_tokenizer(self) -> bool:
         if self.folder is None:
-            return not self.is_type
+            return not self.model_type
         return any(name.startswith(("tokenizer", "vocab")) for name in self.folder.sizes())
 
     def sentencepiece_model(self) -> bytes | None:

@@ -1,0 +1,1 @@
+"""Images as the pixels that a model takes."""

@@ -1,0 +1,31 @@
+"""The kinds of model that tasks ask transformers for."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Head:
+    auto_name: str
+    what: str
+    peft_type: str | None
+    is_added: bool = True  # whether a base may come without it
+
+    @property
+    def auto_class(self) -> Any:
+        import_module("scarabs.models")  # registers our own
+        return getattr(import_module("transformers"), self.auto_name)
+
+    def fits(self, config: Any) -> bool:
+        return type(config) in self.auto_class._model_mapping or self.auto_name in getattr(config, "auto_map", {})
+
+
+CAUSAL = Head("AutoModelForCausalLM", "a causal language model", "CAUSAL_LM", is_added=False)
+SEQ2SEQ = Head("AutoModelForSeq2SeqLM", "an encoder-decoder", "SEQ_2_SEQ_LM", is_added=False)
+TEXTS = Head("AutoModelForSequenceClassification", "one that classifies text", "SEQ_CLS")
+TOKENS = Head("AutoModelForTokenClassification", "one that classifies tokens", "TOKEN_CLS")
+ANSWERS = Head("AutoModelForQuestionAnswering", "one that finds answers", "QUESTION_ANS")
+IMAGES = Head("AutoModelForImageClassification", "one that classifies images", None)
+ENCODER = Head("AutoModel", "an encoder", None)
+HEADS = {head.auto_name: head for head in (CAUSAL, SEQ2SEQ, TEXTS, TOKENS, ANSWERS, IMAGES, ENCODER)}

@@ -1,0 +1,58 @@
+"""Giving a model the outputs that a job's labels call for."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from scarabs.errors import InputError
+from scarabs.models.extractor import SpanExtractor
+
+
+def added_parts(model: Any) -> list[str]:
+    """The modules that a task puts on top of a base, which may never have had a pooler either."""
+    base = model.base_model
+    parts = [name for name, part in model.named_children() if base not in (model, part) and list(part.parameters())]
+    pooler: Any = getattr(base, "pooler", None)
+    return parts + [name for name, part in model.named_modules() if part is pooler and list(part.parameters())]
+
+
+def last_layer(model: Any) -> tuple[str, nn.Linear]:
+    found = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+    found = [(name, layer) for name, layer in found if layer.out_features == model.config.num_labels]
+    if not found:
+        raise InputError(f"{type(model).__name__} has no linear layer with an output for each label. Name another.")
+    return found[-1]
+
+
+def keep_in_full_precision(layer: nn.Linear) -> None:
+    """bf16 has three digits, which is too few for a score such as a year."""
+
+    def again(layer: nn.Module, inputs: tuple[torch.Tensor, ...], _: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(inputs[0].device.type, enabled=False):
+            return layer.forward(inputs[0].float())
+
+    layer.register_forward_hook(again)
+
+
+@torch.no_grad()
+def with_outputs(model: Any, outputs: dict[str, Any]) -> Any:
+    """`outputs` holds keys of the config. With `names`, the last layer gets a row for each, and keeps those it has."""
+    if "predicates" in outputs:
+        return SpanExtractor.around(model, **outputs)
+    config, names = model.config, outputs.get("names")
+    if names:
+        place, old = last_layer(model)
+        known = {name: int(row) for row, name in config.id2label.items()}
+        if len(names) == len(known) and (len(names) == 1 or names == list(map(str, range(len(names))))):
+            known = {name: row for row, name in enumerate(names)} | known  # numbers stand for the model's own order
+        new = nn.Linear(old.in_features, len(names), bias=old.bias is not None)
+        for fresh, trained in zip(new.parameters(), old.parameters(), strict=True):
+            fresh.normal_(0, 0.02 * (fresh.ndim - 1))
+            for row, name in enumerate(names):
+                fresh[row] = trained[known[name]] if name in known else fresh[row]
+        model.set_submodule(place, new)
+        config.id2label, config.label2id = dict(enumerate(names)), {name: row for row, name in enumerate(names)}
+        model.num_labels = len(names)
+    config.update({key: value for key, value in outputs.items() if key != "names"})
+    return model

@@ -1,0 +1,122 @@
+"""What the tasks that give a text, a pair or an image its labels share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.data.source import Source
+from scarabs.data.splits import Mapper, Share
+from scarabs.errors import InputError, quoted, suggestion
+from scarabs.job import Job
+from scarabs.labels.finding import count_labels, doubts, found_outputs
+from scarabs.labels.outputs import KINDS, Classes, Outputs, Score
+from scarabs.tasks.base import Findings
+from scarabs.tasks.origin import Origin
+from scarabs.tasks.supervised import SupervisedTask
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Classifier(SupervisedTask):
+    labels: ClassVar[Sequence[str]] = ("label",)
+    label: dict[str, Any]  # the `Outputs`, as they are stored
+    _weights: Any = None
+    _smoothing = 0.0
+
+    @classmethod
+    def named_columns(cls, job: Job, source: Source) -> dict[str, str]:
+        names, labels = super().named_columns(job, source), job.data.labels
+        if len(labels) > 1:
+            return {role: names[role] for role in cls.inputs} | {f"label {name}": name for name in labels}
+        return names | ({"label": labels[0]} if labels else {})
+
+    @cached_property
+    def head_labels(self) -> Outputs:
+        return KINDS[self.label["kind"]](**{key: value for key, value in self.label.items() if key != "kind"})
+
+    @property
+    def metric_signs(self) -> Mapping[str, int]:  # type: ignore[override]
+        return self.head_labels.signs
+
+    def learn_labels(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
+        columns = {role: name for role, name in self.names.items() if role not in self.inputs}
+        if odd := [name for name in job.data.label_kinds if name not in columns.values()]:
+            hint = suggestion(odd[0], columns.values(), "labels")
+            raise InputError(f"data.label_kinds names {quoted(odd[0])}, which is not a label. {hint}")
+        first = next(iter(columns.values()))
+        stated = job.data.label_kinds.get(first, "number" if "score" in columns else None)
+        tally = self.scan(partial(count_labels, list(columns), stated), shares, mapper)
+        outputs = found_outputs(tally, columns, stated, shares[0].piece.source.class_names(first))
+        self.label = {"kind": outputs.kind, **asdict(outputs)}
+        findings.warnings.extend(doubts(outputs))
+        return {"Labels": outputs.summary()}
+
+    def _class_weights(self, job: Job) -> np.ndarray | None:
+        stated = job.train.class_weights
+        if not (stated or job.train.label_smoothing):
+            return None
+        if not isinstance(outputs := self.head_labels, Classes):
+            raise InputError("train.class_weights and train.label_smoothing need classes, and the label is a score.")
+        if not isinstance(stated, dict):
+            return outputs.weights(None) if stated else None
+        known = {str(key): at for keys in (outputs.names, outputs.values) for at, key in enumerate(keys)}
+        if odd := [name for name in stated if name not in known]:
+            hint = suggestion(odd[0], outputs.names, "classes")
+            raise InputError(f"train.class_weights names {quoted(odd[0])}, which is not a class. {hint}")
+        return outputs.weights({known[name]: weight for name, weight in stated.items()})
+
+    def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
+        self._class_weights(job)
+        return super().settle(job, examples, origin)
+
+    def outputs(self) -> dict[str, Any]:
+        return super().outputs() | {"names": self.head_labels.names, "problem_type": self.head_labels.problem_type}
+
+    def adjust(self, model: Any, job: Job) -> None:
+        from scarabs.pretrained.outputs import last_layer
+
+        if isinstance(score := self.head_labels, Score) and self.config_of(job).num_labels != 1:
+            layer = last_layer(model)[1]
+            layer.weight.data *= score.deviation
+            if layer.bias is not None:
+                layer.bias.data += score.mean
+
+    def _paced(self, model: Any, job: Job) -> Any:
+        """With steps in the score's own unit, Adam learns it as it would learn a standardised one."""
+        from scarabs.pretrained.outputs import last_layer
+
+        model = super()._paced(model, job)
+        if isinstance(score := self.head_labels, Score) and job.train.optimizer != "sgd":
+            for parameter in last_layer(model)[1].parameters():
+                parameter.rate_factor = getattr(parameter, "rate_factor", 1.0) * score.deviation  # type: ignore[attr-defined]
+        return model
+
+    def meet(self, model: Any, job: Job | None) -> None:
+        import torch
+
+        from scarabs.pretrained.outputs import keep_in_full_precision, last_layer
+
+        super().meet(model, job)
+        if job:
+            keep_in_full_precision(last_layer(model)[1])
+            weights, self._smoothing = self._class_weights(job), job.train.label_smoothing or 0.0
+            self._weights = weights if weights is None else torch.tensor(weights).float().to(model.device)
+
+    def loss_of(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return self.head_labels.losses(logits.float(), targets, self._weights, self._smoothing).sum()
+
+    def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+        return self.head_labels.metrics(observed)
+
+    def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
+        return pa.table(self.head_labels.predictions(observed))
+
+    def truths(self, observed: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        return self.head_labels.truths(observed)

@@ -1,0 +1,192 @@
+"""From one text to another, with any encoder-decoder."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scarabs.data.cells import Cells
+from scarabs.data.loader import Examples
+from scarabs.data.splits import Mapper, Share
+from scarabs.errors import optional
+from scarabs.job import Job
+from scarabs.pretrained.heads import SEQ2SEQ
+from scarabs.pretrained.sources import settled_length
+from scarabs.settings import Count, Settings, parse
+from scarabs.tasks.base import Findings, Use
+from scarabs.tasks.origin import Origin
+from scarabs.tasks.rows import Example
+from scarabs.tasks.supervised import as_numbers, objects, table_of
+from scarabs.tasks.text import TextTask, model_inputs, padded
+from scarabs.text.overlap import bleu, rouge
+
+if TYPE_CHECKING:
+    import torch
+
+    from scarabs.tasks.base import Batch
+
+IGNORED = -100
+_TOKENIZING = threading.Lock()  # a tokenizer switches to its target language and back
+
+
+class _Search(Settings):
+    beams: Count
+    max_new_tokens: Count
+
+
+class Seq2SeqTask(TextTask):
+    name, head, default_model = "seq2seq", SEQ2SEQ, "google-t5/t5-small"
+    inputs, labels = ("source",), ("target",)
+    metric_signs = {"bleu": 1, "rouge_l": 1, "rouge_1": 1, "rouge_2": 1, "loss": -1}  # noqa: RUF012
+    defaults: ClassVar[dict[str, Any]] = {"batch_size": 16, "learning_rate": 1e-4, "epochs": 3, "label_smoothing": 0.0}
+    stored = (*TextTask.stored, "prefix", "max_target_length", "beams", "max_new_tokens")
+    new_rate = 1.5e-3
+    prefix: str
+    max_target_length: int
+    beams: int
+    max_new_tokens = 0
+
+    @classmethod
+    def check_config(cls, job: Job, config: Any) -> None:
+        optional("sacrebleu")
+        super().check_config(job, config)
+
+    def better_model(self, shares: Sequence[Share]) -> str | None:
+        return None
+
+    def text_columns(self) -> list[str]:
+        return list(self.names.values())
+
+    def learn(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
+        data, limit = job.data, self.longest(self.config_of(job))
+        self.max_target_length = settled_length(
+            data.max_target_length, limit, 256, self.named(job).name, "max_target_length"
+        )
+        self.prefix, self.beams = data.prefix, data.beams or 4
+        return super().learn(job, shares, mapper, findings)
+
+    def _tokens(self, cells: Cells, text: str, is_target: bool) -> list[int]:
+        """They end with the end token, whether or not the tokenizer adds it."""
+        tokenizer, key = self.tokens.tokenizer, "text_target" if is_target else "text"
+        with _TOKENIZING:
+            tokens = tokenizer(**{key: text}, verbose=False)["input_ids"]
+            if tokenizer.eos_token_id not in tokens[-2:]:
+                tokens = tokenizer(**{key: text}, add_special_tokens=False, verbose=False)["input_ids"]
+                tokens.append(tokenizer.eos_token_id)
+        most = self.max_target_length if is_target else self.max_length
+        cells.tally["long target" if is_target else "truncated"] += len(tokens) > most
+        self.count_unknown(tokens, cells.tally)
+        return tokens if len(tokens) <= most else [*tokens[: most - 1], tokens[-1]]
+
+    def examples(self, cells: Cells, use: Use) -> list[Example]:
+        example: Example = {"tokens": self._tokens(cells, self.prefix + cells.text("source"), False)}
+        if use == "predict":
+            return [example]
+        if cells.get("target") is None:
+            raise cells.bad("target", "the target is missing. Fill it in.")
+        example["second"] = self._tokens(cells, target := cells.text("target"), True)
+        cells.tally[f"target of {len(example['second'])}"] += 1
+        return [example | {"about": json.dumps(target) if use == "score" else None}]
+
+    def remarks(self) -> Mapping[str, str]:
+        cut = f"targets lose their end to data.max_target_length ({self.max_target_length:,})"
+        return {**super().remarks(), "long target": cut}
+
+    def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
+        """A model that never ends its answer then wastes little time."""
+        super().conclude(tallies, findings)
+        if sizes := [int(key.split()[-1]) for key in tallies.get("train", ()) if key.startswith("target of")]:
+            self.max_new_tokens = min(max(sizes) * 3 // 2 + 4, self.max_target_length - 1)
+
+    def own_defaults(self, examples: int) -> dict[str, Any]:
+        return {} if self.is_trained else {"batch_size": 64, "epochs": 8, "label_smoothing": 0.1}
+
+    def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
+        own = {"max_target_length": self.max_target_length, "beams": self.beams}
+        return super().settle(job, examples, origin).updated(data=own)
+
+    def new_config_keys(self, config: Any) -> dict[str, Any]:
+        keys, tokenizer = super().new_config_keys(config), self.tokens.tokenizer
+        forced = {"forced_eos_token_id": tokenizer.eos_token_id} if hasattr(config, "forced_eos_token_id") else {}
+        return keys | forced | {"decoder_start_token_id": tokenizer.pad_token_id}
+
+    def _search(self) -> dict[str, Any]:
+        return {"num_beams": self.beams, "max_new_tokens": self.max_new_tokens, "do_sample": False}
+
+    def adjust(self, model: Any, job: Job) -> None:
+        """So that the saved model searches alike in transformers."""
+        model.generation_config.update(**self._search(), max_length=None)
+        if self.beams == 1:
+            model.generation_config.update(early_stopping=None, length_penalty=None)
+
+    def meet(self, model: Any, job: Job | None) -> None:
+        super().meet(model, job)
+        self._smoothing = job.train.label_smoothing or 0.0 if job else 0.0
+        self._shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+
+    def loss_terms(self, examples: Examples) -> int:
+        return len(pc.list_flatten(examples.table["second"]))
+
+    def training_batch(self, rows: list[Example]) -> Batch:
+        return self.inputs_of(rows) | {"labels": padded([row["second"] for row in rows], IGNORED)}
+
+    def _losses(self, model: Callable[..., Any], inputs: Batch, labels: torch.Tensor, smoothing: float) -> torch.Tensor:
+        """Of each row, with teacher forcing."""
+        from torch.nn.functional import cross_entropy
+
+        forced = {"decoder_input_ids": self._shift(labels)} if self._shift else {"labels": labels}
+        logits = model(**model_inputs(inputs), **forced, use_cache=False).logits.flatten(0, 1).float()
+        return (
+            cross_entropy(logits, labels.flatten(), reduction="none", label_smoothing=smoothing).view_as(labels).sum(1)
+        )
+
+    def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
+        return self._losses(model, batch, batch["labels"], self._smoothing).sum()
+
+    def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
+        from scarabs.models.loading import quietly
+
+        def written(inputs: Batch, _: list[Example]) -> list[str]:
+            with quietly():
+                tokens = model.generate(**model_inputs(inputs), **self._search(), use_cache=True)
+            return [
+                text.strip() for text in self.tokens.tokenizer.batch_decode(tokens[:, 1:], skip_special_tokens=True)
+            ]
+
+        def nats(inputs: Batch, own: list[Example]) -> np.ndarray:
+            return as_numbers(
+                self._losses(model, inputs, padded([row["second"] for row in own], IGNORED).to(model.device), 0)
+            )
+
+        rows, found = batch["rows"], {}
+        if rows[0]["second"]:
+            found = {
+                "nats": np.array(self.by_length(model, rows, nats, copies=self.beams), np.float64),
+                "tokens": np.array([len(row["second"]) for row in rows]),
+                "label": objects([row["about"] for row in rows]),
+            }
+        return found | {"prediction": objects(self.by_length(model, rows, written, copies=self.beams))}
+
+    def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+        texts, references = observed["prediction"].tolist(), observed["label"].tolist()
+        rouges = np.mean(list(map(rouge, texts, references)), 0).tolist()
+        loss = float(observed["nats"].sum() / observed["tokens"].sum())
+        return dict(zip(self.metric_signs, [bleu(texts, references), *rouges, loss], strict=True))
+
+    def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
+        return table_of(observed, {"prediction": pa.string()})
+
+    def with_options(self, options: dict[str, Any]) -> Self:
+        task = super().with_options(options)
+        if any(key in options for key in _Search.model_fields):
+            vars(task).update(
+                parse(_Search, {key: options.pop(key, getattr(self, key)) for key in _Search.model_fields})
+            )
+        return task

@@ -1,0 +1,216 @@
+"""What the tasks on labelled text share: a tokenizer, and batches that are padded to their own length."""
+
+from __future__ import annotations
+
+import json
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scarabs.data.loader import Examples
+from scarabs.data.splits import Mapper, Share
+from scarabs.hashing import fingerprint
+from scarabs.job import Job
+from scarabs.pretrained.sources import longest_sequence, settled_length
+from scarabs.pretrained.tokens import Tokens
+from scarabs.storage import Place
+from scarabs.tasks.base import Findings
+from scarabs.tasks.origin import Origin
+from scarabs.tasks.rows import Example
+from scarabs.tasks.supervised import SupervisedTask
+
+if TYPE_CHECKING:
+    import torch
+
+    from scarabs.tasks.base import Batch
+
+SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+CASED_ENCODER = "distilbert/distilbert-base-cased"
+MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_TOKENS_IN_A_PASS = 8192
+_TOKENS_SCORED_AT_ONCE = {"cpu": 2048, "cuda": 32_768}
+_TOKENS_IN_A_WINDOW = 1 << 25
+# Their positions start after the padding's id.
+_TWO_FEWER_POSITIONS = ("roberta", "camembert", "mpnet", "longformer")
+_IDS = pa.large_list(pa.int32())
+
+
+class TextTask(SupervisedTask):
+    groups_by_length = True
+    default_length: ClassVar[int] = 512
+    truncates: ClassVar[bool] = False  # else a long text is read in windows
+    stored: ClassVar[tuple[str, ...]] = ("max_length", "has_types")
+    # `second` is another sequence, and `about` is JSON.
+    schema = pa.schema(
+        {
+            "tokens": _IDS,
+            "types": _IDS,
+            "second": _IDS,
+            "targets": pa.large_list(pa.float32()),
+            "about": pa.large_string(),
+        }
+    )
+    tokens: Tokens
+    max_length: int
+    has_types: bool
+
+    # Preparing
+
+    @classmethod
+    def longest(cls, config: Any) -> int | None:
+        limit, kind = longest_sequence(config), config.get_text_config().model_type
+        return limit - 2 * any(name in kind for name in _TWO_FEWER_POSITIONS) if limit and limit > 0 else None
+
+    @classmethod
+    def check_config(cls, job: Job, config: Any) -> None:
+        settled_length(job.data.max_length, cls.longest(config), cls.default_length, cls.named(job).name)
+
+    def better_model(self, shares: Sequence[Share]) -> str | None:
+        """English has hardly a letter beyond ASCII."""
+        texts = (str(cells.get(role)) for cells in self.first_rows(shares, 1000) for role in self.inputs)
+        letters = [letter.isascii() for text in texts for letter in text[:1000] if letter.isalpha()]
+        return MULTILINGUAL_ENCODER if sum(letters) < 0.99 * len(letters) else None
+
+    def text_columns(self) -> list[str]:
+        """What a new model's tokenizer may learn from."""
+        return [self.names[role] for role in self.inputs]
+
+    def learn(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
+        named, config = self.named(job), self.config_of(job)
+        self.tokens, notes, warnings = Tokens.of_job(job, named, config, shares, self.text_columns(), mapper)
+        tokenizer = self.tokens.tokenizer
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.unk_token or tokenizer.eos_token
+        tokenizer.padding_side = "right"
+        self.max_length = settled_length(job.data.max_length, self.longest(config), self.default_length, named.name)
+        has_room = getattr(config.get_text_config(), "type_vocab_size", 0) > 1
+        self.has_types = has_room and "token_type_ids" in tokenizer.model_input_names
+        findings.notes.extend(notes)
+        findings.warnings.extend(warnings)
+        self._set_truncation()
+        return {"Tokens": f"{len(tokenizer):,}", "Length": f"{self.max_length:,}"}
+
+    def _set_truncation(self) -> None:
+        if self.truncates:
+            self.tokens.tokenizer.backend_tokenizer.enable_truncation(self.max_length)
+
+    def count_unknown(self, tokens: list[int], tally: Any) -> None:
+        tally["unknown"] += tokens.count(self.tokens.tokenizer.unk_token_id) > len(tokens) / 4
+
+    def remarks(self) -> Mapping[str, str]:
+        return {
+            **super().remarks(),
+            "truncated": f"texts fill data.max_length ({self.max_length:,}), and lose what lies beyond",
+            "unknown": "texts are largely unknown to the tokenizer. Name a model for their language",
+        }
+
+    def example(self, sequence: Any, targets: Sequence[float] | None = None, about: Any = None) -> Example:
+        """`sequence` has `tokens` and `types`."""
+        types = sequence.types if self.has_types and any(sequence.types) else None
+        return {
+            "tokens": sequence.tokens,
+            "types": types,
+            "targets": targets,
+            "about": json.dumps(about) if about else None,
+        }
+
+    def window_rows(self) -> int:
+        return max(_TOKENS_IN_A_WINDOW // self.max_length, 1)
+
+    def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
+        return super().settle(job, examples, origin).updated(data={"max_length": self.max_length})
+
+    # Storing
+
+    def describe(self, folder: Place) -> dict[str, Any]:
+        self.tokens.save(folder)
+        return super().describe(folder) | {"new_tokens": self.tokens.new}
+
+    @classmethod
+    def restore(cls, described: dict[str, Any], folder: Place) -> Self:
+        task = super().restore(described, folder)
+        task.tokens = Tokens.load(folder, described["new_tokens"], as_its_class=True)
+        task._set_truncation()
+        return task
+
+    def identity(self) -> str:
+        return fingerprint([super().identity(), self.tokens.digest()])
+
+    # Training
+
+    def new_config_keys(self, config: Any) -> dict[str, Any]:
+        keys = self.tokens.config_keys() | {"pad_token_id": self.tokens.tokenizer.pad_token_id}
+        return {key: value for key, value in keys.items() if hasattr(config, key)}
+
+    def new_tokens(self) -> list[int]:
+        return self.tokens.new
+
+    def lengths(self, table: pa.Table) -> np.ndarray:
+        first, second = (pc.list_value_length(table[name]).fill_null(0).to_numpy() for name in ("tokens", "second"))
+        return np.maximum(first, second)
+
+    def token_count(self, examples: Examples) -> int:
+        return sum(len(pc.list_flatten(examples.table[name])) for name in ("tokens", "second"))
+
+    def passes(self, examples: Examples, size: int | None) -> list[Examples]:
+        return examples.cut(size or max(_TOKENS_IN_A_PASS // int(self.lengths(examples.table).max()), 1))
+
+    def inputs_of(self, sequences: Sequence[Example]) -> Batch:
+        import torch
+
+        tokens = [sequence["tokens"] for sequence in sequences]
+        ids, lengths = padded(tokens, self.tokens.tokenizer.pad_token_id), torch.tensor(list(map(len, tokens)))
+        inputs = {"input_ids": ids, "attention_mask": (torch.arange(ids.shape[1]) < lengths[:, None]).long()}
+        if self.has_types:
+            inputs["token_type_ids"] = padded([row.get("types") or [0] * len(row["tokens"]) for row in sequences], 0)
+        return inputs
+
+    def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
+        return lambda examples, epoch: self.training_batch(examples.table.to_pylist())
+
+    @abstractmethod
+    def training_batch(self, rows: list[Example]) -> Batch: ...
+
+    # Scoring
+
+    def collate(self, table: pa.Table) -> Batch:
+        """Rows are scored through `by_length`, so they become tensors only there."""
+        return {"rows": [row | {"about": json.loads(row["about"] or "null")} for row in table.to_pylist()]}
+
+    def by_length(
+        self, model: Any, sequences: Sequence[Example], run: Callable[[Batch, list[Example]], Any], copies: int = 1
+    ) -> list[Any]:
+        """What `run` gives for each sequence, from passes over similar lengths."""
+        from scarabs.training.scoring import on_device
+
+        found: list[Any] = [None] * len(sequences)
+        most = _TOKENS_SCORED_AT_ONCE.get(model.device.type, 2048) // copies
+        for group in _groups([len(sequence["tokens"]) for sequence in sequences], most):
+            own = [sequences[at] for at in group]
+            for at, result in zip(group, run(on_device(self.inputs_of(own), model.device), own), strict=True):
+                found[at] = result
+        return found
+
+
+def _groups(lengths: list[int], most_tokens: int) -> Iterator[list[int]]:
+    order = sorted(range(len(lengths)), key=lambda at: -lengths[at])
+    while order:
+        size = max(most_tokens // lengths[order[0]], 1)
+        yield order[:size]
+        order = order[size:]
+
+
+def padded(rows: Sequence[Sequence[Any]], filler: int) -> torch.Tensor:
+    import torch
+
+    matrix = np.full((len(rows), max(map(len, rows))), filler, np.int64)
+    for at, row in enumerate(rows):
+        matrix[at, : len(row)] = row
+    return torch.from_numpy(matrix)
+
+
+def model_inputs(batch: Batch) -> Batch:
+    return {name: batch[name] for name in ("input_ids", "attention_mask", "token_type_ids") if name in batch}

@@ -1,0 +1,190 @@
+"""A tag for each word, and the entities that the tags spell."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scarabs import metrics
+from scarabs.data.cells import Cells
+from scarabs.data.loader import Examples
+from scarabs.data.source import Source
+from scarabs.data.splits import Mapper, Share
+from scarabs.errors import InputError, listed, quoted, suggestion
+from scarabs.job import Job
+from scarabs.pretrained.heads import TOKENS
+from scarabs.tasks.base import Findings, Use
+from scarabs.tasks.rows import Example
+from scarabs.tasks.supervised import as_numbers, objects, table_of
+from scarabs.tasks.text import CASED_ENCODER, TextTask, model_inputs, padded
+from scarabs.text import tags as tagging
+from scarabs.text.windows import Tokenized
+from scarabs.text.words import Span, joined, located, word_spans
+
+if TYPE_CHECKING:
+    import torch
+
+    from scarabs.tasks.base import Batch
+
+IGNORED = -100
+ENTITY = pa.struct(
+    {"text": pa.string(), "type": pa.string(), "start": pa.int64(), "end": pa.int64(), "probability": pa.float64()}
+)
+
+
+class TokenClassificationTask(TextTask):
+    name, head, default_model = "token_classification", TOKENS, CASED_ENCODER
+    inputs, labels = ("tokens",), ("tags",)
+    metric_signs = {"f1": 1, "precision": 1, "recall": 1, "accuracy": 1}  # noqa: RUF012
+    defaults: ClassVar[dict[str, Any]] = {"batch_size": 32, "learning_rate": 1e-4, "epochs": 3}
+    stored = (*TextTask.stored, "tags", "tag_names", "text_column")
+    default_length = 256
+    tags: list[Any]  # as the user wrote them
+    tag_names: list[str]
+    text_column: str
+
+    def text_columns(self) -> list[str]:
+        return []
+
+    def _read(self, cells: Cells) -> tuple[list[str], list[str]]:
+        words, tags = cells.words("tokens"), [tag.strip() for tag in cells.words("tags")]
+        if len(words) != len(tags):
+            raise cells.bad("tags", f"there are {len(tags)} tags for {len(words)} tokens. Give each token one.")
+        if "" in tags:
+            raise cells.bad("tags", "a tag is empty. Write O for a word outside any entity.")
+        return words, tags
+
+    def _count(self, cells: Cells) -> None:
+        cells.tally.update(("tag", tag) for tag in self._read(cells)[1])
+
+    def learn(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
+        tags = sorted((tag for _, tag in self.scan(self._count, shares, mapper)), key=lambda tag: (tag != "O", tag))
+        if len(tags) < 2:
+            raise InputError(f"The training rows need two different tags, and have only [{listed(tags)}].")
+        self.tags, self.tag_names, self.text_column = list(tags), tags, job.data.columns.get("text", "text")
+        if all(tag.isdecimal() and str(int(tag)) == tag for tag in tags):
+            self.tags, given = sorted(map(int, tags)), shares[0].piece.source.class_names(self.names["tags"])
+            self.tag_names = [given[tag] if self.tags[-1] < len(given) else str(tag) for tag in self.tags]
+            if self.tags[-1] >= len(given):
+                findings.warnings.append("The tags are numbers, so each word is an entity. Write names such as B-PER.")
+        return {"Tags": f"{len(tags):,}"} | super().learn(job, shares, mapper, findings)
+
+    @cached_property
+    def _numbers(self) -> dict[str, int]:
+        return {str(tag): at for tags in (self.tag_names, self.tags) for at, tag in enumerate(tags)}
+
+    @cached_property
+    def _inner(self) -> list[int]:
+        return [self._numbers[tagging.inner(name, self.tag_names)] for name in self.tag_names]
+
+    def columns(self, labelled: bool) -> list[str]:
+        return super().columns(labelled) if labelled else []
+
+    def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
+        super().check_sources(sources, labelled)
+        self._require([source for source in sources if source.lacks([self.names["tokens"]])], [self.text_column])
+
+    def _asked(self, cells: Cells) -> tuple[str, list[Span], dict[str, Any]]:
+        """What the model reads, its words, and what the offsets that the user gets refer to."""
+        table, words = cells.chunk.table, None if cells.get("tokens") is None else cells.words("tokens")
+        cell = table[self.text_column][cells.row].as_py() if self.text_column in table.column_names else None
+        raw = Cells({"text": cell}, {"text": self.text_column}, cells.chunk, cells.row, cells.tally)
+        if words is None or cell is not None:
+            text = raw.text("text")
+            if words is None or (places := located(words, text)) is None:
+                return text, word_spans(text), {"text": text, "words": word_spans(text), "has_words": False}
+            return *joined(words), {"text": text, "words": places}
+        return (both := joined(words))[0], both[1], {"text": both[0], "words": both[1]}
+
+    def examples(self, cells: Cells, use: Use) -> list[Example]:
+        if use == "predict":
+            (text, spans, shown), numbers = self._asked(cells), None
+        else:
+            words, tags = self._read(cells)
+            if unseen := [tag for tag in tags if tag not in self._numbers]:
+                hint = suggestion(unseen[0], self.tag_names, "tags")
+                raise cells.bad("tags", f"the training rows do not have the tag {quoted(unseen[0])}. {hint}")
+            (text, spans), numbers = joined(words), [self._numbers[tag] for tag in tags]
+            shown = {"text": text, "words": spans}
+        whole = Tokenized.of(self.tokens.tokenizer, text)
+        self.count_unknown(whole.tokens, cells.tally)
+        pieces = [whole.covering(*span) if span[0] < span[1] else range(0) for span in spans]
+        if use != "train":
+            firsts = [piece.start if piece else None for piece in pieces]
+            return [self.example(whole, about=shown | {"whole": asdict(whole), "firsts": firsts, "tags": numbers})]
+        # Later sub-words learn too, so that transformers' pipeline finds whole words.
+        targets = [IGNORED] * len(whole.starts)
+        for piece, number in reversed(list(zip(pieces, numbers or (), strict=True))):
+            for at in piece:
+                targets[at] = number if at == piece.start else self._inner[number]
+        return [
+            self.example(window, [IGNORED] * whole.start + targets[window.held.start : window.held.stop])
+            for window in whole.windows(self.max_length)
+            if window.held
+        ]
+
+    def outputs(self) -> dict[str, Any]:
+        return {"names": self.tag_names}
+
+    def loss_terms(self, examples: Examples) -> int:
+        return int((pc.list_flatten(examples.table["targets"]).to_numpy() != IGNORED).sum())
+
+    def training_batch(self, rows: list[Example]) -> Batch:
+        return self.inputs_of(rows) | {"targets": padded([row["targets"] for row in rows], IGNORED)}
+
+    def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
+        from torch.nn.functional import cross_entropy
+
+        logits = model(**model_inputs(batch)).logits[:, : batch["targets"].shape[1]]
+        return cross_entropy(logits.flatten(0, 1).float(), batch["targets"].flatten(), reduction="sum")
+
+    def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
+        rows = [row["about"] for row in batch["rows"]]
+        windows = [Tokenized(**row["whole"]).windows(self.max_length) for row in rows]
+        flat = [window._asdict() for own in windows for window in own]
+        odds = iter(self.by_length(model, flat, lambda inputs, _: as_numbers(model(**inputs).logits.softmax(-1))))
+        found = [
+            self._tagged(row, np.concatenate([next(odds)[w.shift + w.central.start :][: len(w.central)] for w in own]))
+            for row, own in zip(rows, windows, strict=True)
+        ]
+        return {name: objects([row[name] for row in found]) for name in found[0]}
+
+    def _tagged(self, row: dict[str, Any], odds: np.ndarray) -> dict[str, Any]:
+        """A word takes its first token's tag. One without any, such as a control character, is outside."""
+        firsts = row["firsts"]
+        best = [0 if first is None else int(odds[first].argmax()) for first in firsts]
+        best = [self._inner[tag] if at and firsts[at] == firsts[at - 1] else tag for at, tag in enumerate(best)]
+        sure = [1.0 if first is None else float(odds[first].max()) for first in firsts]
+        entities = self._entities(best)
+        found = {
+            "prediction": [_shown(row, *entity, sure) for entity in entities],
+            "predicted_tags": [self.tags[tag] for tag in best] if row.get("has_words", True) else None,
+        }
+        if row["tags"] is None:
+            return found
+        true = self._entities(row["tags"])
+        counts = *metrics.overlap(set(entities), set(true)), sum(np.equal(best, row["tags"])), len(best)
+        return found | {"counts": counts, "label": [_shown(row, *entity, [1.0] * len(best)) for entity in true]}
+
+    def _entities(self, numbers: list[int]) -> list[tuple[int, int, str]]:
+        return tagging.entities([self.tag_names[number] for number in numbers], "O" in self.tag_names)
+
+    def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+        counts = np.array(observed["counts"].tolist(), np.int64)
+        return metrics.f1_of_sets(counts[:, :3]) | {"accuracy": float(counts[:, 3].sum() / max(counts[:, 4].sum(), 1))}
+
+    def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
+        return table_of(
+            observed, {"prediction": pa.list_(ENTITY), "predicted_tags": pa.list_(pa.array(self.tags).type)}
+        )
+
+
+def _shown(row: dict[str, Any], first: int, last: int, kind: str, sure: list[float]) -> dict[str, Any]:
+    start, end, probability = row["words"][first][0], row["words"][last][1], float(np.mean(sure[first : last + 1]))
+    return {"text": row["text"][start:end], "type": kind, "start": start, "end": end, "probability": probability}

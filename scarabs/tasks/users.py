@@ -1,0 +1,207 @@
+"""A user's own `scarabs.Task`, as a task of the shared preparation, loop and predictor."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs import plugins
+from scarabs.data.cells import Cells
+from scarabs.data.splits import Mapper, Share
+from scarabs.errors import InputError, listed, quoted
+from scarabs.hashing import fingerprint
+from scarabs.job import Job, Train
+from scarabs.settings import parse
+from scarabs.storage import Place
+from scarabs.tasks.base import Findings, Use
+from scarabs.tasks.origin import Origin
+from scarabs.tasks.rows import Example, RowTask
+
+if TYPE_CHECKING:
+    import torch
+
+    from scarabs.tasks.base import Batch
+
+_DEFAULTS = {"batch_size": 32, "learning_rate": 1e-3, "max_grad_norm": 1.0}
+
+
+class UsersTask(RowTask):
+    own_class: ClassVar[type[plugins.Task]]
+
+    def __init__(self, names: dict[str, str], config: dict[str, Any], counts: dict[str, int]) -> None:
+        self.names, self.config, self.own = names, config, self.own_class()
+        self.own.counts, fields = Counter(counts), self.own.fields.items()
+        self.schema = pa.schema(
+            {name: pa.large_list(pa.int32() if _is_whole(kind) else pa.float32()) for name, kind in fields}
+        )
+        self.metric_signs = {name: plugins.SIGNS[goal] for name, goal in self.own.goals.items()}
+        self.metric_signs.setdefault("loss", -1)
+
+    @classmethod
+    def of(cls, name: str) -> type[Self]:
+        own = plugins.TASKS[name]
+        return type(cls.__name__, (cls,), {"name": name, "own_class": own, "inputs": own.inputs, "labels": own.labels})
+
+    @classmethod
+    def preparation_settings(cls, job: Job, origin: Origin | None) -> Any:
+        """Rows are read again once the code has changed. Where it has no file, they always are."""
+        with suppress(OSError, TypeError):
+            files = {inspect.getfile(kind) for kind in cls.own_class.__mro__[:-1]} | set(job.code)
+            return [job.model.config, sorted(fingerprint(Path(file).read_bytes().hex()) for file in files)]
+        return np.random.default_rng().random()
+
+    @classmethod
+    def fit(cls, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
+        task = cls(cls.named_columns(job, shares[0].piece.source), job.model.config, {})
+        try:
+            inspect.signature(task.own.build).bind(**task.config)
+        except TypeError as error:
+            raise InputError(f"model.config does not suit the method build of {cls.name}: {error}.") from None
+        if cls.own_class.count is not plugins.Task.count:
+            task.skips = job.data.skip_bad_rows
+            counts = {key[0]: count for key, count in task.scan(task._count, shares, mapper).items()}
+            task.own.counts = Counter(dict(sorted(counts.items(), key=lambda item: (-item[1], item[0]))))
+        return task, Findings([["Task", "Fields"], [cls.name, ", ".join(task.own.fields)]], [])
+
+    def _call(self, method: Callable[[dict[str, Any]], Any], cells: Cells, roles: Sequence[str]) -> Any:
+        try:
+            return method({role: cells.get(role) for role in roles})
+        except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
+            raise cells.bad(None, f"{self.name} cannot read it ({type(error).__name__}: {error}).") from None
+
+    def _count(self, cells: Cells) -> None:
+        cells.tally.update(
+            self._call(lambda row: [(str(key),) for key in self.own.count(row)], cells, list(self.names))
+        )
+
+    def examples(self, cells: Cells, use: Use) -> list[Example]:
+        found, example = self._call(self.own.read, cells, self.inputs if use == "predict" else list(self.names)), {}
+        fields = self.own.fields
+        if not isinstance(found, Mapping) or found.keys() - fields or (use != "predict" and fields.keys() - found):
+            raise InputError(
+                f"The method read of {self.name} gave {quoted(found)}, but its fields are {listed(fields)}."
+            )
+        for name, value in found.items():
+            values = np.asarray(value, object)
+            kind: Any = numbers.Integral if _is_whole(fields[name]) else numbers.Real
+            most = 2**31 if _is_whole(fields[name]) else 3e38
+            if values.ndim != _is_list(fields[name]) or not all(
+                isinstance(x, kind) and abs(x) < most for x in values.flat
+            ):
+                raise cells.bad(
+                    None, f"the field {quoted(name)} is {quoted(value)}, which is no {fields[name]} of 32 bits."
+                )
+            example[name] = [int(x) if _is_whole(fields[name]) else float(x) for x in values.flat]
+        return [example]
+
+    def window_rows(self) -> int:
+        return 1 << 16
+
+    def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
+        stated = job.train.model_dump(exclude_defaults=True)
+        own = parse(Train, _DEFAULTS | dict(self.own.defaults), f"{self.name}.defaults").model_dump(exclude_unset=True)
+        return job.updated(
+            train={key: own[key] for key in own.keys() - stated if key != "epochs" or "max_steps" not in stated}
+        )
+
+    def describe(self, folder: Place) -> dict[str, Any]:
+        return {"columns": self.names, "config": self.config, "counts": dict(self.own.counts)}
+
+    @classmethod
+    def restore(cls, described: dict[str, Any], folder: Place) -> Self:
+        return cls(described["columns"], described["config"], described["counts"])
+
+    def identity(self) -> str:
+        return fingerprint([self.names, self.own.counts])
+
+    def new_model(self, job: Job) -> Any:
+        return self.own.build(**self.config)
+
+    def load_model(self, folder: Path) -> Any:
+        from scarabs.models.loading import load_into
+
+        return load_into(self.own.build(**self.config), folder)
+
+    def collate(self, table: pa.Table) -> Batch:
+        """A list is padded with zeros, and `NAME_mask` marks its own items."""
+        import torch
+
+        batch: dict[str, np.ndarray] = {}
+        for name, kind in self.own.fields.items():
+            if not (column := table[name].combine_chunks()).null_count:
+                lengths = column.value_lengths().to_numpy()
+                mask = np.arange(max(lengths.max(), 1)) < lengths[:, None]
+                matrix = np.zeros(mask.shape, np.int64 if _is_whole(kind) else np.float32)
+                matrix[mask] = column.flatten().to_numpy()
+                batch |= {name: matrix, f"{name}_mask": mask} if _is_list(kind) else {name: matrix[:, 0]}
+        return {name: torch.from_numpy(array) for name, array in batch.items()}
+
+    def _losses(self, model: Any, batch: Batch) -> torch.Tensor:
+        losses, rows = self.own.loss(model, batch), len(next(iter(batch.values())))
+        if tuple(losses.shape) != (rows,):  # a mean would weigh the workers' shares wrongly
+            raise InputError(
+                f"The loss of {self.name} has the shape {tuple(losses.shape)} for {rows} examples. Give one for each, "
+                "as reduction='none' does."
+            )
+        return losses.float()
+
+    def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
+        return self._losses(model, batch).sum()
+
+    def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
+        found = {f"predicted/{name}": _rows(values) for name, values in self.own.predict(model, batch).items()}
+        if odd := [name for name, values in found.items() if len(values) != len(next(iter(batch.values())))]:
+            raise InputError(
+                f"The column {quoted(odd[0].partition('/')[2])} of {self.name} needs a value for each example."
+            )
+        if self.own.fields.keys() - batch.keys():
+            return found
+        for name, kind in self.own.fields.items():
+            values = batch[name].cpu()
+            lists = zip(values, batch[f"{name}_mask"].cpu(), strict=True) if _is_list(kind) else None
+            found[f"field/{name}"] = _rows([row[mask].tolist() for row, mask in lists] if lists else values)
+        return found | {"loss": _rows(self._losses(model, batch))}
+
+    def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+        found = {"loss": observed["loss"].mean(dtype=np.float64)}
+        found |= self.own.metrics(_part(observed, "predicted/"), _part(observed, "field/"))
+        if absent := [name for name in self.metric_signs if name not in found]:
+            raise InputError(
+                f"The goals of {self.name} name {quoted(absent[0])}, which its method metrics does not give."
+            )
+        return {name: None if found[name] is None else float(found[name]) for name in {**self.metric_signs, **found}}
+
+    def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
+        return pa.table({name: values.tolist() for name, values in _part(observed, "predicted/").items()})
+
+    def truths(self, observed: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        return _part(observed, "field/")
+
+
+def _is_whole(kind: Any) -> bool:
+    return kind in (int, list[int])
+
+
+def _is_list(kind: Any) -> bool:
+    return kind not in (int, float)
+
+
+def _rows(values: Any) -> np.ndarray:
+    """Anything but single numbers is kept a row at a time, since batches may be padded to different lengths."""
+    values = values.cpu().numpy() if hasattr(values, "cpu") else values
+    if getattr(values, "ndim", None) == 1:
+        return values
+    rows = values.tolist() if hasattr(values, "tolist") else values
+    return np.fromiter(rows if isinstance(rows, list | tuple) else [], object)
+
+
+def _part(observed: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    return {name.removeprefix(prefix): values for name, values in observed.items() if name.startswith(prefix)}

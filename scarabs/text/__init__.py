@@ -1,0 +1,1 @@
+"""Texts as tokens, windows and spans, and the metrics of what models find in them."""
