@@ -50,7 +50,7 @@ def sft(data: Path, output: Path) -> list[str]:
 
 
 def dpo(data: Path, output: Path) -> list[str]:
-    result = trained("dpo", data / "politeness_dpo", output, "dpo", train={"max_steps": 30})
+    result = trained("dpo", data / "politeness_dpo", output, "dpo", train={"max_steps": 20})
     return [
         "`politeness_dpo`",
         f"Validation reward accuracy {result.metrics['valid']['reward_accuracy']:.3f}",

@@ -256,6 +256,8 @@ class Job(Settings):
 
     def __init__(self, /, **keys: Any) -> None:
         plugins.import_code(keys.get("code") or [])  # it may register the task
+        if (own := plugins.TASKS.get(str(keys.get("task")))) and isinstance(train := keys.get("train") or {}, Mapping):
+            keys["train"] = {**train, **{key: value for key, value in own.defaults.items() if train.get(key) is None}}
         try:
             super().__init__(**keys)
         except ValidationError as error:

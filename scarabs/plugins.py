@@ -5,11 +5,13 @@ import inspect
 import os
 import re
 import sys
+import sysconfig
 import traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any, ClassVar, Literal, TypeVar
 
 from scarabs import tasks
@@ -35,7 +37,7 @@ class Task:
         return ()
 
     def read(self, row: dict[str, Any]) -> dict[str, Any]:
-        """A row as `fields`. A `ValueError` or `TypeError` is reported with the row's place."""
+        """A row as `fields`. An error is reported with the row's place."""
         raise NotImplementedError
 
     def build(self, **config: Any) -> Any:
@@ -109,7 +111,7 @@ TASKS: dict[str, type[Task]] = {}
 MODELS: dict[str, tuple[type, dict[str, Any]]] = {}
 METRICS: dict[str, Metric] = {}
 CALLBACKS: dict[str, type[Callback]] = {}
-IMPORTED: set[str] = set()
+IMPORTED: dict[str, bytes] = {}  # each file's content when it was run
 _OWNERS: dict[tuple[str, str], Any] = {}
 
 
@@ -183,9 +185,19 @@ def register_callback(name: str) -> Callable[[type[T]], type[T]]:
     return register
 
 
-def owners() -> list[Any]:
-    """All registered classes and functions."""
-    return list(_OWNERS.values())
+def own_modules() -> dict[str, Path]:
+    """The loaded modules that registered something, and those in their folders, except any that are installed."""
+    loaded = {name: vars(module) for name, module in list(sys.modules.items()) if isinstance(module, ModuleType)}
+    files = {name: module["__file__"] for name, module in loaded.items() if module.get("__file__")}
+    installed = (
+        *(sysconfig.get_path(key) + os.sep for key in ("stdlib", "platstdlib")),
+        os.path.dirname(__file__) + os.sep,
+    )
+    own = {name: file for name, file in files.items() if not (file.startswith(installed) or "-packages/" in file)}
+    folders = tuple(
+        os.path.dirname(own[name]) + os.sep for name in {x.__module__ for x in _OWNERS.values()} & own.keys()
+    )
+    return {name: Path(file) for name, file in own.items() if file.startswith(folders)}
 
 
 def require(names: Iterable[str], registry: Mapping[str, Any], key: str) -> None:
@@ -199,16 +211,18 @@ def import_code(files: Any) -> None:
     """Run each Python file once, with its folder on the path for the modules beside it."""
     for file in files if isinstance(files, list | tuple) else [files]:
         path = Path(os.path.abspath(os.path.expanduser(str(file))))
-        if str(path) in IMPORTED:
-            continue
+        if str(path) in IMPORTED and (not path.is_file() or IMPORTED[str(path)] == path.read_bytes()):
+            continue  # a worker has its definitions, and may lack the file
         if not (path.is_file() and path.suffix == ".py"):
             raise InputError(f"code names {path}, which is not a Python file. Check the path.")
         sys.path += [str(path.parent)] * (str(path.parent) not in sys.path)
         name, known = path.stem, sys.modules.get(path.stem)
-        if getattr(known, "__file__", None) != str(path):
+        if (is_known := getattr(known, "__file__", None) == str(path)) and str(path) in IMPORTED:
+            _run(path, name)
+        elif not is_known:
             found = None if known or not name.isidentifier() else importlib.util.find_spec(name)
             _run(path, name if found and found.origin == str(path) else f"scarabs_code_{len(IMPORTED)}")
-        IMPORTED.add(str(path))
+        IMPORTED[str(path)] = path.read_bytes()
 
 
 def _run(path: Path, name: str) -> None:

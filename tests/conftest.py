@@ -73,7 +73,7 @@ def registry(monkeypatch):
     from scarabs.zoo import ZOO
 
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr(plugins, "IMPORTED", set())
+    monkeypatch.setattr(plugins, "IMPORTED", {})
     own = plugins.TASKS, plugins.MODELS, plugins.METRICS, plugins.CALLBACKS, plugins._OWNERS
     with ExitStack() as stack:
         for entries in (*own, ZOO, MODELS, CONFIG_MAPPING._extra_content):

@@ -1,5 +1,6 @@
 """A tiny job for every registered task."""
 
+import copy
 from functools import cache
 
 import torch
@@ -53,8 +54,9 @@ def save_bases(folder):
     AutoModel.from_config(bert, add_pooling_layer=False).save_pretrained(folder / "bert")
     t5 = AutoConfig.for_model("t5", **T5 | size, eos_token_id=3, decoder_start_token_id=0)
     AutoModelForSeq2SeqLM.from_config(t5).save_pretrained(folder / "t5")
-    for name in ("bert", "t5"):
-        tokenizer().save_pretrained(folder / name)
+    tokenizer().save_pretrained(folder / "bert")
+    (ended := copy.deepcopy(tokenizer())).eos_token = "[SEP]"
+    ended.save_pretrained(folder / "t5")
     AutoModel.from_config(AutoConfig.for_model("vit", **BERT, image_size=32, patch_size=8)).save_pretrained(
         folder / "vit"
     )

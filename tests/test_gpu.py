@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import scarabs
+from scarabs.tasks.rules import METRICS
 from scarabs.zoo import ZOO
-from tests import language
+from tests import language, tasks
 from tests.helpers import assert_same_weights, job, losses
 from tests.toy import IDS, VALUES, build
 
@@ -88,3 +89,12 @@ def test_a_language_model_learns_what_it_does_on_a_cpu(task, precision, lora, ll
         losses(tmp_path / "gpu"), losses(tmp_path / "cpu"), atol=1e-3 if precision == "fp32" else 0.05
     )
     assert isinstance(scarabs.load(result.model_dir).predict(rows[:2], max_new_tokens=3)[1]["prediction"], str)
+
+
+@pytest.mark.parametrize("task", METRICS)
+def test_a_text_or_image_task_learns_what_it_does_on_a_cpu(task, bases, tmp_path):
+    for device in ("cpu", "gpu"):
+        keys = tasks.job(tmp_path / device, task, bases, max_steps=4, optimizer="sgd")
+        result = scarabs.train(keys | {"cluster": {"workers": 0, "device": device}})
+    np.testing.assert_allclose(losses(tmp_path / "gpu"), losses(tmp_path / "cpu"), rtol=1e-2)
+    assert "prediction" in scarabs.load(result.model_dir).predict(keys["data"]["valid"])[0]

@@ -6,12 +6,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers
 from PIL import Image
 from transformers import pipeline
 
 import scarabs
 from scarabs import InputError
 from scarabs.images.augment import augmented
+from scarabs.images.processor import Processor
 from scarabs.simulate import shapes
 from tests.helpers import assert_same_weights
 from tests.tasks import RESNET, train, write_photos
@@ -78,8 +80,9 @@ def test_an_image_is_the_same_however_it_was_saved(resnet):
         saved(grey.convert("CMYK"), "TIFF"),
     ]
     rows += [saved(Image.fromarray(np.asarray(grey).astype(np.uint16) * 257)), saved(grey.rotate(90), exif=turned)]
+    rows += [saved(grey.convert("I"), "TIFF"), saved(Image.fromarray(np.asarray(grey, np.float32) / 255), "TIFF")]
     found = [row["probability"] for row in scarabs.load(resnet.model_dir).predict(rows)]
-    assert found == pytest.approx(found[:1] * 6, abs=1e-6)
+    assert found == pytest.approx(found[:1] * 8, abs=1e-6)
 
 
 def test_an_unreadable_image_is_named_or_skipped(bases, tmp_path):
@@ -118,3 +121,30 @@ def test_augmentation_follows_the_row_and_the_epoch(kind):
     torch.testing.assert_close(augmented(pixels[:3], [kind], rows[5:8], 1, 0), changed[5:8])
     assert len(changed.unique(dim=0)) > 1
     assert not torch.equal(augmented(pixels, [kind], rows, 1, 1), changed)
+
+
+def test_an_adapter_leaves_batch_statistics_alone(resnet, bases, tmp_path):
+    rows, model = (
+        [row | {"label": row["label"][::-1]} for row in shapes(30, side=9)],
+        {"name": resnet.model_dir, "lora": {}},
+    )
+    result = train(tmp_path, TASK, bases, rows, {"valid": rows}, model, max_steps=10)
+    assert scarabs.load(result.model_dir).evaluate(rows) == pytest.approx(result.metrics["valid"], rel=1e-3)
+
+
+def test_no_image_is_passed_over_and_splits_are_no_classes(bases, tmp_path):
+    photos = Path(write_photos(tmp_path / "all/train", 6))
+    (photos / "ring/00.png").rename(photos / "ring/_DSC0001.PNG")
+    (photos / "cross").rename(photos / "_background")
+    model = scarabs.load(train(tmp_path / "run", TASK, bases, str(photos), max_steps=0).model_dir)
+    assert (len(model.predict(photos)), model.model.config.id2label[0]) == (6, "_background")
+    write_photos(tmp_path / "all/test", 3)
+    with pytest.raises(InputError, match="The classes would be 'test', 'train'"):
+        train(tmp_path / "other", TASK, bases, str(tmp_path / "all"))
+
+
+@pytest.mark.parametrize("kind", ["EfficientNet", "ConvNext", "Bit", "MobileViT"])
+def test_resizing_and_scaling_together_are_the_processors_own_work(kind):
+    own, image = getattr(transformers, f"{kind}ImageProcessorPil")(), Image.open(io.BytesIO(shapes(1)[0]["image"]))
+    (factors, offsets), expected = Processor(own, 3).scaling, own(image)["pixel_values"][0].transpose(1, 2, 0)
+    np.testing.assert_allclose(Processor(own, 3).resized(image) * factors + offsets, expected, atol=1e-4)

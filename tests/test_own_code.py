@@ -1,13 +1,20 @@
 """Users' own code, as docs/extending.md shows it."""
 
+import importlib
 import json
+import pickle
 import re
+import shutil
+import subprocess
+import sys
 
 import pytest
 from sklearn.metrics import precision_score
 
 import scarabs
 from scarabs import InputError, plugins
+from scarabs.cluster import own_code
+from scarabs.job_file import load_job
 from scarabs.simulate import findings
 from tests import tasks
 from tests.helpers import ROOT, assert_same_weights, job, logged, run, train
@@ -41,9 +48,13 @@ def own_model(folder, files, code, workers=0, **keys):
 def test_it_all_reaches_ray_workers_that_lack_the_files(ray_instance, files, code, tmp_path):
     def own_text_model(folder, files, code, workers, **keys):
         model = {"name": "bag", "tokenizer": {"vocab_size": 300}}
-        return tasks.job(folder, "text_classification", tmp_path, 20, None, model, workers, **keys) | {"code": code}
+        rows = [row | {"label": int(row["label"] == "bird")} for row in findings(20)]
+        keys |= {"metrics": "top_tenth", "callbacks": "good_enough"}
+        return tasks.job(folder, "text_classification", tmp_path, rows, {"valid": rows}, model, workers, **keys) | {
+            "code": code
+        }
 
-    for make, workers in (own_task, 2), (own_model, 1), (own_text_model, 1):
+    for make, workers in (own_task, 2), (own_text_model, 1):
         alone, on_ray = (
             scarabs.train(make(tmp_path / f"{make.__name__}{n}", files, code, n, max_steps=12)) for n in (0, workers)
         )
@@ -123,3 +134,36 @@ def test_an_unregistered_name_is_refused_at_once(files, code):
     plugins.import_code(code)
     with pytest.raises(InputError, match="Did you mean 'good_enough'"):
         scarabs.Job(**job("run", files, callbacks="good_enuf"))
+
+
+def test_a_tasks_defaults_give_way_and_changed_code_reads_the_rows_again(files, code, tmp_path):
+    path, helper = tmp_path / "code/my_task.py", tmp_path / "code/my_helper.py"
+    helper.write_text("SCALE = 1")
+    text = (
+        path.read_text()
+        .replace("float(row[", "my_helper.SCALE * float(row[")
+        .replace("import torch", "import torch, my_helper")
+    )
+    path.write_text(text.replace('"epochs": 3', '"optimizer": "sgd", "weight_decay": 0.1'))
+    keys = own_task(tmp_path / "run", files, str(path), weight_decay=0, max_steps=1)
+    assert scarabs.train(keys).metrics == (first := scarabs.train(keys)).metrics
+    settled = load_job(tmp_path / "run/job.yaml").train
+    assert (settled.optimizer, settled.weight_decay) == ("sgd", 0)
+    helper.write_text("SCALE = 100")
+    importlib.reload(sys.modules["my_helper"])
+    assert scarabs.train(keys | {"overwrite": True}).metrics["valid"]["loss"] > 50 * first.metrics["valid"]["loss"]
+
+
+def test_a_tabular_model_is_rebuilt_where_its_file_is_not(files, code, tmp_path):
+    checked = scarabs.Job(**own_model(tmp_path / "run", files, code))
+    own_code.send_by_value()
+    (tmp_path / "sent").write_bytes(pickle.dumps((own_code.bundle(checked), checked.to_dict())))
+    shutil.rmtree(tmp_path / "code")
+    program = "import pickle, scarabs.cluster.own_code as own, scarabs\ncode, job = pickle.load(open('sent', 'rb'))\n"
+    done = subprocess.run(
+        [sys.executable, "-c", f"{program}own.install(code); print(scarabs.train(job).steps)"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout == "10\n", done.stderr

@@ -40,6 +40,7 @@ def classify(folder, bases, rows, data=None, model=None, **keys):
         ["01", "a", "NA"],
         [["a", "b"], [], ["b"]],
         [[0, 0, 1], [1, 1, 0], [0, 1, 0]],
+        [[1, 0], [0, 1]],
     ],
     ids=str,
 )
@@ -196,4 +197,18 @@ def test_the_in_batch_loss_is_its_formula_and_spares_repeated_texts(bases, tmp_p
     ranks = 1 + (first @ second[[0, 1, 3]].T > (first * second).sum(1, keepdims=True) + 1e-6).sum(1)
     assert result.metrics["valid"] == pytest.approx(
         {"accuracy": (ranks == 1).mean(), "mrr": (1 / ranks).mean(), "rows": 4}
+    )
+
+
+def test_a_model_for_large_scores_takes_up_a_new_scale(bases, tmp_path):
+    first = classify(tmp_path / "first", bases, labelled([12000.25, 31000.5]), max_steps=0)
+    second = classify(tmp_path / "second", bases, labelled([0.5, 4.5]), None, {"name": first.model_dir}, max_steps=0)
+    found = [scarabs.load(result.model_dir).predict({"text": "fox"})[0]["prediction"] for result in (first, second)]
+    assert found == pytest.approx([21500, 2.5], rel=0.3)
+
+
+def test_an_encoder_decoder_classifies_texts_that_hold_its_end_token(bases, tmp_path):
+    rows = [{"text": "fox [SEP] owl", "label": "a"}, {"text": "goat", "label": "b"}] * 6
+    assert (
+        classify(tmp_path, bases, rows, {"valid": rows}, {"name": str(bases / "t5")}).metrics["valid"]["accuracy"] == 1
     )

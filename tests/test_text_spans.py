@@ -12,9 +12,10 @@ import scarabs
 from scarabs import InputError
 from scarabs.simulate import findings
 from tests.helpers import assert_same_weights
-from tests.language import write_rows
-from tests.tasks import train
+from tests.language import GROUPED, write_rows
+from tests.tasks import BERT, STILL, job, train
 
+LLAMA = {"name": "llama", "config": GROUPED, "tokenizer": {"vocab_size": 270}}
 ROWS, HELD = findings(200), findings(30, seed=1)
 
 
@@ -23,7 +24,7 @@ def spans(entities):
 
 
 def test_tagging_scores_as_seqeval_does(bases, tmp_path):
-    result = train(tmp_path, "token_classification", bases, ROWS, {"valid": HELD}, max_steps=12, learning_rate=1e-3)
+    result = train(tmp_path, "token_classification", bases, ROWS, {"valid": HELD}, max_steps=12)
     both = (
         [row["tags"] for row in HELD],
         [row["predicted_tags"] for row in scarabs.load(result.model_dir).predict(HELD)],
@@ -173,6 +174,7 @@ def test_every_way_of_saving_gives_the_same_model(task, bases, tmp_path):
             "'triples': .* 'ate'",
         ),
         ("text_classification", "valid", {"label": "fish"}, "'label': the training rows do not have the label 'fish'"),
+        ("token_classification", "train", {"tokens": ["a", "b"], "tags": "[O, O]"}, "'tags': .* not a whole list"),
         ("seq2seq", "train", {"target": None}, "'target': the target is missing"),
     ],
 )
@@ -192,3 +194,27 @@ def test_a_bad_row_is_named_or_else_skipped_and_counted(task, split, change, wor
     assert f"{split}.jsonl, row 5" in capsys.readouterr().err
     found = scarabs.load(result.model_dir).evaluate(paths[split], skip_bad_rows=True)
     assert (found["rows"], found["skipped_rows"]) == (len(rows[split]) - 1, 1)
+
+
+def test_characters_are_tagged_even_where_the_tokenizer_would_merge_them(bases, tmp_path):
+    rows = [{"tokens": list("人在北京市"), "tags": ["O", "O", "B-LOC", "M-LOC", "E-LOC"]}] * 8
+    scarabs.train(
+        job(tmp_path / "words", "pretrain", bases, [{"text": "人在北京市 " * 9}] * 9, None, LLAMA, max_steps=0)
+    )
+    model = {"tokenizer": str(tmp_path / "words"), "name": "bert", "config": BERT | STILL}
+    folder = train(tmp_path / "run", "token_classification", bases, rows, None, model, max_steps=30).model_dir
+    assert len(AutoTokenizer.from_pretrained(folder).tokenize("人在北京市")) < 3
+    raw, astray = scarabs.load(folder).predict([{"text": "人在北京市"}, rows[0] | {"text": "another"}])
+    assert (spans(raw["prediction"]), spans(astray["prediction"])) == (
+        [(2, "北京市", "LOC")],
+        [(None, "北京市", "LOC")],
+    )
+
+
+def test_an_empty_answer_needs_no_offset_and_every_file_needs_the_triples(bases, tmp_path):
+    rows = [row | {"answers": {"text": "", "answer_start": -1}} for row in ROWS[:4]]
+    assert train(tmp_path / "a", "question_answering", bases, rows, max_steps=1).steps == 1
+    without = [{key: row[key] for key in ("text", "entities")} for row in ROWS[:4]]
+    paths = [write_rows(tmp_path / "1.jsonl", without), write_rows(tmp_path / "2.jsonl", ROWS[:4])]
+    with pytest.raises(InputError, match=r"1\.jsonl has no column 'triples'"):
+        train(tmp_path / "b", "information_extraction", bases, paths)

@@ -2,31 +2,18 @@
 
 import pickle
 import sys
-import sysconfig
-from pathlib import Path
 from types import ModuleType
 
 from ray import cloudpickle
 
-import scarabs
 from scarabs import plugins
 from scarabs.errors import InputError
 from scarabs.job import Job
 
 
 def send_by_value() -> None:
-    """The modules that registered something, and those in their folders. Installed ones are on every node."""
-    files = {name: Path(text) for name, module in list(sys.modules.items()) if (text := _file_of(module))}
-    installed = [Path(path) for path in (*sysconfig.get_paths().values(), *scarabs.__path__)]
-    own = {name: file for name, file in files.items() if not any(map(file.is_relative_to, installed))}
-    folders = {own[owner.__module__].parent for owner in plugins.owners() if owner.__module__ in own}
-    for name, file in own.items():
-        if any(map(file.is_relative_to, folders)) and "site-packages" not in file.parts:
-            cloudpickle.register_pickle_by_value(sys.modules[name])
-
-
-def _file_of(module: object) -> str | None:
-    return vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    for name in plugins.own_modules():
+        cloudpickle.register_pickle_by_value(sys.modules[name])
 
 
 def bundle(job: Job) -> bytes:
@@ -37,7 +24,7 @@ def bundle(job: Job) -> bytes:
         {name: plugins.CALLBACKS[name] for name in job.train.callbacks},
     )
     try:
-        return cloudpickle.dumps((job.code, *used))
+        return cloudpickle.dumps((plugins.IMPORTED, *used))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise InputError(
             f"Your registered code cannot be sent to the workers: {error}. Create that object inside a method."

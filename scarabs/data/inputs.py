@@ -27,6 +27,7 @@ Reads = Literal["tables", "records", "documents", "images"]
 _NOT_DATA = re.compile(r"(^|/)([._]|~\$|(readme|licen[cs]e)(\.txt|\.rst)?$)|\.(md|crc|md5|sha256)$", re.IGNORECASE)
 # Among documents, Markdown is data.
 _NOT_TEXT = re.compile(r"(^|/)([._]|~\$|(readme|licen[cs]e)(\.txt|\.rst|\.md)?$)|\.(crc|md5|sha256)$", re.IGNORECASE)
+_HIDDEN = re.compile(r"(^|/)(\.|__MACOSX(/|$))")  # cameras start their files' names with an underscore
 _NAMED_TABLE = re.compile(r"\.((nd)?jsonl?|csv|tsv)(\.gz|\.gzip|\.zstd?)?$", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?\[]")
 _OTHER_FORMATS = {
@@ -64,9 +65,9 @@ def open_sources(given: Any, key: str, options: Reading, reads: Reads = "tables"
 def _open_path(path: str, key: str, options: Reading, reads: Reads) -> list[Source]:
     takes_text = options.format == "text" or (options.format == "auto" and reads == "documents")
     with reading(path):
+        if reads == "images" and (images := image_files(path, _find_files(path, key, _HIDDEN))):
+            return [images]
         places = _find_files(path, key, _NOT_TEXT if takes_text else _NOT_DATA)
-    if reads == "images" and (images := image_files(path, places)):
-        return [images]
     opened = [(place, _open_file(place, options, takes_text, reads != "tables")) for place in places]
     sources = [source for _, source in opened if source]
     if not sources:

@@ -51,8 +51,10 @@ def decoded(cells: Cells, mode: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             image = ImageOps.exif_transpose(Image.open(io.BytesIO(_content(cells)), formats=_FORMATS))
-            if image.mode.startswith("I"):  # 16 bits, which `convert` would clip to white
-                image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+            if image.mode[0] in "IF":  # `convert` would clip 16 bits to white, and round fractions to black
+                levels = np.nan_to_num(np.asarray(image, np.float32))
+                most = 65535 if levels.max() > 255 else 1 if image.mode == "F" and levels.max() <= 1 else 255
+                image = Image.fromarray((levels * (255 / most)).round().clip(0, 255).astype(np.uint8))
             return image.convert(mode)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         cause = "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else str(error).rstrip(". ")

@@ -50,7 +50,8 @@ class Processor:
 
     def resized(self, image: Any) -> np.ndarray:
         """(height, width, channels), in bytes."""
-        return self._through(image, do_rescale=False, do_normalize=False).astype(np.uint8)
+        steps = [key for key in ("do_rescale", "do_normalize", "include_top") if hasattr(self.own, key)]
+        return self._through(image, **dict.fromkeys(steps, False)).astype(np.uint8)
 
     def _plain(self, value: int, size: tuple[int, int] = (48, 40)) -> Any:
         from PIL import Image
@@ -69,4 +70,7 @@ class Processor:
         """Each channel's factor and offset, as the processor itself applies them."""
         middle = self.shape[0] // 2, self.shape[1] // 2
         black, white = (self._through(self._plain(value))[middle].astype(np.float32) for value in (0, 255))
-        return (white - black) / 255, black
+        factors, grey = (white - black) / 255, self._plain(200)
+        if not np.allclose(self.resized(grey) * factors + black, self._through(grey), atol=1e-3):
+            raise InputError("The model's image processor does more than resize and scale. Set data.image_size.")
+        return factors, black

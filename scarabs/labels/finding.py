@@ -38,12 +38,13 @@ def count_labels(roles: Sequence[str], stated: str | None, cells: Cells) -> None
     items = several(cells, roles[0], stated == "set") if stated in (None, "set") else None
     if items is not None:
         flags = [FLAGS.get(key_of(item), -1) for item in items]
-        tally["list", -1 if -1 in flags else len(flags), len(set(flags)) < len(flags)] += 1
+        tally["list", -1 if -1 in flags else len(flags)] += 1
         tally.update(("hot", at) for at, flag in enumerate(flags) if flag == 1)
     elif (value := cells.get(roles[0])) is not None and (not isinstance(value, str) or value.strip()):
         items, number = [single(cells, roles[0])], number_in(cells, value)
         if number is not None and (stated == "number" or (number % 1 and not stated)):
             items, is_typed = [float(f"{number:.5g}")], True  # which bounds the tally
+            tally["fractions"] += 1
     tally.update({("item", key_of(item), item, is_typed): 1 for item in items or ()})
 
 
@@ -84,9 +85,8 @@ def found_outputs(tally: Counter[Any], columns: dict[str, str], stated: str | No
     if len(columns) > 1:
         return _columns(tally, columns)
     ((role, name),), entries = columns.items(), [(key, n) for key, n in tally.items() if isinstance(key, tuple)]
-    lists = [key[1:] for key, _ in entries if key[0] == "list"]
-    # Lists of one length, with a 0 or a 1 twice in some, cannot be lists of classes.
-    if len({size for size, _ in lists}) == 1 and (size := lists[0][0]) > 1 and any(twice for _, twice in lists):
+    lists = [key[1] for key, _ in entries if key[0] == "list"]
+    if len(lists) == 1 and (size := lists[0]) > 1:  # of one length, and with nothing but 0 and 1
         hot = [tally["hot", at] for at in range(size)]
         return Vector([role], list(map(str, range(size))), list(range(size)), hot, tally["rows"])
     spellings: dict[str, Counter[tuple[Any, bool]]] = defaultdict(Counter)
@@ -96,7 +96,7 @@ def found_outputs(tally: Counter[Any], columns: dict[str, str], stated: str | No
     texts = pa.array(sorted(spellings, key=lambda text: (text.casefold(), text)), pa.large_string())
     numbers, is_word = values.parse_numbers(texts)
     counts, is_number = np.array([spellings[text].total() for text in texts.to_pylist()]), ~np.isnan(numbers)
-    has_scores = (numbers % 1 > 0).any() and counts[is_word].sum() < counts.sum() / 10
+    has_scores = tally["fractions"] and counts[is_word].sum() < counts.sum() / 10
     if stated == "number" or (has_scores and not stated and not lists):
         return _score(role, name, numbers[is_number], counts[is_number])
     if not stated and is_word.any() and all(re.fullmatch(r"-?\d+(,\d+)?", text) for text in spellings):

@@ -40,6 +40,8 @@ def save_model(model: PreTrainedModel, folder: Path, weights: dict[str, Any] | N
         model.save_pretrained(folder, **keys)
     if is_adapter:
         (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
+        if settings := getattr(model, "generation_config", None):
+            settings.to_json_file(folder / "generation_config.json")
 
 
 def load_whole(auto_class: Any, folder: Path) -> PreTrainedModel:

@@ -42,16 +42,19 @@ def with_outputs(model: Any, outputs: dict[str, Any]) -> Any:
         return SpanExtractor.around(model, **outputs)
     config, names = model.config, outputs.get("names")
     if names:
-        place, old = last_layer(model)
         known = {name: int(row) for row, name in config.id2label.items()}
         if len(names) == len(known) and (len(names) == 1 or names == list(map(str, range(len(names))))):
             known = {name: row for row, name in enumerate(names)} | known  # numbers stand for the model's own order
-        new = nn.Linear(old.in_features, len(names), bias=old.bias is not None)
-        for fresh, trained in zip(new.parameters(), old.parameters(), strict=True):
-            fresh.normal_(0, 0.02 * (fresh.ndim - 1))
-            for row, name in enumerate(names):
-                fresh[row] = trained[known[name]] if name in known else fresh[row]
-        model.set_submodule(place, new)
+        for place in dict.fromkeys(
+            [last_layer(model)[0], *["cls_classifier"] * hasattr(model, "cls_classifier")]
+        ):  # DeiT has two
+            old = model.get_submodule(place)
+            new = nn.Linear(old.in_features, len(names), bias=old.bias is not None)
+            for fresh, trained in zip(new.parameters(), old.parameters(), strict=True):
+                fresh.normal_(0, 0.02 * (fresh.ndim - 1))
+                for row, name in enumerate(names):
+                    fresh[row] = trained[known[name]] if name in known else fresh[row]
+            model.set_submodule(place, new)
         config.id2label, config.label2id = dict(enumerate(names)), {name: row for row, name in enumerate(names)}
         model.num_labels = len(names)
     config.update({key: value for key, value in outputs.items() if key != "names"})

@@ -82,11 +82,15 @@ class Classifier(SupervisedTask):
     def adjust(self, model: Any, job: Job) -> None:
         from scarabs.pretrained.outputs import last_layer
 
-        if isinstance(score := self.head_labels, Score) and self.config_of(job).num_labels != 1:
+        if not isinstance(score := self.head_labels, Score):
+            return
+        earlier = {"mean": 0, "deviation": 1} | self.named(job).record().get("label", {})
+        is_near = abs(earlier["mean"] - score.mean) < 5 * score.deviation < 50 * earlier["deviation"]
+        if not (is_near and earlier["deviation"] < 10 * score.deviation and self.config_of(job).num_labels == 1):
             layer = last_layer(model)[1]
-            layer.weight.data *= score.deviation
+            layer.weight.data.normal_(0, 0.02 * score.deviation)
             if layer.bias is not None:
-                layer.bias.data += score.mean
+                layer.bias.data.fill_(score.mean)
 
     def _paced(self, model: Any, job: Job) -> Any:
         """With steps in the score's own unit, Adam learns it as it would learn a standardised one."""

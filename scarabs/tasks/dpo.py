@@ -63,6 +63,11 @@ class DpoTask(SftTask):
         task.beta, task.reference = job.train.beta or DEFAULT_BETA, language_model(job)[0]
         return task, findings
 
+    def own_defaults(self, job: Job) -> dict[str, Any]:
+        """At the usual rate a small model hardly moves."""
+        is_small = getattr(self.config_of(job).get_text_config(), "hidden_size", 1024) < 1024
+        return {"learning_rate": 5e-5} if is_small else {}
+
     def describe(self, folder: Place) -> dict[str, Any]:
         return super().describe(folder) | {"beta": self.beta, "reference": self.reference}
 

@@ -16,7 +16,7 @@ from scarabs.data.formats.file import File
 from scarabs.data.loader import Examples
 from scarabs.data.source import BadValue, Piece, Source
 from scarabs.data.splits import Mapper, Share
-from scarabs.errors import InputError, optional
+from scarabs.errors import InputError, listed, optional
 from scarabs.hashing import fingerprint
 from scarabs.images.decoding import decoded, path_in
 from scarabs.images.processor import FILE, Processor
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from scarabs.tasks.base import Batch
 
 USUAL_SIDE = 224
+_SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 _BYTES_IN_A_WINDOW = 256 << 20
 
 
@@ -81,6 +82,10 @@ class ImageClassificationTask(Classifier):
     def learn(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
         """A model that takes any size gets one to suit the images: small ones gain little beyond twice their own."""
         labels, named, config = self.learn_labels(job, shares, mapper, findings), self.named(job), self.config_of(job)
+        if {name.lower() for name in self.head_labels.names} <= _SPLIT_NAMES:
+            raise InputError(
+                f"The classes would be {listed(self.head_labels.names)}. Point data.train at one of those folders."
+            )
         self.channels, self.is_convolutional = (
             getattr(config, "num_channels", 3),
             not hasattr(config, "num_attention_heads"),
@@ -100,7 +105,12 @@ class ImageClassificationTask(Classifier):
 
     def examples(self, cells: Cells, use: Use) -> list[Example]:
         targets = None if use == "predict" else self.head_labels.encode(cells)
-        return [{"pixels": self.processor.resized(decoded(cells, self.processor.mode)).tobytes(), "targets": targets}]
+        pixels = self.processor.resized(decoded(cells, self.processor.mode))
+        cells.tally["blank"] += bool((pixels == pixels[0, 0]).all())
+        return [{"pixels": pixels.tobytes(), "targets": targets}]
+
+    def remarks(self) -> Mapping[str, str]:
+        return {"blank": "images are of one colour, as is a black drawing without its transparency"}
 
     def stand_in(self) -> Example:
         return {"pixels": b""}

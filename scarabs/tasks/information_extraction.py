@@ -19,9 +19,10 @@ from scarabs.errors import InputError, quoted, suggestion
 from scarabs.job import Job
 from scarabs.pretrained.heads import ENCODER
 from scarabs.tasks.base import Findings, Use
+from scarabs.tasks.origin import Origin
 from scarabs.tasks.rows import Example
 from scarabs.tasks.supervised import as_numbers, objects, table_of
-from scarabs.tasks.text import CASED_ENCODER, TextTask, model_inputs, padded
+from scarabs.tasks.text import CASED_ENCODER, CASED_MULTILINGUAL_ENCODER, TextTask, model_inputs, padded
 from scarabs.tasks.token_classification import ENTITY
 from scarabs.text.annotations import LONGEST_ENTITY, UNTYPED, annotations_in
 from scarabs.text.windows import Tokenized, Window
@@ -40,6 +41,7 @@ TRIPLE = pa.struct(
 
 class InformationExtractionTask(TextTask):
     name, head, default_model = "information_extraction", ENCODER, CASED_ENCODER
+    multilingual_model = CASED_MULTILINGUAL_ENCODER
     inputs, labels = ("text",), ("entities", "triples")
     metric_signs = {"f1": 1, "entity_f1": 1, "precision": 1, "recall": 1}  # noqa: RUF012
     defaults: ClassVar[dict[str, Any]] = {"batch_size": 8, "learning_rate": 7e-5, "epochs": 6}
@@ -55,6 +57,14 @@ class InformationExtractionTask(TextTask):
         names = super().named_columns(job, source)
         absent = [role for role in cls.labels if role not in job.data.columns and source.lacks([names[role]])]
         return {role: name for role, name in names.items() if [role] != absent}
+
+    @classmethod
+    def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
+        """What one training file has, all need."""
+        for name in (job.data.columns.get(role, role) for role in cls.labels):
+            if not all(source.lacks([name]) for source in sources["train"]):
+                cls._require(sources["train"], [name])
+        super().check_input(job, sources, origin)
 
     def _count(self, cells: Cells) -> None:
         entities, triples = annotations_in(cells, cells.text("text"))

@@ -139,8 +139,12 @@ class LanguageTask(PretrainedTask):
     def encode_examples(self, table: pa.Table) -> pa.Table: ...
 
     def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
-        own = {"warmup_steps": 0 if self.is_trained and not job.model.lora else 20}
+        own: dict[str, Any] = {"warmup_steps": 0 if self.is_trained and not job.model.lora else 20}
+        own |= self.own_defaults(job)
         return self.with_defaults(job, own).updated(data={"max_length": self.max_length})
+
+    def own_defaults(self, job: Job) -> dict[str, Any]:
+        return {}
 
     def window_rows(self) -> int:
         return max(_TOKENS_IN_A_WINDOW // self.max_length, 1)

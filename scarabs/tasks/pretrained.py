@@ -165,6 +165,11 @@ class PretrainedTask(Task):
         return building.loaded(named, {}, self.uses_flash_attention(job), keep_adapter=True)
 
     def meet(self, model: Any, job: Job | None) -> None:
+        from torch.nn.modules.batchnorm import _BatchNorm
+
+        for layer in model.modules() if job and job.model.lora else ():
+            if isinstance(layer, _BatchNorm):  # an adapter's file has no place for its statistics
+                vars(layer.eval())["train"] = lambda mode=True: None
         if job and job.train.gradient_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise InputError(

@@ -50,12 +50,9 @@ class QuestionAnsweringTask(TextTask):
         for answer in given:
             if not isinstance(answer.get("text"), str | int | float):
                 raise cells.bad("answers", f"{quoted(answer)} has no text. Write it as {_FORM}.")
-            text, start = (
-                written(answer["text"]),
-                cells.offset("answers", answer.get("answer_start", answer.get("start"))),
-            )
-            if not text.strip():
+            if not (text := written(answer["text"])).strip():
                 continue
+            start = cells.offset("answers", answer.get("answer_start", answer.get("start")))
             places = [] if start is not None and context.startswith(text, start) else occurrences(text, context)
             if start is not None and not context.startswith(text, start):
                 fix = f"It is at {places[0][0]}" if places else "It is nowhere in the context"

@@ -115,10 +115,11 @@ class Seq2SeqTask(TextTask):
     def new_config_keys(self, config: Any) -> dict[str, Any]:
         keys, tokenizer = super().new_config_keys(config), self.tokens.tokenizer
         forced = {"forced_eos_token_id": tokenizer.eos_token_id} if hasattr(config, "forced_eos_token_id") else {}
-        return keys | forced | {"decoder_start_token_id": tokenizer.pad_token_id}
+        rotates = config.model_type in ("mbart", "plbart")  # they move a target's last token to its start
+        return keys | forced | {"decoder_start_token_id": tokenizer.eos_token_id if rotates else tokenizer.pad_token_id}
 
     def _search(self) -> dict[str, Any]:
-        return {"num_beams": self.beams, "max_new_tokens": self.max_new_tokens, "do_sample": False}
+        return {"num_beams": self.beams, "max_new_tokens": self.max_new_tokens, "min_length": 0, "do_sample": False}
 
     def adjust(self, model: Any, job: Job) -> None:
         """So that the saved model searches alike in transformers."""

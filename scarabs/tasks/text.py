@@ -13,8 +13,10 @@ import pyarrow.compute as pc
 
 from scarabs.data.loader import Examples
 from scarabs.data.splits import Mapper, Share
+from scarabs.errors import InputError
 from scarabs.hashing import fingerprint
 from scarabs.job import Job
+from scarabs.pretrained.heads import ENCODER, TEXTS
 from scarabs.pretrained.sources import longest_sequence, settled_length
 from scarabs.pretrained.tokens import Tokens
 from scarabs.storage import Place
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
 SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 CASED_ENCODER = "distilbert/distilbert-base-cased"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+CASED_MULTILINGUAL_ENCODER = "distilbert/distilbert-base-multilingual-cased"  # a token for each Chinese character
 _TOKENS_IN_A_PASS = 8192
 _TOKENS_SCORED_AT_ONCE = {"cpu": 2048, "cuda": 32_768}
 _TOKENS_IN_A_WINDOW = 1 << 25
@@ -42,6 +45,7 @@ _IDS = pa.large_list(pa.int32())
 class TextTask(SupervisedTask):
     groups_by_length = True
     default_length: ClassVar[int] = 512
+    multilingual_model: ClassVar[str] = MULTILINGUAL_ENCODER
     truncates: ClassVar[bool] = False  # else a long text is read in windows
     stored: ClassVar[tuple[str, ...]] = ("max_length", "has_types")
     # `second` is another sequence, and `about` is JSON.
@@ -73,7 +77,7 @@ class TextTask(SupervisedTask):
         """English has hardly a letter beyond ASCII."""
         texts = (str(cells.get(role)) for cells in self.first_rows(shares, 1000) for role in self.inputs)
         letters = [letter.isascii() for text in texts for letter in text[:1000] if letter.isalpha()]
-        return MULTILINGUAL_ENCODER if sum(letters) < 0.99 * len(letters) else None
+        return self.multilingual_model if sum(letters) < 0.99 * len(letters) else None
 
     def text_columns(self) -> list[str]:
         """What a new model's tokenizer may learn from."""
@@ -81,11 +85,18 @@ class TextTask(SupervisedTask):
 
     def learn(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
         named, config = self.named(job), self.config_of(job)
+        if (self.head == ENCODER and config.is_encoder_decoder) or (
+            self.head == TEXTS and config.model_type == "xlnet"
+        ):
+            raise InputError(
+                f"{named.name} is a {config.model_type} model, which this job cannot use. Name an encoder such as BERT."
+            )
         self.tokens, notes, warnings = Tokens.of_job(job, named, config, shares, self.text_columns(), mapper)
         tokenizer = self.tokens.tokenizer
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.unk_token or tokenizer.eos_token
         tokenizer.padding_side = "right"
         self.max_length = settled_length(job.data.max_length, self.longest(config), self.default_length, named.name)
+        tokenizer.model_max_length = self.max_length  # where transformers' pipelines cut
         has_room = getattr(config.get_text_config(), "type_vocab_size", 0) > 1
         self.has_types = has_room and "token_type_ids" in tokenizer.model_input_names
         findings.notes.extend(notes)

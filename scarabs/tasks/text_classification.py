@@ -28,16 +28,22 @@ class TextClassificationTask(Classifier, TextTask):
     name, head, default_model = "text_classification", TEXTS, SMALL_ENCODER
     inputs: ClassVar[Sequence[str]] = ("text",)
     defaults: ClassVar[dict[str, Any]] = {"batch_size": 32, "learning_rate": 1e-4, "epochs": 3}
-    stored: ClassVar[tuple[str, ...]] = (*TextTask.stored, "label")
+    stored: ClassVar[tuple[str, ...]] = (*TextTask.stored, "label", "counts_ends")
     truncates = True
+    counts_ends = False  # an encoder-decoder wants as many end tokens in every row
 
     def learn(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
+        self.counts_ends = self.config_of(job).is_encoder_decoder
         return self.learn_labels(job, shares, mapper, findings) | super().learn(job, shares, mapper, findings)
 
     def tokenized(self, cells: Cells, *roles: str) -> Any:
         tokenizer = self.tokens.tokenizer
         encoded = tokenizer.backend_tokenizer.encode(*map(cells.text, roles))
         tokens = encoded.ids or [tokenizer.pad_token_id]
+        if self.counts_ends:
+            end, added = tokenizer.eos_token_id, encoded.special_tokens_mask
+            tokens = [token for token, is_added in zip(encoded.ids, added, strict=True) if is_added or token != end]
+            tokens = tokens if end in tokens else [*tokens[: self.max_length - 1], end]
         cells.tally["truncated"] += len(tokens) >= self.max_length
         self.count_unknown(tokens, cells.tally)
         return SimpleNamespace(tokens=tokens, types=encoded.type_ids)

@@ -22,10 +22,10 @@ from scarabs.pretrained.heads import TOKENS
 from scarabs.tasks.base import Findings, Use
 from scarabs.tasks.rows import Example
 from scarabs.tasks.supervised import as_numbers, objects, table_of
-from scarabs.tasks.text import CASED_ENCODER, TextTask, model_inputs, padded
+from scarabs.tasks.text import CASED_ENCODER, CASED_MULTILINGUAL_ENCODER, TextTask, model_inputs, padded
 from scarabs.text import tags as tagging
 from scarabs.text.windows import Tokenized
-from scarabs.text.words import Span, joined, located, word_spans
+from scarabs.text.words import joined, located, word_spans
 
 if TYPE_CHECKING:
     import torch
@@ -40,6 +40,7 @@ ENTITY = pa.struct(
 
 class TokenClassificationTask(TextTask):
     name, head, default_model = "token_classification", TOKENS, CASED_ENCODER
+    multilingual_model = CASED_MULTILINGUAL_ENCODER
     inputs, labels = ("tokens",), ("tags",)
     metric_signs = {"f1": 1, "precision": 1, "recall": 1, "accuracy": 1}  # noqa: RUF012
     defaults: ClassVar[dict[str, Any]] = {"batch_size": 32, "learning_rate": 1e-4, "epochs": 3}
@@ -54,6 +55,8 @@ class TokenClassificationTask(TextTask):
 
     def _read(self, cells: Cells) -> tuple[list[str], list[str]]:
         words, tags = cells.words("tokens"), [tag.strip() for tag in cells.words("tags")]
+        if tags and tags[0].startswith("[") and tags[-1].endswith("]") and isinstance(cells.nested("tags"), str):
+            raise cells.bad("tags", f"{quoted(cells.get('tags'))} is not a whole list. Write it as JSON.")
         if len(words) != len(tags):
             raise cells.bad("tags", f"there are {len(tags)} tags for {len(words)} tokens. Give each token one.")
         if "" in tags:
@@ -90,28 +93,32 @@ class TokenClassificationTask(TextTask):
         super().check_sources(sources, labelled)
         self._require([source for source in sources if source.lacks([self.names["tokens"]])], [self.text_column])
 
-    def _asked(self, cells: Cells) -> tuple[str, list[Span], dict[str, Any]]:
-        """What the model reads, its words, and what the offsets that the user gets refer to."""
+    def _asked(self, cells: Cells) -> tuple[list[str], dict[str, Any]]:
+        """The words, and the text and the places that the user's offsets refer to."""
         table, words = cells.chunk.table, None if cells.get("tokens") is None else cells.words("tokens")
         cell = table[self.text_column][cells.row].as_py() if self.text_column in table.column_names else None
-        raw = Cells({"text": cell}, {"text": self.text_column}, cells.chunk, cells.row, cells.tally)
-        if words is None or cell is not None:
-            text = raw.text("text")
-            if words is None or (places := located(words, text)) is None:
-                return text, word_spans(text), {"text": text, "words": word_spans(text), "has_words": False}
-            return *joined(words), {"text": text, "words": places}
-        return (both := joined(words))[0], both[1], {"text": both[0], "words": both[1]}
+        if words is not None and cell is None:
+            return words, _joined(words)
+        text = Cells({"text": cell}, {"text": self.text_column}, cells.chunk, cells.row, cells.tally).text("text")
+        if words is None:
+            spans = word_spans(text)
+            return [text[slice(*span)] for span in spans], {"text": text, "words": spans, "has_words": False}
+        cells.tally["astray"] += (places := located(words, text)) is None
+        return words, _joined(words) | {"has_offsets": False} if places is None else {"text": text, "words": places}
+
+    def remarks(self) -> Mapping[str, str]:
+        return {**super().remarks(), "astray": "texts differ from their tokens, so their entities get no offsets"}
 
     def examples(self, cells: Cells, use: Use) -> list[Example]:
         if use == "predict":
-            (text, spans, shown), numbers = self._asked(cells), None
+            (words, shown), numbers = self._asked(cells), None
         else:
             words, tags = self._read(cells)
             if unseen := [tag for tag in tags if tag not in self._numbers]:
                 hint = suggestion(unseen[0], self.tag_names, "tags")
                 raise cells.bad("tags", f"the training rows do not have the tag {quoted(unseen[0])}. {hint}")
-            (text, spans), numbers = joined(words), [self._numbers[tag] for tag in tags]
-            shown = {"text": text, "words": spans}
+            shown, numbers = _joined(words), [self._numbers[tag] for tag in tags]
+        text, spans = joined(words, always_spaced=True)  # or one token might reach across two words
         whole = Tokenized.of(self.tokens.tokenizer, text)
         self.count_unknown(whole.tokens, cells.tally)
         pieces = [whole.covering(*span) if span[0] < span[1] else range(0) for span in spans]
@@ -159,7 +166,6 @@ class TokenClassificationTask(TextTask):
         """A word takes its first token's tag. One without any, such as a control character, is outside."""
         firsts = row["firsts"]
         best = [0 if first is None else int(odds[first].argmax()) for first in firsts]
-        best = [self._inner[tag] if at and firsts[at] == firsts[at - 1] else tag for at, tag in enumerate(best)]
         sure = [1.0 if first is None else float(odds[first].max()) for first in firsts]
         entities = self._entities(best)
         found = {
@@ -173,7 +179,8 @@ class TokenClassificationTask(TextTask):
         return found | {"counts": counts, "label": [_shown(row, *entity, [1.0] * len(best)) for entity in true]}
 
     def _entities(self, numbers: list[int]) -> list[tuple[int, int, str]]:
-        return tagging.entities([self.tag_names[number] for number in numbers], "O" in self.tag_names)
+        has_runs = "O" in self.tag_names or set(self.tag_names) <= set("BIMES")
+        return tagging.entities([self.tag_names[number] for number in numbers], has_runs)
 
     def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
         counts = np.array(observed["counts"].tolist(), np.int64)
@@ -187,4 +194,9 @@ class TokenClassificationTask(TextTask):
 
 def _shown(row: dict[str, Any], first: int, last: int, kind: str, sure: list[float]) -> dict[str, Any]:
     start, end, probability = row["words"][first][0], row["words"][last][1], float(np.mean(sure[first : last + 1]))
-    return {"text": row["text"][start:end], "type": kind, "start": start, "end": end, "probability": probability}
+    places = {"start": start, "end": end} if row.get("has_offsets", True) else {}
+    return {"text": row["text"][start:end], "type": kind, **places, "probability": probability}
+
+
+def _joined(words: list[str]) -> dict[str, Any]:
+    return dict(zip(("text", "words"), joined(words), strict=True))

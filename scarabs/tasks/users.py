@@ -18,8 +18,7 @@ from scarabs.data.cells import Cells
 from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError, listed, quoted
 from scarabs.hashing import fingerprint
-from scarabs.job import Job, Train
-from scarabs.settings import parse
+from scarabs.job import Job
 from scarabs.storage import Place
 from scarabs.tasks.base import Findings, Use
 from scarabs.tasks.origin import Origin
@@ -54,7 +53,9 @@ class UsersTask(RowTask):
     def preparation_settings(cls, job: Job, origin: Origin | None) -> Any:
         """Rows are read again once the code has changed. Where it has no file, they always are."""
         with suppress(OSError, TypeError):
-            files = {inspect.getfile(kind) for kind in cls.own_class.__mro__[:-1]} | set(job.code)
+            files = {inspect.getfile(kind) for kind in cls.own_class.__mro__[:-1]} | {
+                *map(str, plugins.own_modules().values())
+            }
             return [job.model.config, sorted(fingerprint(Path(file).read_bytes().hex()) for file in files)]
         return np.random.default_rng().random()
 
@@ -74,7 +75,7 @@ class UsersTask(RowTask):
     def _call(self, method: Callable[[dict[str, Any]], Any], cells: Cells, roles: Sequence[str]) -> Any:
         try:
             return method({role: cells.get(role) for role in roles})
-        except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
+        except Exception as error:
             raise cells.bad(None, f"{self.name} cannot read it ({type(error).__name__}: {error}).") from None
 
     def _count(self, cells: Cells) -> None:
@@ -106,11 +107,7 @@ class UsersTask(RowTask):
         return 1 << 16
 
     def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
-        stated = job.train.model_dump(exclude_defaults=True)
-        own = parse(Train, _DEFAULTS | dict(self.own.defaults), f"{self.name}.defaults").model_dump(exclude_unset=True)
-        return job.updated(
-            train={key: own[key] for key in own.keys() - stated if key != "epochs" or "max_steps" not in stated}
-        )
+        return job.updated(train={key: value for key, value in _DEFAULTS.items() if getattr(job.train, key) is None})
 
     def describe(self, folder: Place) -> dict[str, Any]:
         return {"columns": self.names, "config": self.config, "counts": dict(self.own.counts)}

@@ -16,8 +16,8 @@ def parts(tag: str) -> tuple[str, str]:
 
 def inner(tag: str, known: Sequence[str]) -> str:
     """The tag for the later sub-words of a word."""
-    following = f"I{tag[1:]}"
-    return following if parts(tag)[0] == "B" and following in known else tag
+    following = [inside for prefix in "IM" if (inside := prefix + tag[1:]) in known]
+    return following[0] if parts(tag)[0] == "B" and following else tag
 
 
 def entities(tags: Sequence[str], has_outside: bool = True) -> list[tuple[int, int, str]]:

@@ -18,10 +18,10 @@ def word_spans(text: str) -> list[Span]:
     return [word.span() for word in _WORD_OR_SIGN.finditer(text)]
 
 
-def joined(words: Sequence[str]) -> tuple[str, list[Span]]:
+def joined(words: Sequence[str], always_spaced: bool = False) -> tuple[str, list[Span]]:
     text, spans = "", []
     for word in words:
-        text += " " if text and not (_WIDE.match(text[-1]) and _WIDE.match(word)) else ""
+        text += " " if text and (always_spaced or not (_WIDE.match(text[-1]) and _WIDE.match(word))) else ""
         spans.append((len(text), len(text) + len(word)))
         text += word
     return text, spans
