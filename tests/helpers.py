@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pyarrow as pa
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -85,6 +86,15 @@ def weights(folder):
 
 def assert_same_weights(first, second, tolerance=0.0):
     torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=tolerance)
+
+
+def nearly(value):
+    """`pytest.approx` at any depth."""
+    if isinstance(value, dict):
+        return {key: nearly(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(nearly, value))
+    return pytest.approx(value, rel=1e-4, abs=1e-6) if isinstance(value, float) else value
 
 
 def snapshot(folder):

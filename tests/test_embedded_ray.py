@@ -11,7 +11,7 @@ import pytest
 
 from tests import language
 from tests.helpers import assert_same_weights, clean_environment, command, job, logged, losses, write_job
-from tests.processes import running, wait_until
+from tests.processes import running, torchrun, wait_until
 
 # No packet can leave this namespace, so each call is seen without being made to anyone.
 ISOLATED = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
@@ -105,9 +105,9 @@ def test_a_run_on_ray_survives_a_killed_worker_a_killed_driver_and_sigterm(files
         run.wait_for(lambda: "Continuing from step" in run.output)
         os.killpg(run.process.pid, signal.SIGTERM)  # as `timeout` does
         assert (run.finish(), f"saved at step {saved():,}" in run.output) == (143, True), run.output
-    for name in ("run", "unbroken"):
-        with running(arguments(name), tmp_path) as run:
-            assert run.finish() == 0, run.output
+    for name in ("run", "unbroken"):  # the same two workers, which start sooner this way
+        done = torchrun(2, *arguments(name)[1:])
+        assert done.returncode == 0, done.stderr
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
     assert logged(tmp_path / "run") == logged(tmp_path / "unbroken")
 

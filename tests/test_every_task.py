@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import scarabs
 from scarabs.cli import app
 from scarabs.tasks import LANGUAGE_TASKS, PRETRAINED_TASKS, TASKS
-from tests.helpers import ROOT, assert_same_weights, losses, weights
+from tests.helpers import ROOT, assert_same_weights, losses, nearly, weights
 from tests.processes import torchrun
 from tests.tasks import RESNET, TRANSFORMER, job, rows_of
 
@@ -73,20 +73,8 @@ def test_it_trains_alike_on_two_workers_resumes_reloads_and_predicts(case, bases
     short = {"max_new_tokens": 2} if keys["task"] in LANGUAGE_TASKS else {}
     together, alone = model.predict(rows, **short), model.predict(rows[3], **short)[0]
     assert all(found.items() >= row.items() for found, row in zip(together, rows, strict=True))
-    assert rounded(alone) == rounded(together[3])
+    assert alone == nearly(together[3])
     assert "prediction" in alone
-
-
-def rounded(value):
-    if isinstance(value, dict):
-        return {key: rounded(item) for key, item in value.items()}
-    return (
-        list(map(rounded, value))
-        if isinstance(value, list)
-        else pytest.approx(value, abs=1e-4)
-        if isinstance(value, float)
-        else value
-    )
 
 
 @pytest.mark.parametrize("case", [*SUPERVISED, "score", "pairwise"])

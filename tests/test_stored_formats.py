@@ -13,7 +13,7 @@ from scarabs import InputError
 from scarabs.job_file import load_job
 from scarabs.models import MODELS
 from scarabs.zoo import ZOO
-from tests.helpers import ROOT, losses
+from tests.helpers import ROOT, losses, nearly
 from tests.toy import IDS, VALUES
 
 
@@ -52,9 +52,9 @@ def test_a_newer_format_is_refused(stored, file):
 def test_a_stored_model_of_each_task_works_as_recorded(folder):
     recorded, model = json.loads((folder / "expected.json").read_text()), scarabs.load(folder)
     assert model.evaluate(recorded["rows"]) == pytest.approx(recorded["metrics"], rel=1e-4)
-    for row, expected in zip(model.predict(recorded["rows"]), recorded["predictions"], strict=False):
-        for key, value in expected.items():
-            assert row[key] == (pytest.approx(value, rel=1e-4) if np.array(value).dtype == float else value)
+    found = model.predict(recorded["rows"]) if recorded["predictions"] else []
+    for row, expected in zip(found, recorded["predictions"], strict=False):
+        assert {key: row[key] for key in expected} == nearly(expected)
 
 
 @pytest.mark.parametrize("name", ZOO)

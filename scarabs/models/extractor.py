@@ -120,6 +120,7 @@ class SpanExtractor(PreTrainedModel):
 
     def _sharing_config(self) -> Self:
         self.config.text_config = self.model.config  # so that a vocabulary that grows is saved as grown
+        self.config.text_config.name_or_path = ""
         return self
 
     def forward(
