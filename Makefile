@@ -8,6 +8,7 @@ demo: $(VENV)/installed
 	$(BIN)/python jobs/ctr.py
 
 test: lint
+	$(BIN)/python -m compileall -q scarabs  # for the many processes that the tests start
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: $(VENV)/installed

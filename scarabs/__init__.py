@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from scarabs.plugins import Callback, Task, register_callback, register_metric, register_model, register_task
     from scarabs.result import Result
     from scarabs.run import train
+    from scarabs.sweep.driver import tune
 
 __version__ = "0.2.0"
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "register_model",
     "register_task",
     "train",
+    "tune",
 ]
 
 # Imported on first use, so that `--help` does not wait for Arrow, torch or Ray.
@@ -35,6 +37,7 @@ _HOMES = {
     "TrainingError": "scarabs.errors",
     "load": "scarabs.inference.predictor",
     "train": "scarabs.run",
+    "tune": "scarabs.sweep.driver",
     **dict.fromkeys(
         ["Callback", "Task", *(name for name in __all__ if name.startswith("register_"))], "scarabs.plugins"
     ),

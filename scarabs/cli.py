@@ -78,6 +78,25 @@ def train(
         scarabs.train(job)
 
 
+@app.command()
+def tune(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[JOB.yaml] [KEY=VALUE]...", help="As for train. The search is the section tune."),
+    ] = None,
+) -> None:
+    """Search over a job's settings, or continue the search in output_dir.
+
+    \b
+    scarabs tune job.yaml tune.trials=16
+    """
+    from scarabs.job_file import job_from_arguments
+
+    with plain_errors():
+        job = job_from_arguments(arguments or [])
+        scarabs.tune(job)
+
+
 def _open(model: str, arguments: Sequence[str], labelled: bool, side: str | None = None) -> tuple[Any, ...]:
     """The model's folder, its task, the checked input and any own metrics: what can be refused without torch."""
     from scarabs.cluster.submitted import earlier_output

@@ -26,9 +26,13 @@ def warn(message: str) -> None:
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    console.print(drawn_table(header, rows))
+
+
+def drawn_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for title in header:
-        table.add_column(title, overflow="fold")
+        table.add_column(Text(_printable(title)), overflow="fold")
     for row in rows:
         table.add_row(*(Text(_printable(cell)) for cell in row))
-    console.print(table)
+    return table

@@ -35,7 +35,7 @@ def optional(module: str) -> Any:
     except ModuleNotFoundError as error:
         if error.name != module:
             raise
-        extra = {"deepspeed": "deepspeed", "sacrebleu": "text", "PIL": "images"}.get(module, "llm")
+        extra = {"deepspeed": "deepspeed", "sacrebleu": "text", "PIL": "images", "optuna": "tune"}.get(module, "llm")
         raise InputError(
             f"This needs {module}, which is not installed. Install scarabs with its extra [{extra}]."
         ) from None

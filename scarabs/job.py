@@ -241,6 +241,19 @@ class Cluster(Settings):
         return workers
 
 
+class Tune(Settings):
+    """A search over the job's other keys. `scarabs train` passes it over."""
+
+    space: dict[str, Any] | None = None
+    trials: Count | None = None
+    minutes: Positive | None = None
+    metric: str | None = None
+    searcher: Literal["random", "grid", "optuna"] = "random"
+    scheduler: Literal["asha", "none"] | None = "asha"
+    concurrent: Count | None = None
+    gpus_per_trial: Annotated[Positive, Field(le=1)] = 1.0
+
+
 class Job(Settings):
     """Everything that `scarabs.train` needs. Takes the keys of a job file, and raises `InputError` for a bad one."""
 
@@ -253,6 +266,7 @@ class Job(Settings):
     model: Model = Field(default_factory=Model)
     train: Train = Field(default_factory=Train)
     cluster: Cluster = Field(default_factory=Cluster)
+    tune: Tune = Field(default_factory=Tune)
 
     def __init__(self, /, **keys: Any) -> None:
         plugins.import_code(keys.get("code") or [])  # it may register the task
@@ -263,7 +277,7 @@ class Job(Settings):
         except ValidationError as error:
             raise explain(error, Job) from None
 
-    @field_validator("model", "train", "cluster", mode="before")
+    @field_validator("model", "train", "cluster", "tune", mode="before")
     @classmethod
     def _empty_section(cls, section: Any) -> Any:
         return {} if section is None else section
@@ -290,7 +304,9 @@ class Job(Settings):
 
     def to_dict(self) -> dict[str, Any]:
         """The job as plain nested values. Tables given in memory are passed through, not copied."""
-        keys = self.model_dump(mode="json", exclude={"data": set(SPLITS)})
+        keys = self.model_dump(mode="json", exclude={"data": set(SPLITS), "tune": True})
+        if self.tune.model_fields_set:  # its space may hold Ray Tune's own objects
+            keys["tune"] = {key: value for key, value in self.tune if key in self.tune.model_fields_set}
         features = {name: kind.model_dump(mode="json", exclude_none=True) for name, kind in self.data.features.items()}
         sources = {split: getattr(self.data, split) for split in SPLITS}
         keys["data"] = {**sources, **keys["data"], "features": features}
@@ -300,5 +316,5 @@ class Job(Settings):
         """A checked copy. A mapping changes some keys of a section; any other value replaces a top-level key."""
         keys = self.to_dict()
         for name, change in changes.items():
-            keys[name] = {**keys[name], **change} if isinstance(change, Mapping) else change
+            keys[name] = {**keys.get(name, {}), **change} if isinstance(change, Mapping) else change
         return Job(**keys)

@@ -5,6 +5,8 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
@@ -136,6 +138,15 @@ def _anchor(keys: dict[str, Any], folder: str) -> dict[str, Any]:
     for key in ("name", "tokenizer", "chat_template"):
         if isinstance(name := model.get(key), str) and _names_a_path(name, key, keys.get("task"), folder):
             keys = _replace(keys, ["model", key], anchored(name))
+    space = keys["tune"].get("space") if isinstance(keys.get("tune"), Mapping) else None
+    for key, spec in space.items() if isinstance(space, Mapping) else ():
+        for kind in {"choice", "grid"}.intersection(spec if isinstance(spec, Mapping) else ()):
+            if isinstance(spec[kind], list):
+                path, tried = str(key).split("."), []
+                for value in spec[kind]:
+                    alone = _anchor(_replace({"task": keys.get("task")}, path, value), folder)
+                    tried.append(reduce(getitem, path, alone))
+                keys = _replace(keys, ["tune", "space", key], {**spec, kind: tried})
     return keys
 
 
@@ -177,6 +188,7 @@ def job_from_arguments(arguments: Sequence[str], default: Mapping[str, Any] | No
 def job_text(job: Job) -> str:
     """The job as YAML that trains the same model again."""
     keys = {"format_version": FORMAT_VERSION, **job.to_dict(), "overwrite": False}
+    keys.pop("tune", None)
     yaml = YAML(typ="safe", pure=True)
     yaml.default_flow_style = None
     yaml.width = 120

@@ -15,3 +15,11 @@ class Result:
     train_seconds: float
     examples_per_second: float
     skipped_rows: dict[str, int] = field(default_factory=dict)  # in each split, with data.skip_bad_rows
+
+
+@dataclass(frozen=True)
+class SweepResult(Result):
+    """The winner's result."""
+
+    settings: dict[str, Any] = field(default_factory=dict)  # its values of the space's keys
+    trials: list[dict[str, Any]] = field(default_factory=list)  # the rows of trials.csv

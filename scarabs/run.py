@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from scarabs.cluster.backends import Backend, Shared, backend_for
@@ -21,7 +21,7 @@ from scarabs.hashing import fingerprint
 from scarabs.job import Job
 from scarabs.job_file import load_job
 from scarabs.result import Result
-from scarabs.run_folder import RunFolder, defining_keys
+from scarabs.run_folder import RunFolder, defining_keys, naming_keys
 from scarabs.signals import Interrupted, StopRequest
 from scarabs.storage import Place, refuse_file_as_folder
 from scarabs.tasks.base import task_class
@@ -47,10 +47,10 @@ def train(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Result:
         if backend.is_follower:
             return backend.follow(stop)
         try:
-            inputs = _open_inputs(job)
+            inputs = open_inputs(job)
             folder = RunFolder(Place.of(str(inputs.job.output_dir)))
             with disk_errors(folder), folder.claimed():
-                report = _run(inputs, folder, backend, stop)
+                report = run_in(folder, inputs, backend, stop, Display(stop))
         except Exception as error:
             backend.announce(error)
             raise
@@ -59,8 +59,11 @@ def train(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Result:
     return result
 
 
-def _open_inputs(job: Job) -> Inputs:
-    """Also settles where the output goes, and puts a note in the job in place of each table in memory."""
+def open_inputs(job: Job, kind: str = "", *more: Any) -> Inputs:
+    """Also settles where the output goes, and puts a note in the job in place of each table in memory.
+
+    `kind` and `more` go into the name of a folder that the job leaves open.
+    """
     if job.starts_from_folder:
         job = job.updated(model={"name": earlier_output(str(job.model.name))})
     origin = open_origin(job)
@@ -73,7 +76,9 @@ def _open_inputs(job: Job) -> Inputs:
         paths = {split: str(getattr(job.data, split)) for split in sources if split not in in_memory}
         data = {split: within_working_copy(path) or path for split, path in paths.items()}
         data |= {split: sources[split][0].stamp() for split in in_memory}
-        output = os.path.abspath(f"runs/{job.task}-{fingerprint([defining_keys(job), data])[:8]}")
+        output = os.path.abspath(
+            f"runs/{job.task}-{kind and f'{kind}-'}{fingerprint([naming_keys(job), data, *more])[:8]}"
+        )
     cache = job.data.cache_dir and lasting_output(job.data.cache_dir, "data.cache_dir")
     notes = dict.fromkeys(in_memory, "(given in memory)")
     job = job.updated(output_dir=lasting_output(output, "output_dir"), data={**notes, "cache_dir": cache})
@@ -83,7 +88,7 @@ def _open_inputs(job: Job) -> Inputs:
     return Inputs(job, sources, origin)
 
 
-def _shared(inputs: Inputs, folder: RunFolder) -> Shared:
+def shared_places(inputs: Inputs, folder: RunFolder) -> Shared:
     cache, origin = inputs.job.data.cache_dir, inputs.origin
     read = {
         f"data.{split}": [source.place for source in opened if isinstance(source, File)]
@@ -94,8 +99,11 @@ def _shared(inputs: Inputs, folder: RunFolder) -> Shared:
     return Shared(read, {"output_dir": folder.place} | ({"data.cache_dir": Place.of(cache)} if cache else {}))
 
 
-def _run(inputs: Inputs, folder: RunFolder, backend: Backend, stop: StopRequest) -> dict[str, Any]:
-    job, sources, origin, shared = inputs.job, inputs.sources, inputs.origin, _shared(inputs, folder)
+def run_in(
+    folder: RunFolder, inputs: Inputs, backend: Backend, stop: StopRequest, display: Display, scores_test: bool = True
+) -> dict[str, Any]:
+    """Prepare, train and report, in a folder that the caller has claimed."""
+    job, sources, origin, shared = inputs.job, inputs.sources, inputs.origin, shared_places(inputs, folder)
     earlier = None if job.overwrite else folder.earlier_run()
     if earlier:  # what the job states can be compared before any data is read
         stated = {key: value for key, value in defining_keys(job).items() if value not in (None, "auto", {})}
@@ -109,7 +117,7 @@ def _run(inputs: Inputs, folder: RunFolder, backend: Backend, stop: StopRequest)
     prepared = cached or prepare(job, sources, origin, cache, key, backend.mapper(shared))
     try:
         seconds = None if cached else time.perf_counter() - started
-        plan = _make_plan(inputs, prepared, folder, earlier)
+        plan = replace(make_plan(inputs, prepared, folder, earlier), scores_test=scores_test)
         if earlier and (report := _finished(plan)):
             folder.tidy(prepared.folder)
             return report
@@ -125,7 +133,7 @@ def _run(inputs: Inputs, folder: RunFolder, backend: Backend, stop: StopRequest)
     elif earlier and job.train.schedule in ("linear", "cosine") and earlier["total_steps"] != plan.total_steps:
         say(f"The {job.train.schedule} schedule now follows the new length of {plan.total_steps:,} steps.")
     folder.tidy(prepared.folder)
-    with closing(Display(stop)) as display:
+    with closing(display):
         try:
             backend.fit(plan, display)
         except Interrupted as stopped:
@@ -133,7 +141,7 @@ def _run(inputs: Inputs, folder: RunFolder, backend: Backend, stop: StopRequest)
     return folder.result.read_json()
 
 
-def _make_plan(inputs: Inputs, prepared: Prepared, folder: RunFolder, earlier: dict[str, Any] | None) -> Plan:
+def make_plan(inputs: Inputs, prepared: Prepared, folder: RunFolder, earlier: dict[str, Any] | None) -> Plan:
     task, origin = prepared.task(), inputs.origin
     job = task.settle(inputs.job, len(prepared.splits["train"]), origin)
     job = with_loop_defaults(job, prepared, next(iter(task.metric_signs)), earlier["job"] if earlier else {})
@@ -148,6 +156,8 @@ def _finished(plan: Plan) -> dict[str, Any] | None:
     """The result of the run in the folder, unless the job asks for more steps than it took."""
     folder = plan.folder
     report = folder.finished_result()
+    if report and plan.scores_test and "test" in plan.prepared.splits and "test" not in report:
+        return None
     if report and (report["stopped_early"] or report["steps"] >= plan.total_steps):
         more = "" if report["stopped_early"] else "Raise train.epochs or train.max_steps to extend it. "
         say(f"The run in {folder} is already finished. {more}Pass overwrite=true to train it again.")

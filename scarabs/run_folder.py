@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -23,7 +23,7 @@ _MAY_CHANGE = re.compile(
     r"output_dir|overwrite|cluster\..*|data\.(train|valid|test|cache_dir|format|delimiter|encoding|decimal|quotes)"
     r"|train\.(epochs|max_steps|micro_batch_size|engine|log_every|eval_every|save_every|keep_checkpoints)"
     r"|train\.(gradient_checkpointing|zero_stage|offload|deepspeed(\..*)?)|model\.trust_remote_code"
-    r"|code|train\.(callbacks|metrics)"
+    r"|tune(\..*)?|code|train\.(callbacks|metrics)"
 )
 TOKENIZER_FILE = re.compile(
     r"(tokenizer(_config)?|special_tokens_map|added_tokens|(target_)?vocab)\.json|chat_template\.jinja"
@@ -33,6 +33,10 @@ _MODEL_FILE = re.compile(
     r"(adapter_|generation_|preprocessor_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors.*"
     rf"|preprocessing\.json|(catalogue|choices|vocabularies/\d+)\.parquet|{TOKENIZER_FILE.pattern}"
 )
+_ADDED_KEYS = {
+    *(f"data.{key}" for key in ("prefix", "max_target_length", "beams", "image_size", "augment", "skip_bad_rows")),
+    *("model.two_towers", "model.pooling", "train.loss", "train.class_weights", "train.label_smoothing"),
+}
 _CACHE_ENTRY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")
 
 
@@ -43,6 +47,12 @@ def defining_keys(job: Job) -> dict[str, Any]:
     if job.starts_from_folder:  # compared by content too
         keys["model"]["name"] = "a trained model"
     return {key: value for key, value in flatten(keys).items() if not _MAY_CHANGE.fullmatch(key)}
+
+
+def naming_keys(job: Job) -> dict[str, Any]:
+    """Those that name a folder. A key that is added later counts only when it is set, so that old runs are found."""
+    keys = defining_keys(job)
+    return {key: value for key, value in keys.items() if key not in _ADDED_KEYS or value not in (None, False, "")}
 
 
 class RunFolder:
@@ -57,7 +67,7 @@ class RunFolder:
         return str(self.place)
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, check: Callable[[], None] | None = None) -> Iterator[None]:
         """Hold the folder for one run. If the run is refused, no new folder is left behind."""
         refuse_file_as_folder(self.place, "output_dir")
         with ExitStack() as stack:
@@ -74,7 +84,7 @@ class RunFolder:
             if self.place.is_local and not os.access(self.place.path, os.W_OK):
                 raise InputError(f"Cannot write to {self}: permission denied. Choose another output_dir.")
             stack.enter_context(locked(self.place))
-            self._refuse_foreign_files()
+            (check or self._refuse_foreign_files)()
             yield
 
     def _refuse_foreign_files(self) -> None:

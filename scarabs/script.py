@@ -30,6 +30,6 @@ def run_script(
         checked = load_job({**job, "data": demo_data()} if is_demo else job, arguments)
         if is_demo:
             say(about_demo, "bold")
-        scarabs.train(checked)
+        scarabs.tune(checked) if "tune" in job else scarabs.train(checked)
         if is_demo:
             say(f"\n{about_demo} For your own file:\n  {example}")

@@ -20,7 +20,7 @@ from tests.tasks import write_photos
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_the_examples_run(tmp_path, monkeypatch, bases, registry):
+def test_the_examples_run(tmp_path, monkeypatch, bases, registry, ray_instance):
     for task, base in ("text_classification", "bert"), ("image_classification", "vit"):
         monkeypatch.setattr(task_class(task), "default_model", str(bases / base))
     monkeypatch.chdir(tmp_path)
@@ -59,7 +59,8 @@ def test_the_examples_run(tmp_path, monkeypatch, bases, registry):
 
 
 def test_every_job_key_is_documented():
-    documented = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/jobs.md").read_text().partition("## Keys")[2]))
+    pages = ((ROOT / f"docs/{name}.md").read_text().partition("## Keys")[2] for name in ("jobs", "tuning"))
+    documented = set(re.findall(r"`([\w.]+)`", "".join(pages)))
     assert set(keys_of(Job)) - documented == {"data", "model", "train", "cluster"} - documented
 
 

@@ -85,8 +85,8 @@ def head():
             yield head
 
 
-def test_a_job_is_submitted_to_a_head_in_a_checkout(head, tmp_path):
-    head.submit("--", "python", "jobs/ctr.py", "train.max_steps=3", f"output_dir={tmp_path}")
+def test_a_sweep_is_submitted_to_a_head_in_a_checkout(head, tmp_path):
+    head.submit("--", "python", "jobs/sweep.py", "train.max_steps=3", "tune.trials=2", f"output_dir={tmp_path}")
     assert json.loads((tmp_path / "result.json").read_text())["steps"] == 3
 
 

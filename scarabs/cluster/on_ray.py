@@ -40,6 +40,7 @@ class OnRay(Backend):
         elif not ray.is_initialized():
             self._stack.enter_context(workarounds.joined_ray())
         self.log.note_session()
+        self.is_embedded = is_embedded
         self.workers = resources.plan_workers(self.cluster, is_embedded)
         visibility.check_visible(shared.read, shared.written)
 

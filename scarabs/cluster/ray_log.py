@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from scarabs.storage import Place
 
-_LOGGERS = ("ray", "ray.data", "ray.train")
+_LOGGERS = ("ray", "ray.data", "ray.train", "ray.tune")
 
 
 class RayLog:

@@ -71,7 +71,7 @@ class Output:
             elif self.format == "jsonl":
                 _write_json_lines(tables, stream)
             else:
-                _write_delimited(tables, stream, "\t" if self.format == "tsv" else ",")
+                write_delimited(tables, stream, "\t" if self.format == "tsv" else ",")
 
     def _joined(self, scored: Iterable[tuple[pa.Table, pa.Table]]) -> Iterator[pa.Table]:
         schema = output_schema(self.sources, typed=self.format not in ("csv", "tsv"))
@@ -95,7 +95,7 @@ def _write_json_lines(tables: Iterator[pa.Table], stream: pa.NativeFile) -> None
             stream.write("".join(f"{as_json(row)}\n" for row in batch.to_pylist()).encode())
 
 
-def _write_delimited(tables: Iterator[pa.Table], stream: pa.NativeFile, delimiter: str) -> None:
+def write_delimited(tables: Iterator[pa.Table], stream: pa.NativeFile, delimiter: str) -> None:
     for number, table in enumerate(tables):
         names = _inert(pa.array(table.column_names)).to_pylist()
         cells = pa.table([_cells(column_of(table, name)) for name in table.column_names], names=names)

@@ -35,6 +35,7 @@ class Plan:
     origin: Place | None  # the trained model to start from
     run_id: str  # a new one replaces the run in the folder
     window_rows: int = WINDOW_ROWS
+    scores_test: bool = True  # a trial does not, until it has won
 
     @property
     def order(self) -> Order:

@@ -157,7 +157,7 @@ def _report(loop: Loop, resumed_from: int) -> dict[str, Any]:
         report["tokens_per_second"] = progress.tokens / progress.train_seconds
     if plan.prepared.findings.skipped_rows:
         report["skipped_rows"] = plan.prepared.findings.skipped_rows
-    if "test" in plan.prepared.splits:
+    if "test" in plan.prepared.splits and plan.scores_test:
         report["test"] = loop.score(_best_model(loop, best_step).eval(), "test")
     loop.engine.close()
     return report

@@ -1,0 +1,1 @@
+"""A search over a job's settings, on Ray Tune."""

@@ -1,0 +1,251 @@
+"""From a job and a space to the best model. Nothing in the sweep's folder changes until every check has passed."""
+
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import closing, nullcontext, suppress
+from dataclasses import asdict
+from itertools import islice
+from typing import Any
+from unittest.mock import patch
+
+import ray
+from ray import tune as ray_tune
+
+from scarabs.cluster import own_code
+from scarabs.cluster.backends import InProcess
+from scarabs.cluster.mailbox import Mailbox
+from scarabs.cluster.on_ray import OnRay
+from scarabs.console import console, say
+from scarabs.data.formats.file import File
+from scarabs.data.splits import map_in_threads
+from scarabs.display import Display, show_data, show_summary
+from scarabs.errors import InputError, TrainingError, counted, disk_errors
+from scarabs.job import SPLITS, Job
+from scarabs.job_file import job_text, load_job, parse_job_text
+from scarabs.plugins import METRICS
+from scarabs.result import SweepResult
+from scarabs.run import Inputs, make_plan, open_inputs, run_in, shared_places
+from scarabs.run_folder import PREPROCESSING_FILE, RunFolder, defining_keys
+from scarabs.signals import Interrupted, StopRequest
+from scarabs.storage import Place, partial_name
+from scarabs.sweep import space as spaces
+from scarabs.sweep.ledger import Ledger
+from scarabs.sweep.preparing import prepared_once
+from scarabs.sweep.search import Proposer, chosen_scheduler, chosen_searcher, packing
+from scarabs.sweep.trainable import TrialRun, is_small
+from scarabs.sweep.watching import Brake, Watch, table_of
+from scarabs.training.plan import Plan
+
+DEFAULT_TRIALS = 16
+_PREPARED_AHEAD = 32  # the first trials, whose data is prepared before any holds a core
+_WORTH_RAY_DATA = 32 << 20  # bytes of input
+_QUIET_TUNE = dict.fromkeys(
+    ("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "TUNE_DISABLE_SIGINT_HANDLER", "TUNE_DISABLE_STRICT_METRIC_CHECKING"), "1"
+) | {"TUNE_GLOBAL_CHECKPOINT_S": "1000000", "RAY_AIR_NEW_OUTPUT": "0"}
+
+
+def tune(
+    job: Job | Mapping[str, Any] | str | os.PathLike[str], space: Mapping[str, Any] | None = None, **options: Any
+) -> SweepResult:
+    """Search over a job's settings, or continue the search in its `output_dir`.
+
+    `space` has Ray Tune's distributions under the job's dotted keys. `options` are the keys of the job's section
+    `tune`, such as `trials`; `searcher` and `scheduler` may also be Ray Tune's own objects.
+    """
+    objects = {
+        key: options.pop(key) for key in ("searcher", "scheduler") if not isinstance(options.get(key), str | None)
+    }
+    job = load_job(load_job(job).updated(tune=options | ({} if space is None else {"space": space})))
+    job = job.updated(train={"metric": job.tune.metric or job.train.metric})
+    if job.data.valid is None and not job.data.holds_out:
+        raise InputError("A search compares trials on validation rows. Give data.valid, or raise data.valid_fraction.")
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        raise InputError("A search starts its own workers on Ray. Run it without torchrun.")
+    stop = StopRequest()
+    with stop.listening(), closing(OnRay(job.cluster.model_copy(update={"workers": 1}))) as cluster:
+        sweep = _Sweep(job, objects, cluster, stop)
+        with disk_errors(sweep.ledger.place), sweep.ledger.run.claimed(sweep.ledger.refuse_foreign_files):
+            return sweep.run()
+
+
+class _Sweep:
+    def __init__(self, job: Job, objects: dict[str, Any], cluster: OnRay, stop: StopRequest) -> None:
+        self.cluster, self.stop, self.options = cluster, stop, job.tune
+        self.searcher, self.scheduler = (objects.get(key, getattr(job.tune, key)) for key in ("searcher", "scheduler"))
+        self.space = spaces.read_space(job.tune.space or {})
+        self.space = spaces.as_grid(self.space) if self.searcher == "grid" else self.space
+        spaces.check_space(job, self.space)
+        chosen_scheduler(self.scheduler, 1)
+        chosen_searcher(self.searcher, self.space, job.seed)
+        # A Ray Dataset runs once, here.
+        held = {
+            split: rows.materialize() for split in SPLITS if hasattr(rows := getattr(job.data, split), "materialize")
+        }
+        settled = open_inputs(job.updated(data=held), "sweep", spaces.described(self.space)).job
+        self.ledger, self.overwrite = Ledger(Place.of(str(settled.output_dir))), job.overwrite
+        cache = settled.data.cache_dir or str(self.ledger.run.cache)
+        self.given = job
+        self.job = job.updated(
+            overwrite=False, output_dir=settled.output_dir, data={**held, "cache_dir": cache}, tune={"space": None}
+        )
+
+    def _inputs(self, settings: spaces.Settings) -> Inputs:
+        return open_inputs(spaces.with_settings(self.job, settings))
+
+    def _plan(self, settings: spaces.Settings) -> Plan:
+        inputs = self._inputs(settings)
+        sources = [source for opened in inputs.sources.values() for source in opened]
+        size = sum(source.place.info().size or _WORTH_RAY_DATA for source in sources if isinstance(source, File))
+        shared = shared_places(inputs, self.ledger.run)
+        self.cluster.start(shared)
+        prepared = prepared_once(inputs, self.cluster.mapper(shared) if size >= _WORTH_RAY_DATA else map_in_threads)
+        return make_plan(inputs, prepared, self.ledger.run, None)
+
+    def _prepare_ahead(self, total: int) -> Plan:
+        """The first sound trial's plan. If there is none, the space is at fault."""
+        is_drawn, plans, errors = self.searcher in ("random", "grid"), list[Plan](), list[InputError]()
+        varies_data = any(not key.startswith(("train.", "cluster.")) for key in self.space)
+        for settings in islice(spaces.draws(self.space, self.job.seed), min(total, _PREPARED_AHEAD)):
+            try:
+                plans.append(self._plan(settings))
+            except InputError as error:
+                errors.append(error)
+            if plans and not (is_drawn and varies_data):
+                break
+        if not plans:
+            raise errors[0]
+        return plans[0]
+
+    def run(self) -> SweepResult:
+        ledger, options = self.ledger, self.options
+        if options.space is None:
+            self.space = spaces.default_space(self.given, self._plan({}).job)
+            self.space = spaces.as_grid(self.space) if self.searcher == "grid" else self.space
+        grid = spaces.grid_size(self.space)
+        total = grid * (options.trials or (1 if grid > 1 else sys.maxsize if options.minutes else DEFAULT_TRIALS))
+        plan = self._prepare_ahead(total)
+        metric = str(plan.job.train.metric)
+        sign = METRICS[metric].sign if metric in plan.job.train.metrics else plan.prepared.task().metric_signs[metric]
+        lengths = {f"train.{key}": getattr(self.job.train, key) for key in ("epochs", "max_steps", "eval_every")}
+        search = {
+            "job": defining_keys(self.job) | lengths,
+            "the space": [spaces.described(self.space)],
+            "the data": [plan.identity],
+        }
+        self.job, concurrent = packing(self.job, total, self.cluster.is_embedded)
+        ledger.open(spaces.plain(search), metric, sign, self.overwrite)
+        self.cluster.log.keep_at(ledger.run.ray_log)
+        show_data(plan.prepared, None)
+
+        is_late = options.minutes and ledger.seconds > 60 * options.minutes
+        if any(trial.status == "running" for trial in ledger.trials) or (len(ledger.trials) < total and not is_late):
+            amount = f"{options.minutes:g} minutes of trials" if total == sys.maxsize else counted(total, "trial")
+            say(f"Searching for the {'highest' if sign > 0 else 'lowest'} {metric}: {amount}, {concurrent} at a time.")
+            every = plan.job.train.eval_every
+            evaluations = plan.total_steps / (plan.order.steps_per_epoch if every == "epoch" else every)
+            proposer = Proposer(
+                ledger, self.job, self.space, total, chosen_searcher(self.searcher, self.space, self.job.seed)
+            )
+            self._search(proposer, chosen_scheduler(self.scheduler, evaluations), concurrent)
+        return self._crown()
+
+    def _search(self, proposer: Proposer, scheduler: Any, concurrent: int) -> None:
+        switch = Mailbox.remote()  # type: ignore[attr-defined]
+        watch, scratch = (
+            Watch(proposer, self.stop, self.options.minutes, switch),
+            self.ledger.place / partial_name("tune"),
+        )
+        trainable = ray_tune.with_parameters(TrialRun, job=self.job, code=own_code.bundle(self.job), switch=switch)
+        settings = ray_tune.TuneConfig(
+            metric=proposer.metric,
+            mode=proposer.mode,
+            search_alg=proposer,
+            scheduler=scheduler,
+            num_samples=-1,
+            max_concurrent_trials=concurrent,
+            reuse_actors=True,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+        )
+        run = ray_tune.RunConfig(
+            name=scratch.name,
+            storage_path=scratch.parent.path,
+            storage_filesystem=scratch.system,
+            callbacks=[watch],
+            stop=Brake(watch),
+            verbose=0,
+            failure_config=ray_tune.FailureConfig(max_failures=min(self.job.cluster.max_restarts, 2)),
+            checkpoint_config=ray_tune.CheckpointConfig(checkpoint_at_end=False),
+        )
+        environment = _QUIET_TUNE | {"TUNE_MAX_PENDING_TRIALS_PG": str(concurrent)}
+        self.stop.can_wait = True
+        try:
+            with (
+                self.cluster.log.capturing(),
+                patch.dict(os.environ, environment),
+                watch.live if console.is_terminal else nullcontext(),
+            ):
+                ray_tune.Tuner(trainable, tune_config=settings, run_config=run).fit()
+        finally:
+            self.stop.can_wait = False
+            ray.kill(switch)
+            self.cluster.log.flush()
+            with suppress(OSError):
+                scratch.remove()
+        if self.stop.signal_number is not None:
+            self.ledger.write_table()
+            say("The same command continues the sweep.")
+            raise Interrupted(self.stop.signal_number)
+        for trial in self.ledger.trials:
+            trial.status = "stopped" if trial.status == "running" else trial.status
+
+    def _crown(self) -> SweepResult:
+        """The winner's run is continued: to its end if time ran out, and to score the test rows."""
+        ledger = self.ledger
+        ledger.clean_up(ledger.trials)
+        ledger.save()
+        ledger.write_table()
+        console.print(table_of(ledger))
+        if not ledger.ranked():
+            first = next((trial for trial in ledger.trials if trial.error), None)
+            if first is None:
+                raise InputError(f"The validation rows leave {ledger.metric} undefined. Choose another tune.metric.")
+            raise (InputError if first.is_bad_input else TrainingError)(f"Every trial failed. The first: {first.error}")
+        winner = ledger.ranked()[0]
+        folder = ledger.folder_of(winner)
+        job = spaces.with_settings(self.job, winner.settings).updated(output_dir=str(folder))
+        report = folder.finished_result()
+        if not report or (job.data.test is not None and "test" not in report):
+            is_here = is_small(job) and job.cluster.device == "cpu"
+            backend = (
+                InProcess(job.cluster)
+                if is_here
+                else OnRay(job.updated(cluster={"workers": job.cluster.workers or 1}).cluster)
+            )
+            with closing(backend), folder.claimed(), patch.object(console, "quiet", console.quiet or bool(report)):
+                ended = run_in(folder, open_inputs(job), backend, self.stop, Display(self.stop))
+            folder.result.write_json(
+                report := ended | ({"resumed_from_step": report["resumed_from_step"]} if report else {})
+            )
+        if winner.status != "finished":
+            winner.status = "finished"
+            winner.history += [{"step": report["steps"], **report["valid"]}]
+            ledger.save()
+        self._publish(folder, report | {"best_trial": winner.number, "settings": winner.settings})
+        say(f"Trial {winner.number} won. {ledger.run.job} trains it again.")
+        show_summary(report, str(ledger.run.model))
+        return SweepResult(**asdict(ledger.run.to_result(report)), settings=winner.settings, trials=ledger.rows())
+
+    def _publish(self, winner: RunFolder, report: dict[str, Any]) -> None:
+        run = self.ledger.run
+        self.ledger.write_table()
+        if run.finished_result() == report:
+            return
+        run.result.remove()
+        with run.model.publishing(last=PREPROCESSING_FILE) as new:
+            for name in winner.model.sizes():
+                (winner.model / name).copy_to(Place.of(new) / name)
+        winner.metrics.copy_to(run.metrics)
+        again = Job(**parse_job_text(winner.job.read_bytes(), winner.job)).updated(output_dir=str(run.place / "again"))
+        run.job.write_bytes(job_text(again).encode())
+        run.result.write_json(report)

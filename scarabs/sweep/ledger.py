@@ -1,0 +1,154 @@
+"""A sweep's folder, and the record of its trials. It continues from this alone, never from Tune's pickles."""
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from scarabs.errors import InputError, check_version, quoted
+from scarabs.inference.output import write_delimited
+from scarabs.inference.schema import as_json
+from scarabs.lock import locked
+from scarabs.run_folder import PREPROCESSING_FILE, RunFolder
+from scarabs.settings import flatten
+from scarabs.storage import Place
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Trial:
+    number: int
+    settings: dict[str, Any]
+    status: Literal["running", "finished", "stopped", "failed"] = "running"
+    history: list[dict[str, Any]] = field(default_factory=list)  # each validation's step and metrics
+    seconds: float = 0.0
+    error: str | None = None
+    is_bad_input: bool = False
+
+
+class Ledger:
+    def __init__(self, place: Place) -> None:
+        self.place, self.run = place, RunFolder(place)
+        self.file, self.table = place / "sweep.json", place / "trials.csv"
+        self.trials, self.search, self.seconds = list[Trial](), dict[str, Any](), 0.0
+        self.metric, self.sign = "", 1
+
+    def folder_of(self, trial: Trial) -> RunFolder:
+        return RunFolder(self.place / "trials" / f"{trial.number:03d}")
+
+    def refuse_foreign_files(self) -> None:
+        run = self.run
+        own = run.record, run.job, run.result, run.model, run.metrics, self.table, self.place / "trials"
+        if not self.file.exists() and (found := next((place for place in own if place.exists()), None)):
+            raise InputError(
+                f"{self.place} holds {quoted(found.name)}, which is not from a sweep. Choose another output_dir."
+            )
+
+    def open(self, search: dict[str, Any], metric: str, sign: int, overwrite: bool) -> None:
+        """`search` holds all that must stay the same when the sweep continues."""
+        self.search, self.metric, self.sign = flatten(search), metric, sign
+        if overwrite:
+            self.withdraw_winner()
+            (self.place / "trials").remove()
+        elif self.file.exists():
+            self._continue()
+        self.save()
+
+    def _continue(self) -> None:
+        try:
+            earlier = self.file.read_json()
+            check_version(earlier["format_version"], FORMAT_VERSION, self.file)
+            trials, before = [Trial(**trial) for trial in earlier["trials"]], earlier["search"]
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError):
+            raise InputError(f"{self.file} is damaged. Restore it, or start again with overwrite=true.") from None
+        if not any(trial.history for trial in trials) and (
+            before != self.search or all(trial.status == "failed" for trial in trials)
+        ):  # nothing could be lost, and the cause may have been mended
+            (self.place / "trials").remove()
+            return
+        # A key of the job that one release lacks says nothing.
+        for key in sorted({*before, *self.search}):
+            is_compared = key in before.keys() & self.search.keys() or not key.startswith("job.")
+            if is_compared and before.get(key) != self.search.get(key):
+                raise InputError(
+                    f"{self.place} holds a different sweep: {key.removeprefix('job.')} has changed. Choose another "
+                    "output_dir, or pass overwrite=true to replace it."
+                )
+        self.trials, self.seconds = trials, earlier["seconds"]
+
+    def add(self, settings: dict[str, Any]) -> Trial:
+        self.trials.append(trial := Trial(len(self.trials), settings))
+        self.save()
+        return trial
+
+    def score(self, trial: Trial) -> float | None:
+        """Its best so far."""
+        scores = [line[self.metric] for line in trial.history if line.get(self.metric) is not None]
+        return max(scores, key=lambda score: self.sign * score, default=None)
+
+    def ranked(self) -> list[Trial]:
+        """Those with a score, best first. One that ran to its end comes before any that did not."""
+        scored = [trial for trial in self.trials if trial.status != "failed" and self.score(trial) is not None]
+        return sorted(scored, key=lambda trial: (trial.status != "finished", -self.sign * (self.score(trial) or 0)))
+
+    def rows(self) -> list[dict[str, Any]]:
+        keys = dict.fromkeys(key for trial in self.trials for key in trial.settings)
+        return [
+            {
+                "trial": trial.number,
+                "status": trial.status,
+                self.metric: self.score(trial),
+                **{key: trial.settings.get(key) for key in keys},
+                "steps": trial.history[-1]["step"] if trial.history else 0,
+                "seconds": round(trial.seconds, 1),
+                "error": trial.error,
+            }
+            for trial in self.trials
+        ]
+
+    def save(self) -> None:
+        trials = list(map(asdict, self.trials))
+        self.file.write_json(
+            {"format_version": FORMAT_VERSION, "search": self.search, "seconds": self.seconds, "trials": trials}
+        )
+
+    def write_table(self) -> None:
+        if rows := self.rows():
+            cells = {
+                key: [row[key] if isinstance(row[key], str | None) else as_json(row[key]) for row in rows]
+                for key in rows[0]
+            }
+            with self.table.writing() as file:
+                write_delimited(
+                    iter([pa.table({key: pa.array(column, pa.string()) for key, column in cells.items()})]), file, ","
+                )
+
+    def clean_up(self, trials: list[Trial]) -> list[Trial]:
+        """Remove the weights of those that have lost. Returns the rest: the leader, and any that still write."""
+        kept = []
+        for trial in trials:
+            folder = self.folder_of(trial)
+            try:
+                with locked(folder.place):
+                    if trial.status == "stopped" and folder.finished_result():  # at its very last validation
+                        trial.status = "finished"
+                    if [trial] == self.ranked()[:1]:
+                        kept.append(trial)
+                        continue
+                    folder.checkpoints.remove()
+                    folder.model.remove()
+            except InputError:
+                kept.append(trial)
+            except FileNotFoundError:
+                continue
+        return kept
+
+    def withdraw_winner(self) -> None:
+        for place in (self.run.result, self.run.job, self.run.metrics, self.table):
+            place.remove()
+        with suppress(FileNotFoundError):
+            self.run.model.withdraw(last=PREPROCESSING_FILE)
