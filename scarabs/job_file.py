@@ -142,12 +142,15 @@ def _anchor(keys: dict[str, Any], folder: str) -> dict[str, Any]:
     for key, spec in space.items() if isinstance(space, Mapping) else ():
         for kind in {"choice", "grid"}.intersection(spec if isinstance(spec, Mapping) else ()):
             if isinstance(spec[kind], list):
-                path, tried = str(key).split("."), []
-                for value in spec[kind]:
-                    alone = _anchor(_replace({"task": keys.get("task")}, path, value), folder)
-                    tried.append(reduce(getitem, path, alone))
+                tried = [anchor_value(str(key), value, keys.get("task"), folder) for value in spec[kind]]
                 keys = _replace(keys, ["tune", "space", key], {**spec, kind: tried})
     return keys
+
+
+def anchor_value(key: str, value: Any, task: Any, folder: str) -> Any:
+    """One dotted key's value, as a job would have it."""
+    path, value = key.split("."), os.fspath(value) if isinstance(value, os.PathLike) else value
+    return reduce(getitem, path, _anchor(_replace({"task": task}, path, value), folder))
 
 
 def located(name: str) -> str:

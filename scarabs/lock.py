@@ -7,8 +7,8 @@ import signal
 import threading
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 from scarabs.console import warn
 from scarabs.errors import InputError
@@ -19,8 +19,12 @@ BEAT_SECONDS = 2.0
 SILENCE_SECONDS = 10.0
 
 
-def _in_use(folder: Place) -> InputError:
-    return InputError(f"Another run is using {folder}. Wait for it or stop it, or choose another output_dir.")
+class InUse(InputError):
+    """Another process holds the folder."""
+
+
+def _in_use(folder: Place) -> InUse:
+    return InUse(f"Another run is using {folder}. Wait for it or stop it, or choose another output_dir.")
 
 
 @contextmanager
@@ -43,6 +47,21 @@ def locked(folder: Place) -> Iterator[None]:
             yield
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def in_turn(folder: Place, gives_up: Callable[[], bool] = lambda: False) -> Iterator[None]:
+    """`locked`, once it is free."""
+    with ExitStack() as stack:
+        while True:
+            try:
+                stack.enter_context(locked(folder))
+                break
+            except InUse:
+                if gives_up():
+                    raise
+                time.sleep(0.5)
+        yield
 
 
 def _is_on_network(folder: Place) -> bool:

@@ -162,14 +162,19 @@ class RunFolder:
         # Newest first, so that an interrupted clearing leaves a run that can still continue.
         for step in reversed(self.checkpoint_steps()):
             self.remove_checkpoint(step)
-        own = [self.model / name for name in self.model.sizes() if _MODEL_FILE.fullmatch(name)]
-        for place in (self.model / PREPROCESSING_FILE, *own, self.metrics, self.ray_log):
-            place.remove()
-        if not self.model.sizes():
-            self.model.remove()
+        self.clear_model()
+        self.metrics.remove()
+        self.ray_log.remove()
         for place in self.tensorboard.children():
             if place.name.startswith("events.out.tfevents."):
                 place.remove()
+
+    def clear_model(self) -> None:
+        own = [self.model / name for name in self.model.sizes() if _MODEL_FILE.fullmatch(name)]
+        for place in (self.model / PREPROCESSING_FILE, *own):
+            place.remove()
+        if not self.model.sizes():
+            self.model.remove()
 
     def has_model(self) -> bool:
         return (self.model / PREPROCESSING_FILE).exists()

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import shutil
 import signal
 from itertools import islice
 from pathlib import Path
@@ -15,10 +16,12 @@ from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBas
 import scarabs
 from scarabs import InputError, TrainingError
 from scarabs.job_file import load_job
+from scarabs.storage import Place
 from scarabs.sweep import space as spaces
+from scarabs.sweep.ledger import Ledger
 from scarabs.tasks import TASKS
 from tests import tasks
-from tests.helpers import assert_same_weights, command, job, logged, snapshot, write_job
+from tests.helpers import ROOT, assert_same_weights, command, job, logged, snapshot, write_job
 from tests.processes import running, wait_until
 from tests.test_own_code import code, own_task  # noqa: F401
 
@@ -90,7 +93,9 @@ def test_a_search_with_failures_stops_losers_and_leaves_a_reproducible_winner(ra
 def test_two_worker_trials_that_are_stopped_leave_nothing(ray_instance, files, tmp_path):
     keys = job(tmp_path, {key: files[key] for key in ("train", "valid", "labels")}, workers=2, epochs=6)
     result = scarabs.tune(
-        keys, {"train.learning_rate": tune.grid_search([1e-2, 1e-7])}, scheduler=ASHAScheduler(grace_period=1)
+        keys,
+        {"train.learning_rate": tune.grid_search([1e-2, 1e-7])},
+        scheduler=ASHAScheduler(metric="roc_auc", mode="max"),
     )
     assert [trial["status"] for trial in result.trials] == ["finished", "stopped"]
     assert_nothing_is_left()
@@ -98,14 +103,18 @@ def test_two_worker_trials_that_are_stopped_leave_nothing(ray_instance, files, t
 
 def test_optuna_goes_on_from_its_trials_and_a_pausing_scheduler_works(ray_instance, files, tmp_path):
     space, keys = (
-        {"train.learning_rate": tune.loguniform(1e-4, 1e-2), "model.config.hidden_units": tune.choice([[4], [8, 4]])},
+        {
+            "train.learning_rate": tune.loguniform(1e-4, 1e-2),
+            "model.config.hidden_units": tune.choice([[4], [8, 4]]),
+            "train.weight_decay": 0.1,
+        },
         job(tmp_path, files, epochs=4),
     )
     first = scarabs.tune(keys, space, searcher="optuna", trials=3, concurrent=1, scheduler=HyperBandScheduler(max_t=9))
     more = scarabs.tune(keys, space, searcher="optuna", trials=5, concurrent=1)
     assert more.trials[:3] == first.trials
     assert len({trial["train.learning_rate"] for trial in more.trials}) == 5
-    assert not [trial for trial in more.trials if trial["error"]]
+    assert {(trial["error"], trial["train.weight_decay"]) for trial in more.trials} == {(None, 0.1)}
 
 
 def test_a_time_limit_ends_a_search_and_failures_alone_fail_it(ray_instance, files, tmp_path):
@@ -114,9 +123,41 @@ def test_a_time_limit_ends_a_search_and_failures_alone_fail_it(ray_instance, fil
     with pytest.raises(TrainingError, match=r"Every trial failed\. The first: The loss became"):
         scarabs.tune(
             job(tmp_path / "failed", files, optimizer="sgd", learning_rate=1e12, max_grad_norm=0),
-            trials=2,
+            minutes=0.02,
             concurrent=1,
         )
+
+
+def test_the_ledger_keeps_what_could_be_lost(tmp_path):
+    def opened(overwrite=False, **job):
+        ledger = Ledger(Place.of(tmp_path))
+        ledger.refuse_foreign_files()
+        ledger.open({"job": {"seed": 1, **job}}, "roc_auc", 1, overwrite)
+        return ledger
+
+    (tmp_path / "sweep.json").write_text('{"mine": 1}')
+    with pytest.raises(InputError, match="not from a sweep"):
+        opened()
+    shutil.copy(ROOT / "tests/fixtures/sweep-1.json", tmp_path / "sweep.json")
+    with pytest.raises(InputError, match=r"model\.config\.dropout has changed"):
+        opened(model={"config": {"dropout": 0.1}})
+    ledger = opened(train={"beta": None})  # a key of a later release
+    assert [(row["status"], row["roc_auc"]) for row in ledger.rows()] == [
+        ("finished", 0.7),
+        ("stopped", 0.6),
+        ("running", None),
+    ]
+
+    late = ledger.folder_of(ledger.trials[1])  # it reached its end before it heard that it was stopped
+    late.result.write_json({"steps": 30, "best_step": 20, "valid": {"roc_auc": 0.8}})
+    for folder in late, ledger.run:
+        (folder.model / "preprocessing.json").write_json({})
+    ledger.clean_up(ledger.trials[:2])
+    assert (opened().ranked()[0].number, opened().rows()[1]["steps"], late.has_model()) == (1, 30, True)
+
+    (tmp_path / "model/notes.txt").write_text("mine")
+    assert opened(overwrite=True).trials == []
+    assert [path.name for path in tmp_path.glob("model/*")] == ["notes.txt"]
 
 
 def test_an_interrupted_sweep_continues(files, tmp_path):
@@ -135,8 +176,8 @@ def test_an_interrupted_sweep_continues(files, tmp_path):
     report = json.loads((tmp_path / "sweep/result.json").read_text())
     assert (report["best_trial"], 50 <= report["resumed_from_step"] < 700) == (1, True)
     scarabs.train(tmp_path / "sweep/job.yaml")
-    assert_same_weights(tmp_path / "sweep/again", tmp_path / "sweep/trials/001")
-    assert logged(tmp_path / "sweep/again") == logged(tmp_path / "sweep")
+    assert_same_weights(tmp_path / "sweep/again-1", tmp_path / "sweep/trials/001")
+    assert logged(tmp_path / "sweep/again-1") == logged(tmp_path / "sweep")
 
 
 @pytest.mark.parametrize(
@@ -155,6 +196,8 @@ def test_an_interrupted_sweep_continues(files, tmp_path):
         ({"task": tune.choice(["ctr"])}, {}, "cannot vary task"),
         ({"train.learning_rate": tune.uniform(0, 1)}, {"searcher": "grid"}, "is a range"),
         (RATES, {"searcher": "optuna"}, "takes a grid"),
+        ({"cluster.workers": tune.choice([1, 2])}, {}, "cannot vary cluster.workers"),
+        ({"model.config.hidden_units": [tune.randint(1, 9)]}, {"searcher": "optuna"}, "inside a list"),
         (RATES, {"trails": 3}, "Did you mean 'tune.trials'"),
         (RATES, {"metric": "bleu"}, "Choose from"),
         (RATES, {"scheduler": PopulationBasedTraining(hyperparam_mutations={"a": [1]})}, "Population-based"),
@@ -168,16 +211,17 @@ def test_a_bad_space_is_refused_before_ray_starts(space, options, words, files, 
     assert snapshot(tmp_path) == {}
 
 
-def test_yaml_and_python_give_the_same_seeded_draws(tmp_path):
+def test_yaml_and_python_give_the_same_seeded_draws(tmp_path, monkeypatch):
     (tmp_path / "job.yaml").write_text(
         "task: ctr\ndata: {train: a.csv, labels: y}\ntune:\n  space:\n"
         "    train.learning_rate: {loguniform: [1e-4, 1e-2]}\n    data.train: {grid: [a.csv, b.csv]}\n"
     )
-    written = spaces.read_space(load_job(tmp_path / "job.yaml").tune.space)
-    given = {
-        "train.learning_rate": tune.loguniform(1e-4, 1e-2),
-        "data.train": tune.grid_search([str(tmp_path / name) for name in ("a.csv", "b.csv")]),
-    }
+    written = spaces.anchored(spaces.read_space(load_job(tmp_path / "job.yaml").tune.space), "ctr")
+    monkeypatch.chdir(tmp_path)
+    given = spaces.anchored(
+        {"data.train": tune.grid_search(["a.csv", Path("b.csv")]), "train.learning_rate": tune.loguniform(1e-4, 1e-2)},
+        "ctr",
+    )
     first, second, other = (
         list(islice(spaces.draws(space, seed), 6)) for space, seed in ((written, 1), (given, 1), (given, 2))
     )

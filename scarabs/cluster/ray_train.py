@@ -20,7 +20,7 @@ from scarabs.cluster.ray_log import RayLog
 from scarabs.cluster.ray_worker import train_on_worker
 from scarabs.cluster.resources import Workers, fit_to_what_is_free
 from scarabs.cluster.workarounds import torch_trainer
-from scarabs.errors import TrainingError, counted
+from scarabs.errors import Mishap, counted
 from scarabs.signals import Interrupted
 from scarabs.storage import partial_name
 from scarabs.training.plan import Channel, Plan
@@ -107,4 +107,4 @@ def _relay(fit: Future[Any], mailbox: Any, channel: Channel, log: RayLog) -> Non
         if type(failure).__name__ == "WorkerGroupStartupTimeoutError":
             raise _NoRoom
         cause = [line.strip() for line in str(error).splitlines() if line.strip()][-1]
-        raise TrainingError(f"The workers were lost: {cause} See {log.place}, and run the same command to continue.")
+        raise Mishap(f"The workers were lost: {cause} See {log.place}, and run the same command to continue.")

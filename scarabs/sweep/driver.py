@@ -20,19 +20,20 @@ from scarabs.console import console, say
 from scarabs.data.formats.file import File
 from scarabs.data.splits import map_in_threads
 from scarabs.display import Display, show_data, show_summary
-from scarabs.errors import InputError, TrainingError, counted, disk_errors
+from scarabs.errors import InputError, Mishap, TrainingError, counted, disk_errors
+from scarabs.hashing import fingerprint
 from scarabs.job import SPLITS, Job
-from scarabs.job_file import job_text, load_job, parse_job_text
+from scarabs.job_file import load_job
 from scarabs.plugins import METRICS
 from scarabs.result import SweepResult
 from scarabs.run import Inputs, make_plan, open_inputs, run_in, shared_places
-from scarabs.run_folder import PREPROCESSING_FILE, RunFolder, defining_keys
+from scarabs.run_folder import defining_keys
 from scarabs.signals import Interrupted, StopRequest
 from scarabs.storage import Place, partial_name
 from scarabs.sweep import space as spaces
-from scarabs.sweep.ledger import Ledger
+from scarabs.sweep.ledger import Ledger, Trial
 from scarabs.sweep.preparing import prepared_once
-from scarabs.sweep.search import Proposer, chosen_scheduler, chosen_searcher, packing
+from scarabs.sweep.search import Proposer, aimed_scheduler, aimed_searcher, check_searcher, chosen_scheduler, packing
 from scarabs.sweep.trainable import TrialRun, is_small
 from scarabs.sweep.watching import Brake, Watch, table_of
 from scarabs.training.plan import Plan
@@ -73,11 +74,11 @@ class _Sweep:
     def __init__(self, job: Job, objects: dict[str, Any], cluster: OnRay, stop: StopRequest) -> None:
         self.cluster, self.stop, self.options = cluster, stop, job.tune
         self.searcher, self.scheduler = (objects.get(key, getattr(job.tune, key)) for key in ("searcher", "scheduler"))
-        self.space = spaces.read_space(job.tune.space or {})
+        self.space = spaces.anchored(spaces.read_space(job.tune.space or {}), job.task)
         self.space = spaces.as_grid(self.space) if self.searcher == "grid" else self.space
         spaces.check_space(job, self.space)
         chosen_scheduler(self.scheduler, 1)
-        chosen_searcher(self.searcher, self.space, job.seed)
+        check_searcher(self.searcher, self.space)
         # A Ray Dataset runs once, here.
         held = {
             split: rows.materialize() for split in SPLITS if hasattr(rows := getattr(job.data, split), "materialize")
@@ -102,20 +103,20 @@ class _Sweep:
         prepared = prepared_once(inputs, self.cluster.mapper(shared) if size >= _WORTH_RAY_DATA else map_in_threads)
         return make_plan(inputs, prepared, self.ledger.run, None)
 
-    def _prepare_ahead(self, total: int) -> Plan:
-        """The first sound trial's plan. If there is none, the space is at fault."""
-        is_drawn, plans, errors = self.searcher in ("random", "grid"), list[Plan](), list[InputError]()
-        varies_data = any(not key.startswith(("train.", "cluster.")) for key in self.space)
+    def _prepare_ahead(self, total: int) -> dict[str, Plan]:
+        """The plans of the first sound trials, by a digest of their settings. With none, the space is at fault."""
+        is_drawn, plans, errors = self.searcher in ("random", "grid"), dict[str, Plan](), list[InputError]()
+        varies_data = any(not key.startswith("train.") for key in self.space)
         for settings in islice(spaces.draws(self.space, self.job.seed), min(total, _PREPARED_AHEAD)):
             try:
-                plans.append(self._plan(settings))
+                plans[fingerprint(settings)[:8]] = self._plan(settings)
             except InputError as error:
                 errors.append(error)
             if plans and not (is_drawn and varies_data):
                 break
         if not plans:
             raise errors[0]
-        return plans[0]
+        return plans
 
     def run(self) -> SweepResult:
         ledger, options = self.ledger, self.options
@@ -124,30 +125,31 @@ class _Sweep:
             self.space = spaces.as_grid(self.space) if self.searcher == "grid" else self.space
         grid = spaces.grid_size(self.space)
         total = grid * (options.trials or (1 if grid > 1 else sys.maxsize if options.minutes else DEFAULT_TRIALS))
-        plan = self._prepare_ahead(total)
+        plans = self._prepare_ahead(total)
+        plan = next(iter(plans.values()))
         metric = str(plan.job.train.metric)
         sign = METRICS[metric].sign if metric in plan.job.train.metrics else plan.prepared.task().metric_signs[metric]
         lengths = {f"train.{key}": getattr(self.job.train, key) for key in ("epochs", "max_steps", "eval_every")}
         search = {
             "job": defining_keys(self.job) | lengths,
             "the space": [spaces.described(self.space)],
-            "the data": [plan.identity],
+            "the data": {key: fingerprint(one.identity) for key, one in plans.items()},
         }
+        mode = "max" if sign > 0 else "min"
+        searcher = aimed_searcher(self.searcher, self.space, self.job.seed, metric, mode)
         self.job, concurrent = packing(self.job, total, self.cluster.is_embedded)
         ledger.open(spaces.plain(search), metric, sign, self.overwrite)
         self.cluster.log.keep_at(ledger.run.ray_log)
         show_data(plan.prepared, None)
 
-        is_late = options.minutes and ledger.seconds > 60 * options.minutes
+        is_late = ledger.is_late(options.minutes)
         if any(trial.status == "running" for trial in ledger.trials) or (len(ledger.trials) < total and not is_late):
             amount = f"{options.minutes:g} minutes of trials" if total == sys.maxsize else counted(total, "trial")
             say(f"Searching for the {'highest' if sign > 0 else 'lowest'} {metric}: {amount}, {concurrent} at a time.")
             every = plan.job.train.eval_every
             evaluations = plan.total_steps / (plan.order.steps_per_epoch if every == "epoch" else every)
-            proposer = Proposer(
-                ledger, self.job, self.space, total, chosen_searcher(self.searcher, self.space, self.job.seed)
-            )
-            self._search(proposer, chosen_scheduler(self.scheduler, evaluations), concurrent)
+            scheduler = aimed_scheduler(chosen_scheduler(self.scheduler, evaluations), metric, mode)
+            self._search(Proposer(ledger, self.job, self.space, total, searcher), scheduler, concurrent)
         return self._crown()
 
     def _search(self, proposer: Proposer, scheduler: Any, concurrent: int) -> None:
@@ -158,8 +160,6 @@ class _Sweep:
         )
         trainable = ray_tune.with_parameters(TrialRun, job=self.job, code=own_code.bundle(self.job), switch=switch)
         settings = ray_tune.TuneConfig(
-            metric=proposer.metric,
-            mode=proposer.mode,
             search_alg=proposer,
             scheduler=scheduler,
             num_samples=-1,
@@ -194,58 +194,55 @@ class _Sweep:
                 scratch.remove()
         if self.stop.signal_number is not None:
             self.ledger.write_table()
-            say("The same command continues the sweep.")
+            say(f"The same command{', without overwrite=true,' * self.overwrite} continues the sweep.")
             raise Interrupted(self.stop.signal_number)
         for trial in self.ledger.trials:
             trial.status = "stopped" if trial.status == "running" else trial.status
 
     def _crown(self) -> SweepResult:
-        """The winner's run is continued: to its end if time ran out, and to score the test rows."""
         ledger = self.ledger
         ledger.clean_up(ledger.trials)
         ledger.save()
         ledger.write_table()
         console.print(table_of(ledger))
-        if not ledger.ranked():
-            first = next((trial for trial in ledger.trials if trial.error), None)
-            if first is None:
-                raise InputError(f"The validation rows leave {ledger.metric} undefined. Choose another tune.metric.")
-            raise (InputError if first.is_bad_input else TrainingError)(f"Every trial failed. The first: {first.error}")
-        winner = ledger.ranked()[0]
-        folder = ledger.folder_of(winner)
+        for winner in ledger.ranked():
+            try:
+                report = self._complete(winner)
+            except TrainingError as error:
+                if isinstance(error, Mishap):
+                    raise
+                winner.status, winner.error = "failed", str(error)
+                say(f"Trial {winner.number} failed: {error}")
+                ledger.save()
+                ledger.clean_up([winner])
+                ledger.write_table()
+                continue
+            winner.finish(report)
+            ledger.save()
+            ledger.publish(winner, report)
+            say(f"Trial {winner.number} won. {ledger.run.job} trains it again.")
+            show_summary(report, str(ledger.run.model))
+            return SweepResult(**asdict(ledger.run.to_result(report)), settings=winner.settings, trials=ledger.rows())
+        first = next((trial for trial in ledger.trials if trial.error), None)
+        if first is None:
+            raise InputError(f"The validation rows leave {ledger.metric} undefined. Choose another tune.metric.")
+        raise (InputError if first.is_bad_input else TrainingError)(f"Every trial failed. The first: {first.error}")
+
+    def _complete(self, winner: Trial) -> dict[str, Any]:
+        """Its run is continued: to its end if time ran out, and to score the test rows."""
+        folder = self.ledger.folder_of(winner)
         job = spaces.with_settings(self.job, winner.settings).updated(output_dir=str(folder))
         report = folder.finished_result()
-        if not report or (job.data.test is not None and "test" not in report):
-            is_here = is_small(job) and job.cluster.device == "cpu"
-            backend = (
-                InProcess(job.cluster)
-                if is_here
-                else OnRay(job.updated(cluster={"workers": job.cluster.workers or 1}).cluster)
-            )
-            with closing(backend), folder.claimed(), patch.object(console, "quiet", console.quiet or bool(report)):
-                ended = run_in(folder, open_inputs(job), backend, self.stop, Display(self.stop))
-            folder.result.write_json(
-                report := ended | ({"resumed_from_step": report["resumed_from_step"]} if report else {})
-            )
-        if winner.status != "finished":
-            winner.status = "finished"
-            winner.history += [{"step": report["steps"], **report["valid"]}]
-            ledger.save()
-        self._publish(folder, report | {"best_trial": winner.number, "settings": winner.settings})
-        say(f"Trial {winner.number} won. {ledger.run.job} trains it again.")
-        show_summary(report, str(ledger.run.model))
-        return SweepResult(**asdict(ledger.run.to_result(report)), settings=winner.settings, trials=ledger.rows())
-
-    def _publish(self, winner: RunFolder, report: dict[str, Any]) -> None:
-        run = self.ledger.run
-        self.ledger.write_table()
-        if run.finished_result() == report:
-            return
-        run.result.remove()
-        with run.model.publishing(last=PREPROCESSING_FILE) as new:
-            for name in winner.model.sizes():
-                (winner.model / name).copy_to(Place.of(new) / name)
-        winner.metrics.copy_to(run.metrics)
-        again = Job(**parse_job_text(winner.job.read_bytes(), winner.job)).updated(output_dir=str(run.place / "again"))
-        run.job.write_bytes(job_text(again).encode())
-        run.result.write_json(report)
+        if report and (job.data.test is None or "test" in report):
+            return report
+        is_here = is_small(job) and job.cluster.device == "cpu"
+        on_ray = job.updated(cluster={"workers": job.cluster.workers or 1}).cluster
+        with (
+            closing(InProcess(job.cluster) if is_here else OnRay(on_ray)) as backend,
+            folder.claimed(),
+            patch.object(console, "quiet", console.quiet or bool(report)),
+        ):
+            ended = run_in(folder, open_inputs(job), backend, self.stop, Display(self.stop))
+        ended |= {"resumed_from_step": report["resumed_from_step"]} if report else {}
+        folder.result.write_json(ended)
+        return ended

@@ -9,9 +9,11 @@ import pyarrow as pa
 from scarabs.errors import InputError, check_version, quoted
 from scarabs.inference.output import write_delimited
 from scarabs.inference.schema import as_json
-from scarabs.lock import locked
+from scarabs.job import Job
+from scarabs.job_file import job_text, parse_job_text
+from scarabs.lock import InUse, locked
 from scarabs.run_folder import PREPROCESSING_FILE, RunFolder
-from scarabs.settings import flatten
+from scarabs.settings import flatten, keys_of
 from scarabs.storage import Place
 
 FORMAT_VERSION = 1
@@ -26,6 +28,13 @@ class Trial:
     seconds: float = 0.0
     error: str | None = None
     is_bad_input: bool = False
+    is_mishap: bool = False  # it keeps its checkpoints, and runs again when the sweep continues
+
+    def finish(self, report: dict[str, Any]) -> None:
+        """The report has validations that the driver missed, having been killed or having stopped the trial."""
+        lines = {report["best_step"]: report["valid"]} | {line["step"]: line for line in self.history}
+        lines.setdefault(report["steps"], {})
+        self.status, self.history = "finished", [{"step": step, **lines[step]} for step in sorted(lines)]
 
 
 class Ledger:
@@ -40,8 +49,11 @@ class Ledger:
 
     def refuse_foreign_files(self) -> None:
         run = self.run
-        own = run.record, run.job, run.result, run.model, run.metrics, self.table, self.place / "trials"
-        if not self.file.exists() and (found := next((place for place in own if place.exists()), None)):
+        own = run.record, run.job, run.result, run.model, run.metrics, self.table, self.file, self.place / "trials"
+        is_ours = bool(self.folder_of(Trial(0, {})).run_id())
+        with suppress(FileNotFoundError, ValueError, TypeError):
+            is_ours = is_ours or {"format_version", "search", "trials"} <= set(self.file.read_json())
+        if not is_ours and (found := next((place for place in own if place.exists()), None)):
             raise InputError(
                 f"{self.place} holds {quoted(found.name)}, which is not from a sweep. Choose another output_dir."
             )
@@ -65,25 +77,38 @@ class Ledger:
             raise
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{self.file} is damaged. Restore it, or start again with overwrite=true.") from None
-        if not any(trial.history for trial in trials) and (
-            before != self.search or all(trial.status == "failed" for trial in trials)
-        ):  # nothing could be lost, and the cause may have been mended
-            (self.place / "trials").remove()
+        changed = self._changed(before)
+        is_worthless = not any(trial.history or self.folder_of(trial).checkpoint_steps() for trial in trials)
+        if is_worthless and (changed or all(trial.status == "failed" for trial in trials)):
+            (self.place / "trials").remove()  # the cause may have been mended
             return
-        # A key of the job that one release lacks says nothing.
+        if changed:
+            raise InputError(
+                f"{self.place} holds a different sweep: {changed} has changed. Choose another output_dir, or pass "
+                "overwrite=true to replace it."
+            )
+        for trial in trials:
+            if trial.is_mishap:
+                trial.status, trial.error, trial.is_mishap = "running", None, False
+        self.trials, self.seconds, self.search = trials, earlier["seconds"], before | self.search
+
+    def _changed(self, before: dict[str, Any]) -> str | None:
+        """A setting that one release lacks says nothing, and nor does data that one command did not prepare."""
+        settings = {f"job.{key}" for key in keys_of(Job)}
         for key in sorted({*before, *self.search}):
-            is_compared = key in before.keys() & self.search.keys() or not key.startswith("job.")
+            is_data = key.startswith("the data.")
+            is_compared = key in before.keys() & self.search.keys() or not (is_data or key in settings)
             if is_compared and before.get(key) != self.search.get(key):
-                raise InputError(
-                    f"{self.place} holds a different sweep: {key.removeprefix('job.')} has changed. Choose another "
-                    "output_dir, or pass overwrite=true to replace it."
-                )
-        self.trials, self.seconds = trials, earlier["seconds"]
+                return "the data" if is_data else key.removeprefix("job.")
+        return None
 
     def add(self, settings: dict[str, Any]) -> Trial:
         self.trials.append(trial := Trial(len(self.trials), settings))
         self.save()
         return trial
+
+    def is_late(self, minutes: float | None) -> bool:
+        return bool(minutes and self.trials and self.seconds > 60 * minutes)
 
     def score(self, trial: Trial) -> float | None:
         """Its best so far."""
@@ -134,21 +159,34 @@ class Ledger:
             folder = self.folder_of(trial)
             try:
                 with locked(folder.place):
-                    if trial.status == "stopped" and folder.finished_result():  # at its very last validation
-                        trial.status = "finished"
-                    if [trial] == self.ranked()[:1]:
+                    if trial.status == "stopped" and (report := folder.finished_result()):  # it got there first
+                        trial.finish(report)
+                        self.save()
+                    if trial.is_mishap or [trial] == self.ranked()[:1]:
                         kept.append(trial)
                         continue
                     folder.checkpoints.remove()
                     folder.model.remove()
-            except InputError:
+            except InUse:
                 kept.append(trial)
             except FileNotFoundError:
                 continue
         return kept
 
+    def publish(self, winner: Trial, report: dict[str, Any]) -> None:
+        run, folder = self.run, self.folder_of(winner)
+        report = report | {"best_trial": winner.number, "settings": winner.settings}
+        if run.finished_result() != report:
+            self.withdraw_winner()
+            for name in sorted(folder.model.sizes(), key=lambda name: name == PREPROCESSING_FILE):
+                (folder.model / name).copy_to(run.model / name)
+            folder.metrics.copy_to(run.metrics)
+            job = Job(**parse_job_text(folder.job.read_bytes(), folder.job))
+            run.job.write_bytes(job_text(job.updated(output_dir=str(self.place / f"again-{winner.number}"))).encode())
+            run.result.write_json(report)
+        self.write_table()
+
     def withdraw_winner(self) -> None:
         for place in (self.run.result, self.run.job, self.run.metrics, self.table):
             place.remove()
-        with suppress(FileNotFoundError):
-            self.run.model.withdraw(last=PREPROCESSING_FILE)
+        self.run.clear_model()

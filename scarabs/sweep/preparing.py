@@ -1,12 +1,8 @@
 """Preparing a trial's data in the cache that all trials share."""
 
-import time
-from contextlib import ExitStack
-
 from scarabs.data.prepare import Prepared, cache_key, find_prepared, prepare
 from scarabs.data.splits import Mapper
-from scarabs.errors import InputError
-from scarabs.lock import locked
+from scarabs.lock import in_turn
 from scarabs.run import Inputs
 from scarabs.storage import Place
 
@@ -15,13 +11,8 @@ def prepared_once(inputs: Inputs, mapper: Mapper) -> Prepared:
     """Of the trials that need the same rows at the same time, one prepares them and the others wait."""
     job, cache = inputs.job, Place.of(str(inputs.job.data.cache_dir))
     key = cache_key(job, inputs.sources, inputs.origin)
-    while not (found := find_prepared(job, cache, key)):
-        with ExitStack() as stack:
-            (turn := cache / "turns" / key).make_folder()
-            try:
-                stack.enter_context(locked(turn))
-            except InputError:
-                time.sleep(0.5)
-                continue
-            return find_prepared(job, cache, key) or prepare(job, inputs.sources, inputs.origin, cache, key, mapper)
-    return found
+    if found := find_prepared(job, cache, key):
+        return found
+    (turn := cache / "turns" / key).make_folder()
+    with in_turn(turn):
+        return find_prepared(job, cache, key) or prepare(job, inputs.sources, inputs.origin, cache, key, mapper)

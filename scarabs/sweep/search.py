@@ -15,7 +15,7 @@ from scarabs.cluster import resources
 from scarabs.errors import InputError, optional
 from scarabs.job import Job
 from scarabs.sweep.ledger import Ledger, Trial
-from scarabs.sweep.space import Settings, Space, draws, grid_size, plain, with_settings
+from scarabs.sweep.space import Settings, Space, draws, grid_size, is_drawn, plain, with_settings
 from scarabs.sweep.trainable import Order, is_small
 
 # A trial that only drives its workers holds no core, but Tune must reserve something.
@@ -29,22 +29,46 @@ class Unsaved:
         return {}
 
 
-def chosen_searcher(given: Any, space: Space, seed: int) -> Searcher | None:
-    """`None` for seeded draws."""
-    if given in ("random", "grid") or isinstance(given, BasicVariantGenerator):
-        return None
-    if grid_size(space) > 1:
-        raise InputError("Only a random or a grid search takes a grid. Write it as a choice.")
-    if isinstance(given, Searcher):
-        return given
-    if given != "optuna":
+def check_searcher(given: Any, space: Space) -> bool:
+    """Whether it needs a `Searcher`, and not just seeded draws."""
+    if given in ("random", "grid") or (isinstance(given, BasicVariantGenerator) and not given._points_to_evaluate):
+        return False
+    if given != "optuna" and not isinstance(given, Searcher):
         raise InputError(
             f"The searcher is a {type(given).__name__}. Give random, grid, optuna or a Searcher of Ray Tune."
         )
-    optional("optuna").logging.set_verbosity("WARNING")
-    from ray.tune.search.optuna import OptunaSearch
+    if grid_size(space) > 1:
+        raise InputError("Only a random or a grid search takes a grid. Write it as a choice.")
+    for key, spec in space.items():
+        if is_drawn(getattr(spec, "categories", spec if isinstance(spec, list | tuple) else None)):
+            raise InputError(f"Only a random search takes distributions inside a list, as in {key}. Write a choice.")
+    return True
 
-    return OptunaSearch(seed=seed % 2**32)
+
+def aimed_searcher(given: Any, space: Space, seed: int, metric: str, mode: str) -> Searcher | None:
+    if not check_searcher(given, space):
+        return None
+    if given == "optuna":
+        optional("optuna").logging.set_verbosity("WARNING")
+        from ray.tune.search.optuna import OptunaSearch
+
+        given = OptunaSearch(seed=seed % 2**32)
+    try:
+        took_space = given.set_search_properties(given.metric or metric, given.mode or mode, space)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"The searcher cannot take this space: {str(error).rstrip('.')}.") from None
+    if space and not took_space:
+        raise InputError("The searcher has a space of its own. Give it none, or pass an empty space to tune.")
+    if not (given.metric and given.mode):
+        raise InputError(f"A searcher with a space of its own also needs metric={metric!r} and mode={mode!r}.")
+    return given
+
+
+def aimed_scheduler(scheduler: TrialScheduler, metric: str, mode: str) -> TrialScheduler:
+    """What the user has told it stands."""
+    has_mode = getattr(scheduler, "_mode", None)
+    scheduler.set_search_properties(None if scheduler.metric else metric, None if has_mode else mode)
+    return scheduler
 
 
 def chosen_scheduler(given: Any, evaluations: float) -> TrialScheduler:
@@ -87,16 +111,18 @@ class Proposer(Unsaved, Searcher):
         self.drawn: Iterator[Settings] = islice(draws(space, job.seed), len(ledger.trials), None)
         self.trials: dict[str, Trial] = {}  # by Tune's id
         self.from_inner, self.earlier = set[str](), list(ledger.trials)
-        if inner and not inner.set_search_properties(self.metric, self.mode, space) and space:
-            raise InputError("The searcher has a space of its own. Give it none, or pass an empty space to tune.")
+        self.constants = {key: spec for key, spec in space.items() if not is_drawn(spec)}  # which searchers drop
+        self.is_closed = False
 
     def set_search_properties(self, *_: Any, **__: Any) -> bool:
         return True
 
     def suggest(self, trial_id: str) -> Any:
+        if self.is_closed:
+            return Searcher.FINISHED
         if self.waiting:
             trial = self.waiting.pop(0)
-        elif len(self.ledger.trials) >= self.total:
+        elif len(self.ledger.trials) >= self.total or self.ledger.is_late(self.job.tune.minutes):
             return Searcher.FINISHED
         elif (settings := self._new(trial_id)) in (None, Searcher.FINISHED):
             return settings
@@ -113,14 +139,15 @@ class Proposer(Unsaved, Searcher):
             found = self.inner.suggest(trial_id)
         if not isinstance(found, dict):
             return found
+        found = plain(found | self.constants)
         # A seeded searcher starts again from its beginning.
-        if twin := next((trial for trial in self.earlier if trial.settings == plain(found)), None):
+        if twin := next((trial for trial in self.earlier if trial.settings == found), None):
             self.earlier.remove(twin)
             score = None if twin.error else self.ledger.score(twin)
             self.inner.on_trial_complete(trial_id, None if score is None else {self.metric: score}, error=score is None)
             return None  # Tune asks again
         self.from_inner.add(trial_id)
-        return plain(found)
+        return found
 
     def _resources(self, trial: Trial) -> dict[str, float]:
         job = self.job
@@ -128,6 +155,15 @@ class Proposer(Unsaved, Searcher):
             job = with_settings(job, trial.settings)
         gpus = {"GPU": job.tune.gpus_per_trial} if job.cluster.device == "gpu" else {}
         return {"CPU": job.cluster.cpus_per_worker or 1, **gpus} if is_small(job) else _NEXT_TO_NOTHING
+
+    def on_pause(self, trial_id: str) -> None:
+        """BOHB's scheduler tells its searcher."""
+        if self.inner and trial_id in self.from_inner:
+            self.inner.on_pause(trial_id)
+
+    def on_unpause(self, trial_id: str) -> None:
+        if self.inner and trial_id in self.from_inner:
+            self.inner.on_unpause(trial_id)
 
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
         if self.inner and trial_id in self.from_inner and self.metric in result:
@@ -138,5 +174,6 @@ class Proposer(Unsaved, Searcher):
         if self.inner and trial_id in self.from_inner:
             self.inner.on_trial_complete(trial_id, result if is_scored else None, error=error or not is_scored)
         elif self.inner and result and is_scored:
-            with suppress(NotImplementedError), warnings.catch_warnings(action="ignore"):
-                self.inner.add_evaluated_point(trial.settings, result[self.metric])
+            with suppress(NotImplementedError, ValueError), warnings.catch_warnings(action="ignore"):
+                varied = {key: value for key, value in trial.settings.items() if key not in self.constants}
+                self.inner.add_evaluated_point(varied, result[self.metric])

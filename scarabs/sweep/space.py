@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -13,7 +14,7 @@ from ray.tune.search.variant_generator import generate_variants
 
 from scarabs.errors import InputError, nearest, quoted
 from scarabs.job import Job
-from scarabs.job_file import load_job
+from scarabs.job_file import anchor_value, load_job
 from scarabs.zoo import ZOO
 
 Space = dict[str, Any]
@@ -21,7 +22,7 @@ Settings = dict[str, Any]
 DISTRIBUTIONS = ("uniform", "quniform", "loguniform", "qloguniform", "randint", "qrandint", "lograndint", "randn")
 _KINDS = ("choice", "grid", "grid_search", *DISTRIBUTIONS)
 # Trials could not be compared, or would not be trials of one sweep.
-_FIXED = ("task", "output_dir", "overwrite", "code", "tune", "data.test", "data.cache_dir", "train.metric")
+_FIXED = ("task", "output_dir", "overwrite", "code", "tune", "cluster", "data.test", "data.cache_dir", "train.metric")
 _DRAWS_CHECKED = 30
 
 
@@ -36,9 +37,7 @@ def read_space(given: Mapping[str, Any], prefix: str = "") -> Space:
             space[key] = _distribution(key, kind, spec[kind])
         elif isinstance(spec, Mapping) and spec:
             space |= read_space(spec, f"{key}.")
-        elif isinstance(spec, sample.Domain) or (
-            isinstance(spec, list) and any(isinstance(x, sample.Domain) for x in spec)
-        ):
+        elif is_drawn(spec):
             space[key] = spec
         elif isinstance(spec, list | tuple):
             hint = f"Did you mean {close!r}?" if prefix and (close := nearest(str(name), _KINDS)) else ""
@@ -61,6 +60,25 @@ def _distribution(key: str, kind: str, values: Any) -> Any:
         return getattr(tune, kind)(*values)
     except (ValueError, TypeError, AssertionError, ZeroDivisionError) as error:
         raise InputError(f"{key} cannot be {kind} over {quoted(values)}: {str(error).rstrip('.')}.") from None
+
+
+def anchored(space: Space, task: str) -> Space:
+    """With absolute paths, since a trial's current folder is not the driver's."""
+
+    def placed(key: str, spec: Any) -> Any:
+        if is_grid(spec):
+            return tune.grid_search([placed(key, value) for value in spec["grid_search"]])
+        if isinstance(spec, sample.Categorical):
+            return tune.choice([placed(key, value) for value in spec.categories])
+        return anchor_value(key, spec, task, os.getcwd())
+
+    return {key: placed(key, space[key]) for key in sorted(space)}  # the order of the keys decides the draws
+
+
+def is_drawn(spec: Any) -> bool:
+    """Whether it holds a distribution, at any depth."""
+    inner = spec.values() if isinstance(spec, Mapping) else spec if isinstance(spec, list | tuple) else ()
+    return isinstance(spec, sample.Domain) or is_grid(spec) or any(map(is_drawn, inner))
 
 
 def is_grid(spec: Any) -> bool:
@@ -123,7 +141,7 @@ def _extremes(key: str, spec: Any) -> list[Any]:
         values = spec["grid_search"] if is_grid(spec) else spec.categories
         if not len(values):
             raise InputError(f"The space gives {key} nothing to choose from.")
-        return [value for value in values if not isinstance(value, sample.Domain)]
+        return [value for value in values if not is_drawn(value)]
     if not isinstance(spec, sample.Float | sample.Integer) or not math.isfinite(spec.upper - spec.lower):
         return []
     if spec.lower >= spec.upper:

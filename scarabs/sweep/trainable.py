@@ -20,8 +20,9 @@ from scarabs.cluster.on_ray import OnRay
 from scarabs.console import console
 from scarabs.data.splits import map_in_threads
 from scarabs.display import Display
-from scarabs.errors import InputError, TrainingError, disk_errors
+from scarabs.errors import InputError, Mishap, TrainingError, disk_errors
 from scarabs.job import Job
+from scarabs.lock import InUse, in_turn
 from scarabs.run import open_inputs, run_in
 from scarabs.run_folder import RunFolder
 from scarabs.signals import Interrupted, StopRequest
@@ -95,9 +96,8 @@ class TrialRun(tune.Trainable):
             except queue.Empty:
                 news = {}
             # An actor takes no other call while it waits here, and a validation may be hours away.
-            if not news and ray.get(self.switch.post.remote([])):
-                self.cleanup()
-                return {"done": True, "is_interrupted": True}
+            if ray.get(self.switch.post.remote([])):
+                self.request.signal_number = signal.SIGTERM
             # A continued run may repeat a validation.
             if news and not ("line" in news and self.lines and news["line"]["step"] <= self.lines[-1]["step"]):
                 return self._result(news)
@@ -116,16 +116,20 @@ class TrialRun(tune.Trainable):
         try:
             job = with_settings(self.job, self.order.trial.settings).updated(output_dir=self.order.output_dir)
             folder, inputs = RunFolder(Place.of(self.order.output_dir)), open_inputs(job)
+            if folder.record.exists():  # the trial of a killed driver may still be saving
+                with in_turn(folder.place, lambda: self.request.signal_number is not None):
+                    pass
             with closing(backend_of(job)) as backend, disk_errors(folder), folder.claimed():
                 prepared_once(inputs, map_in_threads)  # Ray Data would wait for the cores that trials hold
                 report = run_in(
                     folder, inputs, backend, self.request, _Watcher(self.request, self.results), scores_test=False
                 )
             ending["report"] = report
-        except Interrupted:
+        except (Interrupted, InUse):
             pass
         except (InputError, TrainingError) as error:
             ending |= {"error": str(error), "is_bad_input": isinstance(error, InputError)}
+            ending["is_mishap"] = isinstance(error, Mishap)
         except BaseException as error:
             traceback.print_exc()  # into the sweep's ray.log
             ending["error"] = traceback.format_exception_only(error)[-1].strip().splitlines()[-1]

@@ -37,22 +37,23 @@ def table_of(ledger: Ledger) -> Table:
 class Watch(Unsaved, tune.Callback):
     def __init__(self, proposer: Proposer, stop: StopRequest, minutes: float | None, switch: Any) -> None:
         self.proposer, self.ledger, self.request, self.switch = proposer, proposer.ledger, stop, switch
-        self.began, self.limit = time.monotonic() - self.ledger.seconds, (minutes or float("inf")) * 60
+        self.began, self.minutes = time.monotonic() - self.ledger.seconds, minutes
         self.ended: list[Trial] = []
-        self.is_stopping = False
+        self.is_stopping = self.is_over = False
         self.live = Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False)
 
-    def must_stop(self) -> bool:
+    def on_step_end(self, iteration: int, trials: Any, **_: Any) -> None:
         """A time limit waits for one score, without which there would be no model."""
-        is_late = time.monotonic() - self.began > self.limit and bool(self.ledger.ranked())
+        self.ledger.seconds = time.monotonic() - self.began
+        is_late = self.ledger.is_late(self.minutes) and bool(self.ledger.ranked())
         if (is_late or self.request.signal_number is not None) and not self.is_stopping:
-            self.is_stopping = True
+            self.is_stopping = self.proposer.is_closed = True
             say("Stopping the trials at their next step." if is_late else "Saving the trials before stopping.")
             ray.get(self.switch.collect.remote(True))
-        return self.is_stopping
+        # Tune would give a trial only ten seconds to save, so each is left to end by itself.
+        self.is_over = self.is_stopping and not any(trial.status == trial.RUNNING for trial in trials)
 
     def _note(self) -> None:
-        self.ledger.seconds = time.monotonic() - self.began
         self.ledger.save()
         if console.is_terminal:
             self.live.update(table_of(self.ledger), refresh=True)
@@ -68,17 +69,15 @@ class Watch(Unsaved, tune.Callback):
         own.seconds += result.get("seconds", 0)
         if "line" in result and result["line"]["step"] > (own.history[-1]["step"] if own.history else -1):
             own.history.append(result["line"])
-        report = result.get("report")
-        if report and all(line["step"] != report["best_step"] for line in own.history):  # lost with a killed driver
-            own.history = sorted(
-                [*own.history, {"step": report["best_step"], **report["valid"]}], key=lambda line: line["step"]
-            )
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         own, result = self.proposer.trials[trial.trial_id], trial.last_result
         if own.status != "running" or (self.is_stopping and not ("report" in result or "error" in result)):
             return
         own.error, own.is_bad_input = result.get("error"), result.get("is_bad_input", False)
+        own.is_mishap = result.get("is_mishap", False)
+        if "report" in result:
+            own.finish(result["report"])
         self._end(own, "failed" if own.error else "finished" if "report" in result else "stopped")
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
@@ -87,6 +86,7 @@ class Watch(Unsaved, tune.Callback):
             own.error = (
                 f"Its process was lost, as when memory runs out: {str(trial.get_error()).strip().splitlines()[-1]}"
             )
+            own.is_mishap = True
             self._end(own, "failed")
 
     def _end(self, own: Trial, status: Any) -> None:
@@ -107,4 +107,4 @@ class Brake(Unsaved, tune.Stopper):
         return False
 
     def stop_all(self) -> bool:
-        return self.watch.must_stop()
+        return self.watch.is_over
