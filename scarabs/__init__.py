@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from scarabs.errors import InputError, TrainingError
     from scarabs.inference.predictor import load
+    from scarabs.inference.reading import encoder
     from scarabs.job import Job
     from scarabs.plugins import Callback, Task, register_callback, register_metric, register_model, register_task
     from scarabs.result import Result
@@ -20,6 +21,7 @@ __all__ = [
     "Result",
     "Task",
     "TrainingError",
+    "encoder",
     "load",
     "register_callback",
     "register_metric",
@@ -35,6 +37,7 @@ _HOMES = {
     "Job": "scarabs.job",
     "Result": "scarabs.result",
     "TrainingError": "scarabs.errors",
+    "encoder": "scarabs.inference.reading",
     "load": "scarabs.inference.predictor",
     "train": "scarabs.run",
     "tune": "scarabs.sweep.driver",

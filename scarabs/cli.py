@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
@@ -97,35 +97,31 @@ def tune(
         scarabs.tune(job)
 
 
-def _open(model: str, arguments: Sequence[str], labelled: bool, side: str | None = None) -> tuple[Any, ...]:
-    """The model's folder, its task, the checked input and any own metrics: what can be refused without torch."""
-    from scarabs.cluster.submitted import earlier_output
-    from scarabs.inference.predictor import open_input
-    from scarabs.job_file import apply_overrides, is_override
-    from scarabs.plugins import import_code
-    from scarabs.tasks.base import find_model, load_task
+@app.command()
+def inspect(
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[JOB.yaml] [KEY=VALUE]...", help="As for train.")
+    ] = None,
+) -> None:
+    """Show what training would see, without training."""
+    from scarabs.job_file import job_from_arguments
 
-    keys = apply_overrides({}, [argument.removeprefix("data.") for argument in filter(is_override, arguments)])
-    folder, rows = find_model(earlier_output(model)), [path for path in arguments if not is_override(path)]
-    import_code(keys.pop("code", []))
-    task, metrics = load_task(folder), keys.pop("metrics", []) if labelled else []
-    if side:
-        task = task.vectors(side, has_input=bool(rows))
-        rows = rows or task.own_rows()
-    return folder, *open_input(task, rows, keys, labelled, "data"), metrics
+    with plain_errors():
+        job = job_from_arguments(arguments or [])
+        from scarabs.inspection import inspect
+
+        inspect(job)
 
 
 def _write(model: str, inputs: Sequence[str], output: str, side: str | None = None) -> None:
     from scarabs.cluster.submitted import lasting_output
     from scarabs.console import say
-    from scarabs.inference.output import Output
-    from scarabs.inference.predictor import Predictor
+    from scarabs.inference.batch import write_predictions
+    from scarabs.inference.opening import Opening
 
     with plain_errors():
-        folder, task, sources, _ = _open(model, inputs, labelled=False, side=side)
-        output = lasting_output(output, "--output")
-        rows = Output(output, sources, folder).write(Predictor(folder, task).scored(sources))
-        say(f"Wrote {rows:,} rows to {output}.")
+        opening, output = Opening.of(model, inputs, side), lasting_output(output, "--output")
+        say(f"Wrote {write_predictions(opening, output):,} rows to {output}.")
 
 
 @app.command()
@@ -159,11 +155,33 @@ def models(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="On
 @app.command()
 def evaluate(model: Model, inputs: Inputs) -> None:
     """Print a model's metrics on labelled rows, as JSON."""
+    from scarabs.inference.opening import Opening
     from scarabs.inference.predictor import Predictor
+    from scarabs.inference.reading import open_input
 
     with plain_errors():
-        folder, task, sources, metrics = _open(model, inputs, labelled=True)
-        print(json.dumps(Predictor(folder, task).metrics(sources, metrics)))
+        opening = Opening.of(model, inputs)
+        metrics = opening.options.pop("metrics", [])
+        task, sources = open_input(opening.bare_task(), opening.paths, opening.options, True, "data")
+        print(json.dumps(Predictor(opening.folder, task).metrics(sources, metrics)))
+
+
+@app.command()
+def serve(
+    model: Model,
+    settings: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The task's own, such as top_k or beams.")
+    ] = None,
+    port: Annotated[int, typer.Option(metavar="N", min=1, max=65535)] = 8000,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    replicas: Annotated[int, typer.Option(metavar="N", min=1, help="Copies of the model.")] = 1,
+) -> None:
+    """Answer POST /predict with a model's predictions, until stopped."""
+    from scarabs.inference.opening import Opening
+    from scarabs.serving.server import serve_until_stopped
+
+    with plain_errors():
+        serve_until_stopped(Opening.of(model, settings or []), host, port, replicas)
 
 
 @app.command()
@@ -196,8 +214,10 @@ def tokenizer(
 def export(
     model: Model,
     format: Annotated[
-        Literal["llama2c", "merged"],
-        typer.Option(help="llama2c: model.bin and tokenizer.bin for llama2.c. merged: with its adapter folded in."),
+        Literal["onnx", "llama2c", "merged"],
+        typer.Option(
+            help="onnx: for tables and classifiers. llama2c: for llama2.c. merged: with its adapter folded in."
+        ),
     ],
     output: OutputFolder,
     trust_remote_code: Annotated[
@@ -212,7 +232,11 @@ def export(
 
     with plain_errors():
         model, output = earlier_output(model), lasting_output(output, "--output")
-        if format == "merged":
+        if format == "onnx":
+            from scarabs.inference.onnx import export_onnx
+
+            say(f"Wrote {export_onnx(model, output, trust_remote_code)}, with its preprocessing beside it.")
+        elif format == "merged":
             export_merged(model, output, trust_remote_code)
             say(f"Wrote {output}.")
         else:

@@ -12,6 +12,7 @@ from rich import progress as bars
 from scarabs.console import console, say, show_table, warn
 from scarabs.data.prepare import Prepared
 from scarabs.errors import counted
+from scarabs.run_folder import RunFolder
 from scarabs.signals import StopRequest
 from scarabs.training.plan import Plan
 
@@ -36,7 +37,7 @@ def show_data(prepared: Prepared, seconds: float | None) -> None:
         warn(message)
 
 
-def show_summary(report: dict[str, Any], model_dir: str) -> None:
+def show_summary(report: dict[str, Any], folder: RunFolder) -> None:
     unit = "tokens" if "tokens_per_second" in report else "examples"
     ending = " and stopped early" if report["stopped_early"] else ""
     say(
@@ -50,7 +51,9 @@ def show_summary(report: dict[str, Any], model_dir: str) -> None:
             say(f"  {split:<5}  {_metrics_text(metrics, names[:2])} ({metrics['rows']:,} rows)", "bold")
             for line in textwrap.wrap(_metrics_text(metrics, names[2:]).replace(" ", "\0").replace(",\0", ", "), 100):
                 say(" " * 9 + line.replace("\0", " "))
-    say(f"  model  {model_dir} (from step {report['best_step']:,})")
+    say(f"  model  {folder.model} (from step {report['best_step']:,})")
+    if folder.report.exists():
+        say(f"  report {folder.report}")
 
 
 class Display:

@@ -7,6 +7,15 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+_EXTRAS = {
+    "deepspeed": "deepspeed",
+    "sacrebleu": "text",
+    "PIL": "images",
+    "optuna": "tune",
+    "fastapi": "serve",
+    "mlflow": "mlflow",
+}
+
 
 class InputError(ValueError):
     """A job or its input is wrong. The message names the cause and the fix; the command exits with status 2."""
@@ -39,7 +48,7 @@ def optional(module: str) -> Any:
     except ModuleNotFoundError as error:
         if error.name != module:
             raise
-        extra = {"deepspeed": "deepspeed", "sacrebleu": "text", "PIL": "images", "optuna": "tune"}.get(module, "llm")
+        extra = _EXTRAS.get(module, "onnx" if module.startswith("onnx") else "llm")
         raise InputError(
             f"This needs {module}, which is not installed. Install scarabs with its extra [{extra}]."
         ) from None

@@ -43,6 +43,9 @@ class Reading(Settings):
     decimal: Literal[".", ","] | None = None
     quotes: bool | None = None
     column_names: Names | None = None
+    header_line: Whole | None = None
+    day_first: bool | None = None
+    partitions: bool | None = None
 
     @field_validator("delimiter")
     @classmethod
@@ -211,6 +214,8 @@ class Train(Settings):
     eval_every: Interval = "epoch"
     save_every: Interval = "epoch"
     keep_checkpoints: Count = 2
+    report: bool = True
+    mlflow: bool | Annotated[str, Field(min_length=1)] = False
     beta: Positive | None = None
     gradient_checkpointing: bool = False
     engine: Literal["auto", "ddp", "deepspeed"] = "auto"

@@ -12,6 +12,7 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
+from scarabs.data.formats.encodings import guessed_encoding, marked_encoding
 from scarabs.errors import InputError, check_version, quoted, without_secrets
 from scarabs.features.settings import KINDS
 from scarabs.job import SPLITS, Job
@@ -19,6 +20,13 @@ from scarabs.tasks import LANGUAGE_TASKS, PRETRAINED_TASKS
 from scarabs.zoo import ZOO
 
 FORMAT_VERSION = 1
+MOST_BYTES, MOST_VALUES, MOST_NESTING = 8 << 20, 1_000_000, 64
+_FIXES = {
+    "duplicate key": "Keep one of the two.",
+    "escape": "Put a path with backslashes in single quotes.",
+    "\\t": "Indent with spaces, not tabs.",
+    "```": "Remove the lines of backticks.",
+}
 _URI = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 _PATH_KEYS = [
     ("output_dir",),
@@ -45,17 +53,45 @@ def _parse_yaml(text: str | bytes) -> Any:
     # YAML 1.2: `2e-5` is a number, `no` is a word, and a key given twice is an error.
     yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _Constructor
-    return yaml.load(text)
+    node = yaml.compose(text)
+    if node is not None and _size(node, {}) > MOST_VALUES:
+        raise ValueError(f"with its aliases written out it has over {MOST_VALUES:,} values")
+    return None if node is None else yaml.constructor.construct_document(node)
+
+
+def _size(node: Any, sizes: dict[int, int], depth: int = 0) -> int:
+    """Counted before anything is built, since a few aliases can stand for billions of values."""
+    if depth > MOST_NESTING:
+        raise RecursionError
+    if isinstance(node.value, list) and id(node) not in sizes:
+        inner = (part for item in node.value for part in (item if isinstance(item, tuple) else [item]))
+        sizes[id(node)] = 1 + sum(_size(part, sizes, depth + 1) for part in inner)
+    return sizes.get(id(node), 1)
+
+
+def _decoded(raw: bytes, name: object) -> str:
+    if len(raw) > MOST_BYTES:
+        raise InputError(f"{name} is larger than {MOST_BYTES >> 20} MB, so it is no job file. Data goes in data.train.")
+    try:
+        text = raw.decode(marked_encoding(raw[:4], None) or guessed_encoding(raw) or "utf-8")
+    except UnicodeError as error:
+        line = raw.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise InputError(f"{name}, line {line} is in an unknown encoding. Save the job file as UTF-8.") from None
+    # Text that is copied from a web page has no-break spaces where YAML needs plain ones.
+    return re.sub(r"(?m)(^|[:,-])[ \xa0]+", lambda found: found[0].replace("\xa0", " "), text.removeprefix("\ufeff"))
 
 
 def parse_job_text(text: bytes, name: object) -> dict[str, Any]:
+    decoded = _decoded(text, name)
     try:
-        keys = _parse_yaml(text)
+        keys = _parse_yaml(decoded)
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{name}, line {mark.line + 1}" if mark else name
         problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        fix = "Indent with spaces, not tabs." if "\\t" in problem else "A job file is YAML, saved as UTF-8."
+        problem = f"it has over {MOST_NESTING} levels" if isinstance(error, RecursionError) else problem[:200]
+        line = decoded.splitlines()[mark.line : mark.line + 1] if mark else []
+        fix = next((fix for sign, fix in _FIXES.items() if sign in f"{problem} {line}"), "A job file is YAML.")
         raise InputError(f"{where}: {problem}. {fix}") from None
     if not isinstance(keys, dict):
         raise InputError(f"{name} holds no job. A job file is YAML with keys such as 'task' and 'data'.")
@@ -66,7 +102,7 @@ def parse_job_text(text: bytes, name: object) -> dict[str, Any]:
 def read_job_file(path: str) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
-            text = file.read()
+            text = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read the job file {path}: {error.strerror}. Check its path.") from None
     return _anchor(parse_job_text(text, path), os.path.dirname(os.path.abspath(path)))
@@ -91,7 +127,7 @@ def parse_override(argument: str) -> tuple[list[str], Any]:
         return path, text
     try:
         return path, _parse_yaml(text)
-    except (YAMLError, ValueError, TypeError) as error:
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
         problem = getattr(error, "problem", error)
         raise InputError(f"The value of {key} is not YAML: {problem}. Quote it whole: '{key}=[a, b]'.") from None
 

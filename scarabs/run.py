@@ -3,15 +3,16 @@
 import os
 import time
 import uuid
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Mapping, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 from scarabs.cluster.backends import Backend, Shared, backend_for
 from scarabs.cluster.submitted import earlier_output, lasting_output, within_working_copy
-from scarabs.console import say
+from scarabs.console import say, warn
 from scarabs.data.formats.file import File
+from scarabs.data.known import Known
 from scarabs.data.prepare import Prepared, cache_key, find_prepared, prepare
 from scarabs.data.source import Source
 from scarabs.data.splits import open_splits
@@ -20,12 +21,14 @@ from scarabs.errors import InputError, disk_errors
 from scarabs.hashing import fingerprint
 from scarabs.job import Job
 from scarabs.job_file import load_job
+from scarabs.reporting.tracker import imported_mlflow, tracked
 from scarabs.result import Result
 from scarabs.run_folder import RunFolder, defining_keys, naming_keys
 from scarabs.signals import Interrupted, StopRequest
 from scarabs.storage import Place, refuse_file_as_folder
 from scarabs.tasks.base import task_class
 from scarabs.tasks.origin import Origin, open_origin, refuse_as_output
+from scarabs.tasks.rules import COLUMNS
 from scarabs.training.plan import Plan, check_validation_is_there, with_loop_defaults
 
 
@@ -50,12 +53,14 @@ def train(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Result:
             inputs = open_inputs(job)
             folder = RunFolder(Place.of(str(inputs.job.output_dir)))
             with disk_errors(folder), folder.claimed():
+                if changes := folder.first_reading(inputs.job):
+                    inputs = open_inputs(job.updated(output_dir=inputs.job.output_dir, data=changes))
                 report = run_in(folder, inputs, backend, stop, Display(stop))
         except Exception as error:
             backend.announce(error)
             raise
         backend.announce(result := folder.to_result(report))
-    show_summary(report, str(folder.model))
+    show_summary(report, folder)
     return result
 
 
@@ -66,9 +71,11 @@ def open_inputs(job: Job, kind: str = "", *more: Any) -> Inputs:
     """
     if job.starts_from_folder:
         job = job.updated(model={"name": earlier_output(str(job.model.name))})
+    if job.train.mlflow:
+        imported_mlflow()
     origin = open_origin(job)
-    job = job.updated(data={"decimal": job.data.decimal or origin.task.decimal}) if origin else job
-    sources = open_splits(job, task_class(job.task).reads)
+    roles = [role for role in COLUMNS.get(job.task, ()) if role not in job.data.columns]
+    sources = open_splits(job, task_class(job.task).reads, origin.task.known() if origin else Known(roles))
     in_memory = [split for split, opened in sources.items() if not isinstance(opened[0], File)]
     output = job.output_dir
     if output is None:
@@ -100,7 +107,13 @@ def shared_places(inputs: Inputs, folder: RunFolder) -> Shared:
 
 
 def run_in(
-    folder: RunFolder, inputs: Inputs, backend: Backend, stop: StopRequest, display: Display, scores_test: bool = True
+    folder: RunFolder,
+    inputs: Inputs,
+    backend: Backend,
+    stop: StopRequest,
+    display: Display,
+    scores_test: bool = True,
+    reports: bool = True,
 ) -> dict[str, Any]:
     """Prepare, train and report, in a folder that the caller has claimed."""
     job, sources, origin, shared = inputs.job, inputs.sources, inputs.origin, shared_places(inputs, folder)
@@ -120,6 +133,8 @@ def run_in(
         plan = replace(make_plan(inputs, prepared, folder, earlier), scores_test=scores_test)
         if earlier and (report := _finished(plan)):
             folder.tidy(prepared.folder)
+            if reports and not folder.report.exists():
+                write_report(plan, inputs, folder)
             return report
         backend.start(shared)
     except InputError:
@@ -133,12 +148,27 @@ def run_in(
     elif earlier and job.train.schedule in ("linear", "cosine") and earlier["total_steps"] != plan.total_steps:
         say(f"The {job.train.schedule} schedule now follows the new length of {plan.total_steps:,} steps.")
     folder.tidy(prepared.folder)
-    with closing(display):
+    with closing(display), tracked(plan) if job.train.mlflow else nullcontext():
         try:
             backend.fit(plan, display)
         except Interrupted as stopped:
             raise Interrupted(stop.signal_number or stopped.signal_number, stopped.saved_step) from None
+    if reports:
+        write_report(plan, inputs, folder)
     return folder.result.read_json()
+
+
+def write_report(plan: Plan, inputs: Inputs, into: RunFolder, trials: Sequence[dict[str, Any]] = ()) -> None:
+    if not plan.job.train.report:
+        return
+    try:
+        if not into.may_write_report():
+            raise FileExistsError("a file of yours has its name")
+        from scarabs.reporting.report import run_page
+
+        into.report.write_bytes(run_page(plan, inputs.sources, trials))
+    except Exception as error:  # the model is saved, and must not be reported as lost for a picture
+        warn(f"{into.report} was not written: {type(error).__name__}: {str(error).partition(chr(10))[0]}")
 
 
 def make_plan(inputs: Inputs, prepared: Prepared, folder: RunFolder, earlier: dict[str, Any] | None) -> Plan:

@@ -8,7 +8,7 @@ from typing import Any
 
 from scarabs.errors import InputError, check_version, quoted
 from scarabs.job import SPLITS, Job
-from scarabs.job_file import job_text
+from scarabs.job_file import job_text, parse_job_text
 from scarabs.lock import locked
 from scarabs.result import Result
 from scarabs.settings import flatten
@@ -16,14 +16,16 @@ from scarabs.storage import Place, is_partial, refuse_file_as_folder
 
 FORMAT_VERSION = 1
 PREPROCESSING_FILE = "preprocessing.json"  # written last and removed first, so it marks a model as whole
+CARD_FILE, CARD_SIGNATURE = "README.md", "<!-- Written by scarabs. Remove this line to keep your own changes. -->"
 STATE_FILE = "state.json"
+REPORT_SIGNATURE = '<meta name="generator" content="scarabs">'
 OPTIMIZER_FILE = "optimizer.safetensors"
 # Keys that may differ when a run continues. The data is compared by its content, not by its paths.
 _MAY_CHANGE = re.compile(
     r"output_dir|overwrite|cluster\..*|data\.(train|valid|test|cache_dir|format|delimiter|encoding|decimal|quotes)"
     r"|train\.(epochs|max_steps|micro_batch_size|engine|log_every|eval_every|save_every|keep_checkpoints)"
     r"|train\.(gradient_checkpointing|zero_stage|offload|deepspeed(\..*)?)|model\.trust_remote_code"
-    r"|tune(\..*)?|code|train\.(callbacks|metrics)"
+    r"|tune(\..*)?|code|train\.(callbacks|metrics|report|mlflow)"
 )
 TOKENIZER_FILE = re.compile(
     r"(tokenizer(_config)?|special_tokens_map|added_tokens|(target_)?vocab)\.json|chat_template\.jinja"
@@ -35,6 +37,7 @@ _MODEL_FILE = re.compile(
 )
 _ADDED_KEYS = {
     *(f"data.{key}" for key in ("prefix", "max_target_length", "beams", "image_size", "augment", "skip_bad_rows")),
+    *("data.header_line", "data.day_first", "data.partitions"),
     *("model.two_towers", "model.pooling", "train.loss", "train.class_weights", "train.label_smoothing"),
 }
 _CACHE_ENTRY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")
@@ -52,7 +55,11 @@ def defining_keys(job: Job) -> dict[str, Any]:
 def naming_keys(job: Job) -> dict[str, Any]:
     """Those that name a folder. A key that is added later counts only when it is set, so that old runs are found."""
     keys = defining_keys(job)
-    return {key: value for key, value in keys.items() if key not in _ADDED_KEYS or value not in (None, False, "")}
+    return {key: value for key, value in keys.items() if key not in _ADDED_KEYS or not _is_unset(key, value)}
+
+
+def _is_unset(key: str, value: Any) -> bool:
+    return value in (None, "") or (key == "data.skip_bad_rows" and not value)
 
 
 class RunFolder:
@@ -61,7 +68,7 @@ class RunFolder:
         self.model, self.checkpoints, self.cache = place / "model", place / "checkpoints", place / "cache"
         self.job, self.record, self.result = place / "job.yaml", place / "run.json", place / "result.json"
         self.metrics, self.tensorboard = place / "metrics.jsonl", place / "tensorboard"
-        self.ray_log = place / "ray.log"
+        self.ray_log, self.report = place / "ray.log", place / "report.html"
 
     def __str__(self) -> str:
         return str(self.place)
@@ -120,6 +127,16 @@ class RunFolder:
             raise InputError(f"{self.record} is damaged. Restore it, or start again with overwrite=true.") from None
         return record
 
+    def first_reading(self, job: Job) -> dict[str, Any]:
+        """Keys of `data` that keep a run as it began, if that was before partitions and local dates were read."""
+        earlier = None if job.overwrite or job.data.partitions else self.earlier_run()
+        if not earlier or earlier["job"].get("data.partitions", False) is not False or not self.job.exists():
+            return {}
+        began = parse_job_text(self.job.read_bytes(), self.job)["data"]
+        features = {name: kind for name, kind in began["features"].items() if kind["kind"] in ("category", "timestamp")}
+        features = {} if job.starts_from_folder else features
+        return {"partitions": False, "features": features | job.to_dict()["data"]["features"]}
+
     def run_id(self) -> str | None:
         with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
             record = self.record.read_json()
@@ -164,6 +181,8 @@ class RunFolder:
             self.remove_checkpoint(step)
         self.clear_model()
         self.metrics.remove()
+        if self.may_write_report():
+            self.report.remove()
         self.ray_log.remove()
         for place in self.tensorboard.children():
             if place.name.startswith("events.out.tfevents."):
@@ -171,10 +190,19 @@ class RunFolder:
 
     def clear_model(self) -> None:
         own = [self.model / name for name in self.model.sizes() if _MODEL_FILE.fullmatch(name)]
+        own += [self.model / CARD_FILE] * self.may_write_card()
         for place in (self.model / PREPROCESSING_FILE, *own):
             place.remove()
         if not self.model.sizes():
             self.model.remove()
+
+    def may_write_card(self) -> bool:
+        """Earlier releases wrote neither a card nor a report, so a file of that name may be the user's."""
+        card = self.model / CARD_FILE
+        return not card.exists() or CARD_SIGNATURE.encode() in card.read_bytes()
+
+    def may_write_report(self) -> bool:
+        return not self.report.exists() or REPORT_SIGNATURE.encode() in self.report.read_bytes()[:500]
 
     def has_model(self) -> bool:
         return (self.model / PREPROCESSING_FILE).exists()

@@ -97,3 +97,13 @@ def real_data():
     if not (folder / "bank_marketing").is_dir():
         pytest.skip("the public data sets are absent; set SCARABS_DATA to their folder")
     return folder
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(content, name="rows.csv"):
+        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return tmp_path / name
+
+    return write

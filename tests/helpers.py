@@ -8,8 +8,10 @@ import pyarrow as pa
 import pytest
 import torch
 from safetensors.torch import load_file
+from typer.testing import CliRunner
 
 import scarabs
+from scarabs.cli import app
 from scarabs.data.inputs import cut_into_pieces, open_sources
 from scarabs.data.splits import divide, map_in_threads, open_splits
 from scarabs.job import Reading
@@ -27,7 +29,13 @@ def small(model):
 
 
 def job(folder, data, model="deepfm", config=None, workers=0, seed=3, overwrite=False, task="ctr", **train):
-    train = {"batch_size": 128, "precision": "fp32", **({} if "max_steps" in train else {"epochs": 1}), **train}
+    train = {
+        "batch_size": 128,
+        "precision": "fp32",
+        "report": False,
+        **({} if "max_steps" in train else {"epochs": 1}),
+        **train,
+    }
     return {
         "task": task,
         "output_dir": str(folder),
@@ -114,3 +122,8 @@ def command(*arguments):
 def run(*arguments, **options):
     options = {"env": clean_environment(), "timeout": 300, **options}
     return subprocess.run(command(*arguments), capture_output=True, text=True, **options)
+
+
+def invoke(*arguments):
+    """A command in this process, for speed."""
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)

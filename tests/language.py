@@ -99,6 +99,7 @@ def job(folder, task, base, rows, data=None, model=None, workers=0, **train):
         "learning_rate": 3e-3,
         "schedule": "constant",
         "warmup_steps": 0,
+        "report": False,
         **train,
     }
     return {

@@ -9,16 +9,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from typer.testing import CliRunner
 
 import scarabs
-from scarabs.cli import app
 from scarabs.data.formats import text
-from tests.helpers import job, snapshot, train, write_job
-
-
-def invoke(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+from tests.helpers import invoke, job, snapshot, train, write_job
 
 
 @pytest.fixture
@@ -111,8 +105,8 @@ def test_the_python_api_takes_rows_as_they_come(trained, rows, scores):
     assert model.predict([]) == []
     strange = dict.fromkeys(given[0]) | {"user_id": "someone new", "item_history": []}
     assert 0 < model.predict([strange])[0]["probability"] < 1
-    with pytest.raises(scarabs.InputError, match=r"no column 'user_id'.*Did you mean 'userid'"):
-        model.predict([{"userid" if key == "user_id" else key: value for key, value in given[0].items()}])
+    with pytest.raises(scarabs.InputError, match=r"no column 'user_id'.*Did you mean 'usr_id'"):
+        model.predict([{"usr_id" if key == "user_id" else key: value for key, value in given[0].items()}])
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "config.json", "preprocessing.json", "vocabularies/001.parquet"])

@@ -62,7 +62,7 @@ def test_kinds_are_inferred_and_stating_them_changes_nothing(name, column, kind)
 
 
 @pytest.mark.parametrize(
-    "odd", [["1.5"] * 99 + ["n.a."], [f"{n},5" for n in range(100)], [f"${n}" for n in range(100)]]
+    "odd", [["1.5"] * 99 + ["about 2"], [f"{n},5" for n in range(100)], [f"${n}" for n in range(100)]]
 )
 def test_numbers_in_a_strange_dress_are_not_silently_names(odd):
     with pytest.raises(BadValue, match="is not a number"):
@@ -217,7 +217,7 @@ def test_suspicious_columns_are_pointed_out():
         "outcome": np.where(y, "bought", "left"),
         "dwell": y + random.random(N) / 2,
         "amount": np.where(y, random.random(N), np.nan),
-        "day": [f"{day}/02/2025" for day in random.integers(1, 28, N)],
+        "day": [f"{day}/02/2025" for day in random.integers(1, 13, N)],
         "age": [str(age) if age > 5 else "unknown" for age in random.integers(80, size=N)],
         "useful": y + random.normal(size=N),
         "user": [f"u{user}" for user in random.integers(600, size=N)],

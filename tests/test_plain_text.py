@@ -78,7 +78,8 @@ def test_rows_hold_every_character_however_the_file_is_divided(tmp_path, monkeyp
 
 def test_another_encoding_is_named_or_refused(tmp_path):
     path = written(tmp_path / "a.txt", "one\ntwo\ncafé\n".encode("cp1252"))
-    assert rows(path, encoding="cp1252") == ["one\ntwo\ncafé\n"]
+    assert rows(path, encoding="cp1252") == rows(path) == ["one\ntwo\ncafé\n"]
+    written(path, "one\ntwo\nЮлий\n".encode("cp1251"))
     with pytest.raises(InputError, match=r"a\.txt, line 3 is not UTF-8.*data\.encoding"):
         rows(path)
 

@@ -23,16 +23,6 @@ PLAIN = "id,name\n007,Zoë\n8,b c\n"
 ROWS = [{"id": "007", "name": "Zoë"}, {"id": "8", "name": "b c"}]
 
 
-@pytest.fixture
-def save(tmp_path):
-    def write(content, name="rows.csv"):
-        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return write
-
-
 @pytest.mark.parametrize(
     "content",
     [
@@ -96,8 +86,8 @@ def test_json_values_survive_mixed_types_and_long_integers(save, monkeypatch, id
         ("a.csv", 'a,b\n1,2\n3,"x\n4,y\n', r"a\.csv, line 3: a quoted cell is not closed"),
         ("a.csv", 'a,b\n1,"x\n2,y\n3,"z\n', r"a\.csv, line 2: a quoted cell is not closed"),
         ("a.csv", "a,a\n1,2\n", "2 columns named 'a'"),
-        ("a.csv", PLAIN.encode("cp1252"), r"a\.csv, line 2 is not UTF-8.*data\.encoding"),
-        ("a.jsonl", '{"a": "é"}\n'.encode("cp1252"), "line 1 is not UTF-8"),
+        ("a.csv", PLAIN.replace("Zoë", "Москва").encode("cp1251"), r"a\.csv, line 2 is not UTF-8.*data\.encoding"),
+        ("a.jsonl", '{"a": "東京タワー"}\n'.encode("cp932"), "line 1 is not UTF-8"),
         ("a.jsonl", '{"a": 1}\n{"a": 2\n{"a": 3}\n', r"a\.jsonl, line 2"),
         ("a.jsonl", '{"a": 1}\nnull\n', "line 2.*expected an object"),
         ("a.jsonl", '{"a": 1, "a": 2}\n', "'a' stands twice"),
@@ -185,12 +175,11 @@ def test_decimal_commas_apply_to_quantities_alone(save):
     assert [found.values.to_pylist() for found in encoder.vocabularies.values()] == [["1", "2", "3"], ["1.234", "x"]]
 
 
-def test_nothing_in_a_folder_is_dropped_unsaid(save, tmp_path, capsys):
+def test_nothing_in_a_folder_is_dropped_unsaid(save, tmp_path):
     save("y,,a,,\n0,p,q,,\n1,p,q,,\n", "site=1/licensed_users.csv")
     save("{}", "run/run.json")
     save("task: ctr", "run/job.yaml")
-    assert fit(tmp_path)[0].encoder.names == ["Unnamed: 1", "a"]
-    assert "named for 'site'" in capsys.readouterr().err
+    assert fit(tmp_path)[0].encoder.names == ["Unnamed: 1", "a", "site"]
 
 
 def test_unusual_column_types_read_like_their_text():

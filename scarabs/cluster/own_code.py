@@ -2,7 +2,9 @@
 
 import pickle
 import sys
+from collections.abc import Collection
 from types import ModuleType
+from typing import Any
 
 from ray import cloudpickle
 
@@ -17,12 +19,21 @@ def send_by_value() -> None:
 
 
 def bundle(job: Job) -> bytes:
-    used = (
+    return _pickled(
         {name: task for name, task in plugins.TASKS.items() if name == job.task},
         plugins.MODELS if job.needs_code or job.starts_from_folder else {},
         {name: plugins.METRICS[name] for name in job.train.metrics},
         {name: plugins.CALLBACKS[name] for name in job.train.callbacks},
     )
+
+
+def bundle_for_model(needs_code: Collection[str]) -> bytes:
+    send_by_value()
+    used = ({name: own[name] for name in needs_code if name in own} for own in (plugins.TASKS, plugins.MODELS))
+    return _pickled(*used, {}, {})
+
+
+def _pickled(*used: Any) -> bytes:
     try:
         return cloudpickle.dumps((plugins.IMPORTED, *used))
     except (pickle.PicklingError, TypeError, AttributeError) as error:

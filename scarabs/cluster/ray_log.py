@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from scarabs.storage import Place
 
-_LOGGERS = ("ray", "ray.data", "ray.train", "ray.tune")
+_LOGGERS = ("ray", "ray.data", "ray.train", "ray.tune", "ray.serve")
 
 
 class RayLog:

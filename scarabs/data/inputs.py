@@ -5,8 +5,9 @@ import os
 import re
 from collections.abc import Sequence
 from typing import Any, Literal
+from urllib.parse import unquote
 
-from scarabs.console import warn
+from scarabs.console import warn, warn_once
 from scarabs.data.formats.delimited import DelimitedFile
 from scarabs.data.formats.file import reading
 from scarabs.data.formats.image_files import image_files
@@ -15,6 +16,7 @@ from scarabs.data.formats.memory import open_memory
 from scarabs.data.formats.parquet import ParquetFile
 from scarabs.data.formats.plain import PlainFile
 from scarabs.data.formats.text import Text
+from scarabs.data.known import NOTHING, Known
 from scarabs.data.source import Piece, Source
 from scarabs.errors import InputError, listed, nearest, quoted, suggestion
 from scarabs.job import Reading
@@ -42,8 +44,33 @@ _OTHER_FORMATS = {
 }
 
 
-def open_sources(given: Any, key: str, options: Reading, reads: Reads = "tables") -> list[Source]:
+def open_sources(
+    given: Any, key: str, options: Reading, reads: Reads = "tables", known: Known = NOTHING
+) -> list[Source]:
     """Open everything under one job key. Each source that comes back has rows."""
+    sources = _open(given, key, options, reads, known)
+    marks = {mark for source in sources for mark in getattr(source, "marks", ())}
+    for source in sources:
+        source.adopt([*known.names, *sources[0].columns] if source is not sources[0] else known.names)
+        source.day_first = options.day_first
+        if isinstance(source, DelimitedFile):
+            source.decimal = options.decimal or _decimal_mark(source.marks, marks, known)
+            if (
+                source.decimal == ","
+                and "," not in (options.decimal, known.decimal)
+                and source.dialect.delimiter != ";"
+            ):
+                warn_once(f"Reading the commas in the numbers of {key} as decimal marks. If not, set data.decimal='.'.")
+    return sources
+
+
+def _decimal_mark(own: set[str], of_all: set[str], known: Known) -> str | None:
+    """A file that leaves it open follows the others, and then the model."""
+    marks = own - {"grouped"} or of_all - {"grouped"} or {known.decimal or ""}
+    return "," if marks == {","} else "." if marks == {"."} and "grouped" in of_all else None
+
+
+def _open(given: Any, key: str, options: Reading, reads: Reads, known: Known) -> list[Source]:
     is_paths = isinstance(given, list | tuple) and all(isinstance(item, str | os.PathLike) for item in given)
     if isinstance(given, str | os.PathLike):
         given, is_paths = [given], True
@@ -56,32 +83,44 @@ def open_sources(given: Any, key: str, options: Reading, reads: Reads = "tables"
         raise InputError(f"{key} is empty. Name at least one file.")
     sources = []
     for entry, path in enumerate(given):
-        for source in _open_path(os.fspath(path), key, options, reads):
+        for source in _open_path(os.fspath(path), key, options, reads, known):
             source.entry = entry
             sources.append(source)
     return sources
 
 
-def _open_path(path: str, key: str, options: Reading, reads: Reads) -> list[Source]:
+def _open_path(path: str, key: str, options: Reading, reads: Reads, known: Known) -> list[Source]:
     takes_text = options.format == "text" or (options.format == "auto" and reads == "documents")
     with reading(path):
         if reads == "images" and (images := image_files(path, _find_files(path, key, _HIDDEN))):
             return [images]
         places = _find_files(path, key, _NOT_TEXT if takes_text else _NOT_DATA)
-    opened = [(place, _open_file(place, options, takes_text, reads != "tables")) for place in places]
+    opened = [(place, _open_file(place, options, takes_text, reads != "tables", known)) for place in places]
     sources = [source for _, source in opened if source]
     if not sources:
         raise InputError(f"{path} is empty: it has no rows. Point {key} at a file with data.")
-    partitions = {name for source in sources for name in re.findall(r"/(\w+)=[^/]*(?=/)", source.name[len(path) :])}
-    if unread := sorted(partitions.difference(sources[0].columns)):
-        warn(f"The folders in {path} are named for {listed(unread)}, but only columns inside the files are read.")
-    # Spark and Hive leave empty parts behind.
-    if empty := [place.name for place, source in opened if not source]:
+    for place, source in opened if options.partitions is not False else ():
+        if source:
+            _note_partitions(source, place, Place.of(path))
+    # Spark and Hive leave empty parts behind as a matter of course.
+    if empty := [place.name for place, source in opened if not (source or re.match(r"part-|\d+_\d", place.name))]:
         warn(f"Skipping files without rows in {path}: {listed(empty, 3)}.")
     doubtful = [source.name for source in sources if isinstance(source, PlainFile) and source.looks_like_json_lines]
     if doubtful and options.format == "auto":
         warn(f"Reading {listed(doubtful, 3)} as plain text. For JSON Lines, set data.format=jsonl.")
     return sources
+
+
+def _note_partitions(source: Source, file: Place, named: Place) -> None:
+    """As for Spark, a folder such as `day=3` gives a column if it lies below the path that was named."""
+    folders, given = file.parent.path.split("/"), named.path.split("/")
+    for depth, folder in enumerate(folders):
+        if (found := re.fullmatch(r"([^\W\d][\w%.-]*)=(.*)", folder)) and unquote(found[1]) not in source.header:
+            cell = {unquote(found[1]): None if found[2] in ("", "__HIVE_DEFAULT_PARTITION__") else unquote(found[2])}
+            if depth >= len(given):
+                source.partitions = {**source.partitions, **cell}
+            else:
+                source.outer_partitions = {**source.outer_partitions, **cell}
 
 
 def _find_files(path: str, key: str, skipped: re.Pattern[str]) -> list[Place]:
@@ -129,7 +168,7 @@ def _folders_below(folder: Place) -> list[Place]:
     return [folder, *(below for child in inner for below in _folders_below(child))]
 
 
-def _open_file(place: Place, options: Reading, takes_text: bool, exact_objects: bool) -> Source | None:
+def _open_file(place: Place, options: Reading, takes_text: bool, exact_objects: bool, known: Known) -> Source | None:
     """The file in the format that its content shows, or `None` if it has no rows."""
     with reading(place), place.open() as file:
         start = file.read(32)
@@ -143,7 +182,7 @@ def _open_file(place: Place, options: Reading, takes_text: bool, exact_objects: 
     if options.format == "parquet" or (options.format == "auto" and looks_parquet):
         source = ParquetFile(place)
     else:
-        text = Text(place, options.encoding)
+        text = Text(place, options.encoding, known)
         if options.format == "text" or (takes_text and not _NAMED_TABLE.search(place.name)):
             if b"\0" in (text.head if options.format == "auto" else text.head.partition(b"\n")[0]):
                 raise InputError(
@@ -157,12 +196,13 @@ def _open_file(place: Place, options: Reading, takes_text: bool, exact_objects: 
         named_json = re.search(r"\.(nd)?jsonl?(\.gz|\.zst)?$", place.name.lower())
         looks_json = named_json or re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', text.head)
         is_json = options.format in ("json", "jsonl") or (options.format == "auto" and looks_json)
-        source = JsonFile(text, objects_as_text=exact_objects) if is_json else DelimitedFile(text, options)
+        source = JsonFile(text, objects_as_text=exact_objects) if is_json else DelimitedFile(text, options, known)
     return None if source.is_empty() else source
 
 
 def require_columns(sources: Sequence[Source], columns: Sequence[str], reason: str) -> None:
     for source in sources:
+        source.adopt(columns)
         if absent := source.lacks(columns):
             others = f" (nor {listed(absent[1:], 5)})" if absent[1:] else ""
             spare = [name for name in source.columns if name not in columns]

@@ -77,7 +77,9 @@ def prepare(
     has_grown = origin and origin.stands_in_for
     task, findings = fit(job.updated(data=_FROZEN) if has_grown else job, training, mapper)
     task = task.with_options({"skip_bad_rows": job.data.skip_bad_rows})
-    task.decimal, task.needs_code = job.data.decimal, origin.task.needs_code if origin else job.needs_code
+    first, task.needs_code = sources["train"][0], origin.task.needs_code if origin else job.needs_code
+    task.decimal = job.data.decimal or first.decimal or (origin.task.decimal if origin else None)
+    task.file_columns, task.had_header = first.columns[: len(first.header)], first.has_header
     for opened in sources.values():
         task.check_sources(opened, labelled=True)
     # A folder of its own, since jobs that share a cache may prepare the same data at once.

@@ -1,9 +1,11 @@
 """What every kind of input has in common: it is cut into pieces, and a piece is read as chunks of rows."""
 
 import json
+import re
+import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,8 +17,9 @@ import pyarrow.compute as pc
 from scarabs.errors import InputError, quoted
 
 CHUNK_ROWS = 1 << 17
-# The metadata of a table whose text has decimal commas. Only a column's kind tells whether `1,2` is a number.
-DECIMAL_COMMA = {b"scarabs.decimal": b","}
+MOST_COLUMNS = 50_000
+# In a table's metadata: how its file writes numbers and dates. Only a column's kind tells whether `1,2` is a number.
+DECIMAL_MARK, DAY_FIRST = b"scarabs.decimal", b"scarabs.day_first"
 
 # A start and an end, in the source's own unit: bytes, row groups or rows. `None` is the end of the source.
 Span = tuple[int, int | None]
@@ -26,11 +29,17 @@ class Source(ABC):
     """One file, or one table in memory."""
 
     name: str
-    columns: list[str]
+    header: list[str]  # its own names for its columns
+    renamed: Mapping[str, str] = {}  # those that the job or the model spells otherwise
+    partitions: Mapping[str, str | None] = {}  # the columns that its folders give, as in `day=3/`
+    outer_partitions: Mapping[str, str | None] = {}  # from above the path that was named: columns only if asked for
+    decimal: str | None = None  # set where its numbers need rewriting
+    day_first: bool | None = None
     missing_column_hint = ""
     is_delimited = False  # every cell is text, and a row may be blank
     has_fixed_types = True
-    folder = ""  # where relative paths in its cells start
+    has_header = True
+    folder: str | None = ""  # where relative paths in its cells start; `None` where they may name no file
     entry = 0  # the place of its path in the list that the job gives
 
     @abstractmethod
@@ -45,8 +54,50 @@ class Source(ABC):
     def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
         """Tables with at least `columns`, or with all of them for `None`."""
 
+    @property
+    def columns(self) -> list[str]:
+        return [self.renamed.get(name, name) for name in (*self.header, *self.partitions)]
+
+    def own_name(self, column: str) -> str:
+        return next((own for own, name in self.renamed.items() if name == column), column)
+
+    def adopt(self, names: Sequence[str]) -> None:
+        """Take the spelling of these names for columns that differ from them only in case and spacing."""
+        present, wanted = set(self.columns), set(names)
+        if not (absent := [name for name in dict.fromkeys(names) if name not in present]):
+            return
+        spare: dict[str, list[str]] = {}
+        for own in (*self.header, *self.partitions):
+            if own not in wanted and own not in self.renamed:
+                spare.setdefault(folded(own), []).append(own)
+        for name in absent:
+            if len(found := spare.pop(folded(name), [])) == 1:
+                self.renamed = {**self.renamed, found[0]: name}
+            elif name in self.outer_partitions:
+                self.partitions = {**self.partitions, name: self.outer_partitions[name]}
+
+    def notes(self) -> dict[bytes, str]:
+        notes = {DECIMAL_MARK: self.decimal, DAY_FIRST: self.day_first}
+        return {key: str(note) for key, note in notes.items() if note is not None}
+
+    def tables(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
+        """What `read` gives, under the adopted names, and with what is known of the source as a whole."""
+        own = columns and [name for name in map(self.own_name, columns) if name not in self.partitions]
+        notes = self.notes()
+        for table in self.read(span, own or (self.header[:1] if columns else None)):
+            for name, value in self.partitions.items():
+                if name not in table.column_names:
+                    table = table.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(table)))
+            for name, adopted in self.renamed.items():
+                if name in table.column_names and adopted in table.column_names:  # in later JSON rows
+                    raise InputError(f"{self.name} has both {quoted(name)} and {quoted(adopted)}. Use one spelling.")
+            if self.renamed:
+                table = table.rename_columns([self.renamed.get(name, name) for name in table.column_names])
+            yield _with_common_types(table.replace_schema_metadata(notes) if notes else table)
+
     def lacks(self, columns: Sequence[str]) -> list[str]:
-        return [column for column in columns if column not in self.columns]
+        present = set(self.columns)
+        return [column for column in columns if column not in present]
 
     def class_names(self, column: str) -> list[str]:
         """What the numbers in a column stand for, if the source says."""
@@ -59,11 +110,22 @@ class Source(ABC):
         return not any(len(table) for table in self.read((0, None), None))
 
     def check_names(self) -> None:
-        for name, count in Counter(self.columns).items():
+        if len(self.header) > MOST_COLUMNS:
+            raise too_many_columns(self.name)
+        for name, count in Counter(self.header).items():
             if not name:
                 raise InputError(f"{self.name} has a column without a name. Name or remove it.")
             if count > 1:
                 raise InputError(f"{self.name} has {count} columns named {quoted(name)}. Rename or remove the extras.")
+
+
+def folded(name: str) -> str:
+    """The same for `user_id`, `User ID` and `userId`."""
+    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def too_many_columns(name: str) -> InputError:
+    return InputError(f"{name} has more than {MOST_COLUMNS:,} columns. Put such values into one column of lists.")
 
 
 class BadValue(Exception):
@@ -93,8 +155,7 @@ class Piece:
         skip_blank_rows = skip_blank_rows and self.source.is_delimited
         done = 0
         # Only all of its cells show that a row is blank. So a chunk may hold more columns than were asked for.
-        for table in self.source.read(self.span, None if skip_blank_rows else columns):
-            table = _with_common_types(table)
+        for table in self.source.tables(self.span, None if skip_blank_rows else columns):
             for start in range(0, len(table), 2 * CHUNK_ROWS):
                 part = table.slice(start, 2 * CHUNK_ROWS)
                 chunk = Chunk(part, self, np.arange(done, done + len(part)))
@@ -104,7 +165,7 @@ class Piece:
     def locate(self, row: int) -> str:
         """Name a row of this piece. Reads the file up to here, which only an error pays for."""
         start = self.span[0]
-        before = sum(map(len, self.source.read((0, start), self.source.columns[:1]))) if start else 0
+        before = sum(map(len, self.source.read((0, start), self.source.header[:1]))) if start else 0
         return self.source.name_row(before + row)
 
 
@@ -132,7 +193,7 @@ class Chunk:
     def without_blank_rows(self) -> "Chunk":
         """Drop the rows of bare delimiters that spreadsheets leave in a CSV file."""
         blank = np.ones(len(self), bool)
-        for column in self.table.columns:
+        for column in self.table.columns[: len(self.piece.source.header)]:
             blank &= pc.is_null(column).to_numpy()
             if not blank.any():
                 break

@@ -12,7 +12,8 @@ import numpy as np
 from scarabs.data import values
 from scarabs.data.histogram import Histogram
 from scarabs.data.inputs import Reads, cut_into_pieces, open_sources, require_columns
-from scarabs.data.source import BadValue, Chunk, Piece, Source, column_of, in_column
+from scarabs.data.known import NOTHING, Known
+from scarabs.data.source import BadValue, Chunk, Piece, Source, in_column
 from scarabs.errors import InputError
 from scarabs.hashing import seeded
 from scarabs.job import SPLITS, Job
@@ -63,7 +64,7 @@ class LatestHoldout:
 
     def order(self, chunk: Chunk) -> np.ndarray:
         with chunk.blame(), in_column(self.column):
-            found = values.instants(column_of(chunk.table, self.column), self.pattern, from_number=np.asarray)
+            found = values.instants(values.time_column(chunk.table, self.column), self.pattern, np.asarray)
             if (gaps := np.isnan(found)).any():
                 raise BadValue(int(np.argmax(gaps)), "data.split_by needs a value in every row. Fill it in.")
         return found
@@ -111,11 +112,17 @@ class Share:
                 return
 
 
-def open_splits(job: Job, reads: Reads = "tables") -> dict[str, list[Source]]:
-    given = {split: getattr(job.data, split) for split in SPLITS}
-    sources = {
-        split: open_sources(rows, f"data.{split}", job.data, reads) for split, rows in given.items() if rows is not None
-    }
+def open_splits(job: Job, reads: Reads = "tables", known: Known = NOTHING) -> dict[str, list[Source]]:
+    """The training files' names, order and numbers settle what the others leave open."""
+    data, sources = job.data, dict[str, list[Source]]()
+    named = [*data.labels, *data.features, *data.ignore, *data.columns.values(), *data.user_features]
+    named += filter(None, [*data.item_features, data.weight, data.group_by, data.split_by])
+    known = replace(known, names=[*named, *known.names])
+    for split in SPLITS:
+        if (rows := getattr(data, split)) is not None:
+            sources[split] = open_sources(rows, f"data.{split}", data, reads, known)
+            first = sources["train"][0]
+            known = replace(known, names=[*known.names, *first.columns], decimal=first.decimal or known.decimal)
     if job.data.split_by:
         require_columns(sources["train"], [job.data.split_by], "which data.split_by names")
     return sources

@@ -13,17 +13,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from scarabs.data.source import DECIMAL_COMMA, BadValue
+from scarabs.data import dates
+from scarabs.data.source import DAY_FIRST, DECIMAL_MARK, BadValue, column_of
 from scarabs.errors import quoted
 
 GAP = ""
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 # These are gaps among numbers and dates only: among words, `NA` may be Namibia.
 _GAP_WORDS = ["", "-", "--", ".", "?", "\\n", "#n/a", "n/a", "na", "<na>", "nat", "nil", "none", "null"]
+_GAP_WORDS += ["n.a.", "#na", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "\u2013", "\u2014"]
 _GAP_WORDS += [sign + word for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")]
 _ISO_TIME = r"^\d{4}(-\d\d-|/\d\d/)\d\d([T ]\d\d(:\d\d(:\d\d(\.\d{1,9})?)?)? ?(Z|UTC|[+-]\d\d(:?\d\d)?)?)?$"
-_DECIMAL_COMMA = r"^\s*[+-]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+([eE][+-]?\d+)?)?\s*$"
+GROUPING = "[ '\u00a0\u202f]"
+# For each decimal mark, the numbers that are written with it.
+WRITTEN_WITH = {
+    mark: rf"[+-]?(\d+|[1-9]\d{{0,2}}(([{other}]|{GROUPING})\d{{3}})+)([{mark}]\d+([eE][+-]?\d+)?)?"
+    for mark, other in ((",", "."), (".", ","))
+}
 _FLAGS = pa.array(["True", "TRUE", "False", "FALSE"], pa.large_string())
+_PLAIN_WORD = re.compile(r"(?!(True|TRUE|False|FALSE)$)(\w+|[A-Za-z][\w ./-]*\w)", re.ASCII)
 _LIST_ITEM = r"""\s*(?:"([^"]*)"|'([^']*)'|(?:None|null|nan|NaN)\s*(?:,|$)|([^,]+))\s*,?"""
 
 
@@ -77,13 +85,28 @@ def is_time(kind: pa.DataType) -> bool:
     return pa.types.is_timestamp(kind) or pa.types.is_date(kind)
 
 
-def has_decimal_commas(table: pa.Table) -> bool:
-    return table.schema.metadata == DECIMAL_COMMA
+def decimal_mark(table: pa.Table) -> str | None:
+    """Set where the table's numbers have decimal commas, or separators between their thousands."""
+    return (table.schema.metadata or {}).get(DECIMAL_MARK, b"").decode() or None
 
 
-def with_decimal_points(texts: pa.Array) -> pa.Array:
-    pointed = pc.replace_substring(pc.replace_substring(texts, ".", ""), ",", ".")
-    return pc.if_else(pc.match_substring_regex(texts, _DECIMAL_COMMA), pointed, texts)
+def plainly_written(texts: pa.Array, mark: str | None) -> pa.Array:
+    if not mark:
+        return texts
+    plain = pc.replace_substring(pc.replace_substring_regex(texts, f"[^\\d{mark}eE+-]", ""), ",", ".")
+    return pc.if_else(pc.match_substring_regex(texts, rf"^\s*{WRITTEN_WITH[mark]}\s*$"), plain, texts)
+
+
+def number_column(table: pa.Table, name: str) -> pa.Array:
+    return plainly_written(column_of(table, name), decimal_mark(table))
+
+
+def time_column(table: pa.Table, name: str) -> pa.Array:
+    """With its dates read in the order that `data.day_first` states, if it does."""
+    array, stated = column_of(table, name), (table.schema.metadata or {}).get(DAY_FIRST)
+    if not stated or array.type not in (pa.string(), pa.large_string()):
+        return array
+    return dates.as_iso(pc.utf8_trim_whitespace(array), stated == b"True")
 
 
 def keys(array: pa.Array) -> Keys:
@@ -105,6 +128,13 @@ def keys(array: pa.Array) -> Keys:
         array = array.cast(pa.float32())
     encoded = array.dictionary_encode(null_encoding="encode")
     return Keys(encoded.indices.to_numpy(), _canonical(encoded.dictionary).fill_null(GAP))
+
+
+def plain_key(value: object) -> str | None:
+    """What `keys` gives for a Python value, where that is plain to see."""
+    if type(value) is str:
+        return value if _PLAIN_WORD.fullmatch(value) else None
+    return GAP if value is None else str(value) if type(value) is int else None
 
 
 def _canonical(values: pa.Array) -> pa.Array:
@@ -181,7 +211,7 @@ def numbers_of(found: Keys) -> np.ndarray:
             parsed[spelt], words[spelt] = number, False
     if words.any():
         row, text = found.first_row(words)
-        comma = " set data.decimal=, if its comma is a decimal mark," if re.search(r"\d,\d", text) else ""
+        comma = " set data.decimal to its decimal mark (',' or '.')," if re.search(r"\d,\d", text) else ""
         raise BadValue(
             row,
             f"{quoted(text)} is not a number. Write it plainly or leave the cell empty,{comma} "
@@ -194,13 +224,34 @@ def looks_like_time(texts: pa.Array) -> np.ndarray:
     return matches(texts, _ISO_TIME)
 
 
+def date_orders(texts: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Which are dates such as 3/4/2025; and which of those must have the day first, or the month."""
+    either = matches(texts, dates.EITHER_WAY)
+    return either, either & matches(texts, dates.DAY_FIRST), either & matches(texts, dates.MONTH_FIRST)
+
+
+def _day_is_first(found: Keys, trained: bool | None) -> bool | None:
+    either, day, month = date_orders(found.texts)
+    if not either.any():
+        return None
+    shown = [is_first for is_first, rows in ((True, day), (False, month)) if rows.any()]
+    if len(orders := {*shown, trained} - {None}) == 1:
+        return orders.pop()
+    row, text = found.first_row(either if not orders else day if trained is False else month)
+    problem = "is in another order than other dates" if orders else "could have the day or the month first"
+    raise BadValue(row, f"{quoted(text)} {problem}. Set data.day_first to true or false, or write 2025-01-31.")
+
+
 def epoch_seconds(counts: np.ndarray) -> np.ndarray:
     """Counts since 1970 in seconds, ms, µs or ns. From 1973 to 5138, their size tells the unit."""
     return counts / 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], np.abs(np.nan_to_num(counts)), side="right")
 
 
 def instants(
-    array: pa.Array, pattern: str | None = None, from_number: Callable[[np.ndarray], np.ndarray] = epoch_seconds
+    array: pa.Array,
+    pattern: str | None = None,
+    from_number: Callable[[np.ndarray], np.ndarray] = epoch_seconds,
+    day_first: bool | None = None,
 ) -> np.ndarray:
     """Seconds since 1970, with NaN for a gap. A time with a zone is taken in UTC, one without as it stands."""
     if is_time(array.type):
@@ -214,7 +265,11 @@ def instants(
         seconds = from_number(parse_numbers(found.texts)[0])
     iso = looks_like_time(found.texts) & np.isnan(seconds)
     seconds[iso] = _parse_iso(found.texts.filter(iso))
-    if (unread := np.isnan(seconds) & ~gap_words(found.texts)).any():
+    if (unread := np.isnan(seconds) & ~gap_words(found.texts)).any() and not pattern:
+        texts = dates.as_iso(found.texts, _day_is_first(found, day_first))
+        local = unread & looks_like_time(texts)
+        seconds[local] = _parse_iso(texts.filter(local))
+    if (unread := unread & np.isnan(seconds)).any():
         row, text = found.first_row(unread)
         expected = f"the format {pattern!r}" if pattern else "a form such as 2025-01-31 14:00:00"
         fix = "data.features.COLUMN={kind: timestamp, format: '%d/%m/%Y'}"

@@ -66,6 +66,15 @@ class Column(ABC, Generic[F]):
     @abstractmethod
     def encode(self, array: pa.Array, lookups: Lookups) -> Encoded: ...
 
+    def encode_plain(self, cells: list[Any], lookups: Lookups) -> Encoded | None:
+        """The same for a few Python values, without the fixed cost of Arrow's calls. `None` unless they are plain."""
+        return None
+
+
+def _plain_rows(cells: list[Any], lookup: Vocabulary | Hashed) -> np.ndarray | None:
+    keys: list[Any] = list(map(values.plain_key, cells))
+    return None if None in keys or isinstance(lookup, Hashed) else lookup.lookup_few(keys)
+
 
 def _look_up(array: pa.Array, lookup: Vocabulary | Hashed) -> np.ndarray:
     found = values.keys(array)
@@ -79,6 +88,10 @@ class CategoryColumn(Column[settings.Category]):
 
     def encode(self, array: pa.Array, lookups: Lookups) -> Encoded:
         return Encoded([_look_up(array, lookups[self.owner])])
+
+    def encode_plain(self, cells: list[Any], lookups: Lookups) -> Encoded | None:
+        rows = _plain_rows(cells, lookups[self.owner])
+        return None if rows is None else Encoded([rows])
 
 
 class SequenceColumn(Column[settings.Sequence]):
@@ -158,6 +171,15 @@ class NumberColumn(BucketColumn):
     def encode(self, array: pa.Array, lookups: Lookups) -> Encoded:
         return self.encode_numbers(values.numbers(array))
 
+    def encode_plain(self, cells: list[Any], lookups: Lookups) -> Encoded | None:
+        if not all(cell is None or (type(cell) in (int, float) and abs(cell) < 2**53) for cell in cells):
+            return None
+        encoded = self.encode_numbers(np.array(cells, np.float64))
+        if not self.owner:
+            return encoded
+        rows = _plain_rows(cells, lookups[self.owner])
+        return None if rows is None else Encoded([rows, *encoded.ids], encoded.values)
+
     def encode_numbers(self, numbers: np.ndarray) -> Encoded:
         numbers = quantities(numbers)
         ranks = np.where(np.isnan(numbers), 0, np.interp(numbers, self.fitted["knots"], self.fitted["ranks"]))
@@ -182,11 +204,16 @@ class TimestampColumn(Column[settings.Timestamp]):
 
     SIZES: ClassVar[dict[str, int]] = {"hour": 24, "weekday": 7, "day": 31, "month": 12}
 
+    def _from_number(self, counts: np.ndarray) -> np.ndarray:
+        """A spreadsheet counts days from the end of 1899. As seconds, those would all lie on one day of 1970."""
+        is_serial = (counts > 20_000) & (counts < 80_000) & bool(self.feature.serial_days)
+        return np.where(is_serial, np.round((counts - 25_569) * 86_400), values.epoch_seconds(counts))
+
     def own_tables(self) -> dict[str, int]:
         return {part: self.SIZES[part] + 1 for part in self.feature.parts}
 
     def encode(self, array: pa.Array, lookups: Lookups) -> Encoded:
-        seconds = values.instants(array, self.feature.format)
+        seconds = values.instants(array, self.feature.format, self._from_number, self.feature.day_first)
         hours = np.floor(np.clip(np.nan_to_num(seconds), -1e12, 1e12) / 3600).astype(np.int64)
         days = hours // 24
         months = days.astype("datetime64[D]").astype("datetime64[M]")

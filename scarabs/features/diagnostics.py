@@ -6,7 +6,7 @@ from scarabs.data import values
 from scarabs.errors import counted, quoted
 from scarabs.features import settings
 from scarabs.features.encoder import TableEncoder
-from scarabs.features.inference import MOSTLY, share_matching
+from scarabs.features.inference import FEW_VALUES, MOSTLY, share_matching
 from scarabs.features.profile import Profile
 from scarabs.metrics import roc_auc
 
@@ -77,11 +77,15 @@ def _doubts_about_a_category(name: str, profile: Profile) -> list[str]:
                 f"Column {quoted(name)} mixes numbers with words such as {quoted(min(words.to_pylist()))}, so it is "
                 "read as a category. If it is a quantity, leave those cells empty."
             ]
-    date = r"^(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?[- ]\pL{3,9}[- ]\d{2,4}|\pL{3,9} \d\d?,? \d{4})([ T,]|$)"
-    if tally["words"] and share_matching(profile, date, b"/", b".", b"-", b" ") >= MOSTLY:
+    if tally["either_way"] >= MOSTLY * tally["singles"]:
         return [
-            f"Column {quoted(name)} looks like dates in a local form, and is read as a category. To use them as "
-            f"times, give the format: data.features.{name}={{kind: timestamp, format: '%d/%m/%Y'}}."
+            f"Column {quoted(name)} holds dates that could have the day or the month first, so it is read as a "
+            "category. To use them as times, set data.day_first to true or false."
+        ]
+    if len(texts) > FEW_VALUES and share_matching(profile, r"^-?[\d.,]*\d \pL{1,4}$", b" ") >= MOSTLY:
+        return [
+            f"Column {quoted(name)} holds numbers with a unit, such as {quoted(max(texts.to_pylist()))}, so it is read "
+            "as a category. If it is a quantity, remove the unit."
         ]
     return []
 

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from scarabs.data.formats.memory import array_from_values
 from scarabs.data.source import in_column
 from scarabs.features import settings
-from scarabs.features.columns import COLUMNS, Column, Hashed
+from scarabs.features.columns import COLUMNS, PADDING, Column, Encoded, Hashed
 from scarabs.features.profile import feature_column
 from scarabs.features.vocabulary import Vocabulary
 from scarabs.storage import Place
@@ -29,14 +30,19 @@ class TableEncoder:
         return [column.name for column in self.columns]
 
     def encode(self, table: pa.Table, fields: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
-        ids, dense = [], [np.zeros((0, len(table)))]
+        parts = []
         for column in self.columns[fields]:
             with in_column(column.name):
-                encoded = column.encode(feature_column(table, column.name, column.feature), self.lookups)
-            ids += [part.T for part in encoded.ids]
-            dense += [] if encoded.values is None else [encoded.values.T]
-        # Stacked a column at a time and turned once, which is several times as fast as strided writes.
-        return np.vstack(ids, dtype=np.int32).T.copy(), np.vstack(dense, dtype=np.float32).T.copy()
+                parts.append(column.encode(feature_column(table, column.name, column.feature), self.lookups))
+        return _side_by_side(parts, len(table))
+
+    def encode_few(self, rows: Sequence[Mapping[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
+        parts = []
+        for column in self.columns:
+            cells = [row[column.name] for row in rows]
+            plain = column.encode_plain(cells, self.lookups)
+            parts.append(plain or column.encode(array_from_values(cells), self.lookups))
+        return _side_by_side(parts, len(rows))
 
     def layout(self) -> dict[str, list[dict[str, Any]]]:
         """The `tables` and `fields` of a model's config."""
@@ -52,6 +58,18 @@ class TableEncoder:
             fields.append(field | ({"dense_size": column.dense_size} if column.dense_size else {}))
         tables = [{"column": name, "role": role, "rows": rows} for (name, role), rows in sizes.items()]
         return {"tables": tables, "fields": fields}
+
+    def made_up_rows(self, count: int) -> dict[str, np.ndarray]:
+        """Seeded `ids` and `values` that the model could be given, with sequences of every length."""
+        random, layout, ids = np.random.default_rng(0), self.layout(), []
+        for field in layout["fields"]:
+            length = field.get("length", 1)
+            for table in field["tables"]:
+                drawn = random.integers(layout["tables"][table]["rows"], size=(count, length))
+                kept = np.linspace(0, length, count).round()[:, None] if "length" in field else length
+                ids.append(np.where(np.arange(length) < kept, drawn, PADDING))
+        dense = random.normal(size=(count, sum(column.dense_size for column in self.columns)))
+        return {"ids": np.hstack(ids, dtype=np.int32), "values": dense.astype(np.float32)}
 
     def describe(self) -> list[dict[str, Any]]:
         """The columns as JSON values."""
@@ -75,3 +93,10 @@ class TableEncoder:
                 vocabularies[name] = Vocabulary.load(folder / file)
             columns.append(COLUMNS[entry["kind"]](name, settings.parse_feature(name, entry), fitted))
         return TableEncoder(columns, vocabularies)
+
+
+def _side_by_side(parts: Sequence[Encoded], rows: int) -> tuple[np.ndarray, np.ndarray]:
+    ids = [table.T for part in parts for table in part.ids]
+    dense = [np.zeros((0, rows)), *(part.values.T for part in parts if part.values is not None)]
+    # Stacked a column at a time and turned once, which is several times as fast as strided writes.
+    return np.vstack(ids, dtype=np.int32).T.copy(), np.vstack(dense, dtype=np.float32).T.copy()

@@ -56,7 +56,7 @@ def left_out(data: Data, sources: Sequence[Source]) -> list[str]:
     for source in sources:
         # The row numbers that pandas writes, and the nothing after a delimiter at the end of each line.
         indexes += [name for name in source.columns if name == "Unnamed: 0" or name.startswith("__index_level_")]
-        indexes += takewhile(_UNNAMED.fullmatch, reversed(source.columns))
+        indexes += takewhile(_UNNAMED.fullmatch, reversed(source.header))
     unless_listed = [*indexes, *([data.weight] if data.weight else [])]
     return [*data.labels, *data.ignore, *(name for name in unless_listed if name not in data.features)]
 

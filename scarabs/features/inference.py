@@ -29,7 +29,13 @@ def infer_kind(name: str, profile: Profile) -> Feature:
         if tally[pattern] >= MOSTLY * present:
             return settings.Timestamp(format=pattern)
     if tally["times"] + tally["epochs"] >= MOSTLY * present:
-        return settings.Timestamp()
+        if tally["either_way"] and not (tally["day_first"] or tally["month_first"]):
+            return settings.Category()  # with a warning
+        day_first = tally["day_first"] > tally["month_first"] if tally["either_way"] else None
+        return settings.Timestamp(day_first=day_first, serial_days=True)
+    numbers = profile.histogram.values
+    if "date" in name_words(name) and not tally["words"] and numbers[0] > 25_000 and numbers[-1] < 60_000:
+        return settings.Timestamp(serial_days=True)
     is_id = bool(_ID_WORDS.intersection(name_words(name)[-1:]))
     if tally["words"]:
         return _infer_words(profile, is_id)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 
-from scarabs.data import values
+from scarabs.data import dates, values
 from scarabs.data.histogram import Histogram
 from scarabs.data.source import column_of
 from scarabs.features import settings
@@ -40,7 +40,8 @@ class Profile:
     epochs, times          numbers that could be recent times under a time-like name; dates and times
     words                  values that are neither a number nor a gap
     %Y%m%d and the like    numbers under a time-like name that fit this format
-    repointed              chunks whose decimal commas were replaced
+    repointed              chunks whose numbers were rewritten
+    either_way, day_first, month_first   dates such as 3/4/2025; those of them that show their order
     uncounted              values that are missing from `counts`
     """
 
@@ -69,15 +70,16 @@ class Profile:
 
 
 def feature_column(table: pa.Table, name: str, feature: Feature | None) -> pa.Array:
-    array = column_of(table, name)
+    may_be_time = feature is None or (isinstance(feature, settings.Timestamp) and not feature.format)
+    array = values.time_column(table, name) if may_be_time else column_of(table, name)
     may_be_number = feature is None or isinstance(feature, settings.QUANTITIES)
-    return values.with_decimal_points(array) if may_be_number and values.has_decimal_commas(table) else array
+    return values.plainly_written(array, values.decimal_mark(table)) if may_be_number else array
 
 
 def profile_column(table: pa.Table, name: str, feature: Feature | None, labels: np.ndarray) -> Profile:
     array = feature_column(table, name, feature)
     profile, found = Profile(Counter(rows=len(array), positives=int(labels.sum()))), None
-    profile.tally["repointed"] = values.has_decimal_commas(table)
+    profile.tally["repointed"] = bool(values.decimal_mark(table))
     is_list = isinstance(feature, settings.Sequence | settings.Vector)
     if feature is None and not (values.is_numeric(array.type) or values.is_time(array.type)):
         found = None if values.is_list(array.type) else values.keys(array)
@@ -136,8 +138,15 @@ def _profile_for_any_kind(
     if tally["numbers"]:
         numeric = ~np.isnan(numbers)
         tally["codes"] = int(counts[numeric][values.matches(found.texts.filter(numeric), r"^(0\d+|-?\d{16,})$")].sum())
-    if tally["words"] and values.any_text_has(found.texts, b"-", b"/"):
-        tally["times"] = int(counts[values.looks_like_time(found.texts)].sum())
+    if tally["words"] and values.any_text_has(found.texts, b"-", b"/", b".", b" ", "年".encode()):
+        is_time = values.looks_like_time(found.texts)
+        if not is_time[words].all() and (is_local := values.matches(found.texts, dates.LOCAL)).any():
+            is_time |= is_local
+            for key, rows in zip(
+                ("either_way", "day_first", "month_first"), values.date_orders(found.texts), strict=True
+            ):
+                tally[key] = int(counts[rows].sum())
+        tally["times"] = int(counts[is_time].sum())
     tally["singles"] = tally["numbers"] + tally["words"]
     if _needs_no_counts(tally):
         tally["uncounted"] = tally["singles"]

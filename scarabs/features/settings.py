@@ -80,6 +80,8 @@ class Timestamp(Feature):
     kind: Literal["timestamp"] = "timestamp"
     parts: list[TimePart] = Field(["hour", "weekday"], min_length=1)
     format: str | None = None
+    day_first: bool | None = None
+    serial_days: bool | None = None
 
 
 class Vector(Feature):

@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -9,11 +10,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from scarabs.data.source import column_of
-from scarabs.data.values import flags
+from scarabs.data.values import flags, keys
 from scarabs.hashing import hash_text
 from scarabs.storage import Place
 
 UNKNOWN = 0
+_MOST_IN_A_DICT = 250_000
 _COUNTS = pa.schema({"value": pa.large_string(), "count": pa.int64(), "positives": pa.int64()})
 # `idle_runs` counts the runs in a row, up to this model, whose training rows lacked the value.
 _STORED = pa.schema({"value": pa.large_string(), "count": pa.int64(), "idle_runs": pa.int32()})
@@ -119,6 +121,19 @@ class Vocabulary:
         if len(collided):
             rows[collided] = pc.index_in(texts.take(collided), self.values).fill_null(-1).to_numpy() + 1
         return rows
+
+    def lookup_few(self, texts: list[str]) -> np.ndarray:
+        if len(self.values) > _MOST_IN_A_DICT:
+            return self.lookup(pa.array(texts, pa.large_string()))
+        return np.array([self._rows.get(text, UNKNOWN) for text in texts], np.int32)
+
+    @cached_property
+    def _rows(self) -> dict[str, int]:
+        return {text: row for row, text in enumerate(self.values.to_pylist(), 1)}
+
+    def count_known(self, texts: list[str]) -> int:
+        found = keys(pa.array(texts, pa.large_string()))
+        return int(np.count_nonzero(self.lookup(found.texts)))
 
     def digest(self) -> str:
         in_order = np.empty_like(self._hashes)

@@ -16,11 +16,11 @@ from scarabs.storage import Place
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 
 
-def path_in(cell: Any, folder: str) -> str | None:
-    """A relative one starts at the table's folder."""
+def path_in(cell: Any, folder: str | None) -> str | None:
+    """A relative one starts at the table's folder. Rows that have none, as a server's, may name no file."""
     if isinstance(cell, dict):
         cell = None if cell.get("bytes") else cell.get("path")
-    if not isinstance(cell, str) or not cell.strip() or cell.startswith("data:"):
+    if folder is None or not isinstance(cell, str) or not cell.strip() or cell.startswith("data:"):
         return None
     path = cell.strip()
     return str(Place.of(folder) / path) if "://" in folder and "://" not in path else absolute(path, folder)
@@ -39,6 +39,11 @@ def _content(cells: Cells) -> bytes:
     cell = cell.get("bytes") if isinstance(cell, dict) else cell
     if isinstance(cell, str) and cell.startswith("data:"):
         return base64.b64decode(cell.partition(",")[2])
+    if isinstance(cell, str) and cells.chunk.piece.source.folder is None:
+        try:
+            return base64.b64decode("".join(cell.split()), validate=True)
+        except ValueError:
+            raise cells.bad("image", "a server opens no paths. Send the image's bytes in base64.") from None
     if not isinstance(cell, bytes):
         raise cells.bad("image", f"{quoted(cell)} is not an image. Give a file's path, or its bytes.")
     return cell

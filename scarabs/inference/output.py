@@ -12,6 +12,7 @@ from pyarrow import csv
 from scarabs.data import values
 from scarabs.data.formats.file import File
 from scarabs.data.source import Source, column_of
+from scarabs.data.splits import Mapper, map_in_threads
 from scarabs.errors import InputError, disk_errors
 from scarabs.inference.predictor import input_name
 from scarabs.inference.schema import as_json, as_text, conform, output_schema
@@ -46,10 +47,10 @@ class Output:
         if self.place.exists() and not is_replaceable and (self.format == "parts" or self.place.is_folder()):
             raise InputError(f"--output {location} holds other files. Name a new or empty folder, or a file.")
 
-    def write(self, scored: Iterable[tuple[pa.Table, pa.Table]]) -> int:
+    def write(self, scored: Iterable[tuple[pa.Table, pa.Table]], mapper: Mapper = map_in_threads) -> int:
         """Returns the number of rows."""
         self._rows = 0
-        tables = self._joined(scored)
+        tables = self._joined(scored, mapper)
         with disk_errors(self.place):
             if self.format == "parts":
                 self._write_parts(tables)
@@ -73,11 +74,12 @@ class Output:
             else:
                 write_delimited(tables, stream, "\t" if self.format == "tsv" else ",")
 
-    def _joined(self, scored: Iterable[tuple[pa.Table, pa.Table]]) -> Iterator[pa.Table]:
-        schema = output_schema(self.sources, typed=self.format not in ("csv", "tsv"))
+    def _joined(self, scored: Iterable[tuple[pa.Table, pa.Table]], mapper: Mapper) -> Iterator[pa.Table]:
+        schema = output_schema(self.sources, self.format not in ("csv", "tsv"), mapper)
+        own = list(map(self.sources[0].own_name, schema.names))
         for inputs, added in scored:
             self._rows += len(inputs)
-            names = [input_name(name, schema.names, added.column_names) for name in schema.names]
+            names = [input_name(name, own, added.column_names) for name in own]
             yield pa.table(conform(inputs, schema) + added.columns, names=names + added.column_names)
 
 

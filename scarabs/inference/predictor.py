@@ -3,20 +3,20 @@
 import copy
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from scarabs.console import warn
-from scarabs.data.inputs import open_sources
-from scarabs.data.source import Chunk, Piece, Source
+from scarabs.data.source import Piece, Source
 from scarabs.errors import InputError
-from scarabs.job import Reading
-from scarabs.settings import parse
+from scarabs.inference.reading import encoded_chunks, encoded_few, open_input
 from scarabs.storage import Place
 from scarabs.tasks.base import Findings, Task, find_model, load_task, tally_of
 from scarabs.tasks.rules import check_own_metrics
+
+Scored = tuple[pa.Table, pa.Table, dict[str, Any]]  # rows, their predictions, and what their encoding counted
 
 
 class Predictor:
@@ -36,12 +36,17 @@ class Predictor:
         rows = [rows] if isinstance(rows, Mapping) else rows
         if hasattr(rows, "__len__") and not isinstance(rows, str) and not len(rows):
             return []
-        task, sources = open_input(self._task, rows, options, labelled=False)
-        scored = list(self._with(task).scored(sources))
-        inputs = rows
-        if not (isinstance(rows, list | tuple) and isinstance(rows[0], Mapping)):
-            inputs = [row for table, _ in scored for row in table.to_pylist()]
-        added = [row for _, predictions in scored for row in predictions.to_pylist()]
+        if not options and (few := encoded_few(self._task, rows)) is not None:
+            inputs, added = rows, self.predicted(few).to_pylist()
+        else:
+            task, sources = open_input(self._task, rows, options, labelled=False)
+            scored, inputs = list(self._with(task).scored(sources)), rows
+            if not (isinstance(rows, list | tuple) and isinstance(rows[0], Mapping)):
+                as_given = (
+                    table.rename_columns(list(map(sources[0].own_name, table.column_names))) for table, _ in scored
+                )
+                inputs = [row for table in as_given for row in table.to_pylist()]
+            added = [row for _, predictions in scored for row in predictions.to_pylist()]
         return [
             {input_name(name, row, new): value for name, value in row.items()} | new
             for row, new in zip(inputs, added, strict=True)
@@ -71,12 +76,13 @@ class Predictor:
         check_own_metrics(self._task.name, own := [own] if isinstance(own, str) else own, "metrics")
         rows, parts, tally, findings = 0, [], Counter[str](), Findings([], [])
         for source in sources:
-            for chunk in self._chunks(source, self._task.labelled_columns(source)):
+            chunks = Piece(source).chunks(self._task.labelled_columns(source), skip_blank_rows=True)
+            for chunk in (part for whole in chunks for part in whole.cut(self._task.share_rows)):
                 tally.update(tally_of(encoded := self._task.encode_chunk(chunk, "score")))
                 if len(encoded):
                     rows += len(examples := self._task.examples_of(encoded))
                     parts.append(self._observe(examples))
-        self._report(tally, findings)
+        _remark(self._task, tally, findings)
         if not rows:
             raise InputError(f"{sources[0].name} has no row that this task can score. Check its labels.")
         skipped = {"skipped_rows": findings.skipped_rows["given"]} if findings.skipped_rows else {}
@@ -84,32 +90,36 @@ class Predictor:
 
     def scored(self, sources: Sequence[Source]) -> Iterator[tuple[pa.Table, pa.Table]]:
         """The input a chunk at a time, each with its predictions."""
-        tally = Counter[str]()
-        for source in sources:
-            for chunk in self._chunks(source, None):
-                table = chunk.table
-                for name in set(self._task.columns(labelled=False)).difference(table.column_names):
-                    table = table.append_column(name, pa.nulls(len(table)))  # a key that these JSON rows leave out
-                encoded = self._task.encode_chunk(Chunk(table, chunk.piece, chunk.rows), "predict")
-                tally.update(tally_of(encoded))
-                yield chunk.table, self._task.predictions(self._observe(encoded))
-        if tally:
-            self._report(tally, Findings([], []))
+        return with_remarks(self._task, (part for source in sources for part in self.scored_piece(Piece(source))))
 
-    def _chunks(self, source: Source, labelled_columns: list[str] | None) -> Iterator[Chunk]:
-        for chunk in Piece(source).chunks(labelled_columns, skip_blank_rows=labelled_columns is not None):
-            yield from chunk.cut(self._task.share_rows)
+    def scored_piece(self, piece: Piece) -> Iterator[Scored]:
+        for table, encoded in encoded_chunks(self._task, piece):
+            yield table, self.predicted(encoded), tally_of(encoded)
 
-    def _report(self, tally: Counter[str], findings: Findings) -> None:
-        self._task.conclude({"given": tally}, findings)
-        for message in findings.warnings:
-            warn(message)
+    def predicted(self, encoded: pa.Table) -> pa.Table:
+        return self._task.predictions(self._observe(encoded))
 
     def _observe(self, encoded: pa.Table) -> dict[str, Any]:
         from scarabs.training.scoring import joined, observe
 
         size = self._task.scoring_batch_size
         return joined(observe(self._task, self.model, (encoded.slice(at, size) for at in range(0, len(encoded), size))))
+
+
+def with_remarks(task: Task, scored: Iterable[Scored]) -> Iterator[tuple[pa.Table, pa.Table]]:
+    """What the encoding noticed is said once, at the end."""
+    tally = Counter[str]()
+    for table, predictions, counted in scored:
+        tally.update(counted)
+        yield table, predictions
+    if tally:
+        _remark(task, tally, Findings([], []))
+
+
+def _remark(task: Task, tally: Counter[str], findings: Findings) -> None:
+    task.conclude({"given": tally}, findings)
+    for message in findings.warnings:
+        warn(message)
 
 
 def input_name(name: str, inputs: Any, added: Any) -> str:
@@ -119,18 +129,6 @@ def input_name(name: str, inputs: Any, added: Any) -> str:
     while name in inputs or name in added:
         name = f"input_{name}"
     return name
-
-
-def open_input(
-    task: Task, rows: Any, options: dict[str, Any], labelled: bool, at: str = ""
-) -> tuple[Task, list[Source]]:
-    """The task with its own options applied, and the input read with the others."""
-    chosen = task.with_options(options)
-    reading = parse(Reading, options, at)
-    reading = reading.model_copy(update={"decimal": reading.decimal or task.decimal})
-    sources = open_sources(rows, "INPUT", reading, task.reads)
-    chosen.check_sources(sources, labelled)
-    return chosen, sources
 
 
 def load(model: str | os.PathLike[str], trust_remote_code: bool = False) -> Predictor:

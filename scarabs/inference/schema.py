@@ -3,13 +3,16 @@
 import json
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from scarabs.data import values
+from scarabs.data.inputs import cut_into_pieces
 from scarabs.data.source import Piece, Source, column_of
+from scarabs.data.splits import Mapper
 
 _WHOLE = r"^(0|-?[1-9]\d{0,17})$"
 # No leading or trailing zeros, so that ids and versions written as text stay text.
@@ -67,22 +70,30 @@ def _common(kinds: set[pa.DataType], largest: float) -> pa.DataType:
         return pa.string()
 
 
-def output_schema(sources: Sequence[Source], typed: bool) -> pa.Schema:
-    """With `typed`, a CSV column of plain numbers becomes numbers. Text input is read through once to find out."""
+def _types_in(typed: bool, piece: Piece) -> list[tuple[str, pa.DataType, float]]:
+    """Each column's type in each chunk, with its largest whole number."""
+    found, is_text = [], typed and piece.source.is_delimited
+    for table in (chunk.table for chunk in piece.chunks()):
+        for name in table.column_names:
+            array = column_of(table, name)
+            kind = _type_of_cells(array) if is_text else array.type
+            size = pc.max(pc.abs(array.cast(pa.float64(), safe=False))).as_py() if pa.types.is_integer(kind) else 0
+            found.append((name, kind, size or 0))
+    return found
+
+
+def output_schema(sources: Sequence[Source], typed: bool, mapper: Mapper) -> pa.Schema:
+    """With `typed`, a CSV column of plain numbers becomes numbers. Where types may differ, the input is read first."""
+    if len(sources) == 1 and sources[0].has_fixed_types and not (typed and sources[0].is_delimited):
+        first = next(Piece(sources[0]).chunks()).table
+        return pa.schema({name: _common({column_of(first, name).type}, 0) for name in first.column_names})
     kinds: dict[str, set[pa.DataType]] = {}
     largest: dict[str, float] = {}
-    for source in sources:
-        for table in (chunk.table for chunk in Piece(source).chunks()):
-            for name in table.column_names:
-                array = column_of(table, name)
-                kind = _type_of_cells(array) if typed and source.is_delimited else array.type
-                kinds.setdefault(name, set()).add(kind)
-                if pa.types.is_integer(kind):
-                    size = pc.max(pc.abs(array.cast(pa.float64(), safe=False))).as_py() or 0
-                    largest[name] = max(largest.get(name, 0), size)
-            if len(sources) == 1 and source.has_fixed_types and not (typed and source.is_delimited):
-                break
-    return pa.schema({name: _common(found, largest.get(name, 0)) for name, found in kinds.items()})
+    for found in mapper(partial(_types_in, typed), cut_into_pieces(sources)):
+        for name, kind, size in found:
+            kinds.setdefault(name, set()).add(kind)
+            largest[name] = max(largest.get(name, 0), size)
+    return pa.schema({name: _common(found, largest[name]) for name, found in kinds.items()})
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> list[pa.Array]:

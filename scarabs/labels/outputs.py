@@ -33,8 +33,8 @@ def key_of(value: Any) -> str:
 
 
 def number_in(cells: Cells, value: Any) -> float | None:
-    if isinstance(value, str) and values.has_decimal_commas(cells.chunk.table):
-        value = values.with_decimal_points(pa.array([value]))[0].as_py()
+    if isinstance(value, str) and (mark := values.decimal_mark(cells.chunk.table)):
+        value = values.plainly_written(pa.array([value]), mark)[0].as_py()
     try:
         return number if "_" not in str(value) and math.isfinite(number := float(value)) else None
     except (TypeError, ValueError):
@@ -92,6 +92,10 @@ class Outputs(ABC):
 
     @abstractmethod
     def truths(self, observed: Observed) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def scores(self, logits: Tensor) -> dict[str, Tensor]:
+        """The numbers among the predictions, for an exported graph."""
 
     @abstractmethod
     def summary(self) -> str: ...
@@ -163,6 +167,9 @@ class OneOf(Classes):
     def truths(self, observed: Observed) -> dict[str, Any]:
         return {"label": pa.array(self.values).take(observed["truth"]).to_numpy(zero_copy_only=False)}
 
+    def scores(self, logits: Tensor) -> dict[str, Tensor]:
+        return {"probability": logits.softmax(1)[:, 1] if len(self.names) == 2 else logits.softmax(1).amax(1)}
+
     def summary(self) -> str:
         return f"{len(self.names):,} classes" + f", {quoted(self.names[1])} the positive" * (len(self.names) == 2)
 
@@ -219,6 +226,9 @@ class AnyOf(Classes):
 
     def truths(self, observed: Observed) -> dict[str, Any]:
         return {"label": self._written(observed["truth"]).to_pylist()}
+
+    def scores(self, logits: Tensor) -> dict[str, Tensor]:
+        return {"probabilities": logits.sigmoid()}
 
     def summary(self) -> str:
         return f"any of {len(self.names):,} classes"
@@ -316,6 +326,9 @@ class Score(Outputs):
 
     def truths(self, observed: Observed) -> dict[str, Any]:
         return {"label": observed["truth"]}
+
+    def scores(self, logits: Tensor) -> dict[str, Tensor]:
+        return {"prediction": logits[:, 0]}
 
     def summary(self) -> str:
         return f"a score from {self.lowest:g} to {self.highest:g}"

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from scarabs.data import values
 from scarabs.data.histogram import Histogram
-from scarabs.data.source import BadValue, Chunk, Piece, column_of, in_column
+from scarabs.data.source import BadValue, Chunk, Piece, in_column
 from scarabs.errors import InputError, quoted
 from scarabs.labels.base import Label, LabelProfile, refuse_missing
 from scarabs.labels.binary import BinaryLabel, is_binary
@@ -22,8 +22,7 @@ _NEARLY_BINARY = 0.01
 
 
 def label_column(table: pa.Table, name: str) -> pa.Array:
-    array = column_of(table, name)
-    return values.with_decimal_points(array) if values.has_decimal_commas(table) else array
+    return values.number_column(table, name)
 
 
 def row_weights(table: pa.Table, name: str) -> np.ndarray:

@@ -19,7 +19,7 @@ class GRU(nn.Module):
 
     def forward(self, items: Tensor, attention: Tensor) -> Tensor:
         """The state after each step. Where `attention` is 0, it stays as it was."""
-        state, states = items.new_zeros(len(items), items.shape[2]), []
+        state, states = items.new_zeros(items.shape[0], items.shape[2]), []
         for inputs, share in zip(self.input(items).unbind(1), attention[:, :, None].unbind(1), strict=True):
             (update, reset, new), (old_update, old_reset, old) = inputs.chunk(3, 1), self.state(state).chunk(3, 1)
             proposal = torch.addcmul(new, (reset + old_reset).sigmoid(), old).tanh()

@@ -132,7 +132,4 @@ class Encoder:
 
 
 def _cells(table: pa.Table, column: Column) -> pa.Array:
-    array = column_of(table, column.name)
-    return (
-        values.with_decimal_points(array) if values.has_decimal_commas(table) and not column.feature.is_text else array
-    )
+    return (column_of if column.feature.is_text else values.number_column)(table, column.name)

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Mapping
 from contextlib import closing, nullcontext, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any
 from unittest.mock import patch
@@ -26,7 +26,7 @@ from scarabs.job import SPLITS, Job
 from scarabs.job_file import load_job
 from scarabs.plugins import METRICS
 from scarabs.result import SweepResult
-from scarabs.run import Inputs, make_plan, open_inputs, run_in, shared_places
+from scarabs.run import Inputs, make_plan, open_inputs, run_in, shared_places, write_report
 from scarabs.run_folder import defining_keys
 from scarabs.signals import Interrupted, StopRequest
 from scarabs.storage import Place, partial_name
@@ -220,8 +220,11 @@ class _Sweep:
             winner.finish(report)
             ledger.save()
             ledger.publish(winner, report)
+            if self.job.train.report:
+                plan = replace(self._plan(winner.settings), folder=ledger.run)
+                write_report(plan, self._inputs(winner.settings), ledger.run, ledger.rows())
             say(f"Trial {winner.number} won. {ledger.run.job} trains it again.")
-            show_summary(report, str(ledger.run.model))
+            show_summary(report, ledger.run)
             return SweepResult(**asdict(ledger.run.to_result(report)), settings=winner.settings, trials=ledger.rows())
         first = next((trial for trial in ledger.trials if trial.error), None)
         if first is None:
@@ -242,7 +245,7 @@ class _Sweep:
             folder.claimed(),
             patch.object(console, "quiet", console.quiet or bool(report)),
         ):
-            ended = run_in(folder, open_inputs(job), backend, self.stop, Display(self.stop))
+            ended = run_in(folder, open_inputs(job), backend, self.stop, Display(self.stop), reports=False)
         ended |= {"resumed_from_step": report["resumed_from_step"]} if report else {}
         folder.result.write_json(ended)
         return ended

@@ -12,7 +12,7 @@ from scarabs.inference.schema import as_json
 from scarabs.job import Job
 from scarabs.job_file import job_text, parse_job_text
 from scarabs.lock import InUse, locked
-from scarabs.run_folder import PREPROCESSING_FILE, RunFolder
+from scarabs.run_folder import CARD_FILE, PREPROCESSING_FILE, RunFolder
 from scarabs.settings import flatten, keys_of
 from scarabs.storage import Place
 
@@ -179,7 +179,8 @@ class Ledger:
         if run.finished_result() != report:
             self.withdraw_winner()
             for name in sorted(folder.model.sizes(), key=lambda name: name == PREPROCESSING_FILE):
-                (folder.model / name).copy_to(run.model / name)
+                if name != CARD_FILE or run.may_write_card():
+                    (folder.model / name).copy_to(run.model / name)
             folder.metrics.copy_to(run.metrics)
             job = Job(**parse_job_text(folder.job.read_bytes(), folder.job))
             run.job.write_bytes(job_text(job.updated(output_dir=str(self.place / f"again-{winner.number}"))).encode())
@@ -190,3 +191,5 @@ class Ledger:
         for place in (self.run.result, self.run.job, self.run.metrics, self.table):
             place.remove()
         self.run.clear_model()
+        if self.run.may_write_report():
+            self.run.report.remove()

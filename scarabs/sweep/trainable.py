@@ -122,7 +122,13 @@ class TrialRun(tune.Trainable):
             with closing(backend_of(job)) as backend, disk_errors(folder), folder.claimed():
                 prepared_once(inputs, map_in_threads)  # Ray Data would wait for the cores that trials hold
                 report = run_in(
-                    folder, inputs, backend, self.request, _Watcher(self.request, self.results), scores_test=False
+                    folder,
+                    inputs,
+                    backend,
+                    self.request,
+                    _Watcher(self.request, self.results),
+                    scores_test=False,
+                    reports=False,
                 )
             ending["report"] = report
         except (Interrupted, InUse):

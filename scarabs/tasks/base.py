@@ -21,6 +21,7 @@ import pyarrow as pa
 from scarabs import plugins
 from scarabs.data.cache import Split
 from scarabs.data.inputs import Reads, require_columns
+from scarabs.data.known import Known
 from scarabs.data.loader import Examples
 from scarabs.data.order import WINDOW_ROWS
 from scarabs.data.source import Chunk, Source
@@ -58,6 +59,13 @@ class Findings:
     skipped_rows: dict[str, int] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Graph:
+    inputs: Callable[[pa.Table], dict[str, torch.Tensor]]  # from encoded rows, named as the model's arguments
+    outputs: Callable[[torch.Tensor], dict[str, torch.Tensor]]  # from the logits, named as the columns of `predict`
+    examples: pa.Table  # at least three encoded rows, of different lengths where the length is free
+
+
 class Task(ABC):
     name: ClassVar[str]
     stored_as: ClassVar[str | None] = None  # in preprocessing.json, where `name` would open another class
@@ -69,8 +77,10 @@ class Task(ABC):
     groups_by_length: ClassVar[bool] = False  # whether a batch is made of examples with similar `lengths`
     scores_as_trained: ClassVar[bool] = False  # whether a run validates in its training precision and passes
     needs_reference: ClassVar[bool] = False  # whether batches have the first model's `observe_reference` of their rows
-    # The training files' decimal mark. Other reading settings are detected or fail loudly; a wrong mark would not.
+    # How the training files were written, for later ones that leave it open.
     decimal: str | None = None
+    file_columns: Sequence[str] = ()  # of the first training file, in order
+    had_header = True
     needs_code: Sequence[str] = ()  # the names of the user's own task and model
 
     # Preparing
@@ -121,6 +131,26 @@ class Task(ABC):
         """What to read of a source for training or scoring: those, and the optional ones that it has."""
         return self.columns(labelled=True)
 
+    def alternative_inputs(self) -> list[str]:
+        """Where `columns` needs none to predict: those of which a row needs one."""
+        return []
+
+    def column_kinds(self) -> dict[str, str]:
+        return {}
+
+    def known(self) -> Known:
+        inputs, labelled = self.columns(labelled=False), self.columns(labelled=True)
+        whole, labels = self.file_columns or labelled, set(labelled).difference(inputs)
+        orders = [whole, [name for name in whole if name not in labels]]
+        names = [
+            *labelled,
+            *inputs,
+            *self.alternative_inputs(),
+            *getattr(self, "names", {}).values(),
+            *self.file_columns,
+        ]
+        return Known(list(dict.fromkeys(names)), orders, self.had_header, self.decimal)
+
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
         require_columns(sources, self.columns(labelled), TRAINED_WITH)
 
@@ -131,6 +161,10 @@ class Task(ABC):
     def encode_chunk(self, chunk: Chunk, use: Use) -> pa.Table:
         with chunk.blame():
             return self.encode(chunk.table, labelled=use != "predict")
+
+    def encode_few(self, rows: Sequence[Mapping[str, Any]]) -> pa.Table | None:
+        """A short cut for a few dicts to predict, if the task has one and nothing is wrong with them."""
+        return None
 
     def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
         """Act on what `encode` counted in each split, through `with_tally`: refuse, warn, or finish fitting."""
@@ -171,6 +205,7 @@ class Task(ABC):
             "format_version": FORMAT_VERSION,
             "task": self.stored_as or self.name,
             "decimal": self.decimal,
+            "file": {"columns": list(self.file_columns), "has_header": self.had_header},
             **({"needs_code": list(self.needs_code)} if self.needs_code else {}),
             **self.describe(folder),
         }
@@ -254,6 +289,18 @@ class Task(ABC):
         """The labels in the form of the predictions, for users' own metrics."""
         return {"label": observed["label"]}
 
+    def positives(self) -> dict[str, Any]:
+        """For each label with two classes, by the prefix of its columns: the one whose probability is given."""
+        return {}
+
+    def spelt_out(self, example: pa.Table) -> list[tuple[str, bool]]:
+        """An encoded example as runs of text, each with whether the loss is on it."""
+        return []
+
+    def graph(self) -> Graph | None:
+        """The model as a plain function of tensors, if it can be one."""
+        return None
+
     def vectors(self, side: str, has_input: bool) -> Task:
         """A task whose predictions are the vectors that `embed` writes."""
         raise InputError(
@@ -318,6 +365,8 @@ def load_task(folder: Place) -> Task:
             raise InputError(f"{folder} is for the task {described['task']!r}. Upgrade scarabs to open it.")
         task = task_class(described["task"]).restore(described, folder)
         task.decimal, task.needs_code = described["decimal"], described.get("needs_code", ())
+        if file_form := described.get("file"):
+            task.file_columns, task.had_header = file_form["columns"], file_form["has_header"]
         return task
     except InputError:
         raise

@@ -15,7 +15,7 @@ from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError, quoted, suggestion
 from scarabs.job import Job
 from scarabs.labels.finding import count_labels, doubts, found_outputs
-from scarabs.labels.outputs import KINDS, Classes, Outputs, Score
+from scarabs.labels.outputs import KINDS, Classes, Columns, OneOf, Outputs, Score
 from scarabs.tasks.base import Findings
 from scarabs.tasks.origin import Origin
 from scarabs.tasks.supervised import SupervisedTask
@@ -124,3 +124,9 @@ class Classifier(SupervisedTask):
 
     def truths(self, observed: Mapping[str, np.ndarray]) -> dict[str, Any]:
         return self.head_labels.truths(observed)
+
+    def positives(self) -> dict[str, Any]:
+        labels = self.head_labels
+        if isinstance(labels, Columns):
+            return {f"{name}_": pair[1] for name, pair in zip(labels.names, labels.values, strict=True)}
+        return {"": labels.values[1]} if isinstance(labels, OneOf) and len(labels.values) == 2 else {}

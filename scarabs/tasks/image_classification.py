@@ -24,7 +24,7 @@ from scarabs.job import Job
 from scarabs.pretrained.heads import IMAGES
 from scarabs.pretrained.sources import explained
 from scarabs.storage import Place
-from scarabs.tasks.base import Findings, Use
+from scarabs.tasks.base import Findings, Graph, Use
 from scarabs.tasks.classifier import Classifier
 from scarabs.tasks.origin import Origin
 from scarabs.tasks.rows import Example
@@ -196,3 +196,12 @@ class ImageClassificationTask(Classifier):
     def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
         is_read = observed["is_read"]
         return super().predictions(observed).take(pa.array(np.arange(len(is_read)), mask=~is_read))
+
+    def graph(self) -> Graph:
+        random = np.random.default_rng(0)
+        rows = [{"pixels": random.bytes(math.prod(self.processor.shape))} for _ in range(5)]
+        return Graph(
+            lambda table: {"pixel_values": self._batch(table)["pixels"].contiguous()},
+            self.head_labels.scores,
+            pa.Table.from_pylist(rows, self.schema),
+        )

@@ -118,6 +118,9 @@ class LanguageTask(PretrainedTask):
     def columns(self, labelled: bool) -> list[str]:
         return []  # which of them are needed depends on the file
 
+    def alternative_inputs(self) -> list[str]:
+        return [self.names.get(role, role) for role in PROMPT_ROLES]
+
     def labelled_columns(self, source: Source) -> list[str]:
         needed = self.needed_roles(source, self.names)
         return [name for role, name in self.names.items() if role in needed or name in source.columns]
@@ -126,7 +129,7 @@ class LanguageTask(PretrainedTask):
         if labelled:
             self._require(sources, self.names, lambda source: self.needed_roles(source, self.names))
             return
-        names = [self.names.get(role, role) for role in PROMPT_ROLES]
+        names = self.alternative_inputs()
         without = [source for source in sources if not set(names).intersection(source.columns)]
         require_columns(without, names[1:2], f"nor one of {listed(names[::2])}, for the model to continue")
 
@@ -242,6 +245,16 @@ class LanguageTask(PretrainedTask):
 
     def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
         return -self.log_probabilities(model, batch, summed=True)[0]
+
+    def spelt_out(self, example: pa.Table) -> list[tuple[str, bool]]:
+        runs = []
+        for tokens in (tokens for name in self.token_columns for tokens in sequences_in(example, name)):
+            is_learnt = np.append(False, tokens[1:] >= 0)  # nothing comes before the first
+            for places in np.split(np.arange(len(tokens)), np.flatnonzero(np.diff(is_learnt)) + 1):
+                text = self.tokens.tokenizer.decode(np.maximum(tokens, ~tokens)[places].tolist())
+                runs.append((text, bool(is_learnt[places[0]])))
+            runs.append(("\n", False))
+        return runs[:-1]
 
     # Scoring
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -149,8 +150,9 @@ class RetrievalTask(TableTask):
 
     def with_options(self, options: dict[str, Any]) -> Self:
         given = parse(Ranking, {key: options.pop(key) for key in Ranking.model_fields if key in options}, "data")
-        task = replace(self, ranking=_ranking(given, self.ranking))
-        task.decimal = self.decimal
+        task = copy.copy(self)
+        task.ranking = _ranking(given, self.ranking)
+        task.__post_init__()
         return task
 
     def columns(self, labelled: bool) -> list[str]:

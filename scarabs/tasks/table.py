@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -11,10 +12,11 @@ import pyarrow as pa
 
 from scarabs.data.cache import column_matrix, matrix_column
 from scarabs.data.inputs import require_columns
+from scarabs.data.known import Known
 from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError, quoted
-from scarabs.features import diagnostics, growth
+from scarabs.features import diagnostics, growth, settings
 from scarabs.features.encoder import TableEncoder
 from scarabs.features.id_dropout import IdDropout
 from scarabs.job import Job
@@ -58,6 +60,19 @@ class TableTask(Task):
     def labelled_columns(self, source: Source) -> list[str]:
         present = [name for name in self.targets.optional_columns if name in source.columns]
         return list(dict.fromkeys(self.columns(labelled=True) + present))
+
+    def column_kinds(self) -> dict[str, str]:
+        return {column.name: column.feature.kind for column in self.encoder.columns}
+
+    def known(self) -> Known:
+        columns, lookups = self.encoder.columns, self.encoder.vocabularies
+        numeric = [column.name for column in columns if isinstance(column.feature, settings.QUANTITIES)]
+        categories = [column for column in columns if isinstance(column.feature, settings.Category)]
+        counters = {column.name: lookups[column.owner].count_known for column in categories if column.owner in lookups}
+        known = super().known()
+        return replace(
+            known, names=[*known.names, *self.targets.optional_columns], numeric=numeric, vocabularies=counters
+        )
 
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
         """Rows that are only scored may do without weights, but not in part."""

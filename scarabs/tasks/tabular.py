@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from scarabs.data.inputs import require_columns
 from scarabs.data.loader import Examples
-from scarabs.data.source import Source
+from scarabs.data.source import BadValue, Source
 from scarabs.data.splits import Mapper, Sampler, Share
 from scarabs.errors import InputError, listed, quoted
 from scarabs.features import diagnostics
@@ -24,11 +25,12 @@ from scarabs.job import Job
 from scarabs.labels import tally
 from scarabs.labels.binary import BinaryLabel
 from scarabs.labels.classes import ClassLabel
+from scarabs.labels.number import NumberLabel
 from scarabs.labels.sampling import NegativeSampler
 from scarabs.labels.scan import LabelFindings, LabelScan
 from scarabs.labels.targets import Targets
 from scarabs.storage import Place
-from scarabs.tasks.base import Findings, with_tally
+from scarabs.tasks.base import Findings, Graph, with_tally
 from scarabs.tasks.rules import LABEL_KINDS, check_metric
 from scarabs.tasks.table import TableTask, architecture, matrix_table
 
@@ -125,6 +127,11 @@ class TabularTask(TableTask):
         encoded = matrix_table(matrices)
         return with_tally(encoded, tally.count(self.targets, table, matrices)) if labelled else encoded
 
+    def encode_few(self, rows: Sequence[Mapping[str, Any]]) -> pa.Table | None:
+        with suppress(KeyError, BadValue):
+            return matrix_table(dict(zip(("ids", "values"), self.encoder.encode_few(rows), strict=True)))
+        return None
+
     def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
         for split, counted in tallies.items():
             findings.warnings.extend(tally.doubts(self.targets, split, counted))
@@ -210,6 +217,26 @@ class TabularTask(TableTask):
     def truths(self, observed: Mapping[str, np.ndarray]) -> dict[str, Any]:
         labels = enumerate(self.targets.labels)
         return {f"{self.targets.prefix(label)}label": label.decode(observed["labels"][:, at]) for at, label in labels}
+
+    def positives(self) -> dict[str, Any]:
+        binary = [label for label in self.targets.labels if label.head()["kind"] == BinaryLabel.kind]
+        return {self.targets.prefix(label): label.decode(np.ones(1))[0] for label in binary}
+
+    def graph(self) -> Graph:
+        def inputs(table: pa.Table) -> dict[str, torch.Tensor]:
+            return {name: x.long() if name == "ids" else x for name, x in self.collate(table).items()}
+
+        def outputs(logits: torch.Tensor) -> dict[str, torch.Tensor]:
+            found = {}
+            for label, own in zip(self.targets.labels, logits.split([h["size"] for h in self.heads()], 1), strict=True):
+                if isinstance(label, NumberLabel):
+                    found[f"{self.targets.prefix(label)}prediction"] = own[:, 0] * label.deviation + label.mean
+                else:
+                    chance = own[:, 0].sigmoid() if own.shape[1] == 1 else own.softmax(1).amax(1)
+                    found[f"{self.targets.prefix(label)}probability"] = chance
+            return found
+
+        return Graph(inputs, outputs, matrix_table(self.encoder.made_up_rows(5)))
 
     def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
         columns = self.targets.predictions(observed)

@@ -16,7 +16,7 @@ from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError
 from scarabs.hashing import fingerprint
 from scarabs.job import Job
-from scarabs.pretrained.heads import ENCODER, TEXTS
+from scarabs.pretrained.heads import ENCODER, SEQ2SEQ, TEXTS
 from scarabs.pretrained.sources import longest_sequence, settled_length
 from scarabs.pretrained.tokens import Tokens
 from scarabs.storage import Place
@@ -184,6 +184,11 @@ class TextTask(SupervisedTask):
 
     @abstractmethod
     def training_batch(self, rows: list[Example]) -> Batch: ...
+
+    def spelt_out(self, example: pa.Table) -> list[tuple[str, bool]]:
+        (row,), decode = example.to_pylist(), self.tokens.tokenizer.decode
+        second = [("\n", False), (decode(row["second"]), self.head == SEQ2SEQ)] if row["second"] else []
+        return [(decode(row["tokens"]), False), *second]
 
     # Scoring
 

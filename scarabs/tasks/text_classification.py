@@ -7,12 +7,13 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 
 from scarabs.data.cells import Cells
 from scarabs.data.splits import Mapper, Share
 from scarabs.job import Job
 from scarabs.pretrained.heads import TEXTS
-from scarabs.tasks.base import Findings, Use
+from scarabs.tasks.base import Findings, Graph, Use
 from scarabs.tasks.classifier import Classifier
 from scarabs.tasks.rows import Example
 from scarabs.tasks.supervised import as_numbers
@@ -66,6 +67,13 @@ class TextClassificationTask(Classifier, TextTask):
     def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         logits = self.by_length(model, batch["rows"], lambda inputs, _: as_numbers(model(**inputs).logits))
         return self.head_labels.observe(np.array(logits), targets_of(batch["rows"]))
+
+    def graph(self) -> Graph | None:
+        backend = self.tokens.tokenizer.backend_tokenizer
+        encoded = (backend.encode(*["a b " * words] * len(self.inputs)) for words in (3, 1, 2, 9, 5))
+        rows = [self.example(SimpleNamespace(tokens=each.ids, types=each.type_ids)) for each in encoded]
+        examples = pa.Table.from_pylist(rows, self.schema)
+        return Graph(lambda table: self.inputs_of(table.to_pylist()), self.head_labels.scores, examples)
 
 
 def targets_of(rows: list[Example]) -> np.ndarray | None:

@@ -189,6 +189,12 @@ class TwoTowersTask(TextMatchingTask):
     def truths(self, observed: Mapping[str, np.ndarray]) -> dict[str, Any]:
         return super().truths(observed) if self.label else {}
 
+    def positives(self) -> dict[str, Any]:
+        return {}
+
+    def graph(self) -> None:
+        return None
+
     def vectors(self, side: str, has_input: bool) -> Task:
         task = copy.copy(self)
         task.side, task.names = self.inputs[0], {self.inputs[0]: side}

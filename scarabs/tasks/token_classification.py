@@ -89,6 +89,9 @@ class TokenClassificationTask(TextTask):
     def columns(self, labelled: bool) -> list[str]:
         return super().columns(labelled) if labelled else []
 
+    def alternative_inputs(self) -> list[str]:
+        return [self.text_column, self.names["tokens"]]
+
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
         super().check_sources(sources, labelled)
         self._require([source for source in sources if source.lacks([self.names["tokens"]])], [self.text_column])

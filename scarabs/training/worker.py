@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from scarabs.errors import InputError, TrainingError, disk_errors, not_shared
+from scarabs.reporting.card import write_card
 from scarabs.run_folder import FORMAT_VERSION, OPTIMIZER_FILE
 from scarabs.signals import Interrupted
 from scarabs.storage import Place
@@ -67,6 +68,7 @@ def run_worker(plan: Plan, world: World, threads: int, channel: Channel) -> None
         report = _report(loop, resumed_from)
         if world.is_first:
             checkpoints.export(report["best_step"])
+            write_card(plan, report)
             plan.folder.result.write_json(report)
 
 

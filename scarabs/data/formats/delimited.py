@@ -3,100 +3,98 @@
 import codecs
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyarrow import csv
 
-from scarabs.data.formats.text import HEAD_BYTES, Text, TextFile, last_line_end
-from scarabs.data.source import DECIMAL_COMMA, Span
-from scarabs.errors import InputError, quoted
+from scarabs.console import warn_once
+from scarabs.data import values
+from scarabs.data.formats import heading
+from scarabs.data.formats.dialect import likeliest_dialect
+from scarabs.data.formats.text import HEAD_BYTES, Text, TextFile, count_lines, last_line_end
+from scarabs.data.known import Known
+from scarabs.data.source import MOST_COLUMNS, Span, folded, too_many_columns
+from scarabs.errors import InputError, counted, quoted
 from scarabs.job import Reading
 
-_DELIMITERS = ",\t;|\x01"
 _PARSED_AT_ONCE = 1 << 18  # bytes; twice as fast while they fit in the processor's cache
-
-
-class Dialect:
-    """The grammar of a file. Arrow forgives a stray quote by merging rows, so quoting is checked here first."""
-
-    def __init__(self, delimiter: str, quotes: bool) -> None:
-        self.delimiter, self.quotes = delimiter, quotes
-        self._stop = stop = f"\\x{ord(delimiter):02x}"
-        plain = f"[^{stop}\\r\\n]*+"
-        self._cell = f' *+"(?:[^"]++|"")*+" *+|(?! *"){plain}' if quotes else plain
-        self._record = f"(?:{self._cell})(?:{stop}(?:{self._cell}))*+(?:\\r\\n|\\r|\\n|\\Z)"
-        strict = f'(?:"(?:[^"]|"")*"|[^" {stop}\\r\\n][^{stop}\\r\\n]*| +(?:[^" {stop}\\r\\n][^{stop}\\r\\n]*)?)?'
-        self._strict = f"\\A(?:{strict}[{stop}\\r\\n])*{strict}\\z"
-
-    def is_strict(self, block: bytes) -> bool:
-        """Whether Arrow can take the block as it is. RE2 decides this far faster than `re`."""
-        if not self.quotes or b'"' not in block:
-            return True
-        return pc.match_substring_regex(pa.array([block], pa.large_binary()), self._strict)[0].as_py()
-
-    def whole_records(self, block: bytes) -> int:
-        if self.is_strict(block):
-            return len(block)
-        match = re.match(f"(?:{self._record})*+".encode(), block)
-        return match.end() if match else 0
-
-    def records(self, block: bytes) -> Iterator[tuple[int, int, list[bytes]]]:
-        """The start, end and cells of each record that is not an empty line. Slow: for headers and errors."""
-        record, cell = re.compile(self._record.encode()), re.compile(f"({self._cell}){self._stop}".encode())
-        start = 0
-        while start < len(block) and (match := record.match(block, start)):
-            line = match.group().rstrip(b"\r\n")
-            if line.strip(b" \t".replace(self.delimiter.encode(), b"")):
-                yield start, match.end(), [self._bare(text) for text in cell.findall(line + self.delimiter.encode())]
-            start = match.end()
-
-    def _bare(self, cell: bytes) -> bytes:
-        inner = cell.strip(b" ")
-        return inner[1:-1].replace(b'""', b'"') if self.quotes and inner.startswith(b'"') else cell
-
-    def tightened(self, block: bytes) -> bytes:
-        """The block without spaces around quoted cells, as in `a, "b"`."""
-        if self.is_strict(block):
-            return block
-        cells = re.compile(f"({self._cell})({self._stop}|\\r|\\n|\\Z)".encode())
-        return cells.sub(lambda m: (m[1].strip(b" ") if m[1].lstrip(b" ")[:1] == b'"' else m[1]) + m[2], block)
+_ROWS_EXAMINED, _CELLS_EXAMINED = 200, 20_000
+_TOTAL = re.compile(r'(?i)[\s",;|]*((grand )?totals?|sum(me)?|gesamt|合计|总计)'.encode())
+_NO_HEADER = (
+    " If the file has no header, list its columns in data.column_names, or name one by its place, as in column_1."
+)
 
 
 class DelimitedFile(TextFile):
     is_delimited = True
 
-    def __init__(self, text: Text, options: Reading) -> None:
+    def __init__(self, text: Text, options: Reading, known: Known) -> None:
         super().__init__(text)
-        self.decimal = options.decimal
         head = text.head.removeprefix(codecs.BOM_UTF8)
-        head = head if text.head_is_all else head[: last_line_end(head)] or head
         stated = re.match(rb'"?sep=(.)"?[\r\n]+', head)  # Excel's own hint
-        self.body = len(text.head) - len(text.head.removeprefix(codecs.BOM_UTF8)) + (stated.end() if stated else 0)
-        head = head[stated.end() :] if stated else head
-        delimiter = options.delimiter or (stated and chr(stated[1][0])) or _likeliest_delimiter(head, options)
-        self.dialect = Dialect(delimiter, _uses_quotes(head, delimiter, options))
-        self.columns = options.column_names or self._read_header()
-        if not options.column_names:
-            self.missing_column_hint = " If the file has no header, list its columns in data.column_names."
+        self.body = len(text.head) - len(head) + (stated.end() if stated else 0)
+        if options.header_line:
+            lines = text.head.splitlines(keepends=True)[: options.header_line - 1]
+            self.body = max(self.body, sum(map(len, lines)))
+        head = text.head[self.body : None if text.head_is_all else last_line_end(text.head) or None]
+        self.dialect = likeliest_dialect(head, options, stated and chr(stated[1][0]))
+        self.marks, self.header = set[str](), []
+        if records := self._first_records():
+            self._read_header(records, options, known)
+            rows = [cells for end, cells in records if end > self.body and len(cells) == len(self.header)]
+            self.marks = heading.decimal_marks(rows[: _CELLS_EXAMINED // len(self.header) + 2])
         self.check_names()
 
-    def _read_header(self) -> list[str]:
+    def _first_records(self) -> list[tuple[int, list[str]]]:
+        """The end and the cells of each one that is not blank."""
         for offset, block in self.blocks((0, None), HEAD_BYTES):
-            for start, end, cells in self.dialect.records(block):
-                if offset + start >= self.body and any(cell.strip() for cell in cells):
-                    self.body = offset + end
-                    names = [self.decode(offset + start, cell).strip() for cell in cells]
-                    return [name or f"Unnamed: {index}" for index, name in enumerate(names)]
+            offset, block = max(offset, self.body), block[max(self.body - offset, 0) :]
+            if re.match(rb"[^\r\n\"]*", block)[0].count(self.dialect.delimiter.encode()) >= MOST_COLUMNS:  # type: ignore[index]
+                raise too_many_columns(self.name)
+            found = [
+                (offset + end, [self.decode(offset + start, cell).strip() for cell in cells])
+                for start, end, cells in islice(self.dialect.records(block), _ROWS_EXAMINED)
+            ]
+            if found := [(end, cells) for end, cells in found if any(cells)]:
+                return found
         return []
+
+    def _read_header(self, records: list[tuple[int, list[str]]], options: Reading, known: Known) -> None:
+        rows = [cells for _, cells in records]
+        if options.column_names:
+            self.header = options.column_names
+            self.has_header = bool(options.header_line) or list(map(folded, rows[0])) == list(map(folded, self.header))
+            self.body = records[0][0] if self.has_header else self.body
+            return
+        place = 0 if options.header_line is not None else heading.header_place(rows, known)
+        if options.header_line == 0:
+            fitting = (names for names in known.orders if len(names) == len(rows[0]))
+            self.header, self.has_header = list(next(fitting, heading.by_place(len(rows[0])))), False
+        elif not (place or options.header_line) and (names := heading.names_without_header(rows[0], known)):
+            self.header, self.has_header = list(names), False
+        else:
+            self.body, cells = records[place]
+            self.header = [name or f"Unnamed: {index}" for index, name in enumerate(cells)]
+            self.missing_column_hint = _NO_HEADER
+            if heading.seems_to_be_data(cells) and len(set(self.header)) < len(cells):
+                raise InputError(f"{self.name} starts with {quoted(cells[:4])}, which are not names.{_NO_HEADER}")
+        if place:
+            lines = counted(count_lines(self.text.head[: records[place - 1][0]]), "line")
+            warn_once(
+                f"Passing over {lines} above the header of {self.name}, from {quoted(max(rows[0], key=len))} on. If "
+                "that is wrong, set data.header_line."
+            )
 
     def whole_records(self, block: bytes, at_end: bool) -> int:
         end = super().whole_records(block, at_end)
         return self.dialect.whole_records(block[:end]) if b'"' in block else end
 
-    def unfinished_record(self, offset: int) -> InputError:
-        if not self.dialect.quotes:
-            return super().unfinished_record(offset)
+    def unfinished_record(self, offset: int, has_quotes: bool) -> InputError:
+        if not self.dialect.quotes or not has_quotes:
+            return super().unfinished_record(offset, has_quotes)
         return InputError(
             f"{self.line_at(offset)}: a quoted cell is not closed where the cell ends. Write a quote inside quotes "
             'as "", or set data.quotes=false if quotes in this file are ordinary text.'
@@ -112,23 +110,45 @@ class DelimitedFile(TextFile):
             if offset < self.body:
                 offset, block = self.body, block[self.body - offset :]
             if block:
-                table = self._parse(offset, block, list(columns or self.columns))
-                yield table.replace_schema_metadata(DECIMAL_COMMA) if self.decimal == "," else table
+                table = self._parse(offset, block, list(columns or self.header))
+                yield table.slice(0, self._rows_above_totals(offset, block)) if span[1] is None else table
+
+    def _rows_above_totals(self, offset: int, block: bytes) -> int | None:
+        """A spreadsheet's last row may add up the others. A block may hold only some of those."""
+        tail = block[-HEAD_BYTES:].rstrip(b" \t\r\n" + self.dialect.delimiter.encode())
+        if not _TOTAL.match(tail[last_line_end(tail + b" ") :]):
+            return None
+        table, is_total = self._parse(offset, block, self.header), False
+        table = table.replace_schema_metadata(self.notes())
+        last = max(np.flatnonzero(column.is_valid().to_numpy()).max(initial=0) for column in table.columns)
+        words = 0
+        for name in self.header:
+            found = values.keys(values.number_column(table, name).slice(0, last + 1))
+            numbers, is_word = (part[found.codes] for part in values.parse_numbers(found.texts))
+            words += is_word[-1]
+            above = numbers[:-1]
+            is_total |= bool(np.count_nonzero(above > 0) > 2 and numbers[-1] >= 0.999 * np.nansum(above) > 0)
+        if not is_total or words != 1:
+            return None
+        warn_once(f"Passing over the row of totals at the end of {self.name}.")
+        return int(last)
 
     def _parse(self, offset: int, block: bytes, columns: list[str]) -> pa.Table:
         try:
             return self._arrow_table(self.dialect.tightened(block), columns, _PARSED_AT_ONCE)
         except pa.ArrowInvalid:
-            self.decode(offset, block)
+            block = self.decode(offset, block).encode()
+        with suppress(pa.ArrowInvalid):  # it was in another encoding
+            return self._arrow_table(self.dialect.tightened(block), columns, _PARSED_AT_ONCE)
         records = []
         for start, end, cells in self.dialect.records(block):
-            if len(cells) == len(self.columns):
+            if len(cells) == len(self.header):
                 records.append(block[start:end])
             elif any(cell.strip() for cell in cells):
                 raise InputError(
-                    f"{self.line_at(offset + start)} has {len(cells)} cells, but the file has {len(self.columns)} "
-                    f"columns, cut at {quoted(self.dialect.delimiter)}. Fix the line, remove any title above the "
-                    "header, or set data.delimiter."
+                    f"{self.line_at(offset + start)} has {len(cells)} cells, but the file has {len(self.header)} "
+                    f"columns, cut at {quoted(self.dialect.delimiter)}. Fix the line, or set data.delimiter or "
+                    "data.header_line."
                 )
         # Only lines of white space were in the way, or a very long one.
         block = self.dialect.tightened(b"".join(records) + b"\n")
@@ -137,7 +157,7 @@ class DelimitedFile(TextFile):
     def _arrow_table(self, block: bytes, columns: list[str], at_once: int) -> pa.Table:
         return csv.read_csv(
             pa.BufferReader(block),
-            csv.ReadOptions(column_names=self.columns, block_size=at_once, use_threads=False),
+            csv.ReadOptions(column_names=self.header, block_size=at_once, use_threads=False),
             csv.ParseOptions(
                 delimiter=self.dialect.delimiter,
                 quote_char='"' if self.dialect.quotes else False,
@@ -150,25 +170,3 @@ class DelimitedFile(TextFile):
                 strings_can_be_null=True,
             ),
         )
-
-
-def _likeliest_delimiter(head: bytes, options: Reading) -> str:
-    """The delimiter that cuts the most lines into as many cells as the first, and then into the most cells."""
-    if options.format == "tsv":
-        return "\t"
-
-    def fit(delimiter: str) -> tuple[bool, float, int]:
-        records = Dialect(delimiter, _uses_quotes(head, delimiter, options)).records(head)
-        widths = [len(cells) for _, (_, _, cells) in zip(range(50), records, strict=False)]
-        return (widths[0] > 1, widths.count(widths[0]) / len(widths), widths[0]) if widths else (False, 0, 0)
-
-    return max((mark for mark in _DELIMITERS if mark.encode() in head), key=fit, default=",")
-
-
-def _uses_quotes(head: bytes, delimiter: str, options: Reading) -> bool:
-    if options.quotes is not None:
-        return options.quotes
-    # Many TSV writers never quote, so that a cell may well start with a quotation mark.
-    quoting = Dialect(delimiter, quotes=True)
-    endings = (head, head + b'"')  # the head may end inside a quoted cell
-    return delimiter != "\t" or any(quoting.whole_records(text) == len(text) for text in endings)

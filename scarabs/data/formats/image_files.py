@@ -24,7 +24,7 @@ class ImageFiles(File):
     def __init__(self, place: Place, paths: list[str], labels: list[str | None]) -> None:
         super().__init__(place)
         self.table = pa.table({"image": paths} | ({"label": labels} if any(labels) else {}))
-        self.columns = self.table.column_names
+        self.header = self.table.column_names
 
     def stamp(self) -> Any:
         return self.table.to_pydict()

@@ -9,10 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from scarabs.data.formats.json_outline import as_lines, between_objects, deepest
 from scarabs.data.formats.memory import table_from_rows
 from scarabs.data.formats.text import HEAD_BYTES, Text, TextFile
 from scarabs.data.source import Span
 from scarabs.errors import InputError, quoted
+
+MOST_NESTING = 64
 
 
 class JsonFile(TextFile):
@@ -25,14 +28,14 @@ class JsonFile(TextFile):
         super().__init__(text)
         self.objects_as_text = objects_as_text
         self.is_array = bool(re.match(rb"(\xef\xbb\xbf)?\s*\[", text.head))
-        self.columns = next((table.column_names for table in self._tables((0, None), HEAD_BYTES) if len(table)), [])
+        self.header = next((table.column_names for table in self._tables((0, None), HEAD_BYTES) if len(table)), [])
         self.check_names()
 
-    def spans(self) -> list[Span]:
-        return [(0, None)] if self.is_array else super().spans()
+    def whole_records(self, block: bytes, at_end: bool) -> int:
+        return super().whole_records(block, at_end) if at_end or not self.is_array else between_objects(block)[1]
 
     def is_empty(self) -> bool:
-        return not self.columns
+        return not self.header
 
     def lacks(self, columns: Sequence[str]) -> list[str]:
         absent = super().lacks(columns)
@@ -44,48 +47,68 @@ class JsonFile(TextFile):
 
     def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
         for table in self._tables(span):
-            for name in columns or self.columns:
+            for name in columns or self.header:
                 if name not in table.column_names:
                     table = table.append_column(name, pa.nulls(len(table)))
             yield table
 
     def _tables(self, span: Span, size: int | None = None) -> Iterator[pa.Table]:
-        if self.is_array:
-            blocks = list(self.blocks(span))
-            yield self._exact(blocks[0][0], b"".join(block for _, block in blocks))
-            return
+        is_closed = True
         for offset, block in self.blocks(span, size):
+            if self.is_array:
+                is_closed, block = block.rstrip().endswith(b"]"), as_lines(block)
+            if deepest(block) > MOST_NESTING:
+                self._objects(offset, block)  # names the line
+            if _has_countless_keys(block):
+                yield self._exact(offset, block, objects_as_text=True)
+                continue
             table = _read_with_arrow(block)
             is_usable = table is not None and not (
                 self.objects_as_text and any(map(_has_inner_objects, table.schema.types))
             )
-            yield table if is_usable else self._exact(offset, block)
+            yield table if is_usable else self._exact(offset, block, self.objects_as_text)
+        if span[1] is None and not is_closed:
+            raise InputError(f"{self.name} ends before its array does. Check that the file is whole.")
 
-    def _exact(self, offset: int, block: bytes) -> pa.Table:
+    def _exact(self, offset: int, block: bytes, objects_as_text: bool) -> pa.Table:
         rows = self._objects(offset, block)
-        if self.objects_as_text:
+        if objects_as_text:
             rows = [{key: _as_text(value) for key, value in row.items()} for row in rows]
         return table_from_rows(rows, self.name)
 
     def _objects(self, offset: int, block: bytes) -> list[Any]:
         """The exact reading: slower than Arrow's, but it takes mixed types and names a bad line."""
-        text, decoder = self.decode(offset, block), json.JSONDecoder(object_pairs_hook=_unique_keys)
+        text, decoder = self.decode(offset, block), json.JSONDecoder(object_pairs_hook=unique_keys)
         rows, position = list[Any](), 0
-        while found := re.compile(r"\S").search(text, position):
+        while found := re.compile(r"[^\s,]").search(text, position):
             position = found.start()
             try:
                 value, end = decoder.raw_decode(text, position)
-                if not isinstance(value, list if self.is_array else dict):
+                if not isinstance(value, dict):
                     raise ValueError("expected an object")
+                if end - position > 2 * MOST_NESTING and _depth(value) > MOST_NESTING:
+                    raise RecursionError
             except (ValueError, RecursionError) as error:
                 # Parsing a cut-off line fails on the next one, so a line is named by where it starts.
                 position = getattr(error, "pos", position) if self.is_array else position
                 where = self.line_at(offset + len(text[:position].encode()))
-                problem = getattr(error, "msg", error)
+                is_deep = isinstance(error, RecursionError)
+                problem = f"it has over {MOST_NESTING} levels" if is_deep else getattr(error, "msg", error)
                 raise InputError(f"{where} is not a JSON row: {problem}. Write one object a line.") from None
-            rows += value if self.is_array else [value]
+            rows.append(value)
             position = end
         return rows
+
+
+def _depth(value: Any) -> int:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return 0 if inner is None else 1 + max(map(_depth, inner), default=0)
+
+
+def _has_countless_keys(block: bytes) -> bool:
+    """Arrow gives every row a cell for every key, which no memory holds where the keys are data."""
+    keys = re.findall(rb'"([^"]{1,99})" *:', block[: 1 << 16])
+    return len(set(keys)) > 500 and len(set(keys)) > len(keys) / 4
 
 
 def _has_inner_objects(kind: pa.DataType) -> bool:
@@ -96,7 +119,7 @@ def _as_text(value: Any) -> Any:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else value
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
         keys = [key for key, _ in pairs]
@@ -111,7 +134,7 @@ def _read_with_arrow(block: bytes) -> pa.Table | None:
         options = pa.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
         return pa.json.read_json(pa.BufferReader(block), options, pa.json.ParseOptions(explicit_schema=schema))
 
-    if re.search(rb"(?m)^\s*null", block):  # Arrow does not survive a bare null
+    if b"null" in block and re.search(rb"(?:\A|[\r\n}])[ \t]*+null", block):  # Arrow does not survive a bare null
         return None
     try:
         table = read(None)

@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from scarabs.data.source import CHUNK_ROWS, Source, Span, class_names_in
+from scarabs.data.source import CHUNK_ROWS, MOST_COLUMNS, Source, Span, class_names_in, too_many_columns
 from scarabs.errors import InputError
 
 _LISTS = (list, tuple, np.ndarray)
+_SPARSE_CELLS = 20_000_000  # a table has a cell for every key in every row
 _UNCONVERTIBLE = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
-def _array_from_values(values: Sequence[Any]) -> pa.Array:
+def array_from_values(values: Sequence[Any]) -> pa.Array:
     """Values of mixed types, and integers too long for Arrow, become text, which every encoder reads."""
     types = set(map(type, values)) - {type(None)}
     if any(kind.__module__.startswith("PIL.") for kind in types):
@@ -55,7 +56,13 @@ def table_from_rows(rows: Sequence[Any], name: str) -> pa.Table:
         if not isinstance(row, Mapping):
             raise InputError(f"{name}, row {index + 1} is a {type(row).__name__}. Each row maps columns to values.")
     keys = dict.fromkeys(key for row in rows for key in row)
-    columns = [_array_from_values([row.get(key) for row in rows]) for key in keys]
+    if len(keys) > MOST_COLUMNS:
+        raise too_many_columns(name)
+    if len(keys) * len(rows) > max(_SPARSE_CELLS, 100 * sum(map(len, rows))):
+        raise InputError(
+            f"{name} has {len(keys):,} different keys, and each row only a few. Put them into one column of lists."
+        )
+    columns = [array_from_values([row.get(key) for row in rows]) for key in keys]
     return pa.table(columns, names=[str(key) for key in keys])
 
 
@@ -63,7 +70,7 @@ def _array_from_series(series: Any) -> pa.Array:
     if series.dtype != object and not str(series.dtype).startswith(("period", "interval")):
         with suppress(*_UNCONVERTIBLE):
             return pa.array(series, from_pandas=True)
-    return _array_from_values(series.tolist())
+    return array_from_values(series.tolist())
 
 
 def _table_from_frame(frame: Any) -> pa.Table:
@@ -87,7 +94,7 @@ def _digest(table: pa.Table) -> str:
 
 class MemoryTable(Source):
     def __init__(self, table: pa.Table, name: str) -> None:
-        self.table, self.name, self.columns = table, name, table.column_names
+        self.table, self.name, self.header = table, name, table.column_names
         self.folder = os.getcwd()
         self.check_names()
 
@@ -95,13 +102,13 @@ class MemoryTable(Source):
         return _digest(self.table)
 
     def class_names(self, column: str) -> list[str]:
-        return class_names_in(self.table.schema, column)
+        return class_names_in(self.table.schema, self.own_name(column))
 
     def spans(self) -> list[Span]:
         return [(start, start + CHUNK_ROWS) for start in range(0, len(self.table), CHUNK_ROWS)]
 
     def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
-        yield self.table[slice(*span)].select(columns or self.columns)
+        yield self.table[slice(*span)].select(columns or self.header)
 
 
 class RayBlocks(Source):
@@ -112,7 +119,7 @@ class RayBlocks(Source):
         dataset.context.execution_options.preserve_order = True
         dataset = dataset.materialize()
         self.name, self.rows, self.folder = name, dataset.count(), os.getcwd()
-        self.columns = dataset.columns() or []
+        self.header = dataset.columns() or []
         self.blocks = dataset.to_arrow_refs()
 
     def is_empty(self) -> bool:
@@ -132,9 +139,9 @@ class RayBlocks(Source):
 
         for block in self.blocks[slice(*span)]:
             if len(table := ray.get(block)):
-                for name in set(self.columns) - set(table.column_names):
+                for name in set(self.header) - set(table.column_names):
                     table = table.append_column(name, pa.nulls(len(table)))
-                yield table.select(columns or self.columns)
+                yield table.select(columns or self.header)
 
 
 def open_memory(rows: Any, name: str) -> Source:

@@ -18,13 +18,13 @@ class ParquetFile(File):
         with reading(place), place.open() as stream:
             file = pq.ParquetFile(stream)
             self.schema, groups = file.schema_arrow, list(map(file.metadata.row_group, range(file.num_row_groups)))
-        self.columns, self.group_rows = self.schema.names, [group.num_rows for group in groups]
+        self.header, self.group_rows = self.schema.names, [group.num_rows for group in groups]
         row_bytes = sum(group.total_byte_size for group in groups) // max(sum(self.group_rows), 1)
         self.chunk_rows = min(CHUNK_BYTES // (row_bytes + 1) + 1, CHUNK_ROWS)
         self.check_names()
 
     def class_names(self, column: str) -> list[str]:
-        return class_names_in(self.schema, column)
+        return class_names_in(self.schema, self.own_name(column))
 
     def is_empty(self) -> bool:
         return not any(self.group_rows)

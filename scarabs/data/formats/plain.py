@@ -23,10 +23,10 @@ class PlainFile(TextFile):
 
     def __init__(self, text: Text) -> None:
         super().__init__(text)
-        self.columns = ["text"]
+        self.header = ["text"]
         self._is_blank = text.head_is_all and not text.head.removeprefix(codecs.BOM_UTF8).strip()
         self.looks_like_json_lines = bool(re.match(rb'(\xef\xbb\xbf)?(\{\s*".*\}\r?\n){2}', text.head))
-        text.head = b""  # sources travel to every worker, and the heads of small files are the whole corpus
+        text.head = text.head[:3]  # sources travel to every worker, and the heads of small files are the whole corpus
 
     def is_empty(self) -> bool:
         return self._is_blank

@@ -43,7 +43,7 @@ class LowRankMixture(Layer):
         initialization.zeros_(self.bias)
 
     def forward(self, crossed: Tensor) -> Tensor:
-        shares = crossed.new_ones(len(crossed), 1) if self.gate is None else self.gate(crossed).softmax(1)
+        shares = crossed.new_ones(crossed.shape[0], 1) if self.gate is None else self.gate(crossed).softmax(1)
         hidden = torch.einsum("bs,esr->ber", crossed, self.down).tanh()
         hidden = torch.einsum("ber,eqr->beq", hidden, self.within).tanh() * shares[:, :, None]
         return torch.einsum("beq,esq->bs", hidden, self.up) + shares @ self.bias

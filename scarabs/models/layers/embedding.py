@@ -89,8 +89,12 @@ class FieldEmbedding(nn.Module):
         else:
             if self.has_padding:
                 rows, weights = self._without_padding(rows, ids >= 0, self.slot_fields[own])
-            starts = torch.arange(batch, device=ids.device)[:, None] * slots + (self.field_starts[fields] - own.start)
-            vectors = self.table.sums(rows.flatten(), starts.flatten(), weights).view(batch, count, self.width)
+            if torch.compiler.is_exporting():  # ONNX would loop over the bags
+                each = self.table(rows) if weights is None else self.table(rows) * weights.view(-1, slots, 1)
+                vectors = F.one_hot(self.slot_fields[own] - first, count).T.to(each.dtype) @ each
+            else:
+                starts = torch.arange(batch, device=ids.device)[:, None] * slots + self.field_starts[fields] - own.start
+                vectors = self.table.sums(rows.flatten(), starts.flatten(), weights).view(batch, count, self.width)
         dense = slice(self.dense_starts[first], self.dense_starts[end])
         if self.dense is None or dense.start == dense.stop:
             return vectors
@@ -103,6 +107,9 @@ class FieldEmbedding(nn.Module):
 
     def _without_padding(self, rows: Tensor, present: Tensor, slot_fields: Tensor) -> tuple[Tensor, Tensor]:
         weights = present.to(self.table.weight.dtype)
-        counts = weights.new_zeros(len(rows), len(self.fields)).index_add_(1, slot_fields, weights)
+        if torch.compiler.is_exporting():
+            counts = weights @ F.one_hot(slot_fields, len(self.fields)).to(weights.dtype)
+        else:
+            counts = weights.new_zeros(len(rows), len(self.fields)).index_add_(1, slot_fields, weights)
         divisors = torch.where(self.averaged, counts.clamp(min=1), 1)
         return rows * present, (weights / divisors.index_select(1, slot_fields)).flatten()

@@ -1,0 +1,22 @@
+"""What a job or a model already knows of a table, which settles what a file leaves open."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Known:
+    names: Sequence[str] = ()
+    # The columns, in order, that a file without a header may have: as in training, and without the labels.
+    orders: Sequence[Sequence[str]] = ()
+    had_header: bool = True  # whether the training files did
+    decimal: str | None = None
+    numeric: Collection[str] = ()
+    # For each column of categories: how many of some texts are among its values.
+    vocabularies: Mapping[str, Callable[[list[str]], int]] = field(default_factory=dict)
+
+    def count_familiar(self, texts: list[str]) -> int:
+        return len(set(texts).intersection(self.names)) + sum(count(texts) for count in self.vocabularies.values())
+
+
+NOTHING = Known()

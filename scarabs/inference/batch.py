@@ -1,0 +1,77 @@
+"""`scarabs predict` and `embed`: small inputs in this process, and large ones on Ray Data."""
+
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
+
+from scarabs.cluster.backends import Shared
+from scarabs.cluster.on_ray import OnRay
+from scarabs.console import console, say
+from scarabs.data.formats.file import File
+from scarabs.data.formats.image_files import ImageFiles
+from scarabs.data.inputs import cut_into_pieces
+from scarabs.data.source import Piece, Source
+from scarabs.inference.opening import Opening
+from scarabs.inference.output import Output
+from scarabs.inference.predictor import Predictor, Scored, with_remarks
+from scarabs.inference.reading import open_input
+from scarabs.run_folder import PREPROCESSING_FILE
+from scarabs.tasks.base import Task
+
+# From here Ray's start is a small part of the time. A byte of text is far more work than a byte of a table.
+LARGE_BYTES = {"tables": 256 << 20, "records": 64 << 20, "documents": 64 << 20, "images": 256 << 20}
+_BYTES_FOR_AN_IMAGE = 10_000
+_loaded: dict[str, Predictor] = {}  # in a worker: the model of the command that it last served
+
+
+def write_predictions(opening: Opening, location: str) -> int:
+    task = opening.bare_task()
+    rows = opening.paths or (task.own_rows() if opening.side else [])
+    task, sources = open_input(task, rows, dict(opening.options), False, "data")
+    output, workers = Output(location, sources, opening.folder), opening.cluster.workers
+    if workers == 0 or (workers is None and _size(sources) < LARGE_BYTES[task.reads]):
+        return output.write(Predictor(opening.folder, task).scored(sources))
+    with closing(OnRay(opening.cluster.model_copy(update={"workers": 1}))) as backend:
+        files = [source.place for source in sources if isinstance(source, File) and not source.place.is_folder()]
+        marker = opening.folder / PREPROCESSING_FILE
+        mapper = backend.mapper(Shared({"INPUT": files, "MODEL": [marker] if marker.exists() else []}))
+        return output.write(with_remarks(task, _on_ray_data(opening, task, sources, backend.workers.use_gpu)), mapper)
+
+
+def _size(sources: Sequence[Source]) -> int:
+    return sum(
+        len(source.table) * _BYTES_FOR_AN_IMAGE if isinstance(source, ImageFiles) else source.place.info().size
+        for source in sources
+        if isinstance(source, File)
+    )
+
+
+def _on_ray_data(opening: Opening, task: Task, sources: Sequence[Source], on_gpus: bool) -> Iterator[Scored]:
+    import ray
+
+    from scarabs.cluster.own_code import bundle_for_model
+    from scarabs.cluster.ray_data import stream_on_ray_data
+
+    pieces, workers = cut_into_pieces(sources), opening.cluster.workers
+    room = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+    most = min(len(pieces), (workers[1] if isinstance(workers, tuple) else workers) or len(pieces))
+    # Few pieces each get several cores.
+    cpus = opening.cluster.cpus_per_worker or max(min(sum(room) // most, max(room)), 1)
+    say(f"Predicting {len(pieces):,} pieces of input on Ray Data.")
+    score = partial(_score, uuid.uuid4().hex, opening, bundle_for_model(task.needs_code), max(int(cpus), 1))
+    return stream_on_ray_data(score, pieces, most, num_cpus=cpus, num_gpus=int(on_gpus))
+
+
+def _score(command: str, opening: Opening, code: bytes, threads: int, piece: Piece) -> Iterator[Scored]:
+    import torch
+
+    from scarabs.cluster.own_code import install
+
+    if command not in _loaded:
+        _loaded.clear()
+        install(code)
+        torch.set_num_threads(threads)
+        console.quiet = True
+        _loaded[command] = Predictor(opening.folder, opening.task())
+    return _loaded[command].scored_piece(piece)

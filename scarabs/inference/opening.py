@@ -1,0 +1,36 @@
+"""A saved model with the settings of a command, in a form that any process can open."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from scarabs.cluster.submitted import earlier_output
+from scarabs.job import Cluster
+from scarabs.job_file import apply_overrides, is_override
+from scarabs.plugins import import_code
+from scarabs.settings import parse
+from scarabs.storage import Place
+from scarabs.tasks.base import Task, find_model, load_task
+
+
+@dataclass(frozen=True)
+class Opening:
+    folder: Place
+    options: dict[str, Any]  # the task's own, and those for reading
+    cluster: Cluster
+    paths: list[str]
+    side: str | None = None  # whose vectors take the place of predictions
+
+    @staticmethod
+    def of(model: str, arguments: Sequence[str], side: str | None = None) -> "Opening":
+        keys = apply_overrides({}, [argument.removeprefix("data.") for argument in filter(is_override, arguments)])
+        folder, paths = find_model(earlier_output(model)), [path for path in arguments if not is_override(path)]
+        import_code(keys.pop("code", []))
+        return Opening(folder, keys, parse(Cluster, keys.pop("cluster", {}), "cluster"), paths, side)
+
+    def bare_task(self) -> Task:
+        task = load_task(self.folder)
+        return task.vectors(self.side, has_input=bool(self.paths)) if self.side else task
+
+    def task(self) -> Task:
+        return self.bare_task().with_options(dict(self.options))

@@ -1,0 +1,71 @@
+"""From raw input to what a trained model takes. It needs the model's preprocessing, and not its weights."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.console import warn_once
+from scarabs.data.inputs import open_sources
+from scarabs.data.source import Chunk, Piece, Source
+from scarabs.errors import InputError
+from scarabs.job import Reading
+from scarabs.settings import parse
+from scarabs.tasks.base import Graph, Task, find_model, load_task
+
+_FEW_ROWS = 64
+
+
+def open_input(
+    task: Task, rows: Any, options: dict[str, Any], labelled: bool, at: str = ""
+) -> tuple[Task, list[Source]]:
+    """The task with its own options applied, and the input read with the others."""
+    chosen = task.with_options(options)
+    sources = open_sources(rows, "INPUT", parse(Reading, options, at), task.reads, task.known())
+    chosen.check_sources(sources, labelled)
+    return chosen, sources
+
+
+def encoded_few(task: Task, rows: Any) -> pa.Table | None:
+    is_few = type(rows) is list and len(rows) <= _FEW_ROWS and all(type(row) is dict for row in rows)
+    return task.encode_few(rows) if is_few else None
+
+
+def encoded_chunks(task: Task, piece: Piece) -> Iterator[tuple[pa.Table, pa.Table]]:
+    """The rows to predict a chunk at a time, each with its encoding."""
+    source = piece.source
+    for whole in piece.chunks():
+        filled = whole.without_blank_rows() if source.is_delimited and len(source.header) > 1 else whole
+        if len(filled) < len(whole):
+            warn_once(f"Passing over the rows of {source.name} whose cells are all empty.")
+        for chunk in filled.cut(task.share_rows):
+            table = chunk.table
+            for name in set(task.columns(labelled=False)).difference(table.column_names):
+                table = table.append_column(name, pa.nulls(len(table)))  # a key that these JSON rows leave out
+            yield chunk.table, task.encode_chunk(Chunk(table, chunk.piece, chunk.rows), "predict")
+
+
+def graph_of(task: Task) -> Graph:
+    if graph := task.graph():
+        return graph
+    raise InputError(
+        f"ONNX is for models that predict a table's labels, and for classifiers of texts and images. This one, for "
+        f"{task.stored_as or task.name}, is neither. Use `scarabs serve`."
+    )
+
+
+def encoder(model: str | os.PathLike[str]) -> Callable[..., dict[str, np.ndarray]]:
+    """A function from raw rows, as `predict` takes them, to the inputs of the ONNX export in this folder."""
+    task = load_task(find_model(model))
+    graph = graph_of(task)
+
+    def encode(rows: Any, **options: Any) -> dict[str, np.ndarray]:
+        rows = [rows] if isinstance(rows, Mapping) else rows
+        if options or (table := encoded_few(task, rows)) is None:
+            chosen, sources = open_input(task, rows, options, labelled=False)
+            table = pa.concat_tables(part for source in sources for _, part in encoded_chunks(chosen, Piece(source)))
+        return {name: tensor.numpy() for name, tensor in graph.inputs(table).items()}
+
+    return encode

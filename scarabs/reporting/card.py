@@ -1,0 +1,85 @@
+"""The model card, `README.md` in a model's folder."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import scarabs
+from scarabs.job import is_path
+from scarabs.run_folder import CARD_FILE, CARD_SIGNATURE
+from scarabs.training.plan import Plan
+
+_PIPELINES = {
+    "ctr": "tabular-classification",
+    **dict.fromkeys(("pretrain", "sft", "dpo"), "text-generation"),
+    **{
+        task: task.replace("_", "-")
+        for task in (
+            "tabular_classification",
+            "tabular_regression",
+            "text_classification",
+            "token_classification",
+            "question_answering",
+            "image_classification",
+        )
+    },
+}
+_SETTINGS = ("batch_size", "optimizer", "learning_rate", "schedule", "precision")
+_MOST_ROWS = 200
+
+
+def _inert(text: object) -> str:
+    """Markdown takes any punctuation as it is, after a backslash."""
+    return re.sub(r"([!-+/:-@\[-`{-~]|(?<=www)\.)", r"\\\1", " ".join(str(text).split()))
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = ["| " + " | ".join(map(_inert, row)) + " |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def metrics_table(report: dict[str, Any]) -> list[list[str]]:
+    """Header first."""
+
+    def shown(value: Any) -> str:
+        return "undefined" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+    splits = [split for split in ("valid", "test") if split in report]
+    names = dict.fromkeys(name for split in splits for name in report[split])
+    return [["Metric", *splits], *([name, *(shown(report[split].get(name)) for split in splits)] for name in names)]
+
+
+def model_of(plan: Plan) -> str:
+    """Without a path, since a card travels."""
+    return "an earlier model" if is_path(name := plan.job.model.name or plan.job.task) else name
+
+
+def write_card(plan: Plan, report: dict[str, Any]) -> None:
+    job, name, (header, *columns) = plan.job, model_of(plan), plan.prepared.findings.table
+    front = {"library_name": "scarabs", "tags": ["scarabs", job.task], "pipeline_tag": _PIPELINES.get(job.task)}
+    front["base_model"] = name if "/" in name else None
+    columns = [[name if is_path(cell) and cell == job.model.name else cell for cell in row] for row in columns]
+    metrics = metrics_table(report)
+    settings = [[key, getattr(job.train, key)] for key in _SETTINGS] + [["seed", job.seed]]
+    parts = [
+        "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items() if value), "---"]),
+        CARD_SIGNATURE,
+        f"# {_inert(job.task)}: {_inert(name)}",
+        f"Trained with scarabs {scarabs.__version__} on {len(plan.prepared.splits['train']):,} examples. These are the "
+        f"weights of step {report['best_step']:,} of {report['steps']:,}.",
+        "## Use",
+        "```python\nimport scarabs\n\nscarabs.load(FOLDER).predict(rows)  # dicts, a DataFrame or files\n```",
+        *["It is an adapter, and needs the model that it was trained on."] * bool(job.model.lora),
+        *["It needs the code that registered its task or model."] * bool(job.needs_code),
+        *(["## Results", _table(metrics[0], metrics[1:])] if metrics[1:] else []),
+        "## Data",
+        _table(header, columns[:_MOST_ROWS]),
+        "## Training",
+        _table(["Setting", "Value"], settings),
+        "## Limits",
+        "The figures hold for rows like those that were scored. The folder's vocabularies and weights may reveal "
+        "values of the training data.",
+    ]
+    if plan.folder.may_write_card():
+        (plan.folder.model / CARD_FILE).write_bytes("\n\n".join(parts).encode(errors="replace") + b"\n")

@@ -1,0 +1,158 @@
+"""`report.html`, for a run and for a sweep."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from scarabs.console import console
+from scarabs.data.source import Source
+from scarabs.inference.predictor import Predictor
+from scarabs.inference.schema import as_json
+from scarabs.reporting import charts
+from scarabs.reporting.card import metrics_table, model_of
+from scarabs.reporting.diagnosis import Sample, importances, samples
+from scarabs.reporting.page import Html, bar, page, section, table, tag
+from scarabs.tasks.base import Task, load_task
+from scarabs.tasks.classifier import Classifier
+from scarabs.tasks.pretrained import PretrainedTask
+from scarabs.tasks.tabular import TabularTask
+from scarabs.training.plan import Plan
+
+# The driver may be a small machine beside large workers.
+LARGEST_MODEL_BYTES = 2 << 30
+_MOST_LABELS, _MOST_SETTINGS = 6, 12
+
+
+def run_page(plan: Plan, sources: Mapping[str, Sequence[Source]], trials: Sequence[dict[str, Any]] = ()) -> bytes:
+    """With `trials`, the run is the winner of a sweep."""
+    report, job = plan.folder.result.read_json(), plan.job
+    unit = "tokens" if "tokens_per_second" in report else "examples"
+    summary = (
+        f"{len(plan.prepared.splits['train']):,} training examples. {report['steps']:,} steps in "
+        f"{report['train_seconds']:,.1f} s, at {report[f'{unit}_per_second']:,.0f} {unit} a second. The model is from "
+        f"step {report['best_step']:,}."
+    )
+    header, *metrics = metrics_table(report)
+    turned = list(zip(header, *metrics, strict=True))
+    return page(
+        f"{job.task}: {f'a search of {len(trials)} trials' if trials else model_of(plan)}",
+        *([_trials(trials, str(job.train.metric)), tag("h2", f"The winner: {model_of(plan)}")] if trials else []),
+        tag("p", summary),
+        *[table(turned[0], turned[1:]) if len(metrics) <= 10 else table(header, metrics)] * bool(metrics),
+        *(tag("p", f"Warning: {message}", kind="warning") for message in plan.prepared.findings.warnings),
+        *_curves(plan, report["best_step"], unit),
+        *_diagnosis(plan, sources),
+        tag("details", tag("summary", "The job"), tag("pre", plan.folder.job.read_bytes().decode())),
+    )
+
+
+def _row(figures: Sequence[Html]) -> Html:
+    return tag("div", *figures, kind="row")
+
+
+def _curves(plan: Plan, best_step: int, unit: str) -> Iterator[Html]:
+    points: dict[str, list[tuple[int, float]]] = {}
+    for text in plan.folder.metrics.read_bytes().splitlines():
+        with suppress(ValueError):
+            for key, value in (line := json.loads(text)).items():
+                points.setdefault(key, []).extend([] if value is None else [(line["step"], value)])
+
+    def lines(**keys: str) -> dict[str, list[tuple[int, float]]]:
+        return {name: points[key] for name, key in keys.items() if points.get(key)}
+
+    metric, valid_loss = plan.job.train.metric, "valid_loss" if "valid_loss" in points else "valid_log_loss"
+    wanted = [
+        ("Loss", lines(train="loss", valid=valid_loss), None),
+        (f"Validation {metric}", lines(valid=f"valid_{metric}"), best_step),
+        (f"{unit.title()} a second", lines(train=f"{unit}_per_second"), None),
+    ]
+    if figures := [charts.curves(title, found, mark) for title, found, mark in wanted if found]:
+        yield section("Training", _row(figures))
+
+
+def _model_bytes(task: Task, plan: Plan) -> int:
+    """An adapter is small, but loads its base."""
+    if not (plan.job.model.lora and isinstance(task, PretrainedTask)):
+        return sum(plan.folder.model.sizes().values())
+    config = task.config_of(plan.job).get_text_config()
+    return 4 * 12 * getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) ** 2
+
+
+def _diagnosis(plan: Plan, sources: Mapping[str, Sequence[Source]]) -> Iterator[Html]:
+    (header, *columns), folder, splits = plan.prepared.findings.table, plan.folder.model, plan.prepared.splits
+    task, split = load_task(folder), next((name for name in ("valid", "test") if name in splits), None)
+    if _model_bytes(task, plan) > LARGEST_MODEL_BYTES:
+        yield section("Data", table(header, columns), tag("p", "The model is too large to try for this report."))
+        return
+    task = task.with_options({"trust_remote_code": plan.job.model.trust_remote_code})
+    with torch.random.fork_rng([]), patch.object(console, "quiet", True):
+        predictor, note = Predictor(folder, task), ""
+        if not isinstance(task, TabularTask | Classifier):
+            given = next(name for name in ("valid", "test", "train") if name in sources)
+            first, *rows = samples(task, predictor, sources[given][0])
+            yield section("Samples", tag("p", f"The first rows of data.{given}."), table(first, rows))
+        elif split:
+            sample = Sample.of(task, predictor.model, splits[split])
+            about = tag("p", f"On {len(sample.rows):,} of the {len(splits[split]):,} {split} rows.")
+            if figures := list(_quality(task, sample)):
+                yield section("Predictions", about, _row(figures))
+            metric = (
+                name if (name := str(plan.job.train.metric)) in task.metric_signs else next(iter(task.metric_signs))
+            )
+            if isinstance(task, TabularTask) and (worth := importances(task, predictor.model, sample.rows, metric)):
+                most, header = max(*worth.values(), 1e-9), [*header, "Importance"]
+                columns = [
+                    [*row, bar(worth[row[0]] / most, f"{worth[row[0]]:.4f}") if row[0] in worth else ""]
+                    for row in sorted(columns, key=lambda row: -worth.get(row[0], -np.inf))
+                ]
+                note = f"Importance is how much {metric} worsens when the column is shuffled among {split} rows."
+    yield section("Features" if task.reads == "tables" else "Data", tag("p", note), table(header, columns))
+
+
+def _quality(task: Task, sample: Sample) -> Iterator[Html]:
+    predicted, positives = task.predictions(sample.observed), task.positives()
+    for key, labels in list(task.truths(sample.observed).items())[:_MOST_LABELS]:
+        prefix = key.removesuffix("label")
+        if f"{prefix}prediction" not in predicted.column_names or pa.types.is_nested(
+            predicted[f"{prefix}prediction"].type
+        ):
+            continue
+        of, rows = f" of {prefix[:-1]}" * bool(prefix), np.flatnonzero([x is not None and x == x for x in labels])
+        truth, chosen = np.asarray(labels)[rows], predicted[f"{prefix}prediction"].to_numpy()[rows]
+        if prefix in positives and 0 < (is_positive := truth == positives[prefix]).sum() < len(rows):
+            scores = predicted[f"{prefix}probability"].to_numpy()[rows]
+            yield charts.roc(f"ROC{of}", scores, is_positive)
+            yield charts.calibration(f"Calibration{of}", scores, is_positive)
+        elif len(rows) and f"{prefix}probability" in predicted.column_names:
+            truth = truth.astype(chosen.dtype) if truth.dtype.kind == "f" else truth  # gaps made floats of them
+            yield charts.confusion(f"Confusion matrix{of}", chosen.tolist(), truth.tolist())
+        elif len(rows) and chosen.dtype.kind == "f":
+            yield charts.agreement(f"Predictions{of}", chosen, truth)
+
+
+def _trials(trials: Sequence[dict[str, Any]], metric: str) -> Html:
+    def shown(value: Any) -> str:
+        return (
+            ""
+            if value is None
+            else f"{value:.4g}"
+            if isinstance(value, float)
+            else value
+            if isinstance(value, str)
+            else as_json(value)
+        )
+
+    header, scored = list(trials[0]), [trial for trial in trials if trial[metric] is not None and not trial["error"]]
+    scores, has_ended = [trial[metric] for trial in scored], [trial["status"] == "finished" for trial in scored]
+    figures = [
+        charts.trials(key, [trial[key] for trial in scored], scores, has_ended, metric)
+        for key in header[3:-3][:_MOST_SETTINGS]
+        if len({str(trial[key]) for trial in scored}) > 1
+    ]
+    return section("Trials", _row(figures), table(header, ([shown(trial[key]) for key in header] for trial in trials)))
