@@ -32,7 +32,12 @@ def rendered(page, tmp_path):
         "host-resolver-rules=MAP * ~NOTFOUND",
         *["no-sandbox"] * (not os.geteuid()),
     ]
-    flags += [f"user-data-dir={tmp_path / 'profile'}", f"screenshot={tmp_path / 'page.png'}", "dump-dom"]
+    flags += [
+        f"user-data-dir={tmp_path / 'profile'}",
+        f"screenshot={tmp_path / 'page.png'}",
+        "window-size=1200,1200",
+        "dump-dom",
+    ]
     command = [browser, *(f"--{flag}" for flag in flags), page.as_uri()]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
 

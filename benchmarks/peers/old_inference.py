@@ -21,7 +21,8 @@ for name in rows[0]:
     vocab = {key: at for at, key in enumerate(keys)}
     features[name] = {"target": "Hash2Feature", "name": name, "length": 1, "default": "", "vocab": vocab}
 Path("old").mkdir()
-keys = {"features": features, "hidden_size": size["embedding_size"], "dnn_hidden_units": size["hidden_units"]}
+keys = {"features": features, "embedding_dim": size["embedding_size"], "dnn_hidden_units": size["hidden_units"]}
+keys |= {"batch_norm": size["batch_norm"], "dropout_rates": size["dropout"]}
 Path("old/config.json").write_text(json.dumps(keys))
 CtrWithDeepFM(CtrWithDeepFMConfig.from_pretrained("old")).save_pretrained("old")
 
