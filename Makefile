@@ -9,7 +9,7 @@ demo: $(VENV)/installed
 
 test: lint
 	$(BIN)/python -m compileall -q scarabs  # for the many processes that the tests start
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

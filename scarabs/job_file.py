@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -78,7 +79,12 @@ def _decoded(raw: bytes, name: object) -> str:
         line = raw.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise InputError(f"{name}, line {line} is in an unknown encoding. Save the job file as UTF-8.") from None
     # Text that is copied from a web page has no-break spaces where YAML needs plain ones.
-    return re.sub(r"(?m)(^|[:,-])[ \xa0]+", lambda found: found[0].replace("\xa0", " "), text.removeprefix("\ufeff"))
+    text = re.sub(r"(?m)(^|[:,-])[ \xa0]+", lambda found: found[0].replace("\xa0", " "), text.removeprefix("\ufeff"))
+    with suppress(YAMLError, ValueError, TypeError, RecursionError):
+        if "\t" not in text or _parse_yaml(text):
+            return text
+    # YAML allows tabs after a key, before a comment and at the end of a line, but the parser does not.
+    return re.sub(r"(?m)(?<=[:,-])[ \t]+|(?<![ \t])[ \t]++(?=#|\r?$)", lambda found: found[0].replace("\t", " "), text)
 
 
 def parse_job_text(text: bytes, name: object) -> dict[str, Any]:

@@ -18,15 +18,16 @@ settings.load_profile("quick")
 os.environ.pop("RAY_ADDRESS", None)  # tests never join a developer's own cluster
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
-START_RAY = {"test_embedded_ray", "test_real_cluster"}
+LONGEST = ["ray", "test_real_cluster", "test_embedded_ray", "test_deepspeed"]
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Two lanes for two cores. Ray spends much of its time waiting, and the other tests fill it."""
+    """Two lanes take the tests a file at a time, the longest first. Those that share a Ray stay in one."""
+    groups = {item: "ray" if "ray_instance" in item.fixturenames else item.path.stem for item in items}
+    items.sort(key=lambda item: LONGEST.index(groups[item]) if groups[item] in LONGEST else len(LONGEST))
     for item in items:
-        uses_ray = item.path.stem in START_RAY or "ray_instance" in item.fixturenames
-        item.add_marker(pytest.mark.xdist_group("ray" if uses_ray else "rest"))
+        item.add_marker(pytest.mark.xdist_group(groups[item]))
 
 
 @pytest.fixture(scope="session")

@@ -119,7 +119,9 @@ def test_the_server_batches_good_requests_with_bad_ones(trained, files, ray_inst
 
     rows = as_sent(pq.read_table(files["valid"])[:60].to_pylist())
     expected = [row["probability"] for row in scarabs.load(trained.model_dir).predict(files["valid"])]
-    bodies = [{"rows": [rows[0], row | ({"price": "dear"} if at % 3 else {})]} for at, row in enumerate(rows)]
+    bodies = [
+        {"rows": [rows[0], row | ([{}, {"price": "dear"}, {"price": [1]}][at % 3])]} for at, row in enumerate(rows)
+    ]
     with serving(Opening.of(trained.model_dir, []), "127.0.0.1", port, 2), ThreadPoolExecutor(16) as pool:
         for at, (status, answer) in enumerate(pool.map(lambda body: ask("/predict", body), bodies)):
             if at % 3:

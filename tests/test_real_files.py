@@ -22,6 +22,7 @@ from scarabs.data.formats import text
 from scarabs.data.formats.encodings import guessed_encoding
 from scarabs.data.formats.memory import table_from_rows
 from scarabs.data.inputs import open_sources
+from scarabs.data.known import Known
 from scarabs.data.source import BadValue
 from scarabs.job import Reading
 from scarabs.job_file import load_job
@@ -130,8 +131,38 @@ def test_what_is_ambiguous_names_its_setting(clean, save):
 def test_rows_that_only_look_like_titles_or_totals_are_kept(save):
     assert len(read(save(",a\nx,y\nz,w\n"))) == 2
     assert fit(save("name,y\nShell,1\nBP,1\nEni,0\nEsso,1\nTotal,1\n"))[0].encoder.vocabularies["name"].rows == 6
+    for last in "Sumatra,6", "Total,60", "Totally worth it,6":
+        assert len(read(save(f"name,size\na,1\nb,2\nc,3\n{last}\n"))) == 4
+    one_column = save('text\n"nice, would buy"\nbad; broke\nok; fine\nmeh; so so\n')
+    assert open_sources(one_column, "rows", Reading(), known=Known(["text"]))[0].columns == ["text"]
+    assert fit(save("Sales\nx, 2023, y\np, 1, 0\n , , \nq, 2, 1\n"))[0].encoder.names == ["x", "2023"]
     assert read(save("a,b\nc,d\n1,2\n"), header_line=2) == [{"c": "1", "d": "2"}]
     assert read(save("A,b\n1,2\n"), column_names=["a", "b"]) == [{"a": "1", "b": "2"}]
+
+
+@pytest.mark.parametrize(
+    ("content", "features", "knots", "words"),
+    [
+        ("x;a;y\n40.143;3,4;0\n41.5;5,6;1\n", {"a": {"kind": "sequence", "separator": ","}}, [40.143, 41.5], ""),
+        ("x;a;y\n40.143;3,4;0\n41.500;5,6;1\n", {}, [40143, 41500], "reading '40.143' as 40143"),
+        ("x;y\n1.036;0\n999;1\n", {}, [1.036, 999], "reading '1.036' as 1.036"),
+        ("x,y\n1.036,0\n999,1\n", {}, [1.036, 999], ""),
+        ("x;y\n,25;0\n#DIV/0!;1\n1E-05;1\n", {}, [1e-5, 0.25], ""),
+    ],
+)
+def test_a_doubtful_decimal_mark_is_never_silent(content, features, knots, words, save, capsys):
+    task, _ = fit(save(content), features={"x": "number", **features})
+    assert task.encoder.columns[0].fitted["knots"] == pytest.approx(knots)
+    assert words in (said := capsys.readouterr().err) and bool(said) == bool(words)
+
+
+@pytest.mark.parametrize(
+    "data", [{}, {"features": {"at": "timestamp"}}, {"day_first": True}, {"split_by": "at", "valid_fraction": 0.1}]
+)
+def test_the_order_of_dates_holds_for_all_files_and_is_kept(data, save, tmp_path):
+    save("at,y\n" + "".join(f"{day}/1/2025,{day % 2}\n" for day in range(1, 10)), "a.csv")
+    save("at,y\n" + "".join(f"{day}/1/2025,{day % 2}\n" for day in range(10, 30)), "b.csv")
+    assert fit(tmp_path, **data)[0].encoder.columns[0].feature.day_first is True
 
 
 def test_the_raw_public_files(real_data, tmp_path):
@@ -259,6 +290,7 @@ JOB = "task: ctr\ndata:\n  train: Köln.csv\n  labels: [y]\ntrain:\n  max_steps:
         *(JOB.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "cp1252")),
         JOB.replace(" ", "\xa0"),
         JOB.replace("\n", "\r"),
+        JOB.replace(": ", ":\t").replace("\n", "\t# note\n\t\n"),
         *(
             JOB.replace("10000", steps).replace("0.001", rate)
             for steps, rate in [("1e4", "1E-3"), ("10_000", ".001"), ("'10000'", "'1e-3'")]

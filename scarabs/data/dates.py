@@ -18,6 +18,7 @@ _PLAIN = (
 )
 # Those where only a number above 12 tells the day from the month.
 EITHER_WAY = r"^(\d\d?/\d\d?/(\d{4}|\d\d)|\d\d?-\d\d?-\d{4})($|,?[ T]\d)"
+SHORT_YEAR = r"^\d\d/\d\d/([0-2]\d|3[01])($|[ ,T])"  # which might be the day, after a year and a month
 DAY_FIRST, MONTH_FIRST = r"^(1[3-9]|[23]\d)[/-]", r"^\d\d?[/-](1[3-9]|[23]\d)[/-]"
 LOCAL = "|".join([*(re.sub(r"\?P<\w+>", "", form + _TIME) for form in _PLAIN), EITHER_WAY])
 
@@ -25,8 +26,9 @@ LOCAL = "|".join([*(re.sub(r"\?P<\w+>", "", form + _TIME) for form in _PLAIN), E
 def as_iso(texts: pa.Array, day_first: bool | None) -> pa.Array:
     """Other texts stay as they are, and so do dates that need an order, where there is none."""
     pair = f"{_DAY}[/-]{_MONTH}" if day_first else f"{_MONTH}[/-]{_DAY}"
-    ordered = () if day_first is None else (rf"^{pair}[/-](?P<year>\d{{4}}|\d\d)",)
-    for form in (*_PLAIN, *ordered):
+    ordered = [] if day_first is None else [rf"^{pair}[/-](?P<year>\d{{4}}|\d\d)"]
+    ordered += [rf"^{_MONTH}\.{_DAY}\.{_YEAR}"] * (day_first is False)
+    for form in (*ordered, *_PLAIN):
         parts = pc.extract_regex(texts.cast(pa.string()), form + _TIME)
         if parts.null_count < len(parts):
             texts = pc.replace_with_mask(texts, parts.is_valid(), _written(parts.drop_null()).cast(texts.type))

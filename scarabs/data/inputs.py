@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 from urllib.parse import unquote
 
-from scarabs.console import warn, warn_once
+from scarabs.console import warn
 from scarabs.data.formats.delimited import DelimitedFile
 from scarabs.data.formats.file import reading
 from scarabs.data.formats.image_files import image_files
@@ -49,25 +49,15 @@ def open_sources(
 ) -> list[Source]:
     """Open everything under one job key. Each source that comes back has rows."""
     sources = _open(given, key, options, reads, known)
-    marks = {mark for source in sources for mark in getattr(source, "marks", ())}
+    marks = {mark for source in sources if isinstance(source, DelimitedFile) for mark in source.numbers.marks}
     for source in sources:
         source.adopt([*known.names, *sources[0].columns] if source is not sources[0] else known.names)
         source.day_first = options.day_first
-        if isinstance(source, DelimitedFile):
-            source.decimal = options.decimal or _decimal_mark(source.marks, marks, known)
-            if (
-                source.decimal == ","
-                and "," not in (options.decimal, known.decimal)
-                and source.dialect.delimiter != ";"
-            ):
-                warn_once(f"Reading the commas in the numbers of {key} as decimal marks. If not, set data.decimal='.'.")
+        if isinstance(source, DelimitedFile) and options.decimal:
+            source.decimal = options.decimal
+        elif isinstance(source, DelimitedFile):
+            source.settle_decimal(marks, known.decimal)
     return sources
-
-
-def _decimal_mark(own: set[str], of_all: set[str], known: Known) -> str | None:
-    """A file that leaves it open follows the others, and then the model."""
-    marks = own - {"grouped"} or of_all - {"grouped"} or {known.decimal or ""}
-    return "," if marks == {","} else "." if marks == {"."} and "grouped" in of_all else None
 
 
 def _open(given: Any, key: str, options: Reading, reads: Reads, known: Known) -> list[Source]:

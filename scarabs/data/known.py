@@ -12,6 +12,7 @@ class Known:
     had_header: bool = True  # whether the training files did
     decimal: str | None = None
     numeric: Collection[str] = ()
+    not_numeric: Collection[str] = ()
     # For each column of categories: how many of some texts are among its values.
     vocabularies: Mapping[str, Callable[[list[str]], int]] = field(default_factory=dict)
 

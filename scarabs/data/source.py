@@ -194,7 +194,8 @@ class Chunk:
         """Drop the rows of bare delimiters that spreadsheets leave in a CSV file."""
         blank = np.ones(len(self), bool)
         for column in self.table.columns[: len(self.piece.source.header)]:
-            blank &= pc.is_null(column).to_numpy()
+            is_padding = pc.ascii_is_space(column) if column.type == pa.string() else pa.repeat(False, len(column))
+            blank &= np.asarray(pc.or_kleene(pc.is_null(column), is_padding))
             if not blank.any():
                 break
         return self.select(~blank)

@@ -15,6 +15,7 @@ from scarabs.data.inputs import Reads, cut_into_pieces, open_sources, require_co
 from scarabs.data.known import NOTHING, Known
 from scarabs.data.source import BadValue, Chunk, Piece, Source, in_column
 from scarabs.errors import InputError
+from scarabs.features.settings import QUANTITIES
 from scarabs.hashing import seeded
 from scarabs.job import SPLITS, Job
 from scarabs.machine import cores
@@ -61,10 +62,13 @@ class LatestHoldout:
     column: str
     pattern: str | None
     since: float = np.inf
+    day_first: bool | None = None
 
     def order(self, chunk: Chunk) -> np.ndarray:
         with chunk.blame(), in_column(self.column):
-            found = values.instants(values.time_column(chunk.table, self.column), self.pattern, np.asarray)
+            found = values.instants(
+                values.time_column(chunk.table, self.column), self.pattern, np.asarray, self.day_first
+            )
             if (gaps := np.isnan(found)).any():
                 raise BadValue(int(np.argmax(gaps)), "data.split_by needs a value in every row. Fill it in.")
         return found
@@ -117,7 +121,8 @@ def open_splits(job: Job, reads: Reads = "tables", known: Known = NOTHING) -> di
     data, sources = job.data, dict[str, list[Source]]()
     named = [*data.labels, *data.features, *data.ignore, *data.columns.values(), *data.user_features]
     named += filter(None, [*data.item_features, data.weight, data.group_by, data.split_by])
-    known = replace(known, names=[*named, *known.names])
+    words = [name for name, feature in data.features.items() if not isinstance(feature, QUANTITIES)]
+    known = replace(known, names=[*named, *known.names], not_numeric=[*known.not_numeric, *words, *data.ignore])
     for split in SPLITS:
         if (rows := getattr(data, split)) is not None:
             sources[split] = open_sources(rows, f"data.{split}", data, reads, known)
@@ -170,11 +175,22 @@ def _histogram_of_order(holdout: LatestHoldout, piece: Piece) -> Histogram:
     return sum((Histogram.of(holdout.order(chunk)) for _, chunk in chunks), Histogram())
 
 
+def _day_first(column: str, pieces: list[Piece]) -> bool | None:
+    """Read only as far as a date that shows its order, or a chunk without such dates."""
+    for chunk in (chunk for piece in pieces for chunk in piece.chunks([column])):
+        with chunk.blame(), in_column(column):
+            either, day, month = values.date_orders(values.keys(values.time_column(chunk.table, column)).texts)
+        if day.any() or month.any() or not either.any():
+            return bool(day.any()) if either.any() else None
+    return None
+
+
 def _latest_rows(job: Job, column: str, pieces: list[Piece], mapper: Mapper) -> LatestHoldout:
     pattern: Any = getattr(job.data.features.get(column), "format", None)
-    order = sum(mapper(partial(_histogram_of_order, LatestHoldout(column, pattern)), pieces), Histogram())
+    holdout = LatestHoldout(column, pattern, day_first=None if pattern else _day_first(column, pieces))
+    order = sum(mapper(partial(_histogram_of_order, holdout), pieces), Histogram())
     if len(order.bins) < 2:
         raise InputError(f"data.split_by: every row has the same {column!r}. Name a column that orders the rows.")
     earlier = np.cumsum(order.counts)[:-1]
     first_held = 1 + int(np.argmin(np.abs(earlier - (1 - job.data.valid_fraction) * order.total)))
-    return LatestHoldout(column, pattern, float(order.values[first_held]))
+    return replace(holdout, since=float(order.values[first_held]))

@@ -22,12 +22,13 @@ _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 # These are gaps among numbers and dates only: among words, `NA` may be Namibia.
 _GAP_WORDS = ["", "-", "--", ".", "?", "\\n", "#n/a", "n/a", "na", "<na>", "nat", "nil", "none", "null"]
 _GAP_WORDS += ["n.a.", "#na", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "\u2013", "\u2014"]
+_GAP_WORDS += [day + time for day in ("0000-00-00", "00.00.0000", "00/00/0000") for time in ("", " 00:00:00")]
 _GAP_WORDS += [sign + word for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")]
 _ISO_TIME = r"^\d{4}(-\d\d-|/\d\d/)\d\d([T ]\d\d(:\d\d(:\d\d(\.\d{1,9})?)?)? ?(Z|UTC|[+-]\d\d(:?\d\d)?)?)?$"
 GROUPING = "[ '\u00a0\u202f]"
 # For each decimal mark, the numbers that are written with it.
 WRITTEN_WITH = {
-    mark: rf"[+-]?(\d+|[1-9]\d{{0,2}}(([{other}]|{GROUPING})\d{{3}})+)([{mark}]\d+([eE][+-]?\d+)?)?"
+    mark: rf"[+-]?((\d+|[1-9]\d{{0,2}}(([{other}]|{GROUPING})\d{{3}})+)([{mark}]\d+)?|[{mark}]\d+)([eE][+-]?\d+)?"
     for mark, other in ((",", "."), (".", ","))
 }
 _FLAGS = pa.array(["True", "TRUE", "False", "FALSE"], pa.large_string())
@@ -112,7 +113,9 @@ def time_column(table: pa.Table, name: str) -> pa.Array:
 def keys(array: pa.Array) -> Keys:
     """Values as canonical text: 7, 7.0, "7" and " 7.0" are all "7", while "007" stays itself."""
     if pa.types.is_nested(array.type):
-        row = int(np.argmax(flags(array.is_valid()))) if len(array) else 0
+        # Among lists a single value has become a list of one, so another is more surely at fault.
+        is_plural = flags(pc.not_equal(pc.list_value_length(array), 1)) if is_list(array.type) else False
+        row = int(np.argmax(flags(array.is_valid()).astype(int) + is_plural)) if len(array) else 0
         if array.null_count < len(array):
             raise BadValue(
                 row,
@@ -233,7 +236,7 @@ def date_orders(texts: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 def _day_is_first(found: Keys, trained: bool | None) -> bool | None:
     either, day, month = date_orders(found.texts)
     if not either.any():
-        return None
+        return trained
     shown = [is_first for is_first, rows in ((True, day), (False, month)) if rows.any()]
     if len(orders := {*shown, trained} - {None}) == 1:
         return orders.pop()
@@ -263,7 +266,7 @@ def instants(
         seconds = _seconds(pc.strptime(found.texts, pattern, "s", error_is_null=True))
     else:
         seconds = from_number(parse_numbers(found.texts)[0])
-    iso = looks_like_time(found.texts) & np.isnan(seconds)
+    iso = looks_like_time(found.texts) & np.isnan(seconds) & ~gap_words(found.texts)
     seconds[iso] = _parse_iso(found.texts.filter(iso))
     if (unread := np.isnan(seconds) & ~gap_words(found.texts)).any() and not pattern:
         texts = dates.as_iso(found.texts, _day_is_first(found, day_first))

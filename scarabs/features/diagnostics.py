@@ -7,7 +7,7 @@ from scarabs.errors import counted, quoted
 from scarabs.features import settings
 from scarabs.features.encoder import TableEncoder
 from scarabs.features.inference import FEW_VALUES, MOSTLY, share_matching
-from scarabs.features.profile import Profile
+from scarabs.features.profile import Profile, are_serial_days
 from scarabs.metrics import roc_auc
 
 LEAK_AUC = 0.99
@@ -63,7 +63,20 @@ def warnings(encoder: TableEncoder, profiles: dict[str, Profile], listed: set[st
             found.append(f"Column {name} is unique per row. If it only identifies the row, {ignore}.")
         if column.name not in listed and isinstance(column.feature, settings.Category):
             found += _doubts_about_a_category(column.name, profile)
+        if column.name not in listed and isinstance(column.feature, settings.Timestamp):
+            found += _doubts_about_times(column.name, profile)
     return found
+
+
+def _doubts_about_times(name: str, profile: Profile) -> list[str]:
+    if are_serial_days(name, profile.histogram):
+        return [f"Column {quoted(name)} is read as a spreadsheet's days. If it is a quantity, give it the kind number."]
+    if profile.tally["short_years"] == profile.tally["either_way"] > 0:
+        return [
+            f"Column {quoted(name)} is read as dates that end in their year. If they start with it, set "
+            f"data.features.{name}={{kind: timestamp, format: '%y/%m/%d'}}."
+        ]
+    return []
 
 
 def _doubts_about_a_category(name: str, profile: Profile) -> list[str]:
@@ -81,6 +94,12 @@ def _doubts_about_a_category(name: str, profile: Profile) -> list[str]:
         return [
             f"Column {quoted(name)} holds dates that could have the day or the month first, so it is read as a "
             "category. To use them as times, set data.day_first to true or false."
+        ]
+    date = r"^(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?\.?[- ]\pL{3,9}[- ]\d{2,4}|\pL{3,9} \d\d?,? \d{4})([ T,]|$)"
+    if tally["words"] and share_matching(profile, date, b"/", b".", b"-", b" ") >= MOSTLY:
+        return [
+            f"Column {quoted(name)} looks like dates in an unknown form, and is read as a category. To use them as "
+            f"times, give the format: data.features.{name}={{kind: timestamp, format: '%d.%m.%y'}}."
         ]
     if len(texts) > FEW_VALUES and share_matching(profile, r"^-?[\d.,]*\d \pL{1,4}$", b" ") >= MOSTLY:
         return [

@@ -18,7 +18,7 @@ from scarabs.features.columns import COLUMNS
 from scarabs.features.diagnostics import is_unique_per_row
 from scarabs.features.encoder import TableEncoder
 from scarabs.features.inference import infer_kind, infer_owner
-from scarabs.features.profile import Profile
+from scarabs.features.profile import Profile, are_serial_days
 from scarabs.features.scan import scan
 from scarabs.features.settings import Feature
 from scarabs.features.vocabulary import Counts, Vocabulary
@@ -113,6 +113,12 @@ def _completed(name: str, given: Feature, profile: Profile, data: Data) -> Featu
         feature.length = feature.length or min(max(lengths, default=1), LONGEST_INFERRED_SEQUENCE)
     if isinstance(feature, settings.Vector):
         feature.size = feature.size or (lengths[-1] if lengths else 1)
+    if isinstance(feature, settings.Timestamp) and not feature.format:
+        day, month = profile.tally["day_first"], profile.tally["month_first"]
+        orders = feature.day_first, data.day_first, day > month if day or month else None
+        feature.day_first = next((order for order in orders if order is not None), None)
+        if feature.serial_days is None and are_serial_days(name, profile.histogram):
+            feature.serial_days = True
     if isinstance(feature, settings.Bucket) and not feature.boundaries:
         feature.bins = feature.bins or DEFAULT_BUCKETS
     if isinstance(feature, settings.Integer):

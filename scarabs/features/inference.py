@@ -2,7 +2,7 @@
 
 from scarabs.data import values
 from scarabs.features import settings
-from scarabs.features.profile import COMPACT_TIMES, Profile, name_words
+from scarabs.features.profile import COMPACT_TIMES, Profile, are_serial_days, name_words
 from scarabs.features.settings import Feature
 
 _ID_WORDS = {"id", "ids", "uid", "iid", "uuid", "guid", "key", "code", "hash", "idx", "sku", "zip", "zipcode"}
@@ -31,10 +31,8 @@ def infer_kind(name: str, profile: Profile) -> Feature:
     if tally["times"] + tally["epochs"] >= MOSTLY * present:
         if tally["either_way"] and not (tally["day_first"] or tally["month_first"]):
             return settings.Category()  # with a warning
-        day_first = tally["day_first"] > tally["month_first"] if tally["either_way"] else None
-        return settings.Timestamp(day_first=day_first, serial_days=True)
-    numbers = profile.histogram.values
-    if "date" in name_words(name) and not tally["words"] and numbers[0] > 25_000 and numbers[-1] < 60_000:
+        return settings.Timestamp(serial_days=True)
+    if not tally["words"] and are_serial_days(name, profile.histogram):
         return settings.Timestamp(serial_days=True)
     is_id = bool(_ID_WORDS.intersection(name_words(name)[-1:]))
     if tally["words"]:

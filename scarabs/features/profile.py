@@ -42,6 +42,7 @@ class Profile:
     %Y%m%d and the like    numbers under a time-like name that fit this format
     repointed              chunks whose numbers were rewritten
     either_way, day_first, month_first   dates such as 3/4/2025; those of them that show their order
+    short_years            those of them that could start with the year
     uncounted              values that are missing from `counts`
     """
 
@@ -103,6 +104,11 @@ def _profile_values(
 ) -> None:
     if feature is None:
         _profile_for_any_kind(profile, name, array, labels, found)
+    if isinstance(feature, settings.Timestamp) and not feature.format and not values.is_time(array.type):
+        found = values.keys(array)
+        _tally_dates(profile.tally, found.texts, _tallies(found, labels)[0] * ~values.gap_words(found.texts))
+        numbers = values.parse_numbers(found.texts)[0]
+        profile.histogram = Histogram.of(numbers[~np.isnan(numbers)])
     if isinstance(feature, settings.Number | settings.Integer | settings.Bucket | settings.Vector):
         profile.histogram = Histogram.of(quantities(values.numbers(array)), positives=labels)
     if isinstance(feature, settings.Integer) or (isinstance(feature, settings.Ids) and not feature.hash_buckets):
@@ -139,19 +145,28 @@ def _profile_for_any_kind(
         numeric = ~np.isnan(numbers)
         tally["codes"] = int(counts[numeric][values.matches(found.texts.filter(numeric), r"^(0\d+|-?\d{16,})$")].sum())
     if tally["words"] and values.any_text_has(found.texts, b"-", b"/", b".", b" ", "年".encode()):
-        is_time = values.looks_like_time(found.texts)
-        if not is_time[words].all() and (is_local := values.matches(found.texts, dates.LOCAL)).any():
+        is_time = values.looks_like_time(found.texts) & words
+        if not is_time[words].all() and (is_local := values.matches(found.texts, dates.LOCAL) & words).any():
             is_time |= is_local
-            for key, rows in zip(
-                ("either_way", "day_first", "month_first"), values.date_orders(found.texts), strict=True
-            ):
-                tally[key] = int(counts[rows].sum())
+            _tally_dates(tally, found.texts, counts * words)
         tally["times"] = int(counts[is_time].sum())
     tally["singles"] = tally["numbers"] + tally["words"]
     if _needs_no_counts(tally):
         tally["uncounted"] = tally["singles"]
     else:
         profile.counts = Counts.of(found.texts, counts, positives)
+
+
+def _tally_dates(tally: Counter[str], texts: pa.Array, counts: np.ndarray) -> None:
+    kinds = *values.date_orders(texts), values.matches(texts, dates.SHORT_YEAR)
+    for key, rows in zip(("either_way", "day_first", "month_first", "short_years"), kinds, strict=True):
+        tally[key] = int(counts[rows].sum())
+
+
+def are_serial_days(name: str, histogram: Histogram) -> bool:
+    words = name_words(name)
+    is_named = "date" in words[:1] + words[-1:] and words[-2:] != ["to", "date"]
+    return is_named and bool(histogram.total) and histogram.values[0] > 25_000 and histogram.values[-1] < 60_000
 
 
 def _are_written_lists(texts: pa.Array) -> bool:

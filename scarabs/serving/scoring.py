@@ -2,6 +2,7 @@
 
 import json
 import logging
+from bisect import bisect_left
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,13 +64,29 @@ class Scorer:
         for at, body in enumerate(bodies):
             try:
                 if rows := rows_in(body):
-                    encoded[at] = self._encoded(rows)
+                    encoded[at] = self._encoded_or_blamed(rows)
                 else:
                     answers[at] = 200, '{"predictions": []}'
             except Exception as error:
                 answers[at] = _failure(error, "read")
         answers |= self._scored(encoded) if encoded else {}
         return [answers[at] for at in range(len(bodies))]
+
+    def _encoded_or_blamed(self, rows: list[dict[str, Any]]) -> pa.Table:
+        """One list among single values makes lists of them all, so the row at fault is found by halving."""
+        try:
+            return self._encoded(rows)
+        except InputError as error:
+            place = bisect_left(range(len(rows)), True, key=lambda last: bool(self._problem(rows[: last + 1])))
+            alone = self._problem(rows[place : place + 1])
+            raise InputError(alone.replace("row 1", f"row {place + 1}", 1) if alone else str(error)) from None
+
+    def _problem(self, rows: list[dict[str, Any]]) -> str | None:
+        try:
+            self._encoded(rows)
+        except InputError as error:
+            return str(error)
+        return None
 
     def _encoded(self, rows: list[dict[str, Any]]) -> pa.Table:
         if (few := encoded_few(self.task, rows)) is not None:

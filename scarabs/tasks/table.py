@@ -69,7 +69,7 @@ class TableTask(Task):
         numeric = [column.name for column in columns if isinstance(column.feature, settings.QUANTITIES)]
         categories = [column for column in columns if isinstance(column.feature, settings.Category)]
         counters = {column.name: lookups[column.owner].count_known for column in categories if column.owner in lookups}
-        known = super().known()
+        known = replace(super().known(), not_numeric=set(self.encoder.names).difference(numeric))
         return replace(
             known, names=[*known.names, *self.targets.optional_columns], numeric=numeric, vocabularies=counters
         )

@@ -22,7 +22,7 @@ from scarabs.job import Reading
 
 _PARSED_AT_ONCE = 1 << 18  # bytes; twice as fast while they fit in the processor's cache
 _ROWS_EXAMINED, _CELLS_EXAMINED = 200, 20_000
-_TOTAL = re.compile(r'(?i)[\s",;|]*((grand )?totals?|sum(me)?|gesamt|合计|总计)'.encode())
+_TOTAL = re.compile('(?i)[ \t",;|]*((grand )?totals?|sum(me)?|gesamt|合计|总计):?"? *[,;|\t]'.encode())
 _NO_HEADER = (
     " If the file has no header, list its columns in data.column_names, or name one by its place, as in column_1."
 )
@@ -40,13 +40,30 @@ class DelimitedFile(TextFile):
             lines = text.head.splitlines(keepends=True)[: options.header_line - 1]
             self.body = max(self.body, sum(map(len, lines)))
         head = text.head[self.body : None if text.head_is_all else last_line_end(text.head) or None]
-        self.dialect = likeliest_dialect(head, options, stated and chr(stated[1][0]))
-        self.marks, self.header = set[str](), []
+        self.dialect = likeliest_dialect(head, options, stated and chr(stated[1][0]), known.names)
+        self.numbers, self.header = heading.Numbers(), []
         if records := self._first_records():
             self._read_header(records, options, known)
             rows = [cells for end, cells in records if end > self.body and len(cells) == len(self.header)]
-            self.marks = heading.decimal_marks(rows[: _CELLS_EXAMINED // len(self.header) + 2])
+            words = set(map(folded, known.not_numeric))
+            columns = zip(self.header, zip(*rows[: _CELLS_EXAMINED // len(self.header) + 2], strict=True), strict=False)
+            self.numbers = heading.numbers_in({name: cells for name, cells in columns if folded(name) not in words})
         self.check_names()
+
+    def settle_decimal(self, others: set[str], remembered: str | None) -> None:
+        """A file that leaves its mark open follows the others, and then the model. Nothing doubtful goes unsaid."""
+        numbers, delimiter = self.numbers, self.dialect.delimiter
+        marks = numbers.marks or others or ({remembered} if remembered and delimiter != "," else set())
+        has_groups = numbers.has_groups and not (delimiter == ";" and "," in numbers.doubtful[1])
+        self.decimal = "," if marks == {","} else "." if marks == {"."} and has_groups else None
+        column, cell = numbers.doubtful
+        is_usual = remembered == self.decimal and (delimiter == ";") == (self.decimal == ",")
+        if cell and not is_usual and not (numbers.marks == {"."} and "." in cell) and (self.decimal or "." in cell):
+            read = values.plainly_written(pa.array([cell]), self.decimal)[0]
+            warn_once(
+                f"{self.name}, column {quoted(column)}: reading {quoted(cell)} as {read}. If that is wrong, set "
+                "data.decimal, or the column's kind."
+            )
 
     def _first_records(self) -> list[tuple[int, list[str]]]:
         """The end and the cells of each one that is not blank."""
@@ -78,7 +95,7 @@ class DelimitedFile(TextFile):
         else:
             self.body, cells = records[place]
             self.header = [name or f"Unnamed: {index}" for index, name in enumerate(cells)]
-            self.missing_column_hint = _NO_HEADER
+            self.missing_column_hint = f"{_NO_HEADER} If it stands further down, set data.header_line."
             if heading.seems_to_be_data(cells) and len(set(self.header)) < len(cells):
                 raise InputError(f"{self.name} starts with {quoted(cells[:4])}, which are not names.{_NO_HEADER}")
         if place:
@@ -114,7 +131,7 @@ class DelimitedFile(TextFile):
                 yield table.slice(0, self._rows_above_totals(offset, block)) if span[1] is None else table
 
     def _rows_above_totals(self, offset: int, block: bytes) -> int | None:
-        """A spreadsheet's last row may add up the others. A block may hold only some of those."""
+        """A spreadsheet's last row may add up the others."""
         tail = block[-HEAD_BYTES:].rstrip(b" \t\r\n" + self.dialect.delimiter.encode())
         if not _TOTAL.match(tail[last_line_end(tail + b" ") :]):
             return None
@@ -126,8 +143,10 @@ class DelimitedFile(TextFile):
             found = values.keys(values.number_column(table, name).slice(0, last + 1))
             numbers, is_word = (part[found.codes] for part in values.parse_numbers(found.texts))
             words += is_word[-1]
-            above = numbers[:-1]
-            is_total |= bool(np.count_nonzero(above > 0) > 2 and numbers[-1] >= 0.999 * np.nansum(above) > 0)
+            total, most = np.nansum(numbers[:-1]), 1.001 if offset <= self.body else np.inf  # a block may be a part
+            is_total |= bool(
+                np.count_nonzero(numbers[:-1] > 0) > 2 and 0 < 0.999 * total <= numbers[-1] <= most * total
+            )
         if not is_total or words != 1:
             return None
         warn_once(f"Passing over the row of totals at the end of {self.name}.")

@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scarabs.data.source import folded
 from scarabs.job import Reading
 
 _DELIMITERS = ",\t;|\x01"
@@ -59,7 +60,7 @@ class Dialect:
         return cells.sub(lambda m: (m[1].strip(b" ") if m[1].lstrip(b" ")[:1] == b'"' else m[1]) + m[2], block)
 
 
-def likeliest_dialect(head: bytes, options: Reading, stated: str | None) -> Dialect:
+def likeliest_dialect(head: bytes, options: Reading, stated: str | None, names: Sequence[str]) -> Dialect:
     """The delimiter that cuts the most lines into one number of cells, and then into the most cells."""
 
     def dialect(delimiter: str) -> Dialect:
@@ -71,6 +72,9 @@ def likeliest_dialect(head: bytes, options: Reading, stated: str | None) -> Dial
         return usual > 1, widths.count(usual) / max(len(widths), 1), usual
 
     stated = options.delimiter or stated or ("\t" if options.format == "tsv" else None)
+    first = re.split(rb"[\r\n]", head.lstrip(), maxsplit=1)[0].decode(errors="replace").strip('" ')
+    if not stated and folded(first) in map(folded, names):  # one column, whose text may hold anything
+        return dialect(",")
     return dialect(stated or max((mark for mark in _DELIMITERS if mark.encode() in head), key=fit, default=","))
 
 

@@ -1,7 +1,8 @@
 """What a table's first rows show: where its header is, or that it has none, and how it writes its numbers."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from scarabs.data.formats.dialect import usual_width
 from scarabs.data.known import Known
@@ -25,15 +26,15 @@ def header_place(rows: Rows, known: Known) -> int:
     """Titles, export details and the names of groups are short rows, above a full one of words."""
     width, named_first = usual_width(list(map(len, rows))), _count_names(rows[0], known)
     for place, cells in enumerate(rows[1:_MOST_TITLE_ROWS], 1):
-        if len(cells) != width or not any(cells) or any(map(_NUMBER.fullmatch, cells)):
+        if len(cells) != width or not any(cells):
             continue
         above, named = [row for row in rows[:place] if any(row)], _count_names(cells, known)
         if named > named_first:
             is_header = all(_filled(row) < _filled(cells) or len(row) != width for row in above)
-            is_header = is_header or named > 1  # a title has as many cells as a table of two columns
+            is_header = is_header or (named > 1 and not any(map(_NUMBER.fullmatch, cells)))
         else:
             is_short = [len(row) != width or (row[0] and 2 * _filled(row) <= _filled(cells)) for row in above]
-            is_header = not known.names and all(is_short)
+            is_header = not known.names and all(is_short) and not any(map(_NUMBER.fullmatch, cells))
         if is_header:
             return place
     return 0
@@ -64,13 +65,23 @@ def seems_to_be_data(first: Sequence[str]) -> bool:
     return not is_counting and 4 * sum(bool(_NUMBER.fullmatch(cell)) for cell in first) >= _filled(first)
 
 
-def decimal_marks(rows: Rows) -> set[str]:
-    """The marks that some column of numbers needs. Also "grouped", if one has separators between thousands."""
-    marks = set()
-    for column in zip(*rows, strict=False):
-        cells = {cell for cell in column if re.search(r"\d", cell)}
+@dataclass
+class Numbers:
+    marks: set[str] = field(default_factory=set)  # the decimal marks that some column needs
+    has_groups: bool = False  # whether one sets its thousands apart
+    doubtful: tuple[str, str] = "", ""  # a column that either mark explains, with a cell such as 1.234
+
+
+def numbers_in(columns: Mapping[str, Sequence[str]]) -> Numbers:
+    found = Numbers()
+    for name, column in columns.items():
+        cells = [cell for cell in dict.fromkeys(column) if re.search(r"\d", cell) and not cell.startswith("#")]
         fitting = [mark for mark, form in WRITTEN_WITH.items() if all(re.fullmatch(form, cell) for cell in cells)]
-        marks |= set(fitting) if len(fitting) == 1 else set()
-        if fitting and any(re.search(rf"\d(,|{GROUPING})\d", cell) for cell in cells):
-            marks.add("grouped")
-    return marks
+        if not fitting or all(re.fullmatch(r"\d{3}([ ,]\d{3})*", cell) for cell in cells):  # more likely lists of ids
+            continue
+        found.has_groups |= any(re.search(rf"\d(,|{GROUPING})\d", cell) for cell in cells)
+        if len(fitting) == 1:
+            found.marks.update(fitting)
+        elif cell := next((cell for cell in cells if re.search("[.,]", cell)), None):
+            found.doubtful = name, cell
+    return found
