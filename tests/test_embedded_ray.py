@@ -1,5 +1,4 @@
 import ipaddress
-import json
 import os
 import re
 import shutil
@@ -57,11 +56,20 @@ def test_the_watch_notices_an_open_port(tmp_path):
     assert (calls, len(offending)) == (2, 1)
 
 
-def test_a_run_stays_on_loopback_and_keeps_ray_quiet(files, tmp_path):
+# A program may well import Ray first, after which Ray no longer reads its environment. It may also start it twice.
+TRAIN_AND_SERVE = """
+import ray, sys, scarabs, urllib.request
+from scarabs.inference.opening import Opening
+from scarabs.serving.server import serving
+with serving(Opening.of(scarabs.train(sys.argv[1]).model_dir, []), "127.0.0.1", 8000, 1):
+    urllib.request.build_opener(urllib.request.ProxyHandler({})).open("http://127.0.0.1:8000/health")
+assert not ray.is_initialized()
+"""
+
+
+def test_a_run_and_a_server_stay_on_loopback_and_keep_ray_quiet(files, tmp_path):
     path = write_job(tmp_path / "job.yaml", job(tmp_path / "run", files, workers=2))
-    # A program may well import Ray first, after which Ray no longer reads its environment.
-    code = "import ray, sys, scarabs; scarabs.train(sys.argv[1]); assert not ray.is_initialized()"
-    done, calls, offending = trace([sys.executable, "-c", code, path], tmp_path)
+    done, calls, offending = trace([sys.executable, "-c", TRAIN_AND_SERVE, path], tmp_path)
     assert calls > 20
     assert offending == []
     assert done.stdout == ""
@@ -110,13 +118,6 @@ def test_a_run_on_ray_survives_a_killed_worker_a_killed_driver_and_sigterm(files
         assert done.returncode == 0, done.stderr
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
     assert logged(tmp_path / "run") == logged(tmp_path / "unbroken")
-
-
-def test_a_program_can_train_twice(files, tmp_path):
-    jobs = [job(tmp_path / str(seed), files, workers=1, seed=seed, max_steps=1) for seed in (1, 2)]
-    code = "import json, sys, scarabs; print([scarabs.train(job).steps for job in json.loads(sys.argv[1])])"
-    with running([sys.executable, "-c", code, json.dumps(jobs)], tmp_path) as run:
-        assert (run.finish(), run.output.splitlines()[-1]) == (0, "[1, 1]"), run.output
 
 
 def test_zero_3_on_ray_survives_a_killed_worker(llama, tmp_path):

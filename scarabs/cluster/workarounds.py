@@ -105,6 +105,15 @@ def is_on_loopback() -> bool:
     return ray.util.get_node_ip_address() in ("127.0.0.1", "::1")
 
 
+def keep_replica_on_loopback() -> None:
+    """Once it is built, a replica of Ray Serve opens a port for other replicas on every interface."""
+    from ray.serve._private import replica
+
+    if is_on_loopback():
+        add_port = replica.add_port_to_grpc_server
+        replica.add_port_to_grpc_server = lambda server, address: add_port(server, "127.0.0.1:0")
+
+
 def free_resources() -> list[dict[str, float]]:
     return list(ray._private.state.available_resources_per_node().values())
 

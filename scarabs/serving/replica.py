@@ -8,6 +8,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from scarabs.cluster.own_code import install
+from scarabs.cluster.workarounds import keep_replica_on_loopback
 from scarabs.errors import InputError
 from scarabs.inference.opening import Opening
 from scarabs.inference.predictor import Predictor
@@ -22,6 +23,7 @@ class Replica:
     def __init__(self, opening: Opening, code: bytes, threads: int) -> None:
         import torch
 
+        keep_replica_on_loopback()
         install(code)
         torch.set_num_threads(threads)
         self.problem: str | None = None
