@@ -8,7 +8,7 @@ import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import ray  # noqa: F401 (brings its own psutil)
+import ray
 
 import psutil  # isort: skip
 
@@ -86,3 +86,13 @@ def torchrun(processes, *program):
     launch += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     environment = clean_environment(GLOO_SOCKET_IFNAME="lo")
     return subprocess.run([*launch, *program], env=environment, capture_output=True, text=True, timeout=300)
+
+
+def assert_nothing_is_left():
+    """Of workers and placement groups, on the tests' own Ray."""
+
+    def is_clear():
+        groups = [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+        return not groups and ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"]
+
+    wait_until(is_clear, 30)

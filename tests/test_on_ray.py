@@ -8,6 +8,7 @@ from scarabs.cluster.ray_data import map_on_ray_data
 from scarabs.cluster.resources import Workers, choose_workers
 from scarabs.job import Cluster
 from tests.helpers import assert_same_weights, fit, losses, snapshot, train
+from tests.processes import assert_nothing_is_left
 
 
 @pytest.mark.parametrize(
@@ -68,9 +69,11 @@ def test_errors_cross_from_the_workers_as_one_message(ray_instance, clicks, file
 def test_a_workers_own_error_is_not_retried(ray_instance, files, tmp_path, monkeypatch):
     # Only the first worker meets it, while the second waits in a collective.
     monkeypatch.setattr(ray_train, "train_on_worker", with_a_fault(tmp_path / "attempts"))
+    monkeypatch.setattr(ray_train, "_GRACE_SECONDS", 2)
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         train(tmp_path / "run", files, workers=2, log_every=3)
     assert (tmp_path / "attempts").read_text() == "."
+    assert_nothing_is_left()
 
 
 def with_a_fault(attempts):

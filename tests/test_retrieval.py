@@ -136,7 +136,7 @@ def test_a_later_run_adds_and_retires_items(trained, rows, tmp_path):
             {"user_features": ["topic"], "exclude_history": True},
             "earlier items",
         ),
-        (lambda rows: rows, {"ignore": ["userid"]}, "which data.ignore names"),
+        (lambda rows: rows, {"ignore": ["usr_id"]}, "which data.ignore names"),
         (lambda rows: rows.assign(liked=False), {"labels": ["liked"]}, "No training row is positive in 'liked'"),
         (
             lambda rows: rows.assign(liked=rows.index < 1200),

@@ -9,7 +9,6 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
-import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBasedTraining
 
@@ -22,18 +21,10 @@ from scarabs.sweep.ledger import Ledger
 from scarabs.tasks import TASKS
 from tests import tasks
 from tests.helpers import ROOT, assert_same_weights, command, job, logged, snapshot, write_job
-from tests.processes import running, wait_until
+from tests.processes import assert_nothing_is_left, running
 from tests.test_own_code import code, own_task  # noqa: F401
 
 RATES = {"train.learning_rate": tune.grid_search([1e-2, 1e-6, 1e-7])}
-
-
-def assert_nothing_is_left():
-    def is_clear():
-        groups = [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
-        return not groups and ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"]
-
-    wait_until(is_clear, 30)
 
 
 @pytest.mark.parametrize("task", [*TASKS, "ceiling"])

@@ -5,6 +5,7 @@
 
 import pickle
 import threading
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -19,6 +20,16 @@ class Mailbox:
         self.events: list[Event] = []
         self.must_stop = False
         self.ending: bytes | None = None
+        self.controller: Any = None
+
+    def introduce(self, controller: Any) -> None:
+        self.controller = controller
+
+    def abort(self) -> None:
+        """Ends Ray Train's workers, and gives their resources back."""
+        with suppress(ray.exceptions.RayError):  # it ends itself too
+            if self.controller:
+                ray.get(self.controller.abort.remote(), timeout=30)
 
     def post(self, events: list[Event]) -> bool:
         self.events += events

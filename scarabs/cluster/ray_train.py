@@ -66,7 +66,9 @@ def _fit(plan: Plan, workers: Workers, channel: Channel, log: RayLog) -> None:
     config = {"plan": pickle.dumps(plan), "code": bundle(plan.job), "workers": workers, "mailbox": mailbox}
     try:
         with log.capturing(), patch.dict(os.environ, _TIMING | os.environ):
-            trainer = torch_trainer(train_on_worker, train_loop_config=config, scaling_config=scaling, run_config=run)
+            trainer = torch_trainer(
+                train_on_worker, train_loop_config=config, scaling_config=scaling, run_config=run, mailbox=mailbox
+            )
             _relay(_in_background(trainer.fit), mailbox, channel, log)
     finally:
         ray.kill(mailbox)
@@ -99,6 +101,8 @@ def _relay(fit: Future[Any], mailbox: Any, channel: Channel, log: RayLog) -> Non
             channel.send(event, **pickle.loads(details))
         if ending:
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+    if not fit.done():  # a worker still waits for the one that failed
+        ray.get(mailbox.abort.remote())
     if ending:
         raise pickle.loads(ending)
     if error := fit.exception():

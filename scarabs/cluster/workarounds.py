@@ -125,18 +125,29 @@ def autoscaler_node_types() -> list[tuple[dict[str, float], int]]:
     return [(dict(group.resources), group.max_count if group.max_count >= 0 else 10**6) for group in groups]
 
 
-def torch_trainer(*arguments: Any, **options: Any) -> Any:
-    """A `TorchTrainer`. Where Ray is on loopback, its workers meet through a file instead of an open port."""
+def torch_trainer(*arguments: Any, mailbox: Any, **options: Any) -> Any:
+    """A `TorchTrainer`. Where Ray is on loopback, its workers meet through a file instead of an open port.
+
+    Its controller leaves its handle in the mailbox, since nothing else can end a run whose workers are stuck.
+    """
     from ray.train.torch import TorchTrainer
+    from ray.train.v2._internal.execution.callback import ControllerCallback
 
     from scarabs.cluster.rendezvous import FileRendezvous
+
+    class Introduction(ControllerCallback):
+        def after_controller_start(self, *_: Any) -> None:
+            mailbox.introduce.remote(ray.get_runtime_context().current_actor)
+
+    # Workers read the cache themselves, so the actor that would deal out Ray Datasets only costs its start.
+    # The cleaner needs the API server, and delays the end of a run while it waits for one.
+    has_server = ray._private.services.get_webui_url_from_internal_kv()
+    unwanted = {"DatasetsCallback", *([] if has_server else ["PlacementGroupCleanerCallback"])}
 
     class Trainer(TorchTrainer):
         def _create_default_callbacks(self) -> list[Any]:
             callbacks = super()._create_default_callbacks()
-            # The cleaner needs the API server, and delays the end of a run while it waits for one.
-            has_server = bool(ray._private.worker.global_worker.node.webui_url)
-            return [c for c in callbacks if has_server or type(c).__name__ != "PlacementGroupCleanerCallback"]
+            return [*(callback for callback in callbacks if type(callback).__name__ not in unwanted), Introduction()]
 
     if is_on_loopback():
         options["torch_config"] = FileRendezvous()
