@@ -39,8 +39,9 @@ def data_section(folder: Path, **extra: Any) -> dict[str, Any]:
 def train(job: dict[str, Any]) -> scarabs.Result:
     """Train quietly in a folder that is thrown away."""
     console.quiet = True
+    keys = {"task": "ctr", **job, "train": {"report": False, **job.get("train", {})}}
     with tempfile.TemporaryDirectory() as folder:
-        return scarabs.train({"task": "ctr", **job, "output_dir": folder})
+        return scarabs.train(keys | {"output_dir": folder})
 
 
 def run_timed(*command: object) -> tuple[float, Any]:

@@ -20,6 +20,7 @@ for name in rows[0]:
     keys = dict.fromkeys([f"{name}_", *(f"{name}_{row[name]}" for row in rows)])
     vocab = {key: at for at, key in enumerate(keys)}
     features[name] = {"target": "Hash2Feature", "name": name, "length": 1, "default": "", "vocab": vocab}
+    features[name] |= {"shared_embed_name": None, "embed_size": None}
 Path("old").mkdir()
 keys = {"features": features, "embedding_dim": size["embedding_size"], "dnn_hidden_units": size["hidden_units"]}
 keys |= {"batch_norm": size["batch_norm"], "dropout_rates": size["dropout"]}
