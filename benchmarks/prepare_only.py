@@ -5,10 +5,10 @@ import tempfile
 from contextlib import closing
 
 from scarabs.cluster.backends import Shared, backend_for
-from scarabs.data.prepare import cache_key, prepare
 from scarabs.data.splits import open_splits
 from scarabs.job_file import load_job
 from scarabs.storage import Place
+from scarabs.tasks.preparation import cache_key, prepare
 
 job = load_job({"task": "ctr", "data": {"train": sys.argv[1], "labels": ["label"], "valid_fraction": 0}})
 with tempfile.TemporaryDirectory() as folder, closing(backend_for(job.cluster)) as backend:

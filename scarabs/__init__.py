@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from scarabs.inference.predictor import load
     from scarabs.inference.reading import encoder
     from scarabs.job import Job
-    from scarabs.plugins import Callback, Task, register_callback, register_metric, register_model, register_task
+    from scarabs.models.own import register_model
+    from scarabs.plugins import Callback, Task, register_callback, register_metric, register_task
     from scarabs.result import Result
     from scarabs.run import train
     from scarabs.sweep.driver import tune
@@ -41,9 +42,8 @@ _HOMES = {
     "load": "scarabs.inference.predictor",
     "train": "scarabs.run",
     "tune": "scarabs.sweep.driver",
-    **dict.fromkeys(
-        ["Callback", "Task", *(name for name in __all__ if name.startswith("register_"))], "scarabs.plugins"
-    ),
+    "register_model": "scarabs.models.own",
+    **dict.fromkeys(["Callback", "Task", "register_callback", "register_metric", "register_task"], "scarabs.plugins"),
 }
 
 

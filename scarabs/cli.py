@@ -114,10 +114,10 @@ def inspect(
 
 
 def _write(model: str, inputs: Sequence[str], output: str, side: str | None = None) -> None:
-    from scarabs.cluster.submitted import lasting_output
     from scarabs.console import say
     from scarabs.inference.batch import write_predictions
     from scarabs.inference.opening import Opening
+    from scarabs.submitted import lasting_output
 
     with plain_errors():
         opening, output = Opening.of(model, inputs, side), lasting_output(output, "--output")
@@ -200,9 +200,9 @@ def tokenizer(
     \b
     scarabs tokenizer books/ --vocab-size 4096 --output tokenizer
     """
-    from scarabs.settings import parse
-    from scarabs.tokenizer.command import make_tokenizer
-    from scarabs.tokenizer.settings import TokenizerSettings
+    from scarabs.settings.base import parse
+    from scarabs.settings.tokenizer import TokenizerSettings
+    from scarabs.tokenizer_command import make_tokenizer
 
     given = {"vocab_size": vocab_size, "special_tokens": special_token, "sample_mb": sample_mb}
     with plain_errors():
@@ -225,10 +225,10 @@ def export(
     ] = False,
 ) -> None:
     """Write a model in another form."""
-    from scarabs.cluster.submitted import earlier_output, lasting_output
     from scarabs.console import say
     from scarabs.inference.llama2c import export_llama2c
     from scarabs.inference.merged import export_merged
+    from scarabs.submitted import earlier_output, lasting_output
 
     with plain_errors():
         model, output = earlier_output(model), lasting_output(output, "--output")

@@ -10,10 +10,10 @@ from typing import Any
 from rich import progress as bars
 
 from scarabs.console import console, say, show_table, warn
-from scarabs.data.prepare import Prepared
 from scarabs.errors import counted
 from scarabs.run_folder import RunFolder
 from scarabs.signals import StopRequest
+from scarabs.tasks.preparation import Prepared
 from scarabs.training.plan import Plan
 
 _SECONDS_BETWEEN_LINES = 15

@@ -16,18 +16,18 @@ from rich.text import Text
 
 from scarabs.console import drawn_table, printable
 from scarabs.data import values
-from scarabs.data.prepare import Prepared, cache_key, find_prepared, prepare
 from scarabs.data.source import BadValue, column_of
 from scarabs.data.splits import Share, divide, map_in_threads
 from scarabs.errors import listed
-from scarabs.features import settings
 from scarabs.features.columns import Column
 from scarabs.features.profile import feature_column
 from scarabs.features.vocabulary import UNKNOWN
 from scarabs.job import Job
 from scarabs.run import open_inputs
+from scarabs.settings import features as settings
 from scarabs.storage import Place
 from scarabs.tasks.base import Task
+from scarabs.tasks.preparation import Prepared, cache_key, find_prepared, prepare
 from scarabs.tasks.table import TableTask
 
 _MOST_CLASSES_SHOWN, _MOST_LETTERS_SHOWN = 12, 2000

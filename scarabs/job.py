@@ -17,10 +17,10 @@ from pydantic import (
 
 from scarabs import plugins
 from scarabs.errors import InputError, quoted, suggestion
-from scarabs.features.settings import Feature, parse_feature
-from scarabs.settings import Count, Names, NonNegative, Positive, Rate, Settings, Whole, as_list, explain, parse
-from scarabs.tasks import LANGUAGE_TASKS, PRETRAINED_TASKS, TASKS, task_rules
-from scarabs.tokenizer.settings import TokenizerSettings
+from scarabs.settings.base import Count, Names, NonNegative, Positive, Rate, Settings, Whole, as_list, explain, parse
+from scarabs.settings.features import Feature, parse_feature
+from scarabs.settings.tokenizer import TokenizerSettings
+from scarabs.task_registry import LANGUAGE_TASKS, PRETRAINED_TASKS, TASKS, task_rules
 from scarabs.zoo import ZOO
 
 SPLITS = ("train", "valid", "test")

@@ -13,11 +13,11 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
-from scarabs.data.formats.encodings import guessed_encoding, marked_encoding
+from scarabs.charsets import guessed_encoding, marked_encoding
 from scarabs.errors import InputError, check_version, quoted, without_secrets
-from scarabs.features.settings import KINDS
 from scarabs.job import SPLITS, Job
-from scarabs.tasks import LANGUAGE_TASKS, PRETRAINED_TASKS
+from scarabs.settings.features import KINDS
+from scarabs.task_registry import LANGUAGE_TASKS, PRETRAINED_TASKS
 from scarabs.zoo import ZOO
 
 FORMAT_VERSION = 1

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar, Literal, TypeVar
 
-from scarabs import tasks
+from scarabs import task_registry
 from scarabs.errors import InputError, listed, quoted, suggestion
 
 T = TypeVar("T")
@@ -115,7 +115,7 @@ IMPORTED: dict[str, bytes] = {}  # each file's content when it was run
 _OWNERS: dict[tuple[str, str], Any] = {}
 
 
-def _claim(kind: str, name: str, owner: Any, taken: Collection[str]) -> None:
+def claim(kind: str, name: str, owner: Any, taken: Collection[str]) -> None:
     """The same definition may run again, as in a notebook."""
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w*", name)):
         raise InputError(f"{quoted(name)} cannot name a {kind}. Write @scarabs.register_{kind}('my_name').")
@@ -135,22 +135,8 @@ def register_task(name: str) -> Callable[[type[T]], type[T]]:
             raise InputError(f"The field {quoted(odd[0])} of {name} must be int, float, list[int] or list[float].")
         if not own.goals or set(own.goals.values()) - SIGNS.keys():
             raise InputError(f"The goals of {name} must give each metric 'max' or 'min'.")
-        _claim("task", name, own, [*tasks.TASKS, tasks.OLD_FORMAT])
+        claim("task", name, own, [*task_registry.TASKS, task_registry.OLD_FORMAT])
         TASKS[name] = own
-        return own
-
-    return register
-
-
-def register_model(name: str, **settings: Any) -> Callable[[type[T]], type[T]]:
-    """Makes a class a job's `model.name`. For a tabular one, `settings` adds keys to `model.config`, with defaults."""
-
-    def register(own: Any) -> Any:
-        from scarabs.models import own as models
-
-        _claim("model", name, own, models.taken_names())
-        models.add(name, own, settings)
-        MODELS[name] = own, settings
         return own
 
     return register
@@ -162,7 +148,7 @@ def register_metric(name: str, goal: Goal = "max") -> Callable[[T], T]:
     def register(function: Any) -> Any:
         if goal not in SIGNS:
             raise InputError(f"The goal of the metric {name} is {quoted(goal)}. It is 'max' or 'min'.")
-        _claim("metric", name, function, ["rows", "loss"])
+        claim("metric", name, function, ["rows", "loss"])
         METRICS[name] = Metric(function, SIGNS[goal])
         return function
 
@@ -178,7 +164,7 @@ def register_callback(name: str) -> Callable[[type[T]], type[T]]:
             raise InputError(f"The callback {name} must be a subclass of scarabs.Callback.")
         if odd := [key for key in dir(own) if key.startswith("on_") and key not in events]:
             raise InputError(f"The callback {name} has {odd[0]}, which is never called. There are {listed(events)}.")
-        _claim("callback", name, own, [])
+        claim("callback", name, own, [])
         CALLBACKS[name] = own
         return own
 

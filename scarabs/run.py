@@ -9,11 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from scarabs.cluster.backends import Backend, Shared, backend_for
-from scarabs.cluster.submitted import earlier_output, lasting_output, within_working_copy
 from scarabs.console import say, warn
 from scarabs.data.formats.file import File
 from scarabs.data.known import Known
-from scarabs.data.prepare import Prepared, cache_key, find_prepared, prepare
 from scarabs.data.source import Source
 from scarabs.data.splits import open_splits
 from scarabs.display import Display, show_data, show_summary
@@ -26,8 +24,10 @@ from scarabs.result import Result
 from scarabs.run_folder import RunFolder, defining_keys, naming_keys
 from scarabs.signals import Interrupted, StopRequest
 from scarabs.storage import Place, refuse_file_as_folder
+from scarabs.submitted import earlier_output, lasting_output, within_working_copy
 from scarabs.tasks.base import task_class
 from scarabs.tasks.origin import Origin, open_origin, refuse_as_output
+from scarabs.tasks.preparation import Prepared, cache_key, find_prepared, prepare
 from scarabs.tasks.rules import COLUMNS
 from scarabs.training.plan import Plan, check_validation_is_there, with_loop_defaults
 

@@ -11,7 +11,7 @@ from scarabs.job import SPLITS, Job
 from scarabs.job_file import job_text, parse_job_text
 from scarabs.lock import locked
 from scarabs.result import Result
-from scarabs.settings import flatten
+from scarabs.settings.base import flatten
 from scarabs.storage import Place, is_partial, refuse_file_as_folder
 
 FORMAT_VERSION = 1

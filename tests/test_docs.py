@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from scarabs.cli import app
 from scarabs.job import Job
 from scarabs.job_file import load_job
-from scarabs.settings import keys_of
+from scarabs.settings.base import keys_of
 from scarabs.simulate import click_log, findings
 from scarabs.tasks.base import task_class
 from tests.helpers import ROOT, clean_environment

@@ -8,7 +8,7 @@ from scarabs.job import Train
 from scarabs.training.engine import Engine
 from scarabs.training.progress import Progress
 from scarabs.training.schedules import learning_rate
-from scarabs.training.world import World
+from scarabs.world import World
 from tests.toy import IDS, VALUES, build
 
 LABELS = torch.tensor([1.0, 0.0, 1.0])

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import scarabs
 from scarabs.cli import app
-from scarabs.tasks import LANGUAGE_TASKS, PRETRAINED_TASKS, TASKS
+from scarabs.task_registry import LANGUAGE_TASKS, PRETRAINED_TASKS, TASKS
 from tests.helpers import ROOT, assert_same_weights, losses, nearly, weights
 from tests.processes import torchrun
 from tests.tasks import RESNET, TRANSFORMER, job, rows_of

@@ -7,6 +7,7 @@ import secrets
 import subprocess
 import sysconfig
 import tempfile
+import time
 import venv
 from contextlib import contextmanager
 from pathlib import Path
@@ -116,10 +117,13 @@ def test_a_path_that_a_node_cannot_see_is_refused(head, files, tmp_path):
 @pytest.mark.parametrize("workers", [[1, 2], 2], ids=["elastic", "fixed"])
 def test_a_run_outlives_a_node(head, files, tmp_path, workers):
     keys = {"max_steps": 150, "log_every": 1, "save_every": 10, "eval_every": 1000, "learning_rate": 1e-4}
-    with head.node() as node, head.driver(tmp_path, job(tmp_path / "run", files, workers=workers, **keys)) as run:
-        run.wait_for(lambda: list(tmp_path.glob("run/checkpoints/step-*")))
-        node.kill()
-        assert run.finish() == 0, run.output
+    with head.node() as node:
+        if workers != 2:  # Ray tells an elastic run of the nodes that it saw up to 20 s ago
+            time.sleep(20)
+        with head.driver(tmp_path, job(tmp_path / "run", files, workers=workers, **keys)) as run:
+            run.wait_for(lambda: list(tmp_path.glob("run/checkpoints/step-*")))
+            node.kill()
+            assert run.finish() == 0, run.output
     assert re.findall(r"on (\d) worker", run.output) == ["2", "1" if workers != 2 else "2"], run.output
     assert json.loads((tmp_path / "run/result.json").read_text())["resumed_from_step"] >= 10
     train(tmp_path / "alone", files, **keys)

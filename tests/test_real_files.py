@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 
 import scarabs
 from scarabs import InputError
+from scarabs.charsets import guessed_encoding
 from scarabs.data import values
 from scarabs.data.formats import text
-from scarabs.data.formats.encodings import guessed_encoding
 from scarabs.data.formats.memory import table_from_rows
 from scarabs.data.inputs import open_sources
 from scarabs.data.known import Known

@@ -13,7 +13,7 @@ from huggingface_hub import ModelCard
 
 import scarabs
 from scarabs.reporting.tracker import imported_mlflow
-from scarabs.tasks import TASKS
+from scarabs.task_registry import TASKS
 from tests import tasks
 from tests.helpers import logged, train
 

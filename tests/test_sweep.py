@@ -18,7 +18,7 @@ from scarabs.job_file import load_job
 from scarabs.storage import Place
 from scarabs.sweep import space as spaces
 from scarabs.sweep.ledger import Ledger
-from scarabs.tasks import TASKS
+from scarabs.task_registry import TASKS
 from tests import tasks
 from tests.helpers import ROOT, assert_same_weights, command, job, logged, snapshot, write_job
 from tests.processes import assert_nothing_is_left, running

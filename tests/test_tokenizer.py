@@ -17,9 +17,9 @@ from scarabs.data.source import Piece
 from scarabs.data.splits import SeededHoldout, Share, map_in_threads
 from scarabs.errors import InputError
 from scarabs.job import Reading
-from scarabs.settings import parse
+from scarabs.settings.base import parse
+from scarabs.settings.tokenizer import TokenizerSettings
 from scarabs.tokenizer import pieces, sample
-from scarabs.tokenizer.settings import TokenizerSettings
 from scarabs.tokenizer.training import train_tokenizer
 from tests.helpers import snapshot
 from tests.stories import stories, write_stories

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import scarabs
 from scarabs import InputError
 from scarabs.cli import app
-from scarabs.features.settings import KINDS
+from scarabs.settings.features import KINDS
 from scarabs.zoo import ZOO
 from tests.helpers import labelled, losses, train, weights
 from tests.processes import torchrun

@@ -59,7 +59,7 @@ class InProcess(Backend):
 
     def fit(self, plan: Plan, channel: Channel) -> None:
         from scarabs.training.worker import run_worker
-        from scarabs.training.world import World
+        from scarabs.world import World
 
         threads = max(int(self.cluster.cpus_per_worker or cores()), 1)
         run_worker(plan, World(self.device, distributed=False), threads, channel)

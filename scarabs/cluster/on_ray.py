@@ -7,9 +7,9 @@ from contextlib import ExitStack, chdir
 
 from scarabs.cluster.backends import Backend, Shared
 from scarabs.cluster.ray_log import RayLog
-from scarabs.cluster.submitted import within_working_copy
 from scarabs.data.splits import Mapper
 from scarabs.job import Cluster
+from scarabs.submitted import within_working_copy
 from scarabs.training.plan import Channel, Plan
 
 

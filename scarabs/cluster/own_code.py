@@ -49,5 +49,7 @@ def install(bundled: bytes) -> None:
     plugins.METRICS.update(metrics)
     plugins.CALLBACKS.update(callbacks)
     for name, (model, settings) in models.items():
+        from scarabs.models.own import register_model
+
         sys.modules.setdefault(model.__module__, ModuleType(model.__module__))  # transformers looks there
-        plugins.register_model(name, **settings)(model)
+        register_model(name, **settings)(model)

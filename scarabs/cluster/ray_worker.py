@@ -19,7 +19,7 @@ def train_on_worker(config: dict[str, Any]) -> None:
     import torch.distributed as dist
 
     from scarabs.training.worker import run_worker
-    from scarabs.training.world import World, is_lost_peer
+    from scarabs.world import World, is_lost_peer
 
     mailbox, workers = config["mailbox"], config["workers"]
     try:

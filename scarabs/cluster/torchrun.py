@@ -17,7 +17,7 @@ from scarabs.signals import Interrupted, StopRequest
 from scarabs.training.hardware import choose_device
 from scarabs.training.plan import Channel, Plan
 from scarabs.training.worker import run_worker
-from scarabs.training.world import World, is_lost_peer
+from scarabs.world import World, is_lost_peer
 
 
 class Torchrun(InProcess):

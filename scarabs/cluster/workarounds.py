@@ -19,8 +19,8 @@ from unittest.mock import patch
 import ray
 
 import scarabs
-from scarabs.cluster.submitted import within_working_copy
 from scarabs.errors import InputError
+from scarabs.submitted import within_working_copy
 
 # A token of its own keeps other users of the machine out, and writes nothing into the home folder.
 _TOKEN = secrets.token_hex(32)

@@ -15,10 +15,10 @@ from scarabs.data.inputs import Reads, cut_into_pieces, open_sources, require_co
 from scarabs.data.known import NOTHING, Known
 from scarabs.data.source import BadValue, Chunk, Piece, Source, in_column
 from scarabs.errors import InputError
-from scarabs.features.settings import QUANTITIES
 from scarabs.hashing import seeded
 from scarabs.job import SPLITS, Job
 from scarabs.machine import cores
+from scarabs.settings.features import QUANTITIES
 
 TOO_FEW_ROWS = "data.train has too few rows to hold some out. Give data.valid, or data.valid_fraction=0."
 MOST_SHARES_OF_A_PIECE = 64  # each reads the piece up to its own rows

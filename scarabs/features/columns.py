@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 from scarabs.data import values
 from scarabs.data.histogram import Histogram
 from scarabs.data.source import BadValue
-from scarabs.features import settings
 from scarabs.features.profile import Profile, quantities
 from scarabs.features.vocabulary import UNKNOWN, Vocabulary
 from scarabs.hashing import hash_text
+from scarabs.settings import features as settings
 
 PADDING = -1
 F = TypeVar("F", bound=settings.Feature)

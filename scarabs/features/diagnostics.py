@@ -4,11 +4,11 @@ import numpy as np
 
 from scarabs.data import values
 from scarabs.errors import counted, quoted
-from scarabs.features import settings
 from scarabs.features.encoder import TableEncoder
 from scarabs.features.inference import FEW_VALUES, MOSTLY, share_matching
 from scarabs.features.profile import Profile, are_serial_days
 from scarabs.metrics import roc_auc
+from scarabs.settings import features as settings
 
 LEAK_AUC = 0.99
 _ENOUGH_ROWS = 50

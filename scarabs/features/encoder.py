@@ -8,10 +8,10 @@ import pyarrow as pa
 
 from scarabs.data.formats.memory import array_from_values
 from scarabs.data.source import in_column
-from scarabs.features import settings
 from scarabs.features.columns import COLUMNS, PADDING, Column, Encoded, Hashed
 from scarabs.features.profile import feature_column
 from scarabs.features.vocabulary import Vocabulary
+from scarabs.settings import features as settings
 from scarabs.storage import Place
 
 

@@ -13,17 +13,17 @@ from scarabs.data.inputs import common_columns, require_columns
 from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Share, map_in_threads
 from scarabs.errors import InputError, quoted, suggestion
-from scarabs.features import settings
 from scarabs.features.columns import COLUMNS
 from scarabs.features.diagnostics import is_unique_per_row
 from scarabs.features.encoder import TableEncoder
 from scarabs.features.inference import infer_kind, infer_owner
 from scarabs.features.profile import Profile, are_serial_days
 from scarabs.features.scan import scan
-from scarabs.features.settings import Feature
 from scarabs.features.vocabulary import Counts, Vocabulary
 from scarabs.job import Data
 from scarabs.labels.scan import LabelFindings, LabelScan
+from scarabs.settings import features as settings
+from scarabs.settings.features import Feature
 
 LONGEST_INFERRED_SEQUENCE = 50
 DEFAULT_BUCKETS = 16

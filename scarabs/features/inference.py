@@ -1,9 +1,9 @@
 """The kind of a column that the job does not list."""
 
 from scarabs.data import values
-from scarabs.features import settings
 from scarabs.features.profile import COMPACT_TIMES, Profile, are_serial_days, name_words
-from scarabs.features.settings import Feature
+from scarabs.settings import features as settings
+from scarabs.settings.features import Feature
 
 _ID_WORDS = {"id", "ids", "uid", "iid", "uuid", "guid", "key", "code", "hash", "idx", "sku", "zip", "zipcode"}
 _ID_WORDS |= {"user", "userid", "item", "itemid", "ad", "adid", "product", "category", "type", "city", "country"}

@@ -10,9 +10,9 @@ import pyarrow as pa
 from scarabs.data import dates, values
 from scarabs.data.histogram import Histogram
 from scarabs.data.source import column_of
-from scarabs.features import settings
-from scarabs.features.settings import Feature
 from scarabs.features.vocabulary import Counts
+from scarabs.settings import features as settings
+from scarabs.settings.features import Feature
 
 _TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "at", "epoch", "created", "updated"}
 COMPACT_TIMES = {8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}

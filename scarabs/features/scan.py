@@ -8,8 +8,8 @@ from scarabs.data.source import in_column
 from scarabs.data.splits import TOO_FEW_ROWS, Mapper, Share
 from scarabs.errors import InputError, quoted
 from scarabs.features.profile import Profile, profile_column
-from scarabs.features.settings import Feature
 from scarabs.labels.scan import LabelFindings, LabelScan
+from scarabs.settings.features import Feature
 
 
 @dataclass

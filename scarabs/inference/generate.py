@@ -6,7 +6,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from scarabs.cluster.submitted import earlier_output
 from scarabs.data.source import BadValue
 from scarabs.errors import InputError
 from scarabs.job import Generation
@@ -15,7 +14,8 @@ from scarabs.language.chat import Template
 from scarabs.language.prompts import Prompter
 from scarabs.pretrained.sources import Named, longest_sequence
 from scarabs.run_folder import PREPROCESSING_FILE
-from scarabs.settings import parse
+from scarabs.settings.base import parse
+from scarabs.submitted import earlier_output
 from scarabs.tasks.base import load_task
 from scarabs.tasks.language import LanguageTask
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from scarabs.errors import InputError, quoted
+from scarabs.settings.tokenizer import FIXED_PIECES, SPACE
 from scarabs.tokenizer.pieces import MODEL_FILE, model_format
-from scarabs.tokenizer.settings import FIXED_PIECES, SPACE
 
 _ARCHITECTURES = {"llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM"}
 _NEVER_MERGED = -1e30  # run.c joins two tokens only into one whose score is above -1e10

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from scarabs.cluster.submitted import earlier_output
 from scarabs.job import Cluster
 from scarabs.job_file import apply_overrides, is_override
 from scarabs.plugins import import_code
-from scarabs.settings import parse
+from scarabs.settings.base import parse
 from scarabs.storage import Place
+from scarabs.submitted import earlier_output
 from scarabs.tasks.base import Task, find_model, load_task
 
 

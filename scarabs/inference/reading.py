@@ -12,7 +12,7 @@ from scarabs.data.inputs import open_sources
 from scarabs.data.source import Chunk, Piece, Source
 from scarabs.errors import InputError
 from scarabs.job import Reading
-from scarabs.settings import parse
+from scarabs.settings.base import parse
 from scarabs.tasks.base import Graph, Task, find_model, load_task
 
 _FEW_ROWS = 64

@@ -1,24 +1,36 @@
 """Entering a user's model beside ours, and among transformers' Auto classes."""
 
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import transformers
 from pydantic import create_model
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModel
 
+from scarabs import plugins
 from scarabs.errors import InputError
 from scarabs.models import MODELS
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.zoo import MODEL_TYPE_PREFIX, ZOO, Entry
 from scarabs.zoo.settings import Mlp
 
-
-def taken_names() -> list[str]:
-    return [*ZOO, *CONFIG_MAPPING, "transformer", "extractor"]
+T = TypeVar("T")
 
 
-def add(name: str, model: Any, settings: dict[str, Any]) -> None:
+def register_model(name: str, **settings: Any) -> Callable[[type[T]], type[T]]:
+    """Makes a class a job's `model.name`. For a tabular one, `settings` adds keys to `model.config`, with defaults."""
+
+    def register(own: Any) -> Any:
+        plugins.claim("model", name, own, [*ZOO, *CONFIG_MAPPING, "transformer", "extractor"])
+        _add(name, own, settings)
+        plugins.MODELS[name] = own, settings
+        return own
+
+    return register
+
+
+def _add(name: str, model: Any, settings: dict[str, Any]) -> None:
     if not (isinstance(model, type) and issubclass(model, transformers.PreTrainedModel)):
         raise InputError(f"The model {name} must be a subclass of scarabs.models.TabularModel or of PreTrainedModel.")
     model_class: Any = model

@@ -12,7 +12,7 @@ from scarabs.errors import InputError, listed
 from scarabs.nova.config_file import CONFIG_FILE, FORMAT_VERSION, read_config
 from scarabs.nova.features import has_old_encoding
 from scarabs.nova.log import logger
-from scarabs.settings import Count, Names, NonNegative, Rate, Settings, parse
+from scarabs.settings.base import Count, Names, NonNegative, Rate, Settings, parse
 from scarabs.storage import Place
 
 # What transformers writes into any config.json. None of it bears on these models.

@@ -11,7 +11,6 @@ import torch
 
 from scarabs.data.cache import Part, Split
 from scarabs.data.loader import evaluation_batches
-from scarabs.data.prepare import Prepared
 from scarabs.errors import InputError, disk_errors
 from scarabs.job import Cluster, Job
 from scarabs.lock import locked
@@ -28,6 +27,7 @@ from scarabs.run_folder import RunFolder
 from scarabs.signals import Interrupted, StopRequest
 from scarabs.storage import Place, refuse_file_as_folder
 from scarabs.tasks.base import Findings
+from scarabs.tasks.preparation import Prepared
 from scarabs.training import hardware
 from scarabs.training.engine import Engine
 from scarabs.training.loop import Loop
@@ -35,7 +35,7 @@ from scarabs.training.plan import Plan
 from scarabs.training.progress import Progress
 from scarabs.training.recorder import Recorder
 from scarabs.training.scoring import joined, observe
-from scarabs.training.world import World
+from scarabs.world import World
 
 
 class _Stop(StopRequest):

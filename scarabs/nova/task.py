@@ -18,7 +18,7 @@ from scarabs.nova.config_file import CLASSIFIER, CONFIG_FILE, FORMAT_VERSION, mo
 from scarabs.nova.encoder import Encoder
 from scarabs.nova.labels import Label
 from scarabs.storage import Place
-from scarabs.tasks import OLD_FORMAT
+from scarabs.task_registry import OLD_FORMAT
 from scarabs.tasks.base import Findings, Task
 from scarabs.tasks.table import LAZY_FROM_ROWS, matrix_tensors
 

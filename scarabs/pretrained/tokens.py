@@ -13,8 +13,8 @@ from scarabs.hashing import fingerprint
 from scarabs.job import Job
 from scarabs.pretrained.sources import Named, explained
 from scarabs.run_folder import TOKENIZER_FILE
+from scarabs.settings.tokenizer import TokenizerSettings
 from scarabs.storage import Place
-from scarabs.tokenizer.settings import TokenizerSettings
 
 
 @dataclass

@@ -15,13 +15,13 @@ from scarabs.data.source import Source
 from scarabs.inference.predictor import Predictor
 from scarabs.inference.schema import as_json
 from scarabs.reporting import charts
-from scarabs.reporting.card import metrics_table, model_of
 from scarabs.reporting.diagnosis import Sample, importances, samples
 from scarabs.reporting.page import Html, bar, page, section, table, tag
 from scarabs.tasks.base import Task, load_task
 from scarabs.tasks.classifier import Classifier
 from scarabs.tasks.pretrained import PretrainedTask
 from scarabs.tasks.tabular import TabularTask
+from scarabs.training.card import metrics_table, model_of
 from scarabs.training.plan import Plan
 
 # The driver may be a small machine beside large workers.

@@ -11,7 +11,7 @@ from typing import Any
 
 from scarabs.console import warn
 from scarabs.errors import optional, without_secrets
-from scarabs.settings import flatten
+from scarabs.settings.base import flatten
 from scarabs.training.plan import Plan
 
 _SECONDS_BETWEEN_UPDATES, _LAST_WAIT_SECONDS = 5, 60

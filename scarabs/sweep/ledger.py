@@ -13,7 +13,7 @@ from scarabs.job import Job
 from scarabs.job_file import job_text, parse_job_text
 from scarabs.lock import InUse, locked
 from scarabs.run_folder import CARD_FILE, PREPROCESSING_FILE, RunFolder
-from scarabs.settings import flatten, keys_of
+from scarabs.settings.base import flatten, keys_of
 from scarabs.storage import Place
 
 FORMAT_VERSION = 1

@@ -1,10 +1,10 @@
 """Preparing a trial's data in the cache that all trials share."""
 
-from scarabs.data.prepare import Prepared, cache_key, find_prepared, prepare
 from scarabs.data.splits import Mapper
 from scarabs.lock import in_turn
 from scarabs.run import Inputs
 from scarabs.storage import Place
+from scarabs.tasks.preparation import Prepared, cache_key, find_prepared, prepare
 
 
 def prepared_once(inputs: Inputs, mapper: Mapper) -> Prepared:

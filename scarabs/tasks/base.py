@@ -30,7 +30,7 @@ from scarabs.errors import InputError, check_version, quoted
 from scarabs.job import Job
 from scarabs.run_folder import PREPROCESSING_FILE
 from scarabs.storage import Place
-from scarabs.tasks import OLD_FORMAT, OLD_TASK, TASKS, USERS_TASK, imported
+from scarabs.task_registry import OLD_FORMAT, OLD_TASK, TASKS, USERS_TASK, imported
 
 if TYPE_CHECKING:
     from pathlib import Path

@@ -24,15 +24,15 @@ from scarabs.job import Generation, Job
 from scarabs.language.chat import Template
 from scarabs.language.packing import packed, sequences_in, token_column
 from scarabs.language.prompts import PROMPT_ROLES, Prompter
+from scarabs.language.zero import own_settings, uses_deepspeed
 from scarabs.pretrained.heads import CAUSAL
 from scarabs.pretrained.sources import explained, longest_sequence, settled_length
 from scarabs.pretrained.tokens import Tokens
-from scarabs.settings import parse
+from scarabs.settings.base import parse
 from scarabs.storage import Place
 from scarabs.tasks.base import Findings
 from scarabs.tasks.pretrained import PretrainedTask
 from scarabs.tasks.rules import COLUMNS, language_model
-from scarabs.training.zero import own_settings, uses_deepspeed
 
 if TYPE_CHECKING:
     import torch

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from scarabs.cluster.submitted import earlier_output
 from scarabs.errors import InputError
 from scarabs.job import Job
 from scarabs.run_folder import RunFolder
 from scarabs.storage import Place
+from scarabs.submitted import earlier_output
 from scarabs.tasks.base import Task, find_model, load_task, task_class
 
 

@@ -17,7 +17,7 @@ from scarabs.data.loader import Examples
 from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Sampler, Share
 from scarabs.errors import InputError, listed, quoted
-from scarabs.features import diagnostics, settings
+from scarabs.features import diagnostics
 from scarabs.features.catalogue import Catalogue
 from scarabs.features.choices import Choices
 from scarabs.features.encoder import TableEncoder
@@ -31,7 +31,8 @@ from scarabs.labels.binary import BinaryLabel
 from scarabs.labels.sampling import NegativeSampler
 from scarabs.labels.scan import LabelFindings, LabelScan
 from scarabs.labels.targets import Targets, hashed_keys
-from scarabs.settings import parse
+from scarabs.settings import features as settings
+from scarabs.settings.base import parse
 from scarabs.storage import Place
 from scarabs.tasks.base import Findings, Task, with_tally
 from scarabs.tasks.rules import RETRIEVAL_METRICS

@@ -17,7 +17,7 @@ from scarabs.data.source import BadValue, Chunk, Source
 from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError, counted
 from scarabs.job import Job
-from scarabs.settings import Settings, parse
+from scarabs.settings.base import Settings, parse
 from scarabs.tasks.base import Findings, Task, Use, with_tally
 
 if TYPE_CHECKING:

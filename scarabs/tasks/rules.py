@@ -7,7 +7,7 @@ from scarabs import plugins
 from scarabs.errors import InputError, listed, quoted, suggestion
 from scarabs.job import Job, is_folder_name
 from scarabs.labels import METRIC_SIGNS
-from scarabs.tasks import LANGUAGE_TASKS, PRETRAINED_TASKS
+from scarabs.task_registry import LANGUAGE_TASKS, PRETRAINED_TASKS
 from scarabs.zoo import ZOO, complete_config
 
 LABEL_KINDS = {"ctr": "binary", "tabular_classification": "class", "tabular_regression": "number"}

@@ -19,7 +19,7 @@ from scarabs.errors import optional
 from scarabs.job import Job
 from scarabs.pretrained.heads import SEQ2SEQ
 from scarabs.pretrained.sources import settled_length
-from scarabs.settings import Count, Settings, parse
+from scarabs.settings.base import Count, Settings, parse
 from scarabs.tasks.base import Findings, Use
 from scarabs.tasks.origin import Origin
 from scarabs.tasks.rows import Example

@@ -16,11 +16,12 @@ from scarabs.data.known import Known
 from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError, quoted
-from scarabs.features import diagnostics, growth, settings
+from scarabs.features import diagnostics, growth
 from scarabs.features.encoder import TableEncoder
 from scarabs.features.id_dropout import IdDropout
 from scarabs.job import Job
 from scarabs.labels.targets import Targets
+from scarabs.settings import features as settings
 from scarabs.tasks.base import TRAINED_WITH, Findings, Task
 from scarabs.tasks.rules import model_name
 from scarabs.zoo import MODEL_TYPE_PREFIX, ZOO, Entry, complete_config, stored_config

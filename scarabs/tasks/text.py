@@ -200,7 +200,7 @@ class TextTask(SupervisedTask):
         self, model: Any, sequences: Sequence[Example], run: Callable[[Batch, list[Example]], Any], copies: int = 1
     ) -> list[Any]:
         """What `run` gives for each sequence, from passes over similar lengths."""
-        from scarabs.training.scoring import on_device
+        from scarabs.world import on_device
 
         found: list[Any] = [None] * len(sequences)
         most = _TOKENS_SCORED_AT_ONCE.get(model.device.type, 2048) // copies

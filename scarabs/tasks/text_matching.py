@@ -7,7 +7,7 @@ from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Share
 from scarabs.job import Job
 from scarabs.storage import Place
-from scarabs.tasks import imported
+from scarabs.task_registry import imported
 from scarabs.tasks.base import Findings
 from scarabs.tasks.text_classification import TextClassificationTask
 

@@ -142,7 +142,7 @@ class TwoTowersTask(TextMatchingTask):
     def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
         import torch
 
-        from scarabs.training.world import added_with_gradients
+        from scarabs.world import added_with_gradients
 
         (first, second), (low, high) = self._vectors(model, batch).chunk(2), self._range()
         if self.objective == "pairwise":

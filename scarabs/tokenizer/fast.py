@@ -5,8 +5,8 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from scarabs.settings.tokenizer import BEGIN, END, SPACE, UNKNOWN
 from scarabs.tokenizer.chat import CHAT_TEMPLATE
-from scarabs.tokenizer.settings import BEGIN, END, SPACE, UNKNOWN
 
 
 def fast_tokenizer(model: Any) -> PreTrainedTokenizerFast:

@@ -8,7 +8,7 @@ from typing import Any
 
 from scarabs.errors import InputError
 from scarabs.machine import cores
-from scarabs.tokenizer.settings import FIXED_PIECES, SPACE, TokenizerSettings
+from scarabs.settings.tokenizer import FIXED_PIECES, SPACE, TokenizerSettings
 
 MODEL_FILE = "tokenizer.model"
 COVERAGE = 0.9995  # of the sample's characters get a piece; the rest are spelt in bytes

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError, quoted
+from scarabs.settings.tokenizer import FIXED_PIECES, SPACE, TokenizerSettings
 from scarabs.tokenizer.pieces import MODEL_FILE, learn_pieces, model_format
 from scarabs.tokenizer.sample import draw_sample
-from scarabs.tokenizer.settings import FIXED_PIECES, SPACE, TokenizerSettings
 
 MEASURED_PASSAGES = 5000
 

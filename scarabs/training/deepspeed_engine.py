@@ -13,11 +13,11 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 
 from scarabs.errors import InputError, optional
 from scarabs.job import Train
+from scarabs.language.zero import deepspeed_settings
 from scarabs.training import hardware
 from scarabs.training.engine import Engine, Snapshot
 from scarabs.training.optimizers import allocate_state, empty_optimizer, moment_names
-from scarabs.training.world import World
-from scarabs.training.zero import deepspeed_settings
+from scarabs.world import World
 
 
 @contextmanager

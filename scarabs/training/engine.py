@@ -14,7 +14,7 @@ from scarabs.models.layers import Table
 from scarabs.training import hardware
 from scarabs.training.optimizers import build_optimizer, moment_names
 from scarabs.training.tables import DenseUpdate, LazyUpdate
-from scarabs.training.world import World
+from scarabs.world import World
 
 
 def _add_buckets(

@@ -24,7 +24,8 @@ from scarabs.training.plan import Channel, Plan
 from scarabs.training.progress import Progress
 from scarabs.training.recorder import Recorder
 from scarabs.training.schedules import learning_rate
-from scarabs.training.scoring import metrics_of, observe_split, on_device
+from scarabs.training.scoring import metrics_of, observe_split
+from scarabs.world import on_device
 
 # Reading a loss makes the host wait for its device and for the other workers, so several are read at once.
 LOSSES_READ_TOGETHER = 10

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from scarabs.data.order import WINDOW_ROWS, Order
-from scarabs.data.prepare import Prepared
 from scarabs.errors import InputError
 from scarabs.job import Job
 from scarabs.run_folder import RunFolder
 from scarabs.storage import Place
+from scarabs.tasks.preparation import Prepared
 
 # Without a stated length, early stopping ends a run, and this only bounds it.
 MOST_EPOCHS = 100

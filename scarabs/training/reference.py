@@ -12,7 +12,7 @@ from scarabs.tasks.base import Task
 from scarabs.training.engine import Engine
 from scarabs.training.plan import Channel, Plan
 from scarabs.training.scoring import observe_split
-from scarabs.training.world import World
+from scarabs.world import World
 
 
 class WithReference(Split):

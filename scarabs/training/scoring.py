@@ -16,15 +16,9 @@ from scarabs.tasks.base import Task
 from scarabs.training.engine import Engine
 from scarabs.training.hardware import emulation
 from scarabs.training.plan import Plan
+from scarabs.world import on_device
 
 Observed = dict[str, np.ndarray]
-
-
-def on_device(batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    if device.type == "cpu":
-        return batch
-    tensors = {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
-    return batch | {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in tensors.items()}
 
 
 def observe(task: Task, model: PreTrainedModel, batches: Iterable[pa.Table]) -> list[Observed]:

@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from scarabs.errors import InputError, TrainingError, disk_errors, not_shared
-from scarabs.reporting.card import write_card
+from scarabs.language.zero import uses_deepspeed
 from scarabs.run_folder import FORMAT_VERSION, OPTIMIZER_FILE
 from scarabs.signals import Interrupted
 from scarabs.storage import Place
 from scarabs.tasks.base import Task, load_task, task_class
 from scarabs.training import hardware
+from scarabs.training.card import write_card
 from scarabs.training.checkpoints import Checkpoints, load_optimizer
 from scarabs.training.engine import Engine
 from scarabs.training.loop import Loop
@@ -24,8 +25,7 @@ from scarabs.training.plan import Channel, Plan
 from scarabs.training.progress import Progress
 from scarabs.training.recorder import Recorder, WritingRecorder
 from scarabs.training.reference import with_reference
-from scarabs.training.world import World
-from scarabs.training.zero import uses_deepspeed
+from scarabs.world import World
 
 
 def run_worker(plan: Plan, world: World, threads: int, channel: Channel) -> None:

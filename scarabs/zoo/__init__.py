@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from scarabs.errors import InputError, quoted, suggestion
-from scarabs.settings import Settings, parse
+from scarabs.settings.base import Settings, parse
 from scarabs.zoo import needs, settings
 
 MODEL_TYPE_PREFIX = "scarabs_"  # keeps these apart from transformers' own model types

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from scarabs.errors import InputError
-from scarabs.settings import Count, Names, NonNegative, Positive, Rate, Settings
+from scarabs.settings.base import Count, Names, NonNegative, Positive, Rate, Settings
 
 Units = list[Count]
 SomeUnits = Annotated[Units, Field(min_length=1)]

@@ -7,8 +7,8 @@ from contextlib import closing, suppress
 
 import pyarrow as pa
 
+from scarabs.charsets import NAMES, guessed_encoding, marked_encoding
 from scarabs.console import warn_once
-from scarabs.data.formats.encodings import NAMES, guessed_encoding, marked_encoding
 from scarabs.data.formats.file import File, compression_of, reading
 from scarabs.data.known import NOTHING, Known
 from scarabs.data.source import Span

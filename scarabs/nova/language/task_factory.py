@@ -12,7 +12,7 @@ from scarabs.nova.language.factories import TrainerFactory
 from scarabs.nova.log import logger
 from scarabs.nova.program import open_task, run_session, warn_of_unfollowed
 from scarabs.pretrained.sources import Named, explained
-from scarabs.settings import parse
+from scarabs.settings.base import parse
 from scarabs.training.hardware import choose_device
 
 

@@ -11,7 +11,7 @@ from scarabs.models.base import TabularModel
 from scarabs.nova.config import NovaConfig
 from scarabs.nova.models.base import Scored
 from scarabs.nova.models.ctr_with_dnn import CtrWithDNN, DnnKeys
-from scarabs.settings import Count
+from scarabs.settings.base import Count
 
 
 class ClassifierKeys(DnnKeys):

@@ -11,7 +11,7 @@ from scarabs.models.layers import Dropout, each_product
 from scarabs.nova.config import Keys, NovaConfig
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, layer
-from scarabs.settings import Count, Rate
+from scarabs.settings.base import Count, Rate
 
 
 class AfmKeys(Keys):

@@ -12,7 +12,7 @@ from scarabs.models.layers import Logit
 from scarabs.nova.config import NovaConfig, RegularisedKeys
 from scarabs.nova.models.base import Network, NovaModel
 from scarabs.nova.models.names import Weights, layers, mlp
-from scarabs.settings import Count
+from scarabs.settings.base import Count
 from scarabs.zoo.settings import Units
 
 

@@ -10,7 +10,7 @@ from scarabs.models.layers import Dropout, Logit, SelfAttention
 from scarabs.nova.config import NovaConfig, RegularisedKeys, must_divide
 from scarabs.nova.models.base import Network, NovaModel
 from scarabs.nova.models.names import Weights, layers, mlp
-from scarabs.settings import Count
+from scarabs.settings.base import Count
 from scarabs.zoo.settings import Units
 
 

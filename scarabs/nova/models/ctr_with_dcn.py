@@ -9,7 +9,7 @@ from scarabs.models.dcn import DCN
 from scarabs.nova.config import NovaConfig, RegularisedKeys
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, layer, mlp
-from scarabs.settings import Count
+from scarabs.settings.base import Count
 from scarabs.zoo.settings import Units
 
 

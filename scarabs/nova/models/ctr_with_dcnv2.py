@@ -11,7 +11,7 @@ from scarabs.models.layers import CrossNetwork, Logit, LowRankMixture
 from scarabs.nova.config import NovaConfig, RegularisedKeys
 from scarabs.nova.models.base import Network, NovaModel
 from scarabs.nova.models.names import Weights, layer, mlp
-from scarabs.settings import Count
+from scarabs.settings.base import Count
 from scarabs.zoo.settings import Units
 
 

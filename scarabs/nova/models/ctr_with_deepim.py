@@ -7,7 +7,7 @@ from scarabs.models.deepim import DeepIM
 from scarabs.nova.config import DeepKeys, NovaConfig
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, layer, layers, mlp
-from scarabs.settings import Count
+from scarabs.settings.base import Count
 
 
 class DeepImKeys(DeepKeys):

@@ -13,7 +13,7 @@ from scarabs.models.layers import BatchNorm, Dropout, Layer
 from scarabs.nova.config import MlpKeys, NovaConfig
 from scarabs.nova.models.base import Network, NovaModel
 from scarabs.nova.models.names import Weights, layer, merged, mlp
-from scarabs.settings import Count
+from scarabs.settings.base import Count
 from scarabs.zoo.settings import Units
 
 # Below this, one batched product over the fields is faster than sorting out their distinct ids.

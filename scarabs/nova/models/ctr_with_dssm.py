@@ -12,7 +12,7 @@ from scarabs.models.layers import Tower
 from scarabs.nova.config import MlpKeys, NovaConfig
 from scarabs.nova.models.base import Network, NovaModel
 from scarabs.nova.models.names import Weights, layers, mlp
-from scarabs.settings import Count, Names
+from scarabs.settings.base import Count, Names
 from scarabs.zoo.settings import SomeUnits
 
 

@@ -11,7 +11,7 @@ from scarabs.models.layers import MLP, BatchNorm, Logit, VectorCross
 from scarabs.nova.config import MlpKeys, NovaConfig
 from scarabs.nova.models.base import Network, NovaModel
 from scarabs.nova.models.names import Weights, layer, layers, merged, mlp
-from scarabs.settings import Count, Positive
+from scarabs.settings.base import Count, Positive
 
 BRIDGES = {
     "hadamard_product": "product",

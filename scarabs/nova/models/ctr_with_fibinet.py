@@ -10,7 +10,7 @@ from scarabs.models.fibinet import FiBiNET
 from scarabs.nova.config import MlpKeys, NovaConfig
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, layer, mlp
-from scarabs.settings import Count, Positive
+from scarabs.settings.base import Count, Positive
 from scarabs.zoo.settings import Units
 
 SHARINGS = {"field_interaction": "pair", "field_all": "all", "field_each": "each"}

@@ -9,7 +9,7 @@ from scarabs.models.finalmlp import FinalMLP
 from scarabs.nova.config import MlpKeys, NovaConfig, must_divide
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, layer, layers, mlp
-from scarabs.settings import Count, Names
+from scarabs.settings.base import Count, Names
 from scarabs.zoo.settings import SomeUnits, Units
 
 

@@ -13,7 +13,7 @@ from scarabs.models.finalnet import FactorisedLayer, FinalNet
 from scarabs.nova.config import Keys, NovaConfig
 from scarabs.nova.models.base import NovaModel, Scored
 from scarabs.nova.models.names import Weights, layer
-from scarabs.settings import Count, Rate
+from scarabs.settings.base import Count, Rate
 from scarabs.zoo.settings import SomeUnits, Units
 
 

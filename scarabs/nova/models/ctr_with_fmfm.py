@@ -7,7 +7,7 @@ from scarabs.models.fmfm import FmFM
 from scarabs.nova.config import Keys, NovaConfig
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights
-from scarabs.settings import Count
+from scarabs.settings.base import Count
 
 
 class FmFmKeys(Keys):

@@ -7,7 +7,7 @@ from scarabs.models.fwfm import FwFM
 from scarabs.nova.config import Keys, NovaConfig
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, layer
-from scarabs.settings import Count
+from scarabs.settings.base import Count
 
 FIRST_ORDERS = {"FiLV": "field", "FeLV": "feature", "LW": "weight"}
 

@@ -9,7 +9,7 @@ from scarabs.models.hofm import HOFM
 from scarabs.nova.config import Keys, NovaConfig
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, merged
-from scarabs.settings import Count
+from scarabs.settings.base import Count
 
 
 class HofmKeys(Keys):

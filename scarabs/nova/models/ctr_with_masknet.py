@@ -10,7 +10,7 @@ from scarabs.models.masknet import MaskNet
 from scarabs.nova.config import Keys, NovaConfig
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, layer, layers, mlp
-from scarabs.settings import Count, Positive, Rate
+from scarabs.settings.base import Count, Positive, Rate
 from scarabs.zoo.settings import SomeUnits
 
 

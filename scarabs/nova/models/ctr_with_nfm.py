@@ -10,7 +10,7 @@ from scarabs.models.layers import Intercept, Logit, pairwise_products
 from scarabs.nova.config import MlpKeys, NovaConfig
 from scarabs.nova.models.base import Network, NovaModel
 from scarabs.nova.models.names import Weights, layer, mlp
-from scarabs.settings import Count
+from scarabs.settings.base import Count
 from scarabs.zoo.settings import Units
 
 

@@ -7,7 +7,7 @@ from scarabs.models.sam import SAM
 from scarabs.nova.config import Keys, NovaConfig
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, layer, layers
-from scarabs.settings import Count, NonNegative, Rate
+from scarabs.settings.base import Count, NonNegative, Rate
 
 
 class SamKeys(Keys):

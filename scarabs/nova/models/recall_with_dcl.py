@@ -13,7 +13,7 @@ from scarabs.nova.config import NovaConfig
 from scarabs.nova.models.base import Scored
 from scarabs.nova.models.ctr_with_dssm import DssmKeys, TowerModel
 from scarabs.nova.models.names import Weights, layer
-from scarabs.settings import Count, NonNegative, Rate
+from scarabs.settings.base import Count, NonNegative, Rate
 
 
 class DclKeys(DssmKeys):

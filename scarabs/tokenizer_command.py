@@ -7,7 +7,6 @@ from typing import Annotated
 from pydantic import Field
 
 from scarabs.cluster.backends import Shared, backend_for
-from scarabs.cluster.submitted import lasting_output
 from scarabs.console import say
 from scarabs.data.formats.file import File
 from scarabs.data.inputs import cut_into_pieces, open_sources, require_columns
@@ -15,11 +14,12 @@ from scarabs.data.splits import Share
 from scarabs.errors import InputError, disk_errors
 from scarabs.job import Cluster, Job, Reading
 from scarabs.job_file import apply_overrides, is_override
-from scarabs.settings import Settings, Whole, parse
+from scarabs.settings.base import Settings, Whole, parse
+from scarabs.settings.tokenizer import TokenizerSettings
 from scarabs.storage import Place, refuse_other_files
+from scarabs.submitted import lasting_output
 from scarabs.tokenizer.chat import CHAT_TEMPLATE
 from scarabs.tokenizer.pieces import MODEL_FILE, model_format
-from scarabs.tokenizer.settings import TokenizerSettings
 from scarabs.tokenizer.training import train_tokenizer
 
 _TEMPLATE_FILE = "chat_template.jinja"

@@ -10,6 +10,13 @@ from torch import Tensor
 T = TypeVar("T")
 
 
+def on_device(batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    if device.type == "cpu":
+        return batch
+    tensors = {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
+    return batch | {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in tensors.items()}
+
+
 def is_lost_peer(error: Exception) -> bool:
     """Whether an error only says that another worker has gone."""
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error).lower())

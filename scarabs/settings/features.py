@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from scarabs.errors import InputError, listed, quoted, suggestion
-from scarabs.settings import Count, Settings, parse
+from scarabs.settings.base import Count, Settings, parse
 
 TimePart = Literal["hour", "weekday", "day", "month"]
 

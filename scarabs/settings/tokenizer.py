@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import Field, field_validator, model_validator
 
 from scarabs.errors import InputError, counted, quoted
-from scarabs.settings import Count, Names, Positive, Settings
+from scarabs.settings.base import Count, Names, Positive, Settings
 
 UNKNOWN, BEGIN, END = "<unk>", "<s>", "</s>"
 # The first ids of every vocabulary. llama2.c has these positions built in.

@@ -1,0 +1,1 @@
+"""Typed settings that a job holds, and that the code below it reads."""
