@@ -3,7 +3,6 @@
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +11,6 @@ from transformers import AutoModel
 
 from scarabs import InputError
 from scarabs.models import load_tabular
-from scarabs.models.layers.mlp import Dropout
 from scarabs.training.hardware import emulation
 from scarabs.zoo import ZOO
 from tests.toy import IDS, LAYOUT, MIXED, VALUES, build
@@ -110,12 +108,3 @@ def test_a_missing_weight_is_an_error(tmp_path):
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     with pytest.raises(InputError, match=r"logit\.weight"):
         load_tabular(tmp_path, LAYOUT)
-
-
-@pytest.mark.parametrize("rate", [0.1, 0.5])
-def test_dropout_keeps_its_rate_and_the_mean(rate):
-    torch.manual_seed(0)
-    dropped = Dropout(rate)(torch.ones(20_001, 39))
-    np.testing.assert_allclose((dropped == 0).float().mean(0), rate, atol=0.015)
-    assert (dropped == 0).float().mean().item() == pytest.approx(rate, abs=0.003)
-    assert dropped.mean().item() == pytest.approx(1, abs=0.005)

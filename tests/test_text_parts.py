@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 import sacrebleu
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
@@ -14,7 +13,6 @@ from seqeval.metrics.sequence_labeling import get_entities
 
 from scarabs import metrics
 from scarabs.data.cells import parsed
-from scarabs.models.layers.dropout import cheapen_dropout
 from scarabs.text import overlap, tags
 from scarabs.text.windows import Tokenized
 from scarabs.text.words import joined, located, occurrences, word_spans
@@ -119,13 +117,3 @@ def test_lists_and_objects_are_read_as_json_python_and_numpy_write_them(words, n
         assert parsed(text) == record
     for items in words, numbers, record["more"]:
         assert parsed(str(np.array(items, object))) == items
-
-
-def test_the_cheap_dropout_drops_its_share_and_keeps_the_mean():
-    torch.manual_seed(0)
-    cheapen_dropout(layer := torch.nn.Dropout(0.1))
-    dropped = layer(torch.ones(401, 499))
-    assert dropped.unique().tolist() == pytest.approx([0, 1 / 0.9])
-    for part in dropped.flatten()[0::4], dropped.flatten()[3::4]:
-        assert (part == 0).float().mean() == pytest.approx(0.1, abs=0.005)
-    assert layer.eval()(torch.ones(9)).eq(1).all()

@@ -2,10 +2,11 @@
 
 from scarabs.models.layers.attention import SelfAttention
 from scarabs.models.layers.crosses import CIN, CrossNetwork, LowRankMixture, VectorCross
+from scarabs.models.layers.dropout import Dropout
 from scarabs.models.layers.embedding import FieldEmbedding, Table
 from scarabs.models.layers.experts import Gate, LabelTowers
 from scarabs.models.layers.layer import Layer
-from scarabs.models.layers.mlp import MLP, BatchNorm, Dropout, Tower
+from scarabs.models.layers.mlp import MLP, BatchNorm, Tower
 from scarabs.models.layers.outputs import Intercept, Logit, Total
 from scarabs.models.layers.pairs import (
     Bilinear,

@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization
 
+from scarabs.models.layers.dropout import Dropout, ReLUDropout
 from scarabs.models.layers.layer import Layer
+from scarabs.models.layers.linear import Linear
 
 
 class BatchNorm(nn.BatchNorm1d):
@@ -17,22 +19,6 @@ class BatchNorm(nn.BatchNorm1d):
         if self.training and len(input) == 1:
             return F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
         return super().forward(input)
-
-
-class Dropout(nn.Dropout):
-    """On a CPU, torch draws a double for each element, which takes longer than the layer's matrix product.
-
-    Here one 64-bit draw serves four elements, so the rate is rounded to a multiple of 1/65536.
-    """
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not (self.training and self.p) or input.device.type != "cpu":
-            return super().forward(input)
-        dropped = min(round(self.p * 2**16), 2**16 - 1)
-        words = torch.empty(-(-input.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-        draws = words.view(torch.int16)[: input.numel()].view(input.shape)
-        mask = torch.ge(draws, dropped - 2**15, out=torch.empty(input.shape, dtype=torch.bool))
-        return input * mask.view(torch.uint8).to(input.dtype).mul_(2**16 / (2**16 - dropped))
 
 
 class PReLU(Layer):
@@ -60,7 +46,6 @@ class Dice(PReLU):
 
 
 ACTIVATIONS: dict[str, Callable[[int], nn.Module]] = {
-    "relu": lambda size: nn.ReLU(inplace=True),
     "leaky_relu": lambda size: nn.LeakyReLU(inplace=True),
     "prelu": PReLU,
     "dice": Dice,
@@ -81,11 +66,13 @@ class MLP(nn.Sequential):
         super().__init__()
         # Named by layer, so that the weights' names do not shift with the dropout rate.
         for index, units in enumerate(hidden_units):
-            self.add_module(f"linear{index}", nn.Linear(size, units))
+            self.add_module(f"linear{index}", Linear(size, units))
             if batch_norm:
                 self.add_module(f"norm{index}", BatchNorm(units))
-            self.add_module(f"{activation}{index}", ACTIVATIONS[activation](units))
-            if dropout:
+            if activation == "relu":
+                self.add_module(f"relu{index}", ReLUDropout(dropout))
+            else:
+                self.add_module(f"{activation}{index}", ACTIVATIONS[activation](units))
                 self.add_module(f"dropout{index}", Dropout(dropout))
             size = units
         self.output_size = size
