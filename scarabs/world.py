@@ -1,6 +1,7 @@
 """The workers of a run, and what they exchange. Every worker must reach each of these calls."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -10,11 +11,23 @@ from torch import Tensor
 T = TypeVar("T")
 
 
+@cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 def on_device(batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """The host is steps ahead of a GPU, so on a stream of its own a batch arrives while earlier ones are computed."""
     if device.type == "cpu":
         return batch
     tensors = {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
-    return batch | {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in tensors.items()}
+    computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
+    with torch.cuda.stream(copying):
+        copies = {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in tensors.items()}
+    computing.wait_stream(copying)
+    for copy in copies.values():
+        copy.record_stream(computing)  # or its memory could go to a later batch while it is still being read
+    return batch | copies
 
 
 def is_lost_peer(error: Exception) -> bool:

@@ -3,8 +3,10 @@ import copy
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from scarabs.job import Train
+from scarabs.training import hardware
 from scarabs.training.engine import Engine
 from scarabs.training.progress import Progress
 from scarabs.training.schedules import learning_rate
@@ -78,6 +80,45 @@ def test_lazy_updates_treat_used_rows_as_dense_ones_do_and_leave_the_rest(optimi
     torch.testing.assert_close(tables["lazy"][used], tables["dense"][used])
     assert torch.equal(tables["lazy"][~used], before[~used])
     assert (tables["dense"] != before).all()
+
+
+class Reads(TorchDispatchMode):
+    """Notes the operations whose results a host must wait for."""
+
+    def __enter__(self):
+        super().__enter__()
+        self.found = set()
+        return self.found
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        is_by_number = func is torch.ops.aten.index.Tensor and args[1][-1].dtype != torch.bool
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags) and not is_by_number:
+            self.found.add(str(func))
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("update", ["dense", "lazy"])
+@pytest.mark.parametrize("optimizer", REFERENCES)
+def test_the_update_for_a_gpu_is_the_same_and_reads_nothing_back(optimizer, update, monkeypatch):
+    found = {}
+    for runs_ahead in False, True:
+        monkeypatch.setattr(hardware, "host_runs_ahead", lambda device, answer=runs_ahead: answer)
+        keys = {"weight_decay": DECAY, "embedding_l2": L2, "max_grad_norm": LIMIT, "embedding_update": update}
+        engine, norms = engine_for(build("deepfm"), optimizer, **keys), []
+        for rows in [0, 1, 1, 2], [1], [2, 0, 2]:
+            engine.backward(lambda model, rows=rows: model(IDS[rows], VALUES[rows], LABELS[rows]).loss, is_last=True)
+            with Reads() as reads:
+                norms.append(engine.step(RATE))
+        assert bool(reads) != runs_ahead, reads
+        found[runs_ahead] = norms, engine.model.state_dict(), engine.optimizer_tensors()
+    torch.testing.assert_close(found[True], found[False])
+
+
+def test_tf32_is_for_the_passes_alone():
+    before = torch.backends.cuda.matmul.fp32_precision
+    with hardware.fast_products("fp32", torch.device("cuda")):
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    assert torch.backends.cuda.matmul.fp32_precision == before != "tf32"
 
 
 def test_lazy_adam_matches_torchs_sparse_adam():

@@ -6,6 +6,7 @@ import torch
 
 import scarabs
 from scarabs.tasks.rules import METRICS
+from scarabs.training.loop import Loop
 from scarabs.zoo import ZOO
 from tests import language, tasks
 from tests.helpers import assert_same_weights, job, losses
@@ -42,6 +43,21 @@ def test_a_run_continues_to_the_same_weights(files, tmp_path, precision):
     for steps in (11, 25):
         train_on("gpu", tmp_path / "continued", files, max_steps=steps, **keys)
     assert_same_weights(tmp_path / "unbroken", tmp_path / "continued")
+
+
+@pytest.mark.parametrize("update", ["dense", "lazy"])
+def test_no_step_waits_for_the_gpu(files, tmp_path, update, monkeypatch):
+    step = Loop.step
+
+    def watched(*arguments):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return step(*arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Loop, "step", watched)
+    assert train_on("gpu", tmp_path, files, embedding_update=update, max_steps=3).steps == 3
 
 
 def test_a_model_from_a_cpu_predicts_the_same_on_a_gpu(trained, files):

@@ -90,7 +90,7 @@ class DeepSpeedEngine(Engine):
             self._zero._lazy_init_hp_params_optimizer_state()
 
     def backward(self, loss_of: Callable[[nn.Module], Tensor], is_last: bool) -> Tensor:
-        with hardware.emulation(self.train.precision, self.world.device):
+        with hardware.fast_products(self.train.precision, self.world.device):
             loss = loss_of(self._engine)
             self._engine.backward(loss * self.world.size, scale_wrt_gas=False)  # it averages over the workers
         return loss.detach()

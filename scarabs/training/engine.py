@@ -37,9 +37,9 @@ class Engine:
 
     def __init__(self, model: nn.Module, train: Train, world: World) -> None:
         self.model, self.train, self.world = model.to(world.device), train, world
-        is_lazy = train.embedding_update == "lazy"
+        is_lazy, ahead = train.embedding_update == "lazy", hardware.host_runs_ahead(world.device)
         self.tables = {
-            f"{name}.weight": LazyUpdate(module, moment_names(train)) if is_lazy else DenseUpdate(module)
+            f"{name}.weight": LazyUpdate(module, ahead, moment_names(train)) if is_lazy else DenseUpdate(module, ahead)
             for name, module in model.named_modules()
             if isinstance(module, Table)
         }
@@ -69,8 +69,8 @@ class Engine:
 
     def backward(self, loss_of: Callable[[nn.Module], Tensor], is_last: bool) -> Tensor:
         """Add one forward pass to the step's gradients. Workers exchange them in their last."""
-        emulation = hardware.emulation(self.train.precision, self.world.device)
-        with self._ddp.no_sync() if self._ddp and not is_last else nullcontext(), emulation:
+        products = hardware.fast_products(self.train.precision, self.world.device)
+        with self._ddp.no_sync() if self._ddp and not is_last else nullcontext(), products:
             with self.autocast():
                 loss = loss_of(self._ddp or self.model)
             self.scaler.scale(loss).backward()
@@ -99,9 +99,14 @@ class Engine:
 
     def _clip(self) -> Tensor:
         parameters, limit = list(self.parameters.values()), self.train.max_grad_norm
-        norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None], foreach=True)
+        gradients = [
+            self.tables[name].each_row_once(parameter.grad) if name in self.tables else parameter.grad
+            for name, parameter in self.parameters.items()
+            if parameter.grad is not None
+        ]
+        norm = nn.utils.get_total_norm(gradients, foreach=True)
         # On a GPU, reading the norm would cost more than scaling by one.
-        if limit and (norm.is_cuda or norm > limit):
+        if limit and (hardware.host_runs_ahead(norm.device) or norm > limit):
             nn.utils.clip_grads_with_norm_(parameters, limit, norm, foreach=True)
         return norm
 

@@ -59,6 +59,26 @@ def emulation(precision: str, device: torch.device) -> AbstractContextManager[An
 
 
 @contextmanager
+def _tf32() -> Iterator[None]:
+    products = torch.backends.cuda.matmul
+    before, products.fp32_precision = products.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
+
+
+def fast_products(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    """For training's passes. Scores in fp32 stay outside, so that they are those of `predict` on any device."""
+    return _tf32() if device.type == "cuda" else emulation(precision, device)
+
+
+def host_runs_ahead(device: torch.device) -> bool:
+    """Whether reading a result makes this process wait for all the work that it has queued."""
+    return device.type != "cpu"
+
+
+@contextmanager
 def memory_errors(reads: str) -> Iterator[None]:
     try:
         yield

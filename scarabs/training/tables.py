@@ -1,10 +1,15 @@
-"""Updates of embedding tables. Their gradients are always kept, and sent between workers, as rows."""
+"""Updates of embedding tables. Their gradients are always kept, and sent between workers, as rows.
+
+The number of distinct rows is known only to the device. Where the host runs ahead of it, as of a GPU, asking would
+make it wait in every step, so there a row stays as often as the batch names it.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from scarabs.models.layers import Table
+from scarabs.models.layers.sums import add_at
 from scarabs.world import World
 
 
@@ -18,9 +23,9 @@ def sum_by_row(rows: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
 class DenseUpdate:
     """Every row is updated and penalised in every step."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, runs_ahead: bool) -> None:
         table.sparse = True
-        self.weight = table.weight
+        self.weight, self.runs_ahead = table.weight, runs_ahead
         # What the optimizer holds. The table's own `grad` is left to autograd.
         self.parameter = nn.Parameter(table.weight.detach())
         self._pieces: list[tuple[Tensor, Tensor]] = []
@@ -31,15 +36,21 @@ class DenseUpdate:
             self._pieces.append((gradient._indices()[0], gradient._values()))
             self.weight.grad = None
 
-    def _summed(self, world: World) -> tuple[Tensor, Tensor]:
+    def _of_all_workers(self, world: World) -> tuple[Tensor, Tensor]:
         pieces, self._pieces = self._pieces, []
         rows, gradients = pieces[0] if len(pieces) == 1 else map(torch.cat, zip(*pieces, strict=True))
-        rows, gradients = sum_by_row(rows, gradients)
-        return (rows, gradients) if world.size == 1 else sum_by_row(*world.join(rows, gradients))
+        if not self.runs_ahead:
+            rows, gradients = sum_by_row(rows, gradients)
+        if world.size == 1:
+            return rows, gradients
+        rows, gradients = world.join(rows, gradients)
+        return (rows, gradients) if self.runs_ahead else sum_by_row(rows, gradients)
 
     def before_step(self, world: World, state: dict[str, Tensor]) -> None:
-        rows, gradients = self._summed(world)
-        self.parameter.grad = torch.zeros_like(self.parameter).index_copy_(0, rows, gradients)
+        self.parameter.grad = add_at(torch.zeros_like(self.parameter), *self._of_all_workers(world))
+
+    def each_row_once(self, gradient: Tensor) -> Tensor:
+        return gradient
 
     def after_step(self, state: dict[str, Tensor]) -> None:
         pass
@@ -54,16 +65,24 @@ class LazyUpdate(DenseUpdate):
     They are copied out with their moments, updated by the same optimizer as every other parameter, and copied back.
     """
 
-    def __init__(self, table: Table, moment_names: list[str]) -> None:
-        super().__init__(table)
+    def __init__(self, table: Table, runs_ahead: bool, moment_names: list[str]) -> None:
+        super().__init__(table, runs_ahead)
         self.parameter = nn.Parameter(table.weight.detach()[:1].clone())
         self.moments = {name: torch.zeros_like(table.weight) for name in moment_names}
 
     def before_step(self, world: World, state: dict[str, Tensor]) -> None:
-        self._rows, gradients = self._summed(world)
+        self._rows, gradients = self._of_all_workers(world)
+        if self.runs_ahead:  # each copy of a row gets the whole sum, so all write back the same
+            self._rows, order = self._rows.sort(stable=True)
+            firsts = torch.searchsorted(self._rows, self._rows)
+            gradients = add_at(torch.zeros_like(gradients), firsts, gradients[order])[firsts]
+            self._is_first = firsts == torch.arange(len(firsts), device=firsts.device)
         self.parameter.data = self.weight.index_select(0, self._rows)
         self.parameter.grad = gradients
         state.update({name: moment.index_select(0, self._rows) for name, moment in self.moments.items()})
+
+    def each_row_once(self, gradient: Tensor) -> Tensor:
+        return gradient * self._is_first[:, None] if self.runs_ahead else gradient
 
     def after_step(self, state: dict[str, Tensor]) -> None:
         self.weight.index_copy_(0, self._rows, self.parameter)
