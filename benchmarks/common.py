@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,10 @@ from scarabs.training.hardware import best_precision
 
 HERE = Path(__file__).parent
 # Plain Adam and no regulariser, as the peers are run.
-BARE = {"batch_size": 4096, "learning_rate": 1e-3, "embedding_l2": 0}
+BARE = {"batch_size": 4096, "learning_rate": 1e-3, "embedding_l2": 0, "id_dropout": 0}
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+PRECISIONS = list(dict.fromkeys([best_precision(DEVICE), "fp32"]))
+HAS_RAY = find_spec("ray") is not None
 
 
 def arguments(description: str | None, data: bool = False, peers: bool = False) -> argparse.ArgumentParser:
@@ -40,6 +44,8 @@ def train(job: dict[str, Any]) -> scarabs.Result:
     """Train quietly in a folder that is thrown away."""
     console.quiet = True
     keys = {"task": "ctr", **job, "train": {"report": False, **job.get("train", {})}}
+    if not HAS_RAY:
+        keys["cluster"] = {"workers": 0}
     with tempfile.TemporaryDirectory() as folder:
         return scarabs.train(keys | {"output_dir": folder})
 
@@ -55,10 +61,16 @@ def run_timed(*command: object) -> tuple[float, Any]:
     return time.perf_counter() - started, json.loads(done.stdout.splitlines()[-1])
 
 
+def run_peer(python: str, script: str, job: dict[str, Any]) -> tuple[float, Any] | None:
+    if not Path(python).exists():
+        print(f"{script} is left out: {python} is missing. Run `make peers`, or pass --peers.", file=sys.stderr)
+        return None
+    return run_timed(python, HERE / "peers" / script, json.dumps(job, default=str))
+
+
 def report(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    name = torch.cuda.get_device_name() if device.type == "cuda" else torch.cpu.get_capabilities().get("cpu_name")
-    print(f"{name}, {cores()} cores, fastest precision {best_precision(device)}, torch {torch.__version__}\n")
+    name = torch.cuda.get_device_name() if DEVICE.type == "cuda" else torch.cpu.get_capabilities().get("cpu_name")
+    print(f"{name}, {cores()} cores, fastest precision {PRECISIONS[0]}, torch {torch.__version__}\n")
     print("| " + " | ".join(header) + " |\n|" + "---|" * len(header))
     for row in rows:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -1,86 +1,158 @@
-"""Tokens a second and peak memory for a small Qwen3 with a large vocabulary, beside transformers' Trainer and TRL.
+"""Tokens a second, peak memory and loss of pretraining and of SFT, beside transformers' Trainer and TRL.
 
-Each trainer runs in a process of its own, on the same random tokens, in batches of 4 x 512.
+Each trainer runs in a process of its own, from the same weights, over the same rows for one epoch. Its first step is
+not timed. The loss is that of its saved model on held-out rows, and scarabs scores them all.
 """
 
+import gzip
 import json
 import resource
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from common import arguments, report, run_timed, train
+from common import DEVICE, PRECISIONS, arguments, report, run_timed
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, Qwen3Config
 
-VOCABULARY, BATCH, LENGTH = 151_936, 4, 512
+import scarabs
+from scarabs.plugins import Run
+
+VOCABULARY, LENGTH = 151_936, 512
 SIZES = {"hidden_size": 128, "num_hidden_layers": 6, "num_attention_heads": 8, "num_key_value_heads": 4}
 CONFIG = SIZES | {"head_dim": 32, "intermediate_size": 3072, "vocab_size": VOCABULARY, "tie_word_embeddings": True}
-TRAINERS = ["Trainer", "Trainer, bf16", "TRL, bf16", "scarabs, fp32", "scarabs"]
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BATCH, RATE = {"pretrain": 4, "sft": 8}, {"pretrain": 1e-3, "sft": 5e-5}
 
 
-def save_start(folder: str) -> None:
-    words = Tokenizer(models.WordLevel({str(number): number for number in range(VOCABULARY)}, "0"))
-    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token=str(VOCABULARY - 1)).save_pretrained(folder)
-    AutoModelForCausalLM.from_config(Qwen3Config(**CONFIG)).save_pretrained(folder)
+def peers(task: str) -> dict[str, dict[str, Any]]:
+    """TRL asks for bf16 by default. Where that is emulated, it would take ten times as long."""
+    lean = {"activation_checkpointing": False}
+    found = {"Trainer, defaults": {}} if task == "pretrain" else {}
+    found |= {f"TRL, defaults, {PRECISIONS[0]}": {}}
+    found |= {f"TRL, no checkpointing, {precision}": lean for precision in PRECISIONS}
+    if task == "sft":
+        # Without flash attention its packed examples would see each other, so this is its way to pad less.
+        found[f"TRL, also by length, {PRECISIONS[0]}"] = lean | {"train_sampling_strategy": "group_by_length"}
+    return {name: keys for name, keys in found.items() if find_spec("trl" if "TRL" in name else "datasets")}
 
 
-def with_scarabs(name: str, folder: str, tokens: np.ndarray) -> float:
-    rows = [{"text": " ".join(map(str, row[:-1]))} for row in tokens]
-    keys = {"batch_size": BATCH, "epochs": 1, "precision": "fp32" if "fp32" in name else "auto"}
-    data = {"train": rows, "valid_fraction": 0, "max_length": LENGTH}
-    job = {"task": "pretrain", "data": data, "model": {"name": folder}, "train": keys, "cluster": {"workers": 0}}
-    return train(job).examples_per_second * LENGTH
+def write_inputs(task: str, data: Path, steps: int, folder: Path) -> None:
+    if task == "pretrain":
+        words = Tokenizer(models.WordLevel({str(number): number for number in range(VOCABULARY)}, "0"))
+        words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        PreTrainedTokenizerFast(tokenizer_object=words, eos_token=str(VOCABULARY - 1)).save_pretrained(folder / "start")
+        AutoModelForCausalLM.from_config(Qwen3Config(**CONFIG)).save_pretrained(folder / "start")
+        tokens = (VOCABULARY - 1) ** np.random.default_rng(0).random(((steps + 1) * BATCH[task], LENGTH - 1))
+        rows = [{"text": " ".join(map(str, row))} for row in tokens.astype(int)]
+    else:
+        for kind in AutoTokenizer, AutoModelForCausalLM:
+            keys = {"dtype": torch.float32} if kind is AutoModelForCausalLM else {}
+            kind.from_pretrained(CHAT_MODEL, **keys).save_pretrained(folder / "start")
+        lines = gzip.decompress((data / "gsm8k_sft/train.jsonl.gz").read_bytes()).splitlines()
+        rows = list(map(json.loads, lines[: (steps + 1) * BATCH[task]]))
+    (folder / "rows.json").write_text(json.dumps([rows[BATCH[task] :], rows[: BATCH[task]]]))
 
 
-def with_a_peer(name: str, folder: str, tokens: np.ndarray) -> float:
+def job_of(task: str, start: Path, rows: list[Any], output: Path, **train: Any) -> dict[str, Any]:
+    return {
+        "task": task,
+        "output_dir": output,
+        "data": {"train": rows, "valid_fraction": 0, "max_length": LENGTH},
+        "model": {"name": str(start)},
+        "train": {"batch_size": BATCH[task], "report": False, **train},
+        "cluster": {"workers": 0},
+    }
+
+
+def now() -> float:
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def with_scarabs(name: str, task: str, folder: Path, rows: list[Any], times: list[float]) -> Path:
+    @scarabs.register_callback("clock")
+    class Clock(scarabs.Callback):
+        def on_step(self, run: Run) -> None:
+            times.append(now())
+
+    keys = {"epochs": 1, "learning_rate": RATE[task], "schedule": "constant", "warmup_steps": 0, "weight_decay": 0}
+    keys |= {"precision": name.rpartition(" ")[2], "callbacks": ["clock"], "betas": [0.9, 0.999]}
+    return Path(scarabs.train(job_of(task, folder / "start", rows, folder / name, **keys)).model_dir)
+
+
+def with_a_peer(name: str, task: str, folder: Path, rows: list[Any], times: list[float]) -> Path:
     import datasets
-    import trl
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
     class Clock(TrainerCallback):
-        def on_train_begin(self, *_: Any, **__: Any) -> None:
-            times.append(time.perf_counter())
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            times.append(now())
 
-        on_step_end = on_train_begin
-
-    times, rows = list[float](), datasets.Dataset.from_dict({"input_ids": tokens, "labels": tokens})
-    keys = {"per_device_train_batch_size": BATCH, "num_train_epochs": 1, "save_strategy": "no", "report_to": []}
-    keys |= {"output_dir": f"{folder}/peer", "bf16": "bf16" in name, "use_cpu": not torch.cuda.is_available()}
-    shared = {"model": AutoModelForCausalLM.from_pretrained(folder), "train_dataset": rows, "callbacks": [Clock()]}
+    tokenizer = AutoTokenizer.from_pretrained(folder / "start")
+    if task == "pretrain":
+        rows = [
+            dict.fromkeys(["input_ids", "labels"], [*map(int, row["text"].split()), VOCABULARY - 1]) for row in rows
+        ]
+    keys = {"per_device_train_batch_size": BATCH[task], "num_train_epochs": 1, "save_strategy": "no", "report_to": []}
+    keys |= {"learning_rate": RATE[task], "lr_scheduler_type": "constant", "output_dir": folder / name}
+    keys |= {"bf16": "bf16" in name, "use_cpu": DEVICE.type == "cpu", **peers(task)[name]}
+    shared = {"train_dataset": datasets.Dataset.from_list(rows), "callbacks": [Clock()], "processing_class": tokenizer}
+    model = AutoModelForCausalLM.from_pretrained(folder / "start")
     if name.startswith("TRL"):
-        trl.SFTTrainer(args=trl.SFTConfig(**keys, activation_checkpointing=False), **shared).train()
+        import trl
+
+        trainer = trl.SFTTrainer(model, trl.SFTConfig(**keys), **shared)
     else:
-        Trainer(args=TrainingArguments(**keys), **shared).train()
-    return tokens.size / (times[-1] - times[0])
+        trainer = Trainer(model, TrainingArguments(**keys), **shared)
+    trainer.train()
+    trainer.save_model()
+    return folder / name
 
 
-def measure(name: str, folder: str, steps: int) -> None:
-    tokens = np.random.default_rng(0).integers(VOCABULARY // 2, size=(steps * BATCH, LENGTH))
-    rate = (with_scarabs if name.startswith("scarabs") else with_a_peer)(name, folder, tokens)
+def measure(name: str, task: str, folder: Path) -> None:
+    (rows, held), times = json.loads((folder / "rows.json").read_text()), list[float]()
+    trained = (with_scarabs if name.startswith("scarabs") else with_a_peer)(name, task, folder, rows, times)
     on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(json.dumps([rate, torch.cuda.max_memory_allocated() if torch.cuda.is_available() else on_host]))
+    peak = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else on_host
+    job = job_of(task, trained, held[:1], folder / f"scored {name}", max_steps=0, precision="fp32")
+    job["data"] = {"train": held[:1], "valid": held, "max_length": LENGTH}
+    print(json.dumps([(times[-1] - times[0]) / (len(times) - 1), peak, scarabs.train(job).metrics["valid"]["loss"]]))
+
+
+def tokens_a_step(task: str, folder: Path) -> float:
+    if task == "pretrain":
+        return BATCH[task] * LENGTH
+    tokenizer, (rows, _) = (
+        AutoTokenizer.from_pretrained(folder / "start"),
+        json.loads((folder / "rows.json").read_text()),
+    )
+    chats = tokenizer.apply_chat_template([row["prompt"] + row["completion"] for row in rows], return_dict=False)
+    return BATCH[task] * sum(map(len, chats)) / len(rows)
 
 
 if __name__ == "__main__":
-    parser = arguments(__doc__)
+    if sys.argv[1:2] == ["--one"]:
+        sys.exit(measure(sys.argv[2], sys.argv[3], Path(sys.argv[4])))
+    parser = arguments(__doc__, data=True)
     parser.add_argument("--steps", type=int, default=8)
-    parser.add_argument("--one", nargs=2, help="a trainer and the model's folder, for this script's own use")
-    options = parser.parse_args()
-    if options.one:
-        sys.exit(measure(*options.one, options.steps))
-    with tempfile.TemporaryDirectory() as start:
-        save_start(start)
-        this = sys.executable, Path(__file__), "--steps", options.steps, "--one"
-        found = {name: run_timed(*this, name, start)[1] for name in TRAINERS}
-    rate, peak = found["Trainer"]
-    rows = (
-        [name, f"{own:,.0f}", f"{own / rate:.2f}", f"{size / 1e9:.2f}", f"{size / peak:.2f}"]
-        for name, (own, size) in found.items()
-    )
-    report(["Trainer", "Tokens a second", "Times Trainer", "Peak GB", "Share of Trainer's"], rows)
+    parser.add_argument("--tasks", nargs="+", default=list(BATCH))
+    options, lines = parser.parse_args(), []
+    for task in options.tasks:
+        with tempfile.TemporaryDirectory() as scratch:
+            write_inputs(task, options.data, options.steps, Path(scratch))
+            names = [*peers(task), *(f"scarabs, {precision}" for precision in PRECISIONS)]
+            found = {name: run_timed(sys.executable, __file__, "--one", name, task, scratch)[1] for name in names}
+            tokens = tokens_a_step(task, Path(scratch))
+        best = min((seconds for name, (seconds, *_) in found.items() if "TRL" in name), default=float("nan"))
+        lines += [
+            [task, name, f"{tokens / seconds:,.0f}", f"{best / seconds:.2f}", f"{peak / 1e9:.2f}", f"{loss:.3f}"]
+            for name, (seconds, peak, loss) in found.items()
+        ]
+    report(["Task", "Trainer", "Tokens a second", "Times TRL's best", "Peak GB", "Held-out loss"], lines)

@@ -1,17 +1,25 @@
-"""The first half of `scarabs train`: start Ray, infer kinds, build vocabularies, fill the cache, stop Ray."""
+"""The first half of `scarabs train`, for a job in JSON: start Ray, fit, fill the cache, stop Ray.
 
+Prints how many tokens there are, or how many ids in the columns of hashes.
+"""
+
+import json
 import sys
 import tempfile
 from contextlib import closing
+from importlib.util import find_spec
 
 from scarabs.cluster.backends import Shared, backend_for
-from scarabs.data.splits import open_splits
 from scarabs.job_file import load_job
+from scarabs.run import open_inputs
 from scarabs.storage import Place
 from scarabs.tasks.preparation import cache_key, prepare
 
-job = load_job({"task": "ctr", "data": {"train": sys.argv[1], "labels": ["label"], "valid_fraction": 0}})
+job = load_job(json.loads(sys.argv[1]) | ({} if find_spec("ray") else {"cluster": {"workers": 0}}))
 with tempfile.TemporaryDirectory() as folder, closing(backend_for(job.cluster)) as backend:
-    sources = open_splits(job)
-    task = prepare(job, sources, None, Place.of(folder), cache_key(job, sources, None), backend.mapper(Shared())).task()
-print(sum(vocabulary.rows for name, vocabulary in task.encoder.vocabularies.items() if name.startswith("C")))
+    sources = open_inputs(job).sources
+    prepared = prepare(job, sources, None, Place.of(folder), cache_key(job, sources, None), backend.mapper(Shared()))
+    if job.is_language:
+        print(sum(part.rows for part in prepared.splits["train"].parts))
+    else:
+        print(sum(found.rows for name, found in prepared.task().encoder.vocabularies.items() if name.startswith("C")))

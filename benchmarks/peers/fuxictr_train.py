@@ -1,6 +1,6 @@
-"""Prints FuxiCTR's training rate on a Parquet file of ids. Its zoo is not on PyPI, so DeepFM is built here."""
+"""Prints FuxiCTR's training rate and validation AUC, on Parquet files of ids that count from 1."""
 
-import os
+import json
 import sys
 import tempfile
 import time
@@ -10,50 +10,27 @@ import pandas as pd
 import torch
 from fuxictr.features import FeatureMap
 from fuxictr.pytorch.dataloaders import RankDataLoader
-from fuxictr.pytorch.layers import FactorizationMachine, FeatureEmbedding, MLP_Block
-from fuxictr.pytorch.models import BaseModel
+from fuxictr_deepfm import DeepFM
 
-
-class DeepFM(BaseModel):
-    def __init__(self, features: FeatureMap, folder: str) -> None:
-        super().__init__(features, verbose=0, model_root=folder, metrics=["AUC"])
-        self.vectors, self.machine = FeatureEmbedding(features, 10), FactorizationMachine(features)
-        self.network = MLP_Block(10 * features.num_fields, hidden_units=[400] * 3, output_dim=1)
-        self.compile("adam", "binary_crossentropy", 1e-3)
-        self.reset_parameters()
-
-    def forward(self, batch: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        ids = self.get_inputs(batch)
-        vectors = self.vectors(ids)
-        return {"y_pred": torch.sigmoid(self.machine(ids, vectors) + self.network(vectors.flatten(1)))}
-
-
-def main(path: str, epochs: int, folder: str) -> float:
-    frame = pd.read_parquet(path)
+job = json.loads(sys.argv[1])
+with tempfile.TemporaryDirectory() as folder:
     features = FeatureMap("benchmark", folder)
-    for name in frame.columns.drop("label"):
-        frame[name] = frame[name].factorize()[0] + 1
-        size = int(frame[name].max()) + 1
-        features.features[name] = {"type": "categorical", "source": "", "vocab_size": size, "padding_idx": 0}
+    for name, size in job["sizes"].items():
+        features.features[name] = {"type": "categorical", "source": "", "vocab_size": size + 1, "padding_idx": 0}
     features.labels, features.num_fields = ["label"], len(features.features)
     features.set_column_index()
-    frame.to_parquet(f"{folder}/train.parquet")
-    np.savez(f"{folder}/train.npz", **{name: column.to_numpy() for name, column in frame.items()})
-    model = DeepFM(features, folder)
+    files = {f"{split}_data": job[split] for split in ("train", "valid")}
+    if job["loader"]["data_format"] == "npz":
+        for key, file in files.items():
+            files[key] = f"{folder}/{key}.npz"
+            np.savez(files[key], **{name: column.to_numpy() for name, column in pd.read_parquet(file).items()})
+    batches, held = RankDataLoader(features, stage="train", batch_size=4096, shuffle=True, **files, **job["loader"])
+    model = DeepFM(features, folder, job)
     model._max_gradient_norm, model._total_steps, model._eval_steps = 10.0, 0, 10**9  # as `fit`, less validation
-    model._stop_training = False
-    rates = []
-    for form in ("npz", "parquet"):  # it has a loader for each, and the faster counts
-        options = {"batch_size": 4096, "shuffle": True, "data_format": form, "num_workers": 0}
-        batches, _ = RankDataLoader(features, stage="train", train_data=f"{folder}/train.{form}", **options)
-        started = time.perf_counter()
-        for _ in range(epochs):
-            model.train_epoch(batches)
-        rates.append(epochs * len(frame) / (time.perf_counter() - started))
-    return max(rates)
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(int(os.environ["THREADS"]))
-    with tempfile.TemporaryDirectory() as scratch:
-        print(main(sys.argv[1], int(sys.argv[2]), scratch))
+    model._stop_training, started = False, time.perf_counter()
+    for _ in range(job["epochs"]):
+        model.train_epoch(batches)
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    rate = job["epochs"] * batches.num_samples / (time.perf_counter() - started)
+    print(json.dumps([rate, float(model.evaluate(held)["AUC"])]))

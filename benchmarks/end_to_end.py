@@ -1,0 +1,57 @@
+"""Seconds from Frappe's raw files to a test AUC of 0.98, as a whole process, beside FuxiCTR.
+
+Each stops at the first epoch whose validation AUC is 0.981, and then scores the test rows.
+"""
+
+import json
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+
+ENOUGH = 0.981
+RECIPES = {
+    "FuxiCTR, BARS's settings": {"learning_rate": 1e-3, "embedding_l2": 0.05, "dropout": 0.2, "batch_norm": True},
+    "FuxiCTR, scarabs's settings": {"learning_rate": 3e-3, "embedding_l2": 0.0099},
+}
+
+
+def with_scarabs(job: dict) -> None:
+    import scarabs
+    from scarabs.plugins import Run
+
+    @scarabs.register_callback("good_enough")
+    class GoodEnough(scarabs.Callback):
+        def on_validation(self, run: Run, metrics: dict) -> None:
+            if metrics["auc"] >= ENOUGH:
+                run.stop()
+
+    with tempfile.TemporaryDirectory() as folder:
+        keys = {"task": "ctr", "output_dir": folder, "train": {"callbacks": ["good_enough"], "report": False}}
+        result = scarabs.train(keys | job)
+        epochs = Path(folder, "metrics.jsonl").read_text().count('"auc"')
+    print(json.dumps([epochs, result.metrics["test"]["auc"]]))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--one"]:  # before the imports below, which a user's process would not make
+        sys.exit(with_scarabs(json.loads(sys.argv[2])))
+    from common import arguments, data_section, report, run_peer, run_timed
+
+    options = arguments(__doc__, data=True, peers=True).parse_args()
+    data = data_section(options.data / "frappe")
+    runs = {
+        name: run_peer(options.peers, "fuxictr_whole.py", data | recipe | {"enough": ENOUGH})
+        for name, recipe in RECIPES.items()
+    }
+    clusters = ({"scarabs, no settings": {}} if find_spec("ray") else {}) | {"scarabs without Ray": {"workers": 0}}
+    for name, cluster in clusters.items():
+        job = json.dumps({"data": data, "cluster": cluster}, default=str)
+        runs[name] = run_timed(sys.executable, __file__, "--one", job)
+    timed = {name: run for name, run in runs.items() if run}
+    first = next(iter(timed.values()))[0]
+    rows = (
+        [name, f"{seconds:.0f}", f"{seconds / first:.2f}", epochs, f"{auc:.4f}"]
+        for name, (seconds, (epochs, auc)) in timed.items()
+    )
+    report(["Trainer", "Seconds", "Share of the first", "Epochs", "Test AUC"], rows)

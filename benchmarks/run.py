@@ -1,0 +1,34 @@
+"""Runs the benchmarks of speed and scale, or with --all those of quality too, and prints each one's table."""
+
+import subprocess
+import sys
+
+from common import HERE, arguments
+
+# Each with what it must be told.
+SPEED = {
+    "training_speed": ["data", "peers"],
+    "end_to_end": ["data", "peers"],
+    "preparation": ["peers"],
+    "tokenizing": ["data"],
+    "language_speed": ["data"],
+    "scale": ["data"],
+    "large_tables": [],
+    "start_up": [],
+    "saving": ["data"],
+    "text_speed": ["data"],
+}
+OTHERS = "quality leaderboard movielens old_program language_quality task_quality tuning in_service kills incremental"
+
+if __name__ == "__main__":
+    parser = arguments(__doc__, data=True, peers=True)
+    parser.add_argument("--all", action="store_true")
+    parser.add_argument("--only", nargs="+", choices=[*SPEED, *OTHERS.split()])
+    options, failed = parser.parse_args(), []
+    given = {"data": [options.data], "peers": ["--peers", options.peers]}
+    for name in options.only or [*SPEED, *OTHERS.split() * options.all]:
+        print(f"\n## {name}\n", flush=True)
+        told = [part for key in SPEED.get(name, ["data"]) for part in given[key]]
+        if subprocess.run([sys.executable, HERE / f"{name}.py", *told]).returncode:
+            failed.append(name)
+    sys.exit(f"Failed: {', '.join(failed)}" if failed else None)

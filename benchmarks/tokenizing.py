@@ -1,0 +1,49 @@
+"""Seconds from a JSON Lines file to tokens on disk, as a whole process, beside `datasets.map`."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+
+
+def with_datasets(file: str, processes: int) -> None:
+    """At its best it has a process a core, and stores nothing but the ids."""
+    import datasets
+    from transformers import AutoTokenizer
+
+    tokenizer, keys = AutoTokenizer.from_pretrained(MODEL), {"return_attention_mask": False} if processes else {}
+    with tempfile.TemporaryDirectory() as cache:
+        rows = datasets.load_dataset("json", data_files=file, split="train", cache_dir=cache)
+        rows = rows.map(
+            lambda batch: tokenizer(batch["text"], **keys),
+            batched=True,
+            remove_columns=rows.column_names,
+            num_proc=processes or None,
+        )
+        print(sum(len(chunk.flatten()) for chunk in rows.data["input_ids"].chunks))
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--one"]:
+        sys.exit(with_datasets(sys.argv[2], int(sys.argv[3])))
+    from common import HERE, arguments, report, run_timed
+    from made_up import repeated_text
+
+    from scarabs.machine import cores
+
+    parser = arguments(__doc__, data=True)
+    parser.add_argument("--megabytes", type=int, default=200)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        text = str(repeated_text(options.data, options.megabytes, Path(folder, "text.jsonl")))
+        job = {"task": "pretrain", "data": {"train": text, "valid_fraction": 0}, "model": {"name": MODEL}}
+        runs = {
+            "`datasets.map`, batched": run_timed(sys.executable, __file__, "--one", text, 0),
+            "`datasets.map`, a process a core": run_timed(sys.executable, __file__, "--one", text, cores()),
+            "scarabs": run_timed(sys.executable, HERE / "prepare_only.py", json.dumps(job)),
+        }
+    best = min(seconds for name, (seconds, _) in runs.items() if name != "scarabs")
+    rows = ([name, f"{took:.0f}", f"{best / took:.2f}", f"{tokens:,}"] for name, (took, tokens) in runs.items())
+    report(["Tokenized by", "Seconds", "Times `datasets` at its best", "Tokens"], rows)
