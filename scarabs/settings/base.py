@@ -19,12 +19,17 @@ def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int | os.PathLike) else value
 
 
+def path_as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 Count = Annotated[int, Field(gt=0), BeforeValidator(_no_flag)]
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_no_flag)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_flag)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_no_flag)]
 Rate = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_flag)]
 Names = Annotated[list[str], BeforeValidator(as_list)]
+Path = Annotated[str, Field(min_length=1), BeforeValidator(path_as_text)]
 
 
 class Settings(BaseModel):
