@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format peers
+.PHONY: demo test lint format docs peers
 
 demo: $(VENV)/installed
 	$(BIN)/python jobs/ctr.py
@@ -20,6 +20,9 @@ lint: $(VENV)/installed
 format: $(VENV)/installed
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+docs: $(VENV)/installed
+	$(BIN)/python docs/generate_keys.py
 
 # The trainers that benchmarks/ compares with, in an environment of their own.
 peers:

@@ -49,15 +49,28 @@ class Job(Settings):
     """Everything that `scarabs.train` needs. Takes the keys of a job file, and raises `InputError` for a bad one."""
 
     task: str
+    """[`ctr`, `tabular_classification`, `tabular_regression`](labels.md), [`retrieval`](retrieval.md), [`pretrain`,
+    `sft`, `dpo`](language-models.md), [a task on text](text.md), [`image_classification`](images.md), or [your
+    own](extending.md)."""
     output_dir: Path | None = None
+    """[The run's folder](jobs.md#a-runs-folder). Unset: `runs/TASK-HASH`, where the hash comes from the job, so the
+    same job finds its run again."""
     seed: Annotated[Whole, Field(lt=2**63)] = 2025
+    """Decides the initial weights, the order of rows, all dropout and the held-out rows."""
     overwrite: bool = False
+    """Replaces the run in `output_dir` instead of [continuing it](resuming.md)."""
     code: Annotated[list[Path], BeforeValidator(as_list)] = Field(default_factory=list)
+    """Python files that register [your own models, metrics, callbacks or tasks](extending.md)."""
     data: Data
+    """[The rows, and what their columns mean](#data)."""
     model: Model = Field(default_factory=Model)
+    """[What is trained](#model)."""
     train: Train = Field(default_factory=Train)
+    """[The optimizer, the run's length, logging and saving](#train)."""
     cluster: Cluster = Field(default_factory=Cluster)
+    """[The workers](#cluster)."""
     tune: Tune = Field(default_factory=Tune)
+    """[A search](#tune)."""
 
     def __init__(self, /, **keys: Any) -> None:
         plugins.import_code(keys.get("code") or [])  # it may register the task

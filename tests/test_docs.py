@@ -6,6 +6,7 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
+from docs import generate_keys
 from scarabs.cli import app
 from scarabs.job import Job
 from scarabs.job_file import load_job
@@ -58,10 +59,10 @@ def test_the_examples_run(tmp_path, monkeypatch, bases, registry, ray_instance):
     assert len(Path("scores.csv").read_text().splitlines()) == 201
 
 
-def test_every_job_key_is_documented():
-    pages = ((ROOT / f"docs/{name}.md").read_text().partition("## Keys")[2] for name in ("jobs", "tuning"))
-    documented = set(re.findall(r"`([\w.]+)`", "".join(pages)))
-    assert set(keys_of(Job)) - documented == {"data", "model", "train", "cluster"} - documented
+def test_the_page_of_keys_is_current_and_whole():
+    page = generate_keys.page()  # fails on a key without a description
+    assert generate_keys.PAGE.read_text(encoding="utf-8") == page, "Run `make docs`."
+    assert set(keys_of(Job)) <= set(re.findall(r"(?m)^\| `([\w.]+)`", page))
 
 
 def test_links_lead_somewhere():

@@ -26,14 +26,25 @@ class Reading(Settings):
     """How files are read. `predict` and `evaluate` take these too."""
 
     format: Literal["auto", "text", "csv", "tsv", "json", "jsonl", "parquet"] = "auto"
+    """`auto` goes [by the content](data.md#formats). `text` is [plain text](data.md#plain-text)."""
     delimiter: str | None = None
+    """One ASCII character, or `tab`. Unset: comma, tab, semicolon, bar or Ctrl-A is detected."""
     encoding: str | None = None
+    """Unset: UTF-8, UTF-16 and UTF-32 are detected, and Windows-1252 and GBK with a warning that shows a word. Name any
+    other: Czech in `cp1250`, say, can pass for Windows-1252."""
     decimal: Literal[".", ","] | None = None
+    """The decimal mark of a CSV or TSV file, where the first 200 rows leave `1,234` open. Unset: from a column that
+    fits only one mark, with a warning if that is doubtful. Thousands may be set apart."""
     quotes: bool | None = None
+    """`false` where a quote is ordinary text. Unset: quotes enclose cells, unless a TSV file shows otherwise."""
     column_names: Names | None = None
+    """For a file without a header. Or name its columns by their place, as in `data.labels=[column_1]`."""
     header_line: Whole | None = None
+    """The header's line, or 0 for none. Unset: short rows above the header are passed over, with a warning."""
     day_first: bool | None = None
+    """Whether `3/4/2025` is in April, where no date settles it. Unset: from a day above 12."""
     partitions: bool | None = None
+    """`false` takes no column from [a folder such as `site=3/`](data.md#files-and-folders)."""
 
     @field_validator("delimiter")
     @classmethod
@@ -57,37 +68,74 @@ class Ranking(Settings):
     """Which items retrieval gives a user. `predict` and `evaluate` take these too."""
 
     top_k: Count | None = None
+    """How many items a user is given, and the *k* of the metrics. Unset: 10."""
     exclude_history: bool | None = None
+    """[Passes over the user's earlier items](retrieval.md#metrics-and-predictions). Unset: on if under 2% of the
+    training rows repeat a choice, and there are at most 20 million."""
 
 
 class Data(Ranking, Reading):
     train: Any
+    """The training rows: [a file, folder, glob or URI, or a list of them](data.md#files-and-folders)."""
     valid: Any = None
+    """The rows that choose the best model. Unset: [part of `data.train`](data.md#validation-rows)."""
     test: Any = None
+    """Rows that are scored once, with the best model."""
     labels: Names = Field(default_factory=list)
+    """The columns to predict. The tasks on tables require them. In `retrieval`, at most one, whose positive rows are
+    the choices."""
     label_kinds: dict[str, Literal["binary", "number", "class", "set"]] = Field(default_factory=dict)
+    """Each label's kind, where the inferred one is wrong: [in a table](labels.md#several-labels), or [of a text or
+    image](text.md#classification). `set` is not for tables."""
     weight: str | None = None
+    """[A column that weighs the rows](labels.md#weights)."""
     group_by: str | None = None
+    """The column whose values are the groups of [`group_auc`](labels.md#metrics)."""
     keep_negatives: Annotated[Positive, Field(le=1)] = 1.0
+    """[The share of negative rows to train on](labels.md#fewer-negatives). Needs `ctr` with one label."""
     columns: dict[str, str] = Field(default_factory=dict)
+    """From a task's names for its columns to yours, as in `{text: review}`. For `retrieval`, the ids of `user` and
+    `item`."""
     user_features: Names = Field(default_factory=list)
+    """[The columns that describe a user](retrieval.md#columns), beside the id."""
     item_features: Names = Field(default_factory=list)
+    """The columns that describe an item, beside the id."""
     max_length: Annotated[Count, Field(ge=2)] | None = None
+    """The most tokens in an example. Unset: 1,024 for a language model and [by the
+    task](text.md#the-model-and-its-defaults) for text, or the model's limit if that is lower."""
     mix: list[Positive] | None = None
+    """[Each entry's share of the blocks](language-models.md#the-data), where `data.train` is a list."""
     prefix: str = ""
+    """Put before every source, such as T5's `summarize: `."""
     max_target_length: Annotated[Count, Field(ge=2)] | None = None
+    """The most tokens in a target. Unset: 256, or the model's limit if that is lower."""
     beams: Count | None = None
+    """The width of the beam search, in validation and `predict`. Unset: 4."""
     image_size: Annotated[Count, Field(ge=8, le=4096)] | None = None
+    """The side of the square that images are resized to. Unset: the model's own. For small images, a trained
+    convolutional model gets twice their size and a new model their own, rounded up to a multiple of 32."""
     augment: Annotated[list[Literal["crop", "flip", "colour"]], BeforeValidator(as_list)] | None = None
+    """Random changes to the training images; `crop` zooms and shifts, and `[]` turns them off. Unset: `[crop]`."""
     skip_bad_rows: bool = False
+    """Leaves out [rows that cannot be used](text.md#bad-rows), instead of stopping."""
     ignore: Names = Field(default_factory=list)
+    """Columns that are not features."""
     features: dict[str, SerializeAsAny[Feature]] = Field(default_factory=dict)
+    """For each column, its kind or [its settings](#datafeatures). The others are [inferred](features.md#inference)."""
     min_count: Count | None = None
+    """`min_count` for the features that do not set their own. It never lowers an `integer`'s."""
     valid_fraction: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    """The share of `data.train` that is [held out](data.md#validation-rows) when there is no `data.valid`."""
     split_by: str | None = None
+    """Holds out the latest rows by this column of times or numbers, instead of seeded ones."""
     grow_vocabulary: bool = False
+    """[Appends new values](incremental.md#growing) to the vocabularies of the trained model in `model.name`."""
     retire_after: Count | None = None
+    """[Removes a value](incremental.md#retiring) that so many runs in a row have lacked. Needs
+    `data.grow_vocabulary`."""
     cache_dir: Path | None = None
+    """Where [encoded rows](data.md#preparation-and-the-cache) are kept. Jobs can share one. Unset:
+    `OUTPUT_DIR/cache`."""
 
     @field_validator(*SPLITS)
     @classmethod

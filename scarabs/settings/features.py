@@ -16,15 +16,21 @@ INTEGER_MIN_COUNT = 10
 
 class Feature(Settings):
     kind: str
+    """[How the column becomes a vector](features.md#kinds)."""
 
 
 class Ids(Feature):
     """A column whose values each get an embedding row."""
 
     min_count: Count | None = None
+    """A value seen less often takes the unknown row. Unset: `data.min_count`; else 1, or 2 for an inferred column that
+    is unique per row."""
     max_size: Count | None = None
+    """Keeps only so many values, the most frequent."""
     hash_buckets: Annotated[Count, Field(lt=2**31 - 1)] | None = None  # ids are 32-bit
+    """Hashes values to so many rows, and keeps no vocabulary. Not with `min_count` or `max_size`."""
     share: str | None = None
+    """The column whose table this one uses, with its `min_count`, `max_size` and `hash_buckets`."""
 
     @model_validator(mode="after")
     def _one_source_of_rows(self) -> Self:
@@ -43,14 +49,19 @@ class Category(Ids):
 class Sequence(Ids):
     kind: Literal["sequence"] = "sequence"
     length: Count | None = None
+    """The most items in a row. Unset: the longest list, up to 50."""
     keep: Literal["last", "first"] = "last"
+    """Which end of a longer list stays."""
     pooling: Literal["mean", "sum"] = "mean"
+    """How the items' rows become one vector."""
     separator: str | None = Field(None, min_length=1)
+    """What cuts text such as `a|b` into a list."""
 
 
 class Number(Feature):
     kind: Literal["number"] = "number"
     bins: Count = 16
+    """How many quantile buckets."""
 
 
 class Integer(Feature):
@@ -58,14 +69,19 @@ class Integer(Feature):
 
     kind: Literal["integer"] = "integer"
     bins: Count = 16
+    """How many quantile buckets."""
     min_count: Count | None = None
+    """A value seen less often is read as a quantity alone. Unset: 10, or `data.min_count` if that is more."""
     max_size: Count | None = None
+    """Keeps only so many values, the most frequent."""
 
 
 class Bucket(Feature):
     kind: Literal["bucket"] = "bucket"
     bins: Count | None = None
+    """How many quantile buckets. Unset: 16, unless there are `boundaries`."""
     boundaries: list[float] | None = Field(None, min_length=1)
+    """Rising edges, in place of `bins`. A number on one goes above it."""
 
     @model_validator(mode="after")
     def _one_way_to_cut(self) -> Self:
@@ -79,15 +95,21 @@ class Bucket(Feature):
 class Timestamp(Feature):
     kind: Literal["timestamp"] = "timestamp"
     parts: list[TimePart] = Field(["hour", "weekday"], min_length=1)
+    """Each has a row, and the vector is their sum."""
     format: str | None = None
+    """As for `strptime`. Unset: [detected](data.md#formats)."""
     day_first: bool | None = None
+    """`data.day_first` for this column."""
     serial_days: bool | None = None
+    """Whether a number such as 45688 is a spreadsheet's count of days. Unset: [detected](data.md#formats)."""
 
 
 class Vector(Feature):
     kind: Literal["vector"] = "vector"
     size: Count | None = None
+    """How many numbers a row has. Unset: the commonest length."""
     separator: str | None = Field(None, min_length=1)
+    """What cuts text such as `a|b` into a list."""
 
 
 QUANTITIES = (Number, Integer, Bucket)

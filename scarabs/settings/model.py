@@ -21,21 +21,42 @@ from scarabs.settings.tokenizer import TokenizerSettings
 
 class Lora(Settings):
     rank: Count = 8
+    """The rank of each layer's update."""
     alpha: Positive | None = None
+    """The update is scaled by `alpha / rank`. Unset: twice the rank."""
     dropout: Rate = 0.0
+    """On the adapter's input."""
     targets: Names | None = None
+    """The names of the layers to adapt. Unset: every linear layer but the head, or for want of those the
+    convolutions."""
 
 
 class Model(Settings):
     name: Path | None = None
+    """For tables and retrieval, [a model](models.md) or [a trained one](incremental.md) to start from; unset, `deepfm`
+    or `two_tower`. Otherwise [a hub id, a folder or a model type](language-models.md#the-model); unset, the task's
+    own."""
     config: dict[str, Any] = Field(default_factory=dict)
+    """The settings that `scarabs models NAME` lists, what is laid over a config of transformers, or the arguments of
+    your own task's `build`."""
     tokenizer: Path | TokenizerSettings | None = None
+    """Another tokenizer's folder or hub id, or [the settings of a new one](#modeltokenizer). Unset: the model's own. A
+    new model without one gets one of 4,096 tokens, except in `sft`."""
     chat_template: Path | None = None
+    """A Jinja template, or its file, in place of the tokenizer's."""
     add_tokens: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    """Tokens to append. Old rows stay, and a new one starts as their mean."""
     lora: Lora | None = None
+    """Trains [an adapter](#modellora) on trained weights, and with it any new head and the rows of added tokens. `{}`
+    takes its defaults."""
     two_towers: bool | None = None
+    """[Encodes each text alone](text.md#matching), and compares the two by cosine. Setting `model.pooling` or
+    `train.loss` chooses that too."""
     pooling: Literal["mean", "first"] | None = None
+    """A tower's vector: the mean of the tokens' states, or the first token's. Unset: as in the model that it starts
+    from, or else `mean`."""
     trust_remote_code: bool = False
+    """Lets the model's own code run."""
 
     @field_validator("tokenizer", "lora", mode="before")
     @classmethod
@@ -48,8 +69,15 @@ class Generation(Settings):
     """How a language model answers, in `generate` and `predict`."""
 
     max_new_tokens: Count = 256
+    """The most tokens in an answer."""
     temperature: NonNegative = 0.0
+    """Divides the logits before a token is drawn. 0 takes the likeliest."""
     top_p: Annotated[Positive, Field(le=1)] = 1.0
+    """Draws among the likeliest tokens that together have this probability."""
     seed: Whole | None = None
+    """Makes the draws repeatable."""
     chat: bool | None = None
+    """Whether text goes through the chat template. Unset: as it was trained; for another's model, if it has a
+    template."""
     trust_remote_code: bool = False
+    """Lets the model's own code run. In Python, an argument of `scarabs.load`."""
