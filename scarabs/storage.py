@@ -132,14 +132,23 @@ class Place:
 
     def copy_to(self, target: "Place") -> None:
         """The copy appears whole or not at all."""
-        with (
-            self.open() as source,
-            target.writing() if target.is_local else target.system.open_output_stream(target.path, None) as stream,
-        ):
-            while block := source.read_buffer(16 << 20):
-                stream.write(block)
+        if self.is_local and not target.is_local:
+            self._upload(target)
+            return
+        with self.open() as source, target.writing() as stream:
+            _pour(source, stream)
             if target.is_local:
                 os.fsync(stream.fileno())
+
+    def _upload(self, target: "Place") -> None:
+        with self.open() as source, target.system.open_output_stream(target.path, None) as stream:
+            try:
+                _pour(source, stream)
+            except BaseException:  # Arrow cannot abandon an upload, so the part that it publishes is taken back
+                with suppress(OSError):
+                    stream.close()
+                    target.remove()
+                raise
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):
@@ -211,6 +220,11 @@ def refuse_other_files(folder: Place, own: Collection[str], key: str) -> None:
     refuse_file_as_folder(folder, key)
     if others := [child.name for child in folder.children() if child.name not in own or child.is_folder()]:
         raise InputError(f"{key} {folder} holds other files ({listed(others, 3)}). Name a new or empty folder.")
+
+
+def _pour(source: pa.NativeFile, stream: pa.NativeFile) -> None:
+    while block := source.read_buffer(16 << 20):
+        stream.write(block)
 
 
 def _flush(path: str) -> None:
