@@ -12,20 +12,8 @@ from scarabs.data import values
 from scarabs.data.cells import Cells, written
 from scarabs.errors import InputError, listed, quoted
 from scarabs.labels.classes import MOST_CLASSES
-from scarabs.labels.outputs import (
-    FLAGS,
-    AnyOf,
-    Columns,
-    OneOf,
-    Outputs,
-    Score,
-    Vector,
-    flag_in,
-    key_of,
-    number_in,
-    several,
-    single,
-)
+from scarabs.labels.outputs import AnyOf, Columns, OneOf, Outputs, Score, Vector
+from scarabs.labels.reading import FLAGS, flag_in, key_of, number_in, several, single
 
 
 def count_labels(roles: Sequence[str], stated: str | None, cells: Cells) -> None:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import re
-import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,52 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from scarabs import metrics
-from scarabs.data import values
-from scarabs.data.cells import Cells, parsed, written
+from scarabs.data.cells import Cells
 from scarabs.errors import quoted, suggestion
 from scarabs.labels.base import Metrics, Observed
+from scarabs.labels.reading import FLAGS, flag_in, key_of, number_in, several, single
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-FLAGS = {"0": 0, "1": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
-
-
-def key_of(value: Any) -> str:
-    """As `values.keys` spells it: 7, 7.0 and " 7" are one class."""
-    text = unicodedata.normalize("NFC", written(value).strip())
-    return text.lower() if text.lower() in ("true", "false") else re.sub(r"^(-?\d+)\.0+$", r"\1", text)
-
-
-def number_in(cells: Cells, value: Any) -> float | None:
-    if isinstance(value, str) and (mark := values.decimal_mark(cells.chunk.table)):
-        value = values.plainly_written(pa.array([value]), mark)[0].as_py()
-    try:
-        return number if "_" not in str(value) and math.isfinite(number := float(value)) else None
-    except (TypeError, ValueError):
-        return None
-
-
-def single(cells: Cells, role: str) -> Any:
-    value = cells.get(role)
-    if not isinstance(value, str | int | float | None):
-        raise cells.bad(role, f"{quoted(value)} is not a single label. Write a word or a number.")
-    if value is None or not key_of(value):
-        raise cells.bad(role, "the label is missing. Fill it in.")
-    return value
-
-
-def several(cells: Cells, role: str, is_set: bool) -> list[Any] | None:
-    """The cell as a list. Where it need not be one, `None` unless it is written as one."""
-    value = cells.get(role)
-    value = parsed(value.strip()) if isinstance(value, str) else value
-    if isinstance(value, str) and (is_set or re.fullmatch(r"\[.*,.*\]", value)):
-        value = [item.strip() for item in re.split(r"[,;|]", value.strip("[]")) if item.strip()]
-    if not isinstance(value, list):
-        return None if not is_set else [] if value is None else [single(cells, role)]
-    if not all(isinstance(item, str | int | float) for item in value):
-        raise cells.bad(role, f"{quoted(value)} is not a list of labels without gaps. Write words or numbers.")
-    return value
 
 
 @dataclass(frozen=True)
@@ -281,12 +239,6 @@ class Columns(AnyOf):
     def truths(self, observed: Observed) -> dict[str, Any]:
         flags = {name: self._flags(at, observed["truth"]) for at, name in enumerate(self.names)}
         return {f"{name}_label": column.to_numpy(zero_copy_only=False) for name, column in flags.items()}
-
-
-def flag_in(cells: Cells, role: str) -> int:
-    if (flag := FLAGS.get(key_of(value := single(cells, role)).lower())) is None:
-        raise cells.bad(role, f"{quoted(value)} is not 0 or 1, as each of several label columns must be.")
-    return flag
 
 
 @dataclass(frozen=True)
