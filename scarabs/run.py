@@ -25,7 +25,7 @@ from scarabs.run_folder import RunFolder, defining_keys, naming_keys
 from scarabs.signals import Interrupted, StopRequest
 from scarabs.storage import Place, refuse_file_as_folder
 from scarabs.submitted import earlier_output, lasting_output, within_working_copy
-from scarabs.tasks.base import task_class
+from scarabs.tasks.loading import task_class
 from scarabs.tasks.origin import Origin, open_origin, refuse_as_output
 from scarabs.tasks.preparation import Prepared, cache_key, find_prepared, prepare
 from scarabs.tasks.rules import COLUMNS

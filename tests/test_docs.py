@@ -11,7 +11,7 @@ from scarabs.job import Job
 from scarabs.job_file import load_job
 from scarabs.settings.base import keys_of
 from scarabs.simulate import click_log, findings
-from scarabs.tasks.base import task_class
+from scarabs.tasks.loading import task_class
 from tests.helpers import ROOT, clean_environment
 from tests.language import write_rows
 from tests.stories import write_stories

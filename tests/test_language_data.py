@@ -12,7 +12,7 @@ from scarabs import InputError
 from scarabs.data.splits import map_in_threads, open_splits
 from scarabs.job_file import load_job
 from scarabs.storage import Place
-from scarabs.tasks.base import task_class
+from scarabs.tasks.loading import task_class
 from scarabs.tasks.preparation import prepare
 from tests.language import CHATML, assistant, job, save_base, story, tokenizer, train, user, write_rows
 

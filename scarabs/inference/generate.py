@@ -16,8 +16,8 @@ from scarabs.pretrained.sources import Named, longest_sequence
 from scarabs.run_folder import PREPROCESSING_FILE
 from scarabs.settings.base import parse
 from scarabs.submitted import earlier_output
-from scarabs.tasks.base import load_task
 from scarabs.tasks.language import LanguageTask
+from scarabs.tasks.loading import load_task
 
 
 def _tokenizer_of(named: Named) -> tuple[Any, bool]:

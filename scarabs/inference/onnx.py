@@ -16,7 +16,8 @@ from scarabs.inference.predictor import Predictor
 from scarabs.inference.reading import graph_of
 from scarabs.run_folder import PREPROCESSING_FILE
 from scarabs.storage import Place, refuse_file_as_folder
-from scarabs.tasks.base import Graph, find_model, load_task
+from scarabs.tasks.base import Graph
+from scarabs.tasks.loading import find_model, load_task
 
 TOLERANCE = 1e-4
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")

@@ -10,7 +10,8 @@ from scarabs.plugins import import_code
 from scarabs.settings.base import parse
 from scarabs.storage import Place
 from scarabs.submitted import earlier_output
-from scarabs.tasks.base import Task, find_model, load_task
+from scarabs.tasks.base import Task
+from scarabs.tasks.loading import find_model, load_task
 
 
 @dataclass(frozen=True)

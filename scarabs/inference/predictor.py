@@ -13,7 +13,8 @@ from scarabs.data.source import Piece, Source
 from scarabs.errors import InputError
 from scarabs.inference.reading import encoded_chunks, encoded_few, open_input
 from scarabs.storage import Place
-from scarabs.tasks.base import Findings, Task, find_model, load_task, tally_of
+from scarabs.tasks.base import Findings, Task, tally_of
+from scarabs.tasks.loading import find_model, load_task
 from scarabs.tasks.rules import check_own_metrics
 
 Scored = tuple[pa.Table, pa.Table, dict[str, Any]]  # rows, their predictions, and what their encoding counted

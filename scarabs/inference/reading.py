@@ -13,7 +13,8 @@ from scarabs.data.source import Chunk, Piece, Source
 from scarabs.errors import InputError
 from scarabs.job import Reading
 from scarabs.settings.base import parse
-from scarabs.tasks.base import Graph, Task, find_model, load_task
+from scarabs.tasks.base import Graph, Task
+from scarabs.tasks.loading import find_model, load_task
 
 _FEW_ROWS = 64
 

@@ -17,8 +17,9 @@ from scarabs.inference.schema import as_json
 from scarabs.reporting import charts
 from scarabs.reporting.diagnosis import Sample, importances, samples
 from scarabs.reporting.page import Html, bar, page, section, table, tag
-from scarabs.tasks.base import Task, load_task
+from scarabs.tasks.base import Task
 from scarabs.tasks.classifier import Classifier
+from scarabs.tasks.loading import load_task
 from scarabs.tasks.pretrained import PretrainedTask
 from scarabs.tasks.tabular import TabularTask
 from scarabs.training.card import metrics_table, model_of

@@ -10,7 +10,8 @@ from scarabs.job import Job
 from scarabs.run_folder import RunFolder
 from scarabs.storage import Place
 from scarabs.submitted import earlier_output
-from scarabs.tasks.base import Task, find_model, load_task, task_class
+from scarabs.tasks.base import Task
+from scarabs.tasks.loading import find_model, load_task, task_class
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from scarabs.errors import InputError, not_shared
 from scarabs.hashing import fingerprint
 from scarabs.job import SPLITS, Job
 from scarabs.storage import Place
-from scarabs.tasks.base import Findings, Task, load_task, tally_of, task_class
+from scarabs.tasks.base import Findings, Task, tally_of
+from scarabs.tasks.loading import load_task, task_class
 from scarabs.tasks.origin import Origin
 
 FORMAT_VERSION = 1

@@ -15,7 +15,8 @@ from scarabs.language.zero import uses_deepspeed
 from scarabs.run_folder import FORMAT_VERSION, OPTIMIZER_FILE
 from scarabs.signals import Interrupted
 from scarabs.storage import Place
-from scarabs.tasks.base import Task, load_task, task_class
+from scarabs.tasks.base import Task
+from scarabs.tasks.loading import load_task, task_class
 from scarabs.training import hardware
 from scarabs.training.card import write_card
 from scarabs.training.checkpoints import Checkpoints, load_optimizer
