@@ -6,8 +6,6 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import reduce
-from operator import getitem
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
@@ -15,10 +13,9 @@ from ruamel.yaml.constructor import SafeConstructor
 
 from scarabs.charsets import guessed_encoding, marked_encoding
 from scarabs.errors import InputError, check_version, quoted, without_secrets
-from scarabs.job import SPLITS, Job
+from scarabs.job import Job
+from scarabs.job_paths import anchored_job
 from scarabs.settings.features import KINDS
-from scarabs.task_registry import LANGUAGE_TASKS, PRETRAINED_TASKS
-from scarabs.zoo import ZOO
 
 FORMAT_VERSION = 1
 MOST_BYTES, MOST_VALUES, MOST_NESTING = 8 << 20, 1_000_000, 64
@@ -28,14 +25,6 @@ _FIXES = {
     "\\t": "Indent with spaces, not tabs.",
     "```": "Remove the lines of backticks.",
 }
-_URI = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
-_PATH_KEYS = [
-    ("output_dir",),
-    ("code",),
-    ("data", "cache_dir"),
-    ("train", "deepspeed"),
-    *(("data", split) for split in SPLITS),
-]
 
 
 class _Constructor(SafeConstructor):
@@ -111,7 +100,7 @@ def read_job_file(path: str) -> dict[str, Any]:
             text = file.read(MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"Cannot read the job file {path}: {error.strerror}. Check its path.") from None
-    return _anchor(parse_job_text(text, path), os.path.dirname(os.path.abspath(path)))
+    return anchored_job(parse_job_text(text, path), os.path.dirname(os.path.abspath(path)))
 
 
 def is_override(argument: str) -> bool:
@@ -156,61 +145,6 @@ def _replace(section: Any, path: list[str], value: Any) -> dict[str, Any]:
     return copy
 
 
-def absolute(path: str, folder: str) -> str:
-    if _URI.match(path):
-        return path
-    return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
-
-
-def _anchor(keys: dict[str, Any], folder: str) -> dict[str, Any]:
-    """Make paths absolute, since a worker's current folder is not the driver's."""
-
-    def anchored(value: Any) -> Any:
-        if isinstance(value, list):
-            return [anchored(item) if isinstance(item, str) else item for item in value]
-        if not isinstance(value, str) or not value:
-            return value
-        return absolute(value, folder)
-
-    for *sections, key in _PATH_KEYS:
-        section = keys.get(sections[0]) if sections else keys
-        if isinstance(section, Mapping) and key in section:
-            keys = _replace(keys, [*sections, key], anchored(section[key]))
-    model = keys["model"] if isinstance(keys.get("model"), Mapping) else {}
-    for key in ("name", "tokenizer", "chat_template"):
-        if isinstance(name := model.get(key), str) and _names_a_path(name, key, keys.get("task"), folder):
-            keys = _replace(keys, ["model", key], anchored(name))
-    space = keys["tune"].get("space") if isinstance(keys.get("tune"), Mapping) else None
-    for key, spec in space.items() if isinstance(space, Mapping) else ():
-        for kind in {"choice", "grid"}.intersection(spec if isinstance(spec, Mapping) else ()):
-            if isinstance(spec[kind], list):
-                tried = [anchor_value(str(key), value, keys.get("task"), folder) for value in spec[kind]]
-                keys = _replace(keys, ["tune", "space", key], {**spec, kind: tried})
-    return keys
-
-
-def anchor_value(key: str, value: Any, task: Any, folder: str) -> Any:
-    """One dotted key's value, as a job would have it."""
-    path, value = key.split("."), os.fspath(value) if isinstance(value, os.PathLike) else value
-    return reduce(getitem, path, _anchor(_replace({"task": task}, path, value), folder))
-
-
-def located(name: str) -> str:
-    """A language model's name from the command line, as a job would have it."""
-    return absolute(name, os.getcwd()) if _names_a_path(name, "name", LANGUAGE_TASKS[0], os.getcwd()) else name
-
-
-def _names_a_path(name: str, key: str, task: Any, folder: str) -> bool:
-    path = absolute(name, folder)
-    if key == "chat_template":
-        return "{" not in name
-    if task not in PRETRAINED_TASKS:
-        return name not in ZOO and ("/" in name or os.path.isdir(path))
-    # A hub id is `owner/name`. It is taken for a path if that exists, or the folder `owner` does.
-    is_hub_like = name.count("/") == 1 and not name.startswith((".", "~"))
-    return os.path.isdir(os.path.dirname(path)) if is_hub_like else "/" in name or os.path.isdir(path)
-
-
 def load_job(job: Job | Mapping[str, Any] | str | os.PathLike[str], overrides: Iterable[str] = ()) -> Job:
     """A checked job with absolute paths."""
     if isinstance(job, str | os.PathLike):
@@ -220,7 +154,7 @@ def load_job(job: Job | Mapping[str, Any] | str | os.PathLike[str], overrides: I
     else:
         raise InputError(f"A job is a dict, a scarabs.Job or the path of a YAML file, not a {type(job).__name__}.")
     checked = Job(**apply_overrides(keys, overrides))
-    return Job(**_anchor(checked.to_dict(), os.getcwd()))
+    return Job(**anchored_job(checked.to_dict(), os.getcwd()))
 
 
 def job_from_arguments(arguments: Sequence[str], default: Mapping[str, Any] | None = None) -> Job:

@@ -88,6 +88,25 @@ def test_paths_start_at_the_file_or_at_the_current_folder(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(
+    "space",
+    [
+        "{data.train: {choice: [FILE]}}",
+        "{data.train: {grid_search: [[FILE, 's3://b/c']]}}",
+        "{data: {train: {grid: [FILE]}, min_count: {choice: [1, 2]}}}",
+        "{data: {choice: [{valid: FILE}]}}",
+        "{data.valid: FILE, model.name: {choice: [deepfm]}}",
+    ],
+)
+def test_paths_in_a_search_start_at_the_file_too(space, tmp_path):
+    def read(file):
+        text = f"task: ctr\ndata: {{train: a.csv, labels: y}}\ntune: {{space: {space.replace('FILE', file)}}}"
+        (tmp_path / "job.yaml").write_text(text)
+        return load_job(tmp_path / "job.yaml").tune.space
+
+    assert read("b.csv") == read(str(tmp_path / "b.csv"))
+
+
+@pytest.mark.parametrize(
     ("text", "words"),
     [
         ("task: ctr\ntask: ctr\n", "line 2.*duplicate"),

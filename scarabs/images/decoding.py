@@ -9,7 +9,7 @@ import numpy as np
 
 from scarabs.data.cells import Cells
 from scarabs.errors import InputError, optional, quoted
-from scarabs.job_file import absolute
+from scarabs.job_paths import absolute
 from scarabs.storage import Place
 
 # Pillow knows others, and hands some of them to outside programs.

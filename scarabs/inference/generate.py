@@ -9,7 +9,8 @@ import pyarrow as pa
 from scarabs.data.source import BadValue
 from scarabs.errors import InputError
 from scarabs.job import Generation
-from scarabs.job_file import apply_overrides, located
+from scarabs.job_file import apply_overrides
+from scarabs.job_paths import located
 from scarabs.language.chat import Template
 from scarabs.language.prompts import Prompter
 from scarabs.pretrained.sources import Named, longest_sequence

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from scarabs.errors import InputError, disk_errors
-from scarabs.job_file import located
+from scarabs.job_paths import located
 from scarabs.pretrained.heads import CAUSAL, HEADS
 from scarabs.pretrained.sources import Named
 from scarabs.run_folder import PREPROCESSING_FILE, TOKENIZER_FILE

@@ -14,13 +14,14 @@ from ray.tune.search.variant_generator import generate_variants
 
 from scarabs.errors import InputError, nearest, quoted
 from scarabs.job import Job
-from scarabs.job_file import anchor_value, load_job
+from scarabs.job_file import load_job
+from scarabs.job_paths import LISTING_KINDS, anchored_value
 from scarabs.zoo import ZOO
 
 Space = dict[str, Any]
 Settings = dict[str, Any]
 DISTRIBUTIONS = ("uniform", "quniform", "loguniform", "qloguniform", "randint", "qrandint", "lograndint", "randn")
-_KINDS = ("choice", "grid", "grid_search", *DISTRIBUTIONS)
+_KINDS = (*LISTING_KINDS, *DISTRIBUTIONS)
 # Trials could not be compared, or would not be trials of one sweep.
 _FIXED = ("task", "output_dir", "overwrite", "code", "tune", "cluster", "data.test", "data.cache_dir", "train.metric")
 _DRAWS_CHECKED = 30
@@ -70,7 +71,7 @@ def anchored(space: Space, task: str) -> Space:
             return tune.grid_search([placed(key, value) for value in spec["grid_search"]])
         if isinstance(spec, sample.Categorical):
             return tune.choice([placed(key, value) for value in spec.categories])
-        return anchor_value(key, spec, task, os.getcwd())
+        return anchored_value(key, spec, task, os.getcwd())
 
     return {key: placed(key, space[key]) for key in sorted(space)}  # the order of the keys decides the draws
 

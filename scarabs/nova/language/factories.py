@@ -8,7 +8,7 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from scarabs.errors import InputError, listed, optional, quoted
-from scarabs.job_file import located
+from scarabs.job_paths import located
 from scarabs.language.packing import sequences_in
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.language.rows import Reader

@@ -4,7 +4,7 @@ from typing import Any
 
 from scarabs.errors import InputError, optional, quoted
 from scarabs.job import Generation
-from scarabs.job_file import located
+from scarabs.job_paths import located
 from scarabs.language.chat import Template
 from scarabs.language.prompts import Prompter
 from scarabs.nova.arguments import TaskArguments
