@@ -91,6 +91,15 @@ def test_the_commands_write_items_and_vectors(trained, rows, tmp_path):
     )
 
 
+@pytest.mark.parametrize("options", [{}, {"header_line": 0}])
+def test_a_file_without_a_header_is_embedded_as_it_is_predicted(trained, rows, options, tmp_path):
+    model = scarabs.load(trained.model_dir)
+    expected = [row["vector"] for row in model.embed("item", rows[:5])]
+    for columns in list(rows), ["item_id", "topic"]:
+        rows[:5].to_csv(tmp_path / "rows.csv", columns=columns, index=False, header=False)
+        assert [row["vector"] for row in model.embed("item", tmp_path / "rows.csv", **options)] == expected
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_run_continues_to_the_same_weights(name, rows, tmp_path):
     train(tmp_path / "unbroken", rows, name, SIDES, max_steps=12)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from scarabs.data.cache import matrix_column
+from scarabs.data.known import Known
 from scarabs.errors import InputError, quoted
 from scarabs.tasks.retrieval import RetrievalTask
 from scarabs.tasks.table import matrix_table
@@ -26,7 +28,12 @@ class VectorsTask(RetrievalTask):
         if side == "user" and not has_input:
             raise InputError("A model keeps no list of its users. Name an input with a row for each.")
         super().__init__(task.targets, task.rows, task.catalogue, task.choices, task.ranking)
-        self.side, self.has_input, self.decimal = side, has_input, task.decimal
+        self.side, self.has_input, self._known = side, has_input, task.known()
+
+    def known(self) -> Known:
+        """A file without a header may hold this side alone, or be one that `predict` takes."""
+        own = super().known()
+        return replace(self._known, names=own.names, orders=[*own.orders, *self._known.orders])
 
     def own_rows(self) -> pa.Table:
         return pa.table({self.rows.item: self.catalogue.typed_names})
