@@ -6,6 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -21,8 +22,8 @@ from scarabs.pretrained.heads import ENCODER
 from scarabs.tasks.base import Findings, Use
 from scarabs.tasks.origin import Origin
 from scarabs.tasks.rows import Example
-from scarabs.tasks.supervised import as_numbers, objects, table_of
-from scarabs.tasks.text import CASED_ENCODER, CASED_MULTILINGUAL_ENCODER, TextTask, model_inputs, padded
+from scarabs.tasks.supervised import as_numbers, columns_of, table_of
+from scarabs.tasks.text import CASED_ENCODER, CASED_MULTILINGUAL_ENCODER, TextTask, model_inputs, padded, training_sizes
 from scarabs.tasks.token_classification import ENTITY
 from scarabs.text.annotations import LONGEST_ENTITY, UNTYPED, annotations_in
 from scarabs.text.windows import Tokenized, Window
@@ -127,8 +128,7 @@ class InformationExtractionTask(TextTask):
 
     def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
         super().conclude(tallies, findings)
-        sizes = [int(key.split()[-1]) for key in tallies.get("train", ()) if key.startswith("entity of")]
-        self.longest_entity = max(sizes, default=self.longest_entity)
+        self.longest_entity = max(training_sizes(tallies, "entity"), default=self.longest_entity)
 
     def outputs(self) -> dict[str, Any]:
         return {"entity_types": self.entity_types, "predicates": self.predicates, "longest_entity": self.longest_entity}
@@ -165,19 +165,19 @@ class InformationExtractionTask(TextTask):
         entity_loss = entropy(found.entity_logits, entities, found.is_span[..., None].float(), reduction="sum")
         return entity_loss + entropy(found.relation_logits, relations, is_pair.float(), reduction="sum")
 
-    def _found(self, model: Any, inputs: Batch, windows: list[Example]) -> list[tuple[list[Any], list[Any]]]:
+    def _found(self, model: Any, inputs: Batch, windows: list[Window]) -> list[tuple[list[Any], list[Any]]]:
         """In each window, the entities and the triples by their tokens' numbers in the text, with probabilities."""
-        found = model(**inputs, is_text=self._is_text(inputs, [window["text"] for window in windows]))
+        found = model(**inputs, is_text=self._is_text(inputs, list(map(_text_places, windows))))
         types, predicates = as_numbers(found.entity_logits.sigmoid()), as_numbers(found.relation_logits.sigmoid())
         results = []
         for at, (window, spans) in enumerate(zip(windows, found.spans.tolist(), strict=True)):
             spans = [(first, last) for first, last in spans if first >= 0]
-            own = [(first - window["shift"], last - window["shift"]) for first, last in spans]
+            own = [(first - window.shift, last - window.shift) for first, last in spans]
             entities = [
                 (span, name, float(odds))
                 for span, (first, last) in zip(own, spans, strict=True)
                 for name, odds in zip(self.entity_types, types[at, first, last - first], strict=True)
-                if odds > 0.5 and span[0] in window["central"]
+                if odds > 0.5 and span[0] in window.central
             ]
             odds = predicates[at, : len(own), : len(own), : len(self.predicates)]
             triples = [
@@ -188,11 +188,8 @@ class InformationExtractionTask(TextTask):
 
     def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         rows = [row["about"] for row in batch["rows"]]
-        windows = [Tokenized(**row["whole"]).windows(self.max_length) for row in rows]
-        flat = [window._asdict() | {"text": _text_places(window)} for own in windows for window in own]
-        results = iter(self.by_length(model, flat, lambda inputs, own: self._found(model, inputs, own)))
-        found = [_extracted(row, [next(results) for _ in own]) for row, own in zip(rows, windows, strict=True)]
-        return {name: objects([row[name] for row in found]) for name in found[0]}
+        found = self.by_window(model, rows, partial(self._found, model))
+        return columns_of([_extracted(row, [one for _, one in own]) for row, own in zip(rows, found, strict=True)])
 
     def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
         """A triple is right if its three texts are, and an entity if its offsets and its type are."""

@@ -15,8 +15,8 @@ from scarabs.errors import quoted
 from scarabs.pretrained.heads import ANSWERS
 from scarabs.tasks.base import Findings, Use
 from scarabs.tasks.rows import Example
-from scarabs.tasks.supervised import as_numbers, objects, table_of
-from scarabs.tasks.text import TextTask, model_inputs, padded
+from scarabs.tasks.supervised import as_numbers, columns_of, table_of
+from scarabs.tasks.text import TextTask, model_inputs, padded, training_sizes
 from scarabs.text.overlap import answer_scores
 from scarabs.text.windows import Tokenized, Window
 from scarabs.text.words import occurrences
@@ -98,9 +98,7 @@ class QuestionAnsweringTask(TextTask):
     def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
         super().conclude(tallies, findings)
         if tally := tallies.get("train"):
-            sizes = {int(key.split()[-1]): count for key, count in tally.items() if key.startswith("answer of")} or {
-                0: 1
-            }
+            sizes = training_sizes(tallies, "answer") or {0: 1}
             usual = np.quantile(list(sizes), 0.99, weights=list(sizes.values()), method="inverted_cdf")
             self.longest_answer, self.may_abstain = max(int(usual), 30), tally["unanswerable"] > 0
 
@@ -125,11 +123,8 @@ class QuestionAnsweringTask(TextTask):
 
     def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         rows = [row["about"] for row in batch["rows"]]
-        windows = [Tokenized(**row["whole"]).windows(self.max_length) for row in rows]
-        flat = [window._asdict() for own in windows for window in own]
-        logits = iter(self.by_length(model, flat, lambda inputs, _: as_numbers(self._logits(model, inputs))))
-        found = [self._answered(row, [(w, next(logits)) for w in own]) for row, own in zip(rows, windows, strict=True)]
-        return {name: objects([row[name] for row in found]) for name in found[0]}
+        found = self.by_window(model, rows, lambda inputs, _: as_numbers(self._logits(model, inputs)))
+        return columns_of(list(map(self._answered, rows, found)))
 
     def _answered(self, row: dict[str, Any], windows: list[tuple[Window, np.ndarray]]) -> dict[str, Any]:
         """The best span of any window, unless every window's first token, which stands for no answer, does better."""

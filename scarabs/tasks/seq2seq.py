@@ -24,7 +24,7 @@ from scarabs.tasks.base import Findings, Use
 from scarabs.tasks.origin import Origin
 from scarabs.tasks.rows import Example
 from scarabs.tasks.supervised import as_numbers, objects, table_of
-from scarabs.tasks.text import TextTask, model_inputs, padded
+from scarabs.tasks.text import IGNORED, TextTask, model_inputs, padded, training_sizes
 from scarabs.text.overlap import bleu, rouge
 
 if TYPE_CHECKING:
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
     from scarabs.tasks.base import Batch
 
-IGNORED = -100
 _TOKENIZING = threading.Lock()  # a tokenizer switches to its target language and back
 
 
@@ -102,7 +101,7 @@ class Seq2SeqTask(TextTask):
     def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
         """A model that never ends its answer then wastes little time."""
         super().conclude(tallies, findings)
-        if sizes := [int(key.split()[-1]) for key in tallies.get("train", ()) if key.startswith("target of")]:
+        if sizes := training_sizes(tallies, "target"):
             self.max_new_tokens = min(max(sizes) * 3 // 2 + 4, self.max_target_length - 1)
 
     def own_defaults(self, examples: int) -> dict[str, Any]:

@@ -141,6 +141,10 @@ def objects(values: Sequence[Any]) -> np.ndarray:
     return np.fromiter(values, object, len(values))
 
 
+def columns_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+    return {name: objects([row[name] for row in rows]) for name in rows[0]}
+
+
 def table_of(observed: Mapping[str, np.ndarray], types: Mapping[str, pa.DataType]) -> pa.Table:
     return pa.table({name: pa.array(observed[name].tolist(), kind) for name, kind in types.items()})
 

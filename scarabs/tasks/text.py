@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -24,6 +25,7 @@ from scarabs.tasks.base import Findings
 from scarabs.tasks.origin import Origin
 from scarabs.tasks.rows import Example
 from scarabs.tasks.supervised import SupervisedTask
+from scarabs.text.windows import Tokenized, Window
 
 if TYPE_CHECKING:
     import torch
@@ -34,6 +36,7 @@ SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 CASED_ENCODER = "distilbert/distilbert-base-cased"
 MULTILINGUAL_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 CASED_MULTILINGUAL_ENCODER = "distilbert/distilbert-base-multilingual-cased"  # a token for each Chinese character
+IGNORED = -100  # a target that cross_entropy passes over
 _TOKENS_IN_A_PASS = 8192
 _TOKENS_SCORED_AT_ONCE = {"cpu": 2048, "cuda": 32_768}
 _TOKENS_IN_A_WINDOW = 1 << 25
@@ -210,6 +213,15 @@ class TextTask(SupervisedTask):
                 found[at] = result
         return found
 
+    def by_window(
+        self, model: Any, rows: Sequence[Example], run: Callable[[Batch, list[Window]], Any]
+    ) -> list[list[tuple[Window, Any]]]:
+        """For each row, the windows of its `whole` text, each with what `run` gives for it."""
+        windows = [Tokenized(**row["whole"]).windows(self.max_length) for row in rows]
+        flat = [{"tokens": one.tokens, "types": one.types, "window": one} for own in windows for one in own]
+        found = iter(self.by_length(model, flat, lambda inputs, own: run(inputs, [one["window"] for one in own])))
+        return [[(window, next(found)) for window in own] for own in windows]
+
 
 def _groups(lengths: list[int], most_tokens: int) -> Iterator[list[int]]:
     order = sorted(range(len(lengths)), key=lambda at: -lengths[at])
@@ -226,6 +238,12 @@ def padded(rows: Sequence[Sequence[Any]], filler: int) -> torch.Tensor:
     for at, row in enumerate(rows):
         matrix[at, : len(row)] = row
     return torch.from_numpy(matrix)
+
+
+def training_sizes(tallies: Mapping[str, Counter[str]], what: str) -> dict[int, int]:
+    """How often the training rows had each size, from keys such as `answer of 3`."""
+    start, tally = f"{what} of ", tallies.get("train", Counter())
+    return {int(key.removeprefix(start)): count for key, count in tally.items() if key.startswith(start)}
 
 
 def model_inputs(batch: Batch) -> Batch:

@@ -21,10 +21,10 @@ from scarabs.job import Job
 from scarabs.pretrained.heads import TOKENS
 from scarabs.tasks.base import Findings, Use
 from scarabs.tasks.rows import Example
-from scarabs.tasks.supervised import as_numbers, objects, table_of
-from scarabs.tasks.text import CASED_ENCODER, CASED_MULTILINGUAL_ENCODER, TextTask, model_inputs, padded
+from scarabs.tasks.supervised import as_numbers, columns_of, table_of
+from scarabs.tasks.text import CASED_ENCODER, CASED_MULTILINGUAL_ENCODER, IGNORED, TextTask, model_inputs, padded
 from scarabs.text import tags as tagging
-from scarabs.text.windows import Tokenized
+from scarabs.text.windows import Tokenized, Window
 from scarabs.text.words import joined, located, word_spans
 
 if TYPE_CHECKING:
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
     from scarabs.tasks.base import Batch
 
-IGNORED = -100
 ENTITY = pa.struct(
     {"text": pa.string(), "type": pa.string(), "start": pa.int64(), "end": pa.int64(), "probability": pa.float64()}
 )
@@ -156,17 +155,12 @@ class TokenClassificationTask(TextTask):
 
     def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         rows = [row["about"] for row in batch["rows"]]
-        windows = [Tokenized(**row["whole"]).windows(self.max_length) for row in rows]
-        flat = [window._asdict() for own in windows for window in own]
-        odds = iter(self.by_length(model, flat, lambda inputs, _: as_numbers(model(**inputs).logits.softmax(-1))))
-        found = [
-            self._tagged(row, np.concatenate([next(odds)[w.shift + w.central.start :][: len(w.central)] for w in own]))
-            for row, own in zip(rows, windows, strict=True)
-        ]
-        return {name: objects([row[name] for row in found]) for name in found[0]}
+        found = self.by_window(model, rows, lambda inputs, _: as_numbers(model(**inputs).logits.softmax(-1)))
+        return columns_of(list(map(self._tagged, rows, found)))
 
-    def _tagged(self, row: dict[str, Any], odds: np.ndarray) -> dict[str, Any]:
+    def _tagged(self, row: dict[str, Any], windows: list[tuple[Window, np.ndarray]]) -> dict[str, Any]:
         """A word takes its first token's tag. One without any, such as a control character, is outside."""
+        odds = np.concatenate([own[one.shift + one.central.start :][: len(one.central)] for one, own in windows])
         firsts = row["firsts"]
         best = [0 if first is None else int(odds[first].argmax()) for first in firsts]
         sure = [1.0 if first is None else float(odds[first].max()) for first in firsts]
