@@ -70,10 +70,9 @@ def inspect(job: Job) -> None:
 
 
 def _label_columns(task: Task) -> list[str]:
-    names = getattr(task, "names", {})
-    others = {*task.columns(labelled=False), *task.alternative_inputs(), *(names.get(role) for role in _NOT_CLASSES)}
     if isinstance(task, TableTask):
         return [label.name for label in task.targets.labels]
+    others = {*task.columns(labelled=False), *task.alternative_inputs(), *map(task.names.get, _NOT_CLASSES)}
     return [name for name in task.columns(labelled=True) if name not in others]
 
 
@@ -90,7 +89,7 @@ def _examine(task: Task, share: Share) -> list[tuple[tuple[str, str], _Seen]]:
                 seen.counts["gaps"] = array.null_count + (is_text and int(values.matches(array, r"^\s*$").sum()))
             if name in labels:
                 with suppress(BadValue):
-                    is_list = name == getattr(task, "names", {}).get("tags")
+                    is_list = name == task.names.get("tags")
                     keys = values.keys(values.lists(array, " " if is_list else None).items)
                     counts = np.bincount(keys.codes, minlength=len(keys.texts)).tolist()
                     for text, count in zip(keys.texts.to_pylist(), counts, strict=True):

@@ -21,7 +21,7 @@ RECENT_ROWS = 100_000  # the training metrics are of the last rows since the lin
 class ReportingTask(NovaTask):
     def __init__(self, model: NovaModel, names: Sequence[str], followed: tuple[str, int] | None) -> None:
         super().__init__(model.description(), model.encoder)
-        self.model, self.names, self.has_best = model, names, followed is not None
+        self.model, self.metric_names, self.has_best = model, names, followed is not None
         # The loop follows the first, and falls back on the loss where that one is undefined.
         signs = dict([followed] if followed else [])
         self.metric_signs = signs | {"loss": signs.get("loss", -1)}
@@ -62,7 +62,7 @@ class ReportingTask(NovaTask):
         return found | _means(logits, labels)
 
     def _chosen(self, logits: np.ndarray, labels: np.ndarray) -> dict[str, float | None]:
-        return {name: value for name, value in self.label.metrics(logits, labels).items() if name in self.names}
+        return {name: value for name, value in self.label.metrics(logits, labels).items() if name in self.metric_names}
 
 
 def _means(logits: np.ndarray, labels: np.ndarray) -> dict[str, float | None]:

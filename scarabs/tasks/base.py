@@ -73,6 +73,7 @@ class Task(ABC):
     groups_by_length: ClassVar[bool] = False  # whether a batch is made of examples with similar `lengths`
     scores_as_trained: ClassVar[bool] = False  # whether a run validates in its training precision and passes
     needs_reference: ClassVar[bool] = False  # whether batches have the first model's `observe_reference` of their rows
+    names: Mapping[str, str] = {}  # each role's column, where `data.columns` can name them
     # How the training files were written, for later ones that leave it open.
     decimal: str | None = None
     file_columns: Sequence[str] = ()  # of the first training file, in order
@@ -138,14 +139,12 @@ class Task(ABC):
         inputs, labelled = self.columns(labelled=False), self.columns(labelled=True)
         whole, labels = self.file_columns or labelled, set(labelled).difference(inputs)
         orders = [whole, [name for name in whole if name not in labels]]
-        names = [
-            *labelled,
-            *inputs,
-            *self.alternative_inputs(),
-            *getattr(self, "names", {}).values(),
-            *self.file_columns,
-        ]
+        names = [*labelled, *inputs, *self.alternative_inputs(), *self.names.values(), *self.file_columns]
         return Known(list(dict.fromkeys(names)), orders, self.had_header, self.decimal)
+
+    @classmethod
+    def require_roles(cls, sources: Sequence[Source], columns: Sequence[str]) -> None:
+        require_columns(sources, columns, f"which {cls.name} reads unless data.columns names another")
 
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
         require_columns(sources, self.columns(labelled), TRAINED_WITH)

@@ -22,6 +22,7 @@ from scarabs.pretrained.heads import ENCODER
 from scarabs.tasks.base import Findings, Use
 from scarabs.tasks.origin import Origin
 from scarabs.tasks.rows import Example
+from scarabs.tasks.rules import TEXT_METRICS
 from scarabs.tasks.supervised import as_numbers, columns_of, table_of
 from scarabs.tasks.text import CASED_ENCODER, CASED_MULTILINGUAL_ENCODER, TextTask, model_inputs, padded, training_sizes
 from scarabs.tasks.token_classification import ENTITY
@@ -44,7 +45,7 @@ class InformationExtractionTask(TextTask):
     name, head, default_model = "information_extraction", ENCODER, CASED_ENCODER
     multilingual_model = CASED_MULTILINGUAL_ENCODER
     inputs, labels = ("text",), ("entities", "triples")
-    metric_signs = {"f1": 1, "entity_f1": 1, "precision": 1, "recall": 1}  # noqa: RUF012
+    metric_signs = TEXT_METRICS[name]
     defaults: ClassVar[dict[str, Any]] = {"batch_size": 8, "learning_rate": 7e-5, "epochs": 6}
     stored = (*TextTask.stored, "entity_types", "predicates", "longest_entity")
     default_length, head_factor = 256, 15
@@ -64,7 +65,7 @@ class InformationExtractionTask(TextTask):
         """What one training file has, all need."""
         for name in (job.data.columns.get(role, role) for role in cls.labels):
             if not all(source.lacks([name]) for source in sources["train"]):
-                cls._require(sources["train"], [name])
+                cls.require_roles(sources["train"], [name])
         super().check_input(job, sources, origin)
 
     def _count(self, cells: Cells) -> None:

@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
+from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -73,17 +74,10 @@ class LanguageTask(PretrainedTask):
     def needed_roles(cls, source: Source, names: Mapping[str, str]) -> list[str]: ...
 
     @classmethod
-    def _require(
-        cls, sources: Sequence[Source], names: Mapping[str, str], roles: Callable[[Source], list[str]]
-    ) -> None:
-        for source in sources:
-            wanted = [names[role] for role in roles(source)]
-            require_columns([source], wanted, f"which {cls.name} reads unless data.columns names another")
-
-    @classmethod
     def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
-        names, everything = cls.named_columns(job), [source for opened in sources.values() for source in opened]
-        cls._require(everything, names, lambda source: [*cls.needed_roles(source, names), *job.data.columns])
+        names = cls.named_columns(job)
+        for source in chain.from_iterable(sources.values()):
+            cls.require_roles([source], [names[role] for role in (*cls.needed_roles(source, names), *job.data.columns)])
         super().check_input(job, sources, origin)
         if uses_deepspeed(job.train):
             if find_spec("deepspeed") is None:
@@ -127,7 +121,8 @@ class LanguageTask(PretrainedTask):
 
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
         if labelled:
-            self._require(sources, self.names, lambda source: self.needed_roles(source, self.names))
+            for source in sources:
+                self.require_roles([source], [self.names[role] for role in self.needed_roles(source, self.names)])
             return
         names = self.alternative_inputs()
         without = [source for source in sources if not set(names).intersection(source.columns)]

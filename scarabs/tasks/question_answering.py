@@ -15,6 +15,7 @@ from scarabs.errors import quoted
 from scarabs.pretrained.heads import ANSWERS
 from scarabs.tasks.base import Findings, Use
 from scarabs.tasks.rows import Example
+from scarabs.tasks.rules import TEXT_METRICS
 from scarabs.tasks.supervised import as_numbers, columns_of, table_of
 from scarabs.tasks.text import TextTask, model_inputs, padded, training_sizes
 from scarabs.text.overlap import answer_scores
@@ -32,7 +33,7 @@ _FORM = '{"text": "Paris", "answer_start": 17}'
 class QuestionAnsweringTask(TextTask):
     name, head, default_model = "question_answering", ANSWERS, "distilbert/distilbert-base-cased-distilled-squad"
     inputs, labels = ("question", "context"), ("answers",)
-    metric_signs = {"f1": 1, "exact_match": 1}  # noqa: RUF012
+    metric_signs = TEXT_METRICS[name]
     defaults: ClassVar[dict[str, Any]] = {"batch_size": 16, "learning_rate": 5e-5, "epochs": 2}
     stored = (*TextTask.stored, "longest_answer", "may_abstain")
     default_length = 384

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import pyarrow as pa
 
 from scarabs.data.cells import Cells, cells_of
-from scarabs.data.inputs import Reads, require_columns
+from scarabs.data.inputs import Reads
 from scarabs.data.source import BadValue, Chunk, Source
 from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError, counted
@@ -38,7 +38,7 @@ class RowTask(Task):
     inputs: ClassVar[Sequence[str]]  # the roles of the columns that every row needs
     labels: ClassVar[Sequence[str]]
     schema: pa.Schema  # of an example
-    names: dict[str, str]  # each role's column
+    names: dict[str, str]
     skips = False
 
     @classmethod
@@ -49,11 +49,7 @@ class RowTask(Task):
     @classmethod
     def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
         everything = [source for opened in sources.values() for source in opened]
-        cls._require(everything, list(cls.named_columns(job, sources["train"][0]).values()))
-
-    @classmethod
-    def _require(cls, sources: Sequence[Source], columns: Sequence[str]) -> None:
-        require_columns(sources, columns, f"which {cls.name} reads unless data.columns names another")
+        cls.require_roles(everything, list(cls.named_columns(job, sources["train"][0]).values()))
 
     def columns(self, labelled: bool) -> list[str]:
         return [name for role, name in self.names.items() if labelled or role in self.inputs]

@@ -46,14 +46,17 @@ COLUMNS = {
     "image_classification": ("image", "label"),
 }
 _OF_LABELS = ("accuracy", "macro_f1", "micro_f1", "log_loss", "roc_auc", "spearman", "pearson", "rmse")
-# Which of these a job has may depend on its labels.
-METRICS = {
+TEXT_METRICS = {
+    "token_classification": {"f1": 1, "precision": 1, "recall": 1, "accuracy": 1},
+    "information_extraction": {"f1": 1, "entity_f1": 1, "precision": 1, "recall": 1},
+    "question_answering": {"f1": 1, "exact_match": 1},
+    "seq2seq": {"bleu": 1, "rouge_l": 1, "rouge_1": 1, "rouge_2": 1, "loss": -1},
+}
+# Which of these a classifier has depends on its labels.
+METRICS: dict[str, Collection[str]] = {
     "text_classification": _OF_LABELS,
     "text_matching": (*_OF_LABELS, "mrr"),
-    "token_classification": ("f1", "precision", "recall", "accuracy"),
-    "information_extraction": ("f1", "precision", "recall", "entity_f1"),
-    "question_answering": ("f1", "exact_match"),
-    "seq2seq": ("bleu", "rouge_l", "rouge_1", "rouge_2", "loss"),
+    **TEXT_METRICS,
     "image_classification": _OF_LABELS,
 }
 LANGUAGE_METRICS = {

@@ -23,6 +23,7 @@ from scarabs.settings.base import Count, Settings, parse
 from scarabs.tasks.base import Findings, Use
 from scarabs.tasks.origin import Origin
 from scarabs.tasks.rows import Example
+from scarabs.tasks.rules import TEXT_METRICS
 from scarabs.tasks.supervised import as_numbers, objects, table_of
 from scarabs.tasks.text import IGNORED, TextTask, model_inputs, padded, training_sizes
 from scarabs.text.overlap import bleu, rouge
@@ -43,7 +44,7 @@ class _Search(Settings):
 class Seq2SeqTask(TextTask):
     name, head, default_model = "seq2seq", SEQ2SEQ, "google-t5/t5-small"
     inputs, labels = ("source",), ("target",)
-    metric_signs = {"bleu": 1, "rouge_l": 1, "rouge_1": 1, "rouge_2": 1, "loss": -1}  # noqa: RUF012
+    metric_signs = TEXT_METRICS[name]
     defaults: ClassVar[dict[str, Any]] = {"batch_size": 16, "learning_rate": 1e-4, "epochs": 3, "label_smoothing": 0.0}
     stored = (*TextTask.stored, "prefix", "max_target_length", "beams", "max_new_tokens")
     new_rate = 1.5e-3

@@ -21,6 +21,7 @@ from scarabs.job import Job
 from scarabs.pretrained.heads import TOKENS
 from scarabs.tasks.base import Findings, Use
 from scarabs.tasks.rows import Example
+from scarabs.tasks.rules import TEXT_METRICS
 from scarabs.tasks.supervised import as_numbers, columns_of, table_of
 from scarabs.tasks.text import CASED_ENCODER, CASED_MULTILINGUAL_ENCODER, IGNORED, TextTask, model_inputs, padded
 from scarabs.text import tags as tagging
@@ -41,7 +42,7 @@ class TokenClassificationTask(TextTask):
     name, head, default_model = "token_classification", TOKENS, CASED_ENCODER
     multilingual_model = CASED_MULTILINGUAL_ENCODER
     inputs, labels = ("tokens",), ("tags",)
-    metric_signs = {"f1": 1, "precision": 1, "recall": 1, "accuracy": 1}  # noqa: RUF012
+    metric_signs = TEXT_METRICS[name]
     defaults: ClassVar[dict[str, Any]] = {"batch_size": 32, "learning_rate": 1e-4, "epochs": 3}
     stored = (*TextTask.stored, "tags", "tag_names", "text_column")
     default_length = 256
@@ -93,7 +94,7 @@ class TokenClassificationTask(TextTask):
 
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
         super().check_sources(sources, labelled)
-        self._require([source for source in sources if source.lacks([self.names["tokens"]])], [self.text_column])
+        self.require_roles([source for source in sources if source.lacks([self.names["tokens"]])], [self.text_column])
 
     def _asked(self, cells: Cells) -> tuple[list[str], dict[str, Any]]:
         """The words, and the text and the places that the user's offsets refer to."""
