@@ -18,7 +18,21 @@ METRICS = ("roc_auc", "accuracy")
 RECENT_ROWS = 100_000  # the training metrics are of the last rows since the line before
 
 
-class ReportingTask(NovaTask):
+class ScoringClock:
+    """Times an evaluation, from its first batch to its metrics."""
+
+    _scoring_since, _scored_batches = 0.0, 0
+
+    def count_batch(self) -> None:
+        self._scoring_since = self._scoring_since if self._scored_batches else time.perf_counter()
+        self._scored_batches += 1
+
+    def stop_clock(self, rows: int) -> dict[str, float]:
+        batches, self._scored_batches = self._scored_batches, 0
+        return speeds(time.perf_counter() - self._scoring_since, rows, batches)
+
+
+class ReportingTask(NovaTask, ScoringClock):
     def __init__(self, model: NovaModel, names: Sequence[str], followed: tuple[str, int] | None) -> None:
         super().__init__(model.description(), model.encoder)
         self.model, self.metric_names, self.has_best = model, names, followed is not None
@@ -26,7 +40,6 @@ class ReportingTask(NovaTask):
         signs = dict([followed] if followed else [])
         self.metric_signs = signs | {"loss": signs.get("loss", -1)}
         self._recent, self._recent_rows = deque[tuple[Tensor, Tensor]](), 0
-        self._scoring_since, self._scored_batches = 0.0, 0
 
     def loss(self, model: Callable[..., Any], batch: dict[str, Tensor]) -> Tensor:
         logits, loss = model(batch)
@@ -50,16 +63,13 @@ class ReportingTask(NovaTask):
         return _means(logits, labels) | self._chosen(logits, labels)
 
     def observe(self, model: NovaModel, batch: dict[str, Tensor]) -> dict[str, np.ndarray]:
-        self._scoring_since = self._scoring_since if self._scored_batches else time.perf_counter()
-        self._scored_batches += 1
+        self.count_batch()
         return super().observe(model, batch)
 
     def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
         logits, labels = observed["logits"], observed["labels"]
         found = {"loss": float(observed["losses"].mean()) + self.penalty(), **self._chosen(logits, labels)}
-        found |= speeds(time.perf_counter() - self._scoring_since, len(labels), self._scored_batches)
-        self._scored_batches = 0
-        return found | _means(logits, labels)
+        return found | self.stop_clock(len(labels)) | _means(logits, labels)
 
     def _chosen(self, logits: np.ndarray, labels: np.ndarray) -> dict[str, float | None]:
         return {name: value for name, value in self.label.metrics(logits, labels).items() if name in self.metric_names}

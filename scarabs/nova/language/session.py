@@ -1,7 +1,6 @@
 """One call of `TaskFactoryWithLLM.train`, on the engine's loop."""
 
 import tempfile
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from scarabs.job import Job
 from scarabs.models.loading import save_model
 from scarabs.nova.language.rows import Reader
 from scarabs.nova.outputs import RunState, read_state
-from scarabs.nova.reporting import speeds
+from scarabs.nova.reporting import ScoringClock
 from scarabs.nova.rows import remove_other_parts
 from scarabs.nova.session import Session
 from scarabs.nova.start import Start, resumed, stopped_run
@@ -28,10 +27,9 @@ from scarabs.tasks.pretrain import PretrainTask
 from scarabs.tasks.sft import SftTask
 
 
-class _Reporting(LanguageTask):
+class _Reporting(LanguageTask, ScoringClock):
     model: Any
     has_best = False
-    _scoring_since, _scored_batches = 0.0, 0
 
     def penalty(self) -> float:
         return 0.0
@@ -46,13 +44,11 @@ class _Reporting(LanguageTask):
                 file.replace(Path(folder.path) / file.name)
 
     def observe(self, model: Any, batch: Any) -> dict[str, np.ndarray]:
-        self._scoring_since = self._scoring_since if self._scored_batches else time.perf_counter()
-        self._scored_batches += 1
+        self.count_batch()
         return super().observe(model, batch)
 
     def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
-        pace = speeds(time.perf_counter() - self._scoring_since, len(observed["nats"]), self._scored_batches)
-        self._scored_batches = 0
+        pace = self.stop_clock(len(observed["nats"]))
         return {"loss": LanguageTask.metrics(self, observed)["loss"], **pace}
 
 
