@@ -16,7 +16,6 @@ from scarabs.inference.opening import Opening
 from scarabs.inference.output import Output
 from scarabs.inference.predictor import Predictor, Scored, with_remarks
 from scarabs.inference.reading import open_input
-from scarabs.run_folder import PREPROCESSING_FILE
 from scarabs.tasks.base import Task
 
 # From here Ray's start is a small part of the time. A byte of text is far more work than a byte of a table.
@@ -34,8 +33,7 @@ def write_predictions(opening: Opening, location: str) -> int:
         return output.write(Predictor(opening.folder, task).scored(sources))
     with closing(OnRay(opening.cluster.model_copy(update={"workers": 1}))) as backend:
         files = [source.place for source in sources if isinstance(source, File) and not source.place.is_folder()]
-        marker = opening.folder / PREPROCESSING_FILE
-        mapper = backend.mapper(Shared({"INPUT": files, "MODEL": [marker] if marker.exists() else []}))
+        mapper = backend.mapper(Shared({"INPUT": files, "MODEL": opening.marker()}))
         return output.write(with_remarks(task, _on_ray_data(opening, task, sources, backend.workers.use_gpu)), mapper)
 
 

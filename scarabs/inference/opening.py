@@ -7,6 +7,7 @@ from typing import Any
 from scarabs.job import Cluster
 from scarabs.job_file import apply_overrides, is_override
 from scarabs.plugins import import_code
+from scarabs.run_folder import PREPROCESSING_FILE
 from scarabs.settings.base import parse
 from scarabs.storage import Place
 from scarabs.submitted import earlier_output
@@ -28,6 +29,11 @@ class Opening:
         folder, paths = find_model(earlier_output(model)), [path for path in arguments if not is_override(path)]
         import_code(keys.pop("code", []))
         return Opening(folder, keys, parse(Cluster, keys.pop("cluster", {}), "cluster"), paths, side)
+
+    def marker(self) -> list[Place]:
+        """The file by which a node shows that it can read the model. A folder of 0.1.2 has none."""
+        file = self.folder / PREPROCESSING_FILE
+        return [file] if file.exists() else []
 
     def bare_task(self) -> Task:
         task = load_task(self.folder)

@@ -67,6 +67,7 @@ class Predictor:
         return self._with(task).metrics(sources, metrics)
 
     def _with(self, task: Task) -> "Predictor":
+        """The loaded model with one call's options. A copy, so that they reach no other call."""
         other = copy.copy(self)
         other._task = task
         return other

@@ -12,7 +12,6 @@ from scarabs.console import say, warn
 from scarabs.errors import InputError, TrainingError, counted, optional, quoted
 from scarabs.inference.opening import Opening
 from scarabs.machine import cores
-from scarabs.run_folder import PREPROCESSING_FILE
 
 _NAME = "scarabs"
 
@@ -53,8 +52,7 @@ def serving(opening: Opening, host: str, port: int, replicas: int) -> Iterator[N
     from scarabs.serving.replica import MOST_BATCHED, Replica
 
     with closing(OnRay(opening.cluster.model_copy(update={"workers": 1}))) as cluster:
-        marker = opening.folder / PREPROCESSING_FILE
-        cluster.start(Shared({"MODEL": [marker] if marker.exists() else []}))
+        cluster.start(Shared({"MODEL": opening.marker()}))
         # Serve has one address for a whole cluster, so joining it could publish the model somewhere unasked.
         if serve.status().proxies:
             raise InputError("Ray Serve is already running on this cluster. Stop it, or unset RAY_ADDRESS.")
