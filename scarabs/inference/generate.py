@@ -9,15 +9,16 @@ import pyarrow as pa
 from scarabs.data.source import BadValue
 from scarabs.errors import InputError
 from scarabs.job import Generation
-from scarabs.job_file import apply_overrides, located
+from scarabs.job_file import apply_overrides
+from scarabs.job_paths import located
 from scarabs.language.chat import Template
 from scarabs.language.prompts import Prompter
 from scarabs.pretrained.sources import Named, longest_sequence
 from scarabs.run_folder import PREPROCESSING_FILE
 from scarabs.settings.base import parse
 from scarabs.submitted import earlier_output
-from scarabs.tasks.base import load_task
 from scarabs.tasks.language import LanguageTask
+from scarabs.tasks.loading import load_task
 
 
 def _tokenizer_of(named: Named) -> tuple[Any, bool]:

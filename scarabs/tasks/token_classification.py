@@ -21,10 +21,11 @@ from scarabs.job import Job
 from scarabs.pretrained.heads import TOKENS
 from scarabs.tasks.base import Findings, Use
 from scarabs.tasks.rows import Example
-from scarabs.tasks.supervised import as_numbers, objects, table_of
-from scarabs.tasks.text import CASED_ENCODER, CASED_MULTILINGUAL_ENCODER, TextTask, model_inputs, padded
+from scarabs.tasks.rules import TEXT_METRICS
+from scarabs.tasks.supervised import as_numbers, columns_of, table_of
+from scarabs.tasks.text import CASED_ENCODER, CASED_MULTILINGUAL_ENCODER, IGNORED, TextTask, model_inputs, padded
 from scarabs.text import tags as tagging
-from scarabs.text.windows import Tokenized
+from scarabs.text.windows import Tokenized, Window
 from scarabs.text.words import joined, located, word_spans
 
 if TYPE_CHECKING:
@@ -32,7 +33,6 @@ if TYPE_CHECKING:
 
     from scarabs.tasks.base import Batch
 
-IGNORED = -100
 ENTITY = pa.struct(
     {"text": pa.string(), "type": pa.string(), "start": pa.int64(), "end": pa.int64(), "probability": pa.float64()}
 )
@@ -42,7 +42,7 @@ class TokenClassificationTask(TextTask):
     name, head, default_model = "token_classification", TOKENS, CASED_ENCODER
     multilingual_model = CASED_MULTILINGUAL_ENCODER
     inputs, labels = ("tokens",), ("tags",)
-    metric_signs = {"f1": 1, "precision": 1, "recall": 1, "accuracy": 1}  # noqa: RUF012
+    metric_signs = TEXT_METRICS[name]
     defaults: ClassVar[dict[str, Any]] = {"batch_size": 32, "learning_rate": 1e-4, "epochs": 3}
     stored = (*TextTask.stored, "tags", "tag_names", "text_column")
     default_length = 256
@@ -94,7 +94,7 @@ class TokenClassificationTask(TextTask):
 
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
         super().check_sources(sources, labelled)
-        self._require([source for source in sources if source.lacks([self.names["tokens"]])], [self.text_column])
+        self.require_roles([source for source in sources if source.lacks([self.names["tokens"]])], [self.text_column])
 
     def _asked(self, cells: Cells) -> tuple[list[str], dict[str, Any]]:
         """The words, and the text and the places that the user's offsets refer to."""
@@ -156,17 +156,12 @@ class TokenClassificationTask(TextTask):
 
     def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         rows = [row["about"] for row in batch["rows"]]
-        windows = [Tokenized(**row["whole"]).windows(self.max_length) for row in rows]
-        flat = [window._asdict() for own in windows for window in own]
-        odds = iter(self.by_length(model, flat, lambda inputs, _: as_numbers(model(**inputs).logits.softmax(-1))))
-        found = [
-            self._tagged(row, np.concatenate([next(odds)[w.shift + w.central.start :][: len(w.central)] for w in own]))
-            for row, own in zip(rows, windows, strict=True)
-        ]
-        return {name: objects([row[name] for row in found]) for name in found[0]}
+        found = self.by_window(model, rows, lambda inputs, _: as_numbers(model(**inputs).logits.softmax(-1)))
+        return columns_of(list(map(self._tagged, rows, found)))
 
-    def _tagged(self, row: dict[str, Any], odds: np.ndarray) -> dict[str, Any]:
+    def _tagged(self, row: dict[str, Any], windows: list[tuple[Window, np.ndarray]]) -> dict[str, Any]:
         """A word takes its first token's tag. One without any, such as a control character, is outside."""
+        odds = np.concatenate([own[one.shift + one.central.start :][: len(one.central)] for one, own in windows])
         firsts = row["firsts"]
         best = [0 if first is None else int(odds[first].argmax()) for first in firsts]
         sure = [1.0 if first is None else float(odds[first].max()) for first in firsts]
