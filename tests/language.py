@@ -25,6 +25,7 @@ CONFIGS = {
     "gpt2": SIZES | {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "gemma2": GROUPED
     | {"head_dim": 8, "sliding_window": 5, "final_logit_softcapping": 0.5, "attn_logit_softcapping": 0.1},
+    "mistral": GROUPED | {"sliding_window": 14},  # shorter than some examples
     "cohere": GROUPED | {"logit_scale": 3.0},
     "granite": GROUPED | {"logits_scaling": 0.25},
     "phi": GROUPED,  # its head has a bias

@@ -1,14 +1,18 @@
 """Losses and gradients against transformers' and TRL's own."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 import scarabs
 from scarabs.language import loss
+from scarabs.language.attention import attend_by_example
 from scarabs.language.head import Scoring, Wanted
 from scarabs.language.packing import packed
 from tests.helpers import losses, weights
@@ -45,6 +49,21 @@ def test_a_packed_step_has_the_loss_and_gradient_of_its_examples_alone(kind, tmp
     expected.backward()
     assert losses(tmp_path / "run") == pytest.approx([expected.item()], rel=1e-5)
     assert_took_the_step(model, tmp_path / "run")
+
+
+def test_attention_by_example_is_by_example_and_leaves_other_masks_alone(llama):
+    model, tokens, lengths = AutoModelForCausalLM.from_pretrained(llama), torch.arange(3, 12)[None], []
+    inputs = [
+        {"position_ids": torch.tensor([[0, 1, 2, 0, 0, 1, 2, 3, 4]])},
+        *({"attention_mask": (torch.arange(9) != hidden)[None]} for hidden in (0, 4, 8)),
+    ]
+    expected = [model(tokens, use_cache=False, **keys).logits for keys in inputs]
+    assert attend_by_example(model)
+    for keys, logits in zip(inputs, expected, strict=True):
+        with patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention) as attention:
+            torch.testing.assert_close(model(tokens, use_cache=False, **keys).logits, logits)
+        lengths.append({call.args[1].shape[2] for call in attention.call_args_list})
+    assert lengths == [{3, 1, 5}, {1, 8}, {9}, {9}]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "cohere", "granite", "phi"])
@@ -140,7 +159,7 @@ def test_dpo_compares_the_answers_of_a_chat(llama, tmp_path):
 
 @given(
     st.lists(st.lists(st.integers(-50, 49), min_size=2, max_size=40), min_size=1, max_size=12),
-    st.sampled_from(["apart", "rows", "flat"]),
+    st.sampled_from(["apart", "rows", "flat", "masked"]),
 )
 def test_packing_keeps_each_target_after_its_own_tokens(sequences, layout):
     batch = packed([np.array(tokens, np.int32) for tokens in sequences], layout, 64)
@@ -154,4 +173,4 @@ def test_packing_keeps_each_target_after_its_own_tokens(sequences, layout):
         if tokens[at] >= 0
     ]
     assert found == expected
-    assert layout == "flat" or batch["input_ids"].shape[1] <= 64
+    assert layout in ("flat", "masked") or batch["input_ids"].shape[1] <= 64

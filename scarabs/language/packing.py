@@ -10,6 +10,7 @@ import pyarrow as pa
 
 # Without variable-length attention, a row's mask and attention grow with the square of its width.
 ROW_TOKENS = 384
+MASKED_ROW_TOKENS = 4096  # where only the mask does
 
 
 def token_column(sequences: Sequence[np.ndarray]) -> pa.Array:
@@ -46,10 +47,13 @@ def _tightest_rows(lengths: list[int], limit: int) -> list[list[int]]:
 
 def packed(sequences: Sequence[np.ndarray], layout: str, limit: int) -> dict[str, np.ndarray]:
     """`layout` is "apart" for a row each, "rows" to share rows of up to `limit` tokens, or "flat" for one row.
+    "masked" is flat while the row's mask stays small.
 
     `places` are the positions whose next token counts, `targets` those tokens, and `owners` their sequences.
     """
     lengths = [len(tokens) - 1 for tokens in sequences]
+    if layout == "masked":
+        layout = "flat" if sum(lengths) <= MASKED_ROW_TOKENS else "rows"
     rows = [list(range(len(lengths)))] if layout == "flat" else [[at] for at in range(len(lengths))]
     rows = _tightest_rows(lengths, limit) if layout == "rows" else rows
     width = max(sum(lengths[at] for at in row) for row in rows)

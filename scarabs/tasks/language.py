@@ -195,6 +195,7 @@ class LanguageTask(PretrainedTask):
         return named.has_weights and not named.adapted() and not (job.model.lora and self.tokens.new)
 
     def meet(self, model: Any, job: Job | None) -> None:
+        from scarabs.language.attention import attend_by_example
         from scarabs.language.head import Scoring, keeps_packed_examples_apart, sees_ahead
 
         was_training, self._layout = model.training, "apart"
@@ -207,6 +208,8 @@ class LanguageTask(PretrainedTask):
         Scoring(model)
         if self.name != "pretrain" and keeps_packed_examples_apart(model):
             self._layout = "flat" if "flash" in str(model.config._attn_implementation) else "rows"
+            if job and attend_by_example(model):
+                self._layout = "masked"
         super().meet(model, job)
         model.train(was_training)
 

@@ -1,0 +1,47 @@
+"""Attention within each of the examples that share a row, for a CPU, which has no kernel for varying lengths.
+
+So a pass needs no padding, and attention costs what the examples would cost alone.
+"""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+_NAME = "sdpa_by_example"
+
+
+def _edges(mask: Tensor | None) -> list[int]:
+    """Where each example starts and the last ends. Empty unless the mask is that of one row of several."""
+    if mask is None or mask.dtype != torch.bool or not mask.is_cpu or mask.shape[:3] != (1, 1, mask.shape[3]):
+        return []
+    sees = mask[0, 0]
+    edges = [0, *((~sees.diagonal(-1)).nonzero()[:, 0] + 1).tolist(), len(sees)]
+    return [] if len(edges) == 2 or any(sees[end - 1, :start].any() for start, end in pairwise(edges)) else edges
+
+
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **keys: Any) -> Any:
+    if keys.get("position_bias") is not None or not (edges := _edges(attention_mask)):
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **keys)
+    outputs, lengths = [], [end - start for start, end in pairwise(edges)]
+    examples = zip(*(states.split(lengths, 2) for states in (query, key, value)), strict=True)
+    for (start, end), (own_query, own_key, own_value) in zip(pairwise(edges), examples, strict=True):
+        own = attention_mask[:, :, start:end, start:end]
+        # Where the last token sees them all, no window cuts in, and the causal kernel skips half the work.
+        mask = None if own[0, 0, -1].all() else own
+        outputs.append(sdpa_attention_forward(module, own_query, own_key, own_value, mask, **keys)[0])
+    return torch.cat(outputs, 1), None
+
+
+def attend_by_example(model: Any) -> bool:
+    """Returns whether this model can."""
+    if model.device.type != "cpu" or model.config._attn_implementation != "sdpa" or not model.is_backend_compatible():
+        return False
+    AttentionInterface.register(_NAME, _attend)
+    AttentionMaskInterface.register(_NAME, sdpa_mask)
+    model.config._attn_implementation = _NAME
+    return True
