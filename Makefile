@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint format docs peers
+.PHONY: benchmarks demo test lint format docs peers
 
 demo: $(VENV)/installed
 	$(BIN)/python jobs/ctr.py
@@ -24,10 +24,16 @@ format: $(VENV)/installed
 docs: $(VENV)/installed
 	$(BIN)/python docs/generate_keys.py
 
+benchmarks: $(VENV)/installed peers
+	$(BIN)/python benchmarks/run.py $(DATA)
+
+peers: .venv-peers/installed
+
 # The trainers that benchmarks/ compares with, in an environment of their own.
-peers:
+.venv-peers/installed: benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet --requirement benchmarks/peers/requirements.txt
+	.venv-peers/bin/python -m pip install --quiet --requirement $<
+	touch $@
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "scarabs needs Python 3.11 or newer: make PYTHON=python3.11")'

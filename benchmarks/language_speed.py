@@ -97,9 +97,8 @@ def with_a_peer(name: str, task: str, folder: Path, rows: list[Any], times: list
 
     tokenizer = AutoTokenizer.from_pretrained(folder / "start")
     if task == "pretrain":
-        rows = [
-            dict.fromkeys(["input_ids", "labels"], [*map(int, row["text"].split()), VOCABULARY - 1]) for row in rows
-        ]
+        blocks = ([*map(int, row["text"].split()), VOCABULARY - 1] for row in rows)
+        rows = [{"input_ids": block, "labels": block} for block in blocks]
     keys = {"per_device_train_batch_size": BATCH[task], "num_train_epochs": 1, "save_strategy": "no", "report_to": []}
     keys |= {"learning_rate": RATE[task], "lr_scheduler_type": "constant", "output_dir": folder / name}
     keys |= {"bf16": "bf16" in name, "use_cpu": DEVICE.type == "cpu", **peers(task)[name]}
