@@ -23,14 +23,14 @@ def with_scarabs(job: dict) -> None:
     @scarabs.register_callback("good_enough")
     class GoodEnough(scarabs.Callback):
         def on_validation(self, run: Run, metrics: dict) -> None:
-            if metrics["auc"] >= ENOUGH:
+            if metrics["roc_auc"] >= ENOUGH:
                 run.stop()
 
     with tempfile.TemporaryDirectory() as folder:
         keys = {"task": "ctr", "output_dir": folder, "train": {"callbacks": ["good_enough"], "report": False}}
         result = scarabs.train(keys | job)
-        epochs = Path(folder, "metrics.jsonl").read_text().count('"auc"')
-    print(json.dumps([epochs, result.metrics["test"]["auc"]]))
+        epochs = Path(folder, "metrics.jsonl").read_text().count("roc_auc")
+    print(json.dumps([epochs, result.metrics["test"]["roc_auc"]]))
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def ours(work: dict[str, Any], precision: str) -> list[float]:
             "train": keys,
         }
     )
-    return [result.examples_per_second, result.metrics["valid"]["auc"]]
+    return [result.examples_per_second, result.metrics["valid"]["roc_auc"]]
 
 
 def one_round(work: dict[str, Any], python: str) -> dict[str, list[float]]:
