@@ -1,6 +1,7 @@
 """What this machine offers."""
 
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Iterator
@@ -18,6 +19,18 @@ def cores() -> int:
         return max(1, min(count, int(quota) // int(period)))
     except (OSError, ValueError):  # no cgroup, or the quota "max"
         return count
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Searching for garbage takes a quarter of the time to import torch and transformers, and finds none."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def keep_freed_memory() -> None:

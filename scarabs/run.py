@@ -31,6 +31,8 @@ from scarabs.tasks.preparation import Prepared, cache_key, find_prepared, prepar
 from scarabs.tasks.rules import COLUMNS
 from scarabs.training.plan import Plan, check_validation_is_there, with_loop_defaults
 
+WORTH_RAY_DATA = 32 << 20  # bytes of input
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -103,7 +105,10 @@ def shared_places(inputs: Inputs, folder: RunFolder) -> Shared:
     }
     if inputs.job.starts_from_folder:
         read["model.name"] = [origin.folder / "config.json" if origin else Place.of(str(inputs.job.model.name))]
-    return Shared(read, {"output_dir": folder.place} | ({"data.cache_dir": Place.of(cache)} if cache else {}))
+    written = {"output_dir": folder.place} | ({"data.cache_dir": Place.of(cache)} if cache else {})
+    size = sum(source.size() for opened in inputs.sources.values() for source in opened)
+    # A short table may name any number of images.
+    return Shared(read, written, size < WORTH_RAY_DATA and task_class(inputs.job.task).reads != "images")
 
 
 def run_in(

@@ -58,9 +58,10 @@ def test_the_watch_notices_an_open_port(tmp_path):
 
 # A program may well import Ray first, after which Ray no longer reads its environment. It may also start it twice.
 TRAIN_AND_SERVE = """
-import ray, sys, scarabs, urllib.request
+import ray, sys, scarabs, scarabs.run, urllib.request
 from scarabs.inference.opening import Opening
 from scarabs.serving.server import serving
+scarabs.run.WORTH_RAY_DATA = 0
 with serving(Opening.of(scarabs.train(sys.argv[1]).model_dir, []), "127.0.0.1", 8000, 1):
     urllib.request.build_opener(urllib.request.ProxyHandler({})).open("http://127.0.0.1:8000/health")
 assert not ray.is_initialized()
@@ -71,6 +72,7 @@ def test_a_run_and_a_server_stay_on_loopback_and_keep_ray_quiet(files, tmp_path)
     path = write_job(tmp_path / "job.yaml", job(tmp_path / "run", files, workers=2))
     done, calls, offending = trace([sys.executable, "-c", TRAIN_AND_SERVE, path], tmp_path)
     assert calls > 20
+    assert "Dataset" in (tmp_path / "run/ray.log").read_text()
     assert offending == []
     assert done.stdout == ""
     assert not re.search(r"INFO|WARN|pid=|\bray\b", done.stderr.replace(str(tmp_path), ""), re.IGNORECASE), done.stderr
@@ -130,5 +132,6 @@ def test_zero_3_on_ray_survives_a_killed_worker(llama, tmp_path):
         next(process for process in run.descendants() if "RayTrainWorker" in " ".join(process.cmdline())).kill()
         assert run.finish() == 0, run.output
     assert "Continuing from step" in run.output
+    assert "Dataset" not in (tmp_path / "run/ray.log").read_text()  # so small an input is prepared by the driver
     language.train(tmp_path / "alone", "sft", llama, rows, **keys)
     assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "alone"), abs=1e-3)

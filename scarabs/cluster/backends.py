@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from scarabs.data.splits import Mapper, map_in_threads
 from scarabs.job import Cluster
-from scarabs.machine import cores
+from scarabs.machine import cores, importing
 from scarabs.result import Result
 from scarabs.signals import StopRequest
 from scarabs.storage import Place
@@ -19,6 +19,7 @@ class Shared:
 
     read: Mapping[str, Sequence[Place]] = field(default_factory=dict)
     written: Mapping[str, Place] = field(default_factory=dict)
+    is_small: bool = False  # whether the driver would have prepared it before Ray Data's workers start
 
 
 class Backend:
@@ -53,13 +54,15 @@ class InProcess(Backend):
         self.cluster = cluster
 
     def start(self, shared: Shared) -> None:
-        from scarabs.training.hardware import choose_device
+        with importing():
+            from scarabs.training.hardware import choose_device
 
         self.device = choose_device(self.cluster.device)
 
     def fit(self, plan: Plan, channel: Channel) -> None:
-        from scarabs.training.worker import run_worker
-        from scarabs.world import World
+        with importing():
+            from scarabs.training.worker import run_worker
+            from scarabs.world import World
 
         threads = max(int(self.cluster.cpus_per_worker or cores()), 1)
         run_worker(plan, World(self.device, distributed=False), threads, channel)

@@ -22,14 +22,15 @@ class Mailbox:
         self.ending: bytes | None = None
         self.controller: Any = None
 
-    def introduce(self, controller: Any) -> None:
-        self.controller = controller
+    def introduce(self, stored: list[Any]) -> None:
+        """The controller's handle stays in the object store, since unpacking it imports Ray Train."""
+        (self.controller,) = stored
 
     def abort(self) -> None:
         """Ends Ray Train's workers, and gives their resources back."""
         with suppress(ray.exceptions.RayError):  # it ends itself too
             if self.controller:
-                ray.get(self.controller.abort.remote(), timeout=30)
+                ray.get(ray.get(self.controller, timeout=30).abort.remote(), timeout=30)
 
     def post(self, events: list[Event]) -> bool:
         self.events += events

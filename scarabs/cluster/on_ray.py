@@ -7,7 +7,7 @@ from contextlib import ExitStack, chdir
 
 from scarabs.cluster.backends import Backend, Shared
 from scarabs.cluster.ray_log import RayLog
-from scarabs.data.splits import Mapper
+from scarabs.data.splits import Mapper, map_in_threads
 from scarabs.job import Cluster
 from scarabs.submitted import within_working_copy
 from scarabs.training.plan import Channel, Plan
@@ -46,6 +46,8 @@ class OnRay(Backend):
 
     def mapper(self, shared: Shared) -> Mapper:
         self.start(shared)
+        if self.is_embedded and shared.is_small:
+            return map_in_threads
         from scarabs.cluster.ray_data import map_on_ray_data
 
         return map_on_ray_data

@@ -38,6 +38,7 @@ def stream_on_ray_data(
     dataset = ray.data.range(len(items), override_num_blocks=min(len(items), most_tasks))
     dataset.context.execution_options.preserve_order = True
     dataset.context.enable_progress_bars = False
+    dataset.context.execution_no_progress_timeout_s = -1  # a compressed file is one item, and may take hours
     limit = ray.data.TaskPoolStrategy(size=most_at_once)
     results = dataset.map_batches(prepare, batch_size=None, batch_format="pyarrow", compute=limit, **resources)
     for batch in results.iter_batches(batch_size=None, batch_format="pyarrow"):

@@ -10,16 +10,18 @@ import ray
 from scarabs.cluster.mailbox import MailboxChannel
 from scarabs.cluster.own_code import install
 from scarabs.errors import InputError, TrainingError
+from scarabs.machine import importing
 from scarabs.signals import Interrupted
 
 
 def train_on_worker(config: dict[str, Any]) -> None:
     """An exception that leaves this function makes Ray Train restart the workers, so only a lost peer's does."""
-    import torch
-    import torch.distributed as dist
+    with importing():
+        import torch
+        import torch.distributed as dist
 
-    from scarabs.training.worker import run_worker
-    from scarabs.world import World, is_lost_peer
+        from scarabs.training.worker import run_worker
+        from scarabs.world import World, is_lost_peer
 
     mailbox, workers = config["mailbox"], config["workers"]
     try:

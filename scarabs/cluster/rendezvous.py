@@ -12,9 +12,12 @@ from typing import Any
 import ray
 from ray.train.backend import Backend, BackendConfig
 
+from scarabs.machine import importing
+
 
 def _join(file: str, backend: str, rank: int, size: int) -> None:
-    import torch.distributed as dist
+    with importing():
+        import torch.distributed as dist
 
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
     dist.init_process_group(backend, store=dist.FileStore(file, size), rank=rank, world_size=size)

@@ -1,4 +1,4 @@
-"""Everything that reaches into Ray's internals, chiefly to keep an embedded Ray on loopback and silent.
+"""Everything that reaches into Ray's internals, chiefly to keep an embedded Ray on loopback, silent and lean.
 
 `tests/test_embedded_ray.py` watches the system calls of a whole run. Run it before allowing a newer Ray.
 """
@@ -10,6 +10,7 @@ import secrets
 import signal
 import subprocess
 import threading
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -24,7 +25,9 @@ from scarabs.submitted import within_working_copy
 
 # A token of its own keeps other users of the machine out, and writes nothing into the home folder.
 _TOKEN = secrets.token_hex(32)
+_IS_EMBEDDED = "SCARABS_EMBEDDED_RAY"  # for a sweep's trials, which start their training from a worker
 _LOOPBACK_ENVIRONMENT = {
+    _IS_EMBEDDED: "1",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes 127.0.0.1 the node's address, with no lookup of a route
     "RAY_USAGE_STATS_ENABLED": "0",
     "GLOO_SOCKET_IFNAME": "lo0" if os.uname().sysname == "Darwin" else "lo",
@@ -32,6 +35,10 @@ _LOOPBACK_ENVIRONMENT = {
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
 }
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
 
 
 def _log_instead_of_printing(batch: dict[str, Any], *_: Any, **__: Any) -> None:
@@ -52,6 +59,31 @@ def _connected(**options: Any) -> Iterator[None]:
             ray.shutdown()
 
 
+class _OneMachine:
+    """In place of the autoscaler of a Ray Data pass."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        from ray.data import ExecutionResources
+
+        self.resources = ExecutionResources.from_resource_dict(ray.cluster_resources())
+
+    def get_total_resources(self) -> Any:
+        return self.resources
+
+    try_trigger_scaling = on_executor_shutdown = _nothing
+
+
+def _spare_ray_data_its_actors(stack: ExitStack) -> None:
+    """One feeds a dashboard and one an autoscaler, and each is a process that takes seconds to import Ray Data."""
+    from ray.data._internal import stats
+    from ray.data._internal.execution import streaming_executor
+
+    stack.enter_context(patch.object(streaming_executor, "create_cluster_autoscaler", _OneMachine))
+    for unneeded in ("register_dataset_to_stats_actor", "update_execution_metrics", "update_iteration_metrics"):
+        stack.enter_context(patch.object(stats._StatsManager, unneeded, _nothing))
+    stack.enter_context(patch.object(stats._StatsManager, "gen_dataset_id_from_stats_actor", lambda: uuid.uuid4().hex))
+
+
 @contextmanager
 def embedded_ray(**options: Any) -> Iterator[None]:
     from ray._private import node, ray_constants, services
@@ -65,7 +97,8 @@ def embedded_ray(**options: Any) -> Iterator[None]:
         # The API server asks three clouds' metadata services where it runs, even with usage statistics off.
         # One machine needs neither it nor an autoscaler.
         for unneeded in ("start_api_server", "start_monitor"):
-            stack.enter_context(patch.object(node.Node, unneeded, lambda *_, **__: None))
+            stack.enter_context(patch.object(node.Node, unneeded, _nothing))
+        _spare_ray_data_its_actors(stack)
         # Ray gets a process group of its own, so that a SIGTERM to ours leaves the workers time to save. Its leader
         # ends that group once our end of the pipe closes, since after a SIGKILL Ray's agents would linger.
         guard = subprocess.Popen(["sh", "-c", "read _; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0)
@@ -132,19 +165,28 @@ def torch_trainer(*arguments: Any, mailbox: Any, **options: Any) -> Any:
     """
     from ray.train.torch import TorchTrainer
     from ray.train.v2._internal.execution.callback import ControllerCallback
+    from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 
     from scarabs.cluster.rendezvous import FileRendezvous
 
     class Introduction(ControllerCallback):
         def after_controller_start(self, *_: Any) -> None:
-            mailbox.introduce.remote(ray.get_runtime_context().current_actor)
+            mailbox.introduce.remote([ray.put(ray.get_runtime_context().current_actor)])
 
     # Workers read the cache themselves, so the actor that would deal out Ray Datasets only costs its start.
     # The cleaner needs the API server, and delays the end of a run while it waits for one.
     has_server = ray._private.services.get_webui_url_from_internal_kv()
     unwanted = {"DatasetsCallback", *([] if has_server else ["PlacementGroupCleanerCallback"])}
 
+    class AskingNoAutoscaler(FixedScalingPolicy):
+        _send_resource_request = _maybe_send_resource_request = _cancel_resource_request = _nothing
+
     class Trainer(TorchTrainer):
+        def _initialize_and_run_controller(self, **keys: Any) -> Any:
+            if os.environ.get(_IS_EMBEDDED) and isinstance(keys["scaling_policy"], FixedScalingPolicy):
+                keys["scaling_policy"] = AskingNoAutoscaler(self.scaling_config)
+            return super()._initialize_and_run_controller(**keys)
+
         def _create_default_callbacks(self) -> list[Any]:
             callbacks = super()._create_default_callbacks()
             return [*(callback for callback in callbacks if type(callback).__name__ not in unwanted), Introduction()]

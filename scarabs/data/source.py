@@ -46,6 +46,10 @@ class Source(ABC):
     def stamp(self) -> Any:
         """A JSON value that changes whenever the rows do."""
 
+    def size(self) -> int:
+        """Roughly its bytes, to judge whether workers repay their start. 0 if that is not known."""
+        return 0
+
     @abstractmethod
     def spans(self) -> list[Span]:
         """Parts that can be read side by side."""

@@ -9,7 +9,6 @@ from scarabs.cluster.backends import Shared
 from scarabs.cluster.on_ray import OnRay
 from scarabs.console import console, say
 from scarabs.data.formats.file import File
-from scarabs.data.formats.image_files import ImageFiles
 from scarabs.data.inputs import cut_into_pieces
 from scarabs.data.source import Piece, Source
 from scarabs.inference.opening import Opening
@@ -20,7 +19,6 @@ from scarabs.tasks.base import Task
 
 # From here Ray's start is a small part of the time. A byte of text is far more work than a byte of a table.
 LARGE_BYTES = {"tables": 256 << 20, "records": 64 << 20, "documents": 64 << 20, "images": 256 << 20}
-_BYTES_FOR_AN_IMAGE = 10_000
 _loaded: dict[str, Predictor] = {}  # in a worker: the model of the command that it last served
 
 
@@ -29,20 +27,12 @@ def write_predictions(opening: Opening, location: str) -> int:
     rows = opening.paths or (task.own_rows() if opening.side else [])
     task, sources = open_input(task, rows, dict(opening.options), False, "data")
     output, workers = Output(location, sources, opening.folder), opening.cluster.workers
-    if workers == 0 or (workers is None and _size(sources) < LARGE_BYTES[task.reads]):
+    if workers == 0 or (workers is None and sum(source.size() for source in sources) < LARGE_BYTES[task.reads]):
         return output.write(Predictor(opening.folder, task).scored(sources))
     with closing(OnRay(opening.cluster.model_copy(update={"workers": 1}))) as backend:
         files = [source.place for source in sources if isinstance(source, File) and not source.place.is_folder()]
         mapper = backend.mapper(Shared({"INPUT": files, "MODEL": opening.marker()}))
         return output.write(with_remarks(task, _on_ray_data(opening, task, sources, backend.workers.use_gpu)), mapper)
-
-
-def _size(sources: Sequence[Source]) -> int:
-    return sum(
-        len(source.table) * _BYTES_FOR_AN_IMAGE if isinstance(source, ImageFiles) else source.place.info().size
-        for source in sources
-        if isinstance(source, File)
-    )
 
 
 def _on_ray_data(opening: Opening, task: Task, sources: Sequence[Source], on_gpus: bool) -> Iterator[Scored]:

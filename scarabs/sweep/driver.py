@@ -17,7 +17,6 @@ from scarabs.cluster.backends import InProcess
 from scarabs.cluster.mailbox import Mailbox
 from scarabs.cluster.on_ray import OnRay
 from scarabs.console import console, say
-from scarabs.data.formats.file import File
 from scarabs.data.splits import map_in_threads
 from scarabs.display import Display, show_data, show_summary
 from scarabs.errors import InputError, Mishap, TrainingError, counted, disk_errors
@@ -40,7 +39,6 @@ from scarabs.training.plan import Plan
 
 DEFAULT_TRIALS = 16
 _PREPARED_AHEAD = 32  # the first trials, whose data is prepared before any holds a core
-_WORTH_RAY_DATA = 32 << 20  # bytes of input
 _QUIET_TUNE = dict.fromkeys(
     ("TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "TUNE_DISABLE_SIGINT_HANDLER", "TUNE_DISABLE_STRICT_METRIC_CHECKING"), "1"
 ) | {"TUNE_GLOBAL_CHECKPOINT_S": "1000000", "RAY_AIR_NEW_OUTPUT": "0"}
@@ -96,11 +94,9 @@ class _Sweep:
 
     def _plan(self, settings: spaces.Settings) -> Plan:
         inputs = self._inputs(settings)
-        sources = [source for opened in inputs.sources.values() for source in opened]
-        size = sum(source.place.info().size or _WORTH_RAY_DATA for source in sources if isinstance(source, File))
         shared = shared_places(inputs, self.ledger.run)
         self.cluster.start(shared)
-        prepared = prepared_once(inputs, self.cluster.mapper(shared) if size >= _WORTH_RAY_DATA else map_in_threads)
+        prepared = prepared_once(inputs, map_in_threads if shared.is_small else self.cluster.mapper(shared))
         return make_plan(inputs, prepared, self.ledger.run, None)
 
     def _prepare_ahead(self, total: int) -> dict[str, Plan]:

@@ -34,6 +34,9 @@ class File(Source):
     def stamp(self) -> Any:
         return self.stamp_of(self.place)
 
+    def size(self) -> int:
+        return self.place.info().size or 0
+
     @staticmethod
     def stamp_of(place: Place) -> Any:
         info = place.info()

@@ -15,7 +15,7 @@ from scarabs.storage import Place
 
 # Those that Pillow cannot open are images too, and must not be passed over in silence.
 _IMAGE = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|p[bgp]m|hei[cf])$", re.IGNORECASE)
-_SPAN_ROWS = 1024
+_SPAN_ROWS, _USUAL_BYTES = 1024, 10_000
 
 
 class ImageFiles(File):
@@ -28,6 +28,9 @@ class ImageFiles(File):
 
     def stamp(self) -> Any:
         return self.table.to_pydict()
+
+    def size(self) -> int:
+        return len(self.table) * _USUAL_BYTES
 
     def name_row(self, row: int) -> str:
         return str(self.table["image"][row])

@@ -101,6 +101,9 @@ class MemoryTable(Source):
     def stamp(self) -> Any:
         return _digest(self.table)
 
+    def size(self) -> int:
+        return self.table.nbytes
+
     def class_names(self, column: str) -> list[str]:
         return class_names_in(self.table.schema, self.own_name(column))
 
