@@ -6,14 +6,12 @@ Each stops at the first epoch whose validation AUC is 0.981, and then scores the
 import json
 import sys
 import tempfile
-from importlib.util import find_spec
 from pathlib import Path
 
 ENOUGH = 0.981
-RECIPES = {
-    "FuxiCTR, BARS's settings": {"learning_rate": 1e-3, "embedding_l2": 0.05, "dropout": 0.2, "batch_norm": True},
-    "FuxiCTR, scarabs's settings": {"learning_rate": 3e-3, "embedding_l2": 0.0099},
-}
+MODEL = {"dropout": 0.2, "batch_norm": True}
+RATES = {"learning_rate": 1e-3, "embedding_l2": 0.05}  # with those, what BARS publishes for DeepFM on Frappe
+BARS = {"model": {"config": MODEL}, "train": RATES | {"batch_size": 4096, "id_dropout": 0}}
 
 
 def with_scarabs(job: dict) -> None:
@@ -27,8 +25,8 @@ def with_scarabs(job: dict) -> None:
                 run.stop()
 
     with tempfile.TemporaryDirectory() as folder:
-        keys = {"task": "ctr", "output_dir": folder, "train": {"callbacks": ["good_enough"], "report": False}}
-        result = scarabs.train(keys | job)
+        train = job.get("train", {}) | {"callbacks": ["good_enough"], "report": False}
+        result = scarabs.train(job | {"task": "ctr", "output_dir": folder, "train": train})
         epochs = Path(folder, "metrics.jsonl").read_text().count("roc_auc")
     print(json.dumps([epochs, result.metrics["test"]["roc_auc"]]))
 
@@ -36,18 +34,17 @@ def with_scarabs(job: dict) -> None:
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:  # before the imports below, which a user's process would not make
         sys.exit(with_scarabs(json.loads(sys.argv[2])))
-    from common import arguments, data_section, report, run_peer, run_timed
+    from common import HAS_RAY, arguments, data_section, report, run_peer, run_timed
 
     options = arguments(__doc__, data=True, peers=True).parse_args()
     data = data_section(options.data / "frappe")
-    runs = {
-        name: run_peer(options.peers, "fuxictr_whole.py", data | recipe | {"enough": ENOUGH})
-        for name, recipe in RECIPES.items()
-    }
-    clusters = ({"scarabs, no settings": {}} if find_spec("ray") else {}) | {"scarabs without Ray": {"workers": 0}}
-    for name, cluster in clusters.items():
-        job = json.dumps({"data": data, "cluster": cluster}, default=str)
-        runs[name] = run_timed(sys.executable, __file__, "--one", job)
+    peer = data | MODEL | RATES | {"enough": ENOUGH}
+    runs = {"FuxiCTR, BARS's settings": run_peer(options.peers, "fuxictr_whole.py", peer)}
+    clusters = ({"scarabs": {}} if HAS_RAY else {}) | {"scarabs without Ray": {"workers": 0}}
+    for title, keys in {"BARS's settings": BARS, "no settings": {}}.items():
+        for name, cluster in clusters.items():
+            job = json.dumps(keys | {"data": data, "cluster": cluster}, default=str)
+            runs[f"{name}, {title}"] = run_timed(sys.executable, __file__, "--one", job)
     timed = {name: run for name, run in runs.items() if run}
     first = next(iter(timed.values()))[0]
     rows = (

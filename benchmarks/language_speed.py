@@ -46,7 +46,8 @@ def write_inputs(task: str, data: Path, steps: int, folder: Path) -> None:
     if task == "pretrain":
         words = Tokenizer(models.WordLevel({str(number): number for number in range(VOCABULARY)}, "0"))
         words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-        PreTrainedTokenizerFast(tokenizer_object=words, eos_token=str(VOCABULARY - 1)).save_pretrained(folder / "start")
+        special = dict.fromkeys(("eos_token", "pad_token"), str(VOCABULARY - 1))
+        PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder / "start")
         AutoModelForCausalLM.from_config(Qwen3Config(**CONFIG)).save_pretrained(folder / "start")
         tokens = (VOCABULARY - 1) ** np.random.default_rng(0).random(((steps + 1) * BATCH[task], LENGTH - 1))
         rows = [{"text": " ".join(map(str, row))} for row in tokens.astype(int)]

@@ -174,15 +174,17 @@ class DelimitedFile(TextFile):
         return self._arrow_table(block, columns, len(block))
 
     def _arrow_table(self, block: bytes, columns: list[str], at_once: int) -> pa.Table:
+        has_quotes = self.dialect.quotes and b'"' in block
         return csv.read_csv(
             pa.BufferReader(block),
             csv.ReadOptions(column_names=self.header, block_size=at_once, use_threads=False),
             csv.ParseOptions(
                 delimiter=self.dialect.delimiter,
-                quote_char='"' if self.dialect.quotes else False,
-                newlines_in_values=self.dialect.quotes and b'"' in block,
+                quote_char='"' if has_quotes else False,
+                newlines_in_values=has_quotes,
             ),
             csv.ConvertOptions(
+                check_utf8=not block.isascii(),  # cell by cell, that takes nearly a third of the time
                 column_types=dict.fromkeys(columns, pa.string()),
                 include_columns=columns,
                 null_values=[""],

@@ -1,7 +1,7 @@
 """A linear layer that trains through oneDNN where that is faster.
 
-With AVX-512, oneDNN adds the bias inside the product. On AMD's processors it also takes a little over half the time
-of torch's fp32 products, which leave those instructions unused. Without AVX-512 it gains nothing.
+oneDNN adds the bias inside the product. In fp32 it gains only on AMD's processors with AVX-512, which torch's own
+products leave unused: there it takes a little over half the time. On Intel's, its copies make a step a fifth slower.
 """
 
 from functools import cache
@@ -15,8 +15,8 @@ _FEWEST_ROWS = 256  # below this, setting up the product costs more than it save
 
 @cache
 def _is_faster(dtype: torch.dtype) -> bool:
-    needed = {torch.float32: "avx512_f", torch.bfloat16: "avx512_bf16"}.get(dtype, "")
-    return torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get(needed))
+    needed = {torch.float32: ["avx512_f", "sse4a"], torch.bfloat16: ["avx512_bf16"]}.get(dtype)  # only AMD has SSE4a
+    return bool(needed and torch.backends.mkldnn.is_available() and all(map(torch.cpu.get_capabilities().get, needed)))
 
 
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
