@@ -1,6 +1,7 @@
 """Large inputs that are made on the spot."""
 
 import gzip
+import json
 from pathlib import Path
 
 import numpy as np
@@ -43,8 +44,12 @@ def numbered_clicks(rows: int, sizes: dict[str, int]) -> pa.Table:
 
 
 def repeated_text(data: Path, megabytes: int, file: Path) -> Path:
-    """The fairy tales over and over, a document a line."""
-    lines = gzip.decompress((data / "fairy_tales/train.jsonl.gz").read_bytes())
+    """Four sets over and over, a document a line. A round is longer than what scarabs tokenizes at once."""
+    sets = "fairy_tales", "tiny_shakespeare", "rotten_tomatoes", "banking77"
+    rows = (
+        line for name in sets for line in gzip.decompress((data / name / "train.jsonl.gz").read_bytes()).splitlines()
+    )
+    lines = "".join(json.dumps({"text": json.loads(row)["text"]}, ensure_ascii=False) + "\n" for row in rows).encode()
     text = lines * (megabytes * 10**6 // len(lines) + 1)
     file.write_bytes(text[: text.index(b"\n", megabytes * 10**6) + 1])
     return file

@@ -26,6 +26,7 @@ from scarabs.plugins import Run
 
 SMALL_LLAMA = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 4}
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
+GROWTH = ["Input", "Seconds", "Driver, MB", "A Ray Data worker", "The training worker"]
 ROLES = {"ray::RayTrainWorker": "training", "ray::Map": "data", "ray::Read": "data"}
 
 
@@ -49,7 +50,7 @@ def watched(job: dict[str, Any], folder: Path) -> list[str]:
     return [f"{seconds:.0f}", *(f"{peaks[role] / 1e6:,.0f}" for role in ("driver", "data", "training"))]
 
 
-def growth(data: Path, folder: Path) -> None:
+def rows_growth(data: Path, folder: Path) -> None:
     rows = []
     for copies in 1, 10:
         for copy in range(1, copies):
@@ -61,6 +62,11 @@ def growth(data: Path, folder: Path) -> None:
             "train": {"epochs": 1, "report": False},
         }
         rows.append([f"{2 * copies} million rows, one epoch", *watched(job, folder)])
+    report(GROWTH, rows)
+
+
+def text_growth(data: Path, folder: Path) -> None:
+    rows = []
     for megabytes in 20, 200:
         text = repeated_text(data, megabytes, folder / "text.jsonl")
         job = {
@@ -70,7 +76,7 @@ def growth(data: Path, folder: Path) -> None:
             "train": {"max_steps": 3, "report": False},
         }
         rows.append([f"{megabytes} MB of text, three steps", *watched(job, folder)])
-    report(["Input", "Seconds", "Driver, MB", "A Ray Data worker", "The training worker"], rows)
+    report(GROWTH, rows)
 
 
 @scarabs.register_callback("traffic")
@@ -114,7 +120,8 @@ def traffic(data: Path, folder: Path) -> None:
 
 if __name__ == "__main__":
     parser = arguments(__doc__, data=True)
-    parser.add_argument("--parts", nargs="+", default=["traffic", "growth"])
+    parts = {"traffic": traffic, "rows": rows_growth, "text": text_growth}
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     options = parser.parse_args()
     if not HAS_RAY:
         sys.exit(print("Left out, since Ray is not installed."))
@@ -123,4 +130,4 @@ if __name__ == "__main__":
         Path(scratch, "log").mkdir()
         pq.write_table(criteo_shaped(2_000_000, 1_000_000), Path(scratch, "log/0.parquet"))
         for part in options.parts:
-            {"growth": growth, "traffic": traffic}[part](options.data, Path(scratch))
+            parts[part](options.data, Path(scratch))

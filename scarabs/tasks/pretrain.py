@@ -15,6 +15,7 @@ from scarabs.data.cache import Split
 from scarabs.data.source import BadValue, Source, column_of
 from scarabs.errors import quoted
 from scarabs.job import Job
+from scarabs.language.documents import document_tokens
 from scarabs.tasks.base import with_tally
 from scarabs.tasks.language import LanguageTask
 from scarabs.tasks.rules import LANGUAGE_METRICS
@@ -23,8 +24,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
     from scarabs.tasks.base import Batch, Findings
-
-_DOCUMENTS_AT_ONCE = 256  # an encoding takes about a hundred bytes a token
 
 
 class PretrainTask(LanguageTask):
@@ -43,13 +42,11 @@ class PretrainTask(LanguageTask):
                 raise BadValue(
                     row, f"{quoted(cell)} is not text. For conversations, use the task sft.", self.names["text"]
                 )
-        texts, documents = [str(cell) for cell in cells if cell not in (None, "")], []
-        for start in range(0, len(texts), _DOCUMENTS_AT_ONCE):
-            for encoded in tokenizer.backend_tokenizer.encode_batch_fast(texts[start : start + _DOCUMENTS_AT_ONCE]):
-                tokens = encoded.ids
-                documents.append(
-                    np.array(tokens + [tokenizer.eos_token_id] * (tokens[-1:] != [tokenizer.eos_token_id]), np.int32)
-                )
+        texts, end = [str(cell) for cell in cells if cell not in (None, "")], tokenizer.eos_token_id
+        documents = [
+            tokens if len(tokens) and tokens[-1] == end else np.append(tokens, np.int32(end))
+            for tokens in document_tokens(tokenizer.backend_tokenizer, texts)
+        ]
         sizes = [len(text.encode()) for text in texts]
         tally = {"documents": len(texts), "tokens": sum(map(len, documents)), "bytes": sum(sizes)}
         return with_tally(stream_table(documents, sizes), tally)
