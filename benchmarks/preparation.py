@@ -10,6 +10,8 @@ from common import HERE, arguments, report, run_peer, run_timed
 from made_up import criteo_shaped
 from pyarrow import csv
 
+IN_PROCESS = {"cluster": {"workers": 0}}
+
 if __name__ == "__main__":
     parser = arguments(__doc__, peers=True)
     parser.add_argument("--rows", type=int, default=5_000_000)
@@ -25,6 +27,9 @@ if __name__ == "__main__":
             found = {
                 "FuxiCTR": run_peer(options.peers, "fuxictr_prepare.py", {"train": file}),
                 "scarabs": run_timed(sys.executable, HERE / "prepare_only.py", json.dumps(job)),
+                "scarabs without Ray": run_timed(
+                    sys.executable, HERE / "prepare_only.py", json.dumps(job | IN_PROCESS)
+                ),
             }
             timed = {name: run for name, run in found.items() if run}
             first = next(iter(timed.values()))[0]

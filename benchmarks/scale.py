@@ -27,6 +27,8 @@ from scarabs.plugins import Run
 SMALL_LLAMA = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 4}
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
 GROWTH = ["Input", "Seconds", "Driver, MB", "A Ray Data worker", "The training worker"]
+# The smallest input would be prepared by the driver, and so not be comparable.
+ON_RAY_DATA = "import scarabs.cli, scarabs.run; scarabs.run.WORTH_RAY_DATA = 0; scarabs.cli.main()"
 ROLES = {"ray::RayTrainWorker": "training", "ray::Map": "data", "ray::Read": "data"}
 
 
@@ -34,7 +36,7 @@ def watched(job: dict[str, Any], folder: Path) -> list[str]:
     """Seconds, and the most private memory that the driver and any worker of each kind had, five times a second."""
     with tempfile.TemporaryDirectory(dir=folder) as output:
         Path(folder, "job.yaml").write_text(json.dumps(job | {"output_dir": output}, default=str))
-        command, started = [sys.executable, "-m", "scarabs", "train", folder / "job.yaml"], time.perf_counter()
+        command, started = [sys.executable, "-c", ON_RAY_DATA, "train", folder / "job.yaml"], time.perf_counter()
         driver, peaks = psutil.Popen(command, stdout=subprocess.DEVNULL), Counter[str]()
         while driver.poll() is None:
             for process in [driver, *driver.children(recursive=True)]:

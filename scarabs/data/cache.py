@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -143,9 +143,10 @@ class Split:
         wanted = [
             (index, numbers - self._first_batches[index]) for index, numbers in enumerate(by_part) if len(numbers)
         ]
-        with ThreadPoolExecutor(1 if self.folder.is_local else REQUESTS_AT_ONCE) as pool:
-            runs = [run for found in pool.map(lambda pair: self._runs(*pair), wanted) for run in found]
-            batches = [batch for found in pool.map(_read_run, runs) for batch in found]
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+            each: Any = map if self.folder.is_local else pool.map  # an allocator keeps memory for every new thread
+            runs = [run for found in each(lambda pair: self._runs(*pair), wanted) for run in found]
+            batches = [batch for found in each(_read_run, runs) for batch in found]
         self.bytes_read += sum(int(run.offsets[-1] - run.offsets[0]) for run in runs)
         return pa.Table.from_batches(batches).combine_chunks(), np.cumsum([0, *map(len, batches)])
 
