@@ -25,6 +25,7 @@ BARE = {"batch_size": 4096, "learning_rate": 1e-3, "embedding_l2": 0, "id_dropou
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PRECISIONS = list(dict.fromkeys([best_precision(DEVICE), "fp32"]))
 HAS_RAY = find_spec("ray") is not None
+CLUSTERS = ({"scarabs": {}} if HAS_RAY else {}) | {"scarabs without Ray": {"workers": 0}}
 
 
 def arguments(description: str | None, data: bool = False, peers: bool = False) -> argparse.ArgumentParser:

@@ -34,15 +34,14 @@ def with_scarabs(job: dict) -> None:
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:  # before the imports below, which a user's process would not make
         sys.exit(with_scarabs(json.loads(sys.argv[2])))
-    from common import HAS_RAY, arguments, data_section, report, run_peer, run_timed
+    from common import CLUSTERS, arguments, data_section, report, run_peer, run_timed
 
     options = arguments(__doc__, data=True, peers=True).parse_args()
     data = data_section(options.data / "frappe")
     peer = data | MODEL | RATES | {"enough": ENOUGH}
     runs = {"FuxiCTR, BARS's settings": run_peer(options.peers, "fuxictr_whole.py", peer)}
-    clusters = ({"scarabs": {}} if HAS_RAY else {}) | {"scarabs without Ray": {"workers": 0}}
     for title, keys in {"BARS's settings": BARS, "no settings": {}}.items():
-        for name, cluster in clusters.items():
+        for name, cluster in CLUSTERS.items():
             job = json.dumps(keys | {"data": data, "cluster": cluster}, default=str)
             runs[f"{name}, {title}"] = run_timed(sys.executable, __file__, "--one", job)
     timed = {name: run for name, run in runs.items() if run}

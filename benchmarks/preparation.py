@@ -6,11 +6,9 @@ import tempfile
 from pathlib import Path
 
 import pyarrow.parquet as pq
-from common import HERE, arguments, report, run_peer, run_timed
+from common import CLUSTERS, HERE, arguments, report, run_peer, run_timed
 from made_up import criteo_shaped
 from pyarrow import csv
-
-IN_PROCESS = {"cluster": {"workers": 0}}
 
 if __name__ == "__main__":
     parser = arguments(__doc__, peers=True)
@@ -24,13 +22,11 @@ if __name__ == "__main__":
         del table
         for file in files:
             job = {"task": "ctr", "data": {"train": str(file), "labels": ["label"], "valid_fraction": 0}}
-            found = {
-                "FuxiCTR": run_peer(options.peers, "fuxictr_prepare.py", {"train": file}),
-                "scarabs": run_timed(sys.executable, HERE / "prepare_only.py", json.dumps(job)),
-                "scarabs without Ray": run_timed(
-                    sys.executable, HERE / "prepare_only.py", json.dumps(job | IN_PROCESS)
-                ),
-            }
+            found = {"FuxiCTR": run_peer(options.peers, "fuxictr_prepare.py", {"train": file})}
+            for name, cluster in CLUSTERS.items():
+                found[name] = run_timed(
+                    sys.executable, HERE / "prepare_only.py", json.dumps(job | {"cluster": cluster})
+                )
             timed = {name: run for name, run in found.items() if run}
             first = next(iter(timed.values()))[0]
             rows += [

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from common import HERE, arguments
+from common import HAS_RAY, HERE, arguments
 
 # Each with what it must be told.
 SPEED = {
@@ -19,6 +19,7 @@ SPEED = {
     "text_speed": ["data"],
 }
 OTHERS = "quality leaderboard movielens old_program language_quality task_quality tuning in_service kills incremental"
+NEED_RAY = {"scale", "tuning", "in_service"}
 
 if __name__ == "__main__":
     parser = arguments(__doc__, data=True, peers=True)
@@ -28,6 +29,9 @@ if __name__ == "__main__":
     given = {"data": [options.data], "peers": ["--peers", options.peers]}
     for name in options.only or [*SPEED, *OTHERS.split() * options.all]:
         print(f"\n## {name}\n", flush=True)
+        if name in NEED_RAY and not HAS_RAY:
+            print("Left out, since Ray is not installed.")
+            continue
         told = [part for key in SPEED.get(name, ["data"]) for part in given[key]]
         if subprocess.run([sys.executable, HERE / f"{name}.py", *told]).returncode:
             failed.append(name)

@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 import pyarrow.parquet as pq
-from common import HAS_RAY, arguments, report
+from common import arguments, report
 from made_up import criteo_shaped, repeated_text
 from safetensors import safe_open
 
@@ -125,8 +125,6 @@ if __name__ == "__main__":
     parts = {"traffic": traffic, "rows": rows_growth, "text": text_growth}
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     options = parser.parse_args()
-    if not HAS_RAY:
-        sys.exit(print("Left out, since Ray is not installed."))
     console.quiet = True
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "log").mkdir()
