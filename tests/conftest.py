@@ -21,6 +21,11 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 LONGEST = ["ray", "test_real_cluster", "test_embedded_ray", "test_deepspeed"]
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Both lanes must name a test alike, and a file's bytes may hold the time: gzip's do."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Two lanes take the tests a file at a time, the longest first. Those that share a Ray stay in one."""
