@@ -57,6 +57,21 @@ def test_a_stored_model_of_each_task_works_as_recorded(folder):
         assert {key: row[key] for key in expected} == nearly(expected)
 
 
+@pytest.mark.parametrize("folder", sorted(ROOT.glob("tests/fixtures/adapter-*")), ids=lambda path: path.name)
+def test_a_stored_adapter_of_dpo_scores_and_continues_as_recorded(folder, tmp_path):
+    copy, recorded = shutil.copytree(folder, tmp_path / "stored"), json.loads((folder / "expected.json").read_text())
+    for file in [
+        *copy.glob("run/model/*.json"),
+        copy / "run/job.yaml",
+    ]:  # the checkpoint still names the old place
+        file.write_text(file.read_text().replace("/tmp/stored", str(copy)))
+    assert scarabs.load(copy / "run").evaluate(str(copy / "pairs.jsonl")) == nearly(recorded["metrics"])
+    result = scarabs.train(load_job(copy / "run/job.yaml", [f"train.max_steps={len(recorded['losses'])}"]))
+    assert result.resumed_from_step == recorded["steps"]
+    np.testing.assert_allclose(losses(copy / "run"), recorded["losses"], atol=1e-4)
+    assert scarabs.load(copy / "run").evaluate(str(copy / "pairs.jsonl"))["loss"] < recorded["metrics"]["loss"]
+
+
 @pytest.mark.parametrize("name", ZOO)
 def test_the_stored_weights_of_each_model_score_as_recorded(name):
     """A new model adds a pair of files, with the next number."""

@@ -38,6 +38,7 @@ def loaded(named: Named, overrides: dict[str, Any], flash: bool = False, keep_ad
             make_room(model, len(named.tokenizer()))
         with named.located() as location, explained(f"the adapter {named.name}"):
             model = optional("peft").PeftModel.from_pretrained(model, location, is_trainable=keep_adapter)
+        model.peft_config["default"].base_model_name_or_path = base.name
         return model if keep_adapter else _merged(model)
     config = named.config(overrides)
     with named.located() as location, explained(f"the model {named.name}"):

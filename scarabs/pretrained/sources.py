@@ -68,10 +68,15 @@ class Named:
     name: str
     trusted: bool = False  # whether its own code may run
     head: Head = CAUSAL
+    base: str | None = None  # where an adapter's base is now, which a checkpoint may not know
 
     @property
     def folder(self) -> Place | None:
         return model_folder(self.name) if is_path(self.name) else None
+
+    @property
+    def location(self) -> str:
+        return str(self.folder or self.name)
 
     @property
     def model_type(self) -> str | None:
@@ -142,7 +147,7 @@ class Named:
             return None
         file = self.folder / ADAPTER_FILE
         with explained(str(file)):
-            base = replace(self, name=str(file.read_json()["base_model_name_or_path"]))
+            base = replace(self, name=self.base or str(file.read_json()["base_model_name_or_path"]), base=None)
         is_there = not is_path(base.name) or Place.of(base.name).is_folder()
         if not is_there or self.record().get("base", identity := base.identity()) != identity:
             problem = "whose weights have changed" if is_there else "which is gone"

@@ -1,5 +1,6 @@
 """The section `train`."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -109,3 +110,6 @@ class Train(Settings):
         if self.betas and self.optimizer not in ("adamw", "lion"):
             raise InputError(f"train.betas belong to adamw and lion, not to {self.optimizer}. Remove them.")
         return self
+
+    def unset_among(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in defaults.items() if getattr(self, key) in (None, "auto")}

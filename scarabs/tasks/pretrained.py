@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -103,7 +104,7 @@ class PretrainedTask(Task):
         name, config = self.model_of(job)
         return job.updated(
             model={"name": name, "config": config},
-            train={key: value for key, value in defaults.items() if getattr(train, key) is None},
+            train=train.unset_among(defaults),
         )
 
     # Storing
@@ -149,8 +150,7 @@ class PretrainedTask(Task):
                 building.add_rows(model, self.new_tokens())
         self.adjust(model := with_outputs(model, self.outputs()), job)
         if job.model.lora:
-            base = str(named.folder or named.name)
-            model = building.with_adapter(model, self.head, job.model.lora, base, self.new_tokens())
+            model = building.with_adapter(model, self.head, job.model.lora, named.location, self.new_tokens())
         return model
 
     def load_model(self, folder: Path) -> PreTrainedModel:
@@ -161,7 +161,8 @@ class PretrainedTask(Task):
     def continue_model(self, job: Job, folder: Path) -> PreTrainedModel:
         from scarabs.pretrained import building
 
-        named = Named(str(folder.resolve()), job.model.trust_remote_code, self.head)
+        start = self.named(job)
+        named = replace(start, name=str(folder.resolve()), base=start.location if job.model.lora else None)
         return building.loaded(named, {}, self.uses_flash_attention(job), keep_adapter=True)
 
     def meet(self, model: Any, job: Job | None) -> None:
