@@ -16,12 +16,17 @@ import torch
 
 import scarabs
 from scarabs.console import console
+from scarabs.job_file import load_job
 from scarabs.machine import cores
 from scarabs.training.hardware import best_precision
 
 HERE = Path(__file__).parent
 # Plain Adam and no regulariser, as the peers are run.
 BARE = {"batch_size": 4096, "learning_rate": 1e-3, "embedding_l2": 0, "id_dropout": 0}
+BARS = load_job(HERE / "jobs/deepfm.yaml", ["data.train=unused"])
+BARS_REGULARISERS = {key: BARS.model.config[key] for key in ("dropout", "batch_norm")} | {
+    "embedding_l2": BARS.train.embedding_l2
+}
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 PRECISIONS = list(dict.fromkeys([best_precision(DEVICE), "fp32"]))
 HAS_RAY = find_spec("ray") is not None

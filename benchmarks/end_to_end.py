@@ -9,9 +9,6 @@ import tempfile
 from pathlib import Path
 
 ENOUGH = 0.981
-MODEL = {"dropout": 0.2, "batch_norm": True}
-RATES = {"learning_rate": 1e-3, "embedding_l2": 0.05}  # with those, what BARS publishes for DeepFM on Frappe
-BARS = {"model": {"config": MODEL}, "train": RATES | {"batch_size": 4096, "id_dropout": 0}}
 
 
 def with_scarabs(job: dict) -> None:
@@ -34,13 +31,15 @@ def with_scarabs(job: dict) -> None:
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:  # before the imports below, which a user's process would not make
         sys.exit(with_scarabs(json.loads(sys.argv[2])))
-    from common import CLUSTERS, arguments, data_section, report, run_peer, run_timed
+    from common import BARS, BARS_REGULARISERS, CLUSTERS, arguments, data_section, report, run_peer, run_timed
 
     options = arguments(__doc__, data=True, peers=True).parse_args()
     data = data_section(options.data / "frappe")
-    peer = data | MODEL | RATES | {"enough": ENOUGH}
+    rates = {key: getattr(BARS.train, key) for key in ("batch_size", "learning_rate", "embedding_l2", "id_dropout")}
+    published = {"model": {"config": BARS.model.config}, "train": rates}
+    peer = data | BARS_REGULARISERS | {"learning_rate": rates["learning_rate"], "enough": ENOUGH}
     runs = {"FuxiCTR, BARS's settings": run_peer(options.peers, "fuxictr_whole.py", peer)}
-    for title, keys in {"BARS's settings": BARS, "no settings": {}}.items():
+    for title, keys in {"BARS's settings": published, "no settings": {}}.items():
         for name, cluster in CLUSTERS.items():
             job = json.dumps(keys | {"data": data, "cluster": cluster}, default=str)
             runs[f"{name}, {title}"] = run_timed(sys.executable, __file__, "--one", job)

@@ -9,13 +9,12 @@ from typing import Any
 import pandas as pd
 import pyarrow.parquet as pq
 import torch
-from common import BARE, DEVICE, PRECISIONS, arguments, report, run_peer, train
+from common import BARE, BARS_REGULARISERS, DEVICE, PRECISIONS, arguments, report, run_peer, train
 from made_up import id_counts, numbered_clicks
 
 from scarabs.machine import cores
 from scarabs.training.hardware import DTYPES, fast_products
 
-REGULARISED = {"dropout": 0.2, "batch_norm": True, "embedding_l2": 0.05}  # as BARS has it for Frappe
 PEERS = {
     "FuxiCTR, defaults": ("fuxictr_train.py", {"data_format": "parquet"}),
     "FuxiCTR, best": ("fuxictr_train.py", {"data_format": "npz", "num_workers": 0}),
@@ -93,7 +92,7 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as scratch:
             work = BARE | {split: f"{scratch}/{split}.parquet" for split in ("train", "valid")}
             work |= criteo(Path(scratch)) if title == "criteo" else frappe(options.data, Path(scratch))
-            work |= REGULARISED if title == "regularised" else {}
+            work |= BARS_REGULARISERS if title == "regularised" else {}
             # Interleaved, so that a busy minute slows everyone.
             rounds = [one_round(work, options.peers) for _ in range(options.rounds)]
         rates = {name: median(found[name][0] for found in rounds) for name in rounds[0]}
