@@ -6,13 +6,14 @@ import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 from scarabs.cluster.backends import Backend, Shared, backend_for
 from scarabs.console import say, warn
 from scarabs.data.formats.file import File
 from scarabs.data.known import Known
-from scarabs.data.source import Source
+from scarabs.data.source import Source, every_source
 from scarabs.data.splits import open_splits
 from scarabs.display import Display, show_data, show_summary
 from scarabs.errors import InputError, disk_errors
@@ -39,6 +40,12 @@ class Inputs:
     job: Job
     sources: dict[str, list[Source]]
     origin: Origin | None
+
+    def are_small(self) -> bool:
+        if task_class(self.job.task).reads == "images":  # a short table may name any number of them
+            return False
+        # Each size may be a request to an object store.
+        return all(total < WORTH_RAY_DATA for total in accumulate(one.size() for one in every_source(self.sources)))
 
 
 def train(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Result:
@@ -106,9 +113,7 @@ def shared_places(inputs: Inputs, folder: RunFolder) -> Shared:
     if inputs.job.starts_from_folder:
         read["model.name"] = [origin.folder / "config.json" if origin else Place.of(str(inputs.job.model.name))]
     written = {"output_dir": folder.place} | ({"data.cache_dir": Place.of(cache)} if cache else {})
-    size = sum(source.size() for opened in inputs.sources.values() for source in opened)
-    # A short table may name any number of images.
-    return Shared(read, written, size < WORTH_RAY_DATA and task_class(inputs.job.task).reads != "images")
+    return Shared(read, written)
 
 
 def run_in(
@@ -132,7 +137,7 @@ def run_in(
     refuse_file_as_folder(cache, "data.cache_dir")
     key, started = cache_key(job, sources, origin), time.perf_counter()
     cached = find_prepared(job, cache, key)
-    prepared = cached or prepare(job, sources, origin, cache, key, backend.mapper(shared))
+    prepared = cached or prepare(job, sources, origin, cache, key, backend.mapper(shared, inputs.are_small()))
     try:
         seconds = None if cached else time.perf_counter() - started
         plan = replace(make_plan(inputs, prepared, folder, earlier), scores_test=scores_test)

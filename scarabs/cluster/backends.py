@@ -19,7 +19,6 @@ class Shared:
 
     read: Mapping[str, Sequence[Place]] = field(default_factory=dict)
     written: Mapping[str, Place] = field(default_factory=dict)
-    is_small: bool = False  # whether the driver would have prepared it before Ray Data's workers start
 
 
 class Backend:
@@ -33,7 +32,8 @@ class Backend:
         """Get ready, or refuse what cannot be done. May be called again."""
         raise NotImplementedError
 
-    def mapper(self, shared: Shared) -> Mapper:
+    def mapper(self, shared: Shared, is_small: bool = False) -> Mapper:
+        """Small work is what the driver would finish before new workers of Ray Data have started."""
         return map_in_threads
 
     def fit(self, plan: Plan, channel: Channel) -> None:

@@ -44,9 +44,9 @@ class OnRay(Backend):
         self.workers = resources.plan_workers(self.cluster, is_embedded)
         visibility.check_visible(shared.read, shared.written)
 
-    def mapper(self, shared: Shared) -> Mapper:
+    def mapper(self, shared: Shared, is_small: bool = False) -> Mapper:
         self.start(shared)
-        if self.is_embedded and shared.is_small:
+        if self.is_embedded and is_small:
             return map_in_threads
         from scarabs.cluster.ray_data import map_on_ray_data
 

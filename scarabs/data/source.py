@@ -123,6 +123,10 @@ class Source(ABC):
                 raise InputError(f"{self.name} has {count} columns named {quoted(name)}. Rename or remove the extras.")
 
 
+def every_source(splits: Mapping[str, Sequence[Source]]) -> list[Source]:
+    return [source for opened in splits.values() for source in opened]
+
+
 def folded(name: str) -> str:
     """The same for `user_id`, `User ID` and `userId`."""
     return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())

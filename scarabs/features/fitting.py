@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from scarabs.data import values
 from scarabs.data.inputs import common_columns, require_columns
-from scarabs.data.source import Source
+from scarabs.data.source import Source, every_source
 from scarabs.data.splits import Mapper, Share, map_in_threads
 from scarabs.errors import InputError, quoted, suggestion
 from scarabs.features.columns import COLUMNS
@@ -46,7 +46,7 @@ def feature_columns(data: Data, sources: Sequence[Source]) -> list[str]:
 
 def require_ignored(data: Data, sources: Mapping[str, Sequence[Source]]) -> None:
     """A misspelt name in `data.ignore` would leave in the very column that was meant to go."""
-    everything = [source for opened in sources.values() for source in opened]
+    everything = every_source(sources)
     absent = [name for name in data.ignore if all(source.lacks([name]) for source in everything)]
     require_columns(sources["train"], absent, "which data.ignore names")
 

@@ -26,6 +26,13 @@ def as_json(value: Any) -> str:
         return as_json(_finite(value))
 
 
+def briefly(value: Any) -> str:
+    """For a cell of a table that people read."""
+    if isinstance(value, float):
+        return f"{value:.4g}" if abs(value) < 1000 else f"{value:.0f}"
+    return "" if value is None else value if isinstance(value, str) else as_json(value)
+
+
 def _plain(value: Any) -> str:
     return value.hex() if isinstance(value, bytes) else str(value)
 

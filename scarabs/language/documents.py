@@ -26,12 +26,12 @@ _SPLITTERS = [
 
 def document_tokens(tokenizer: Any, texts: Sequence[str]) -> Iterator[np.ndarray]:
     """What a `tokenizers.Tokenizer` gives for each text, none of which is empty."""
-    by_word = keeps_words_apart(tokenizer)
+    frame = _frame(tokenizer) if keeps_words_apart(tokenizer) else None
     batches = np.cumsum([len(text) for text in texts]) // _CHARACTERS_AT_ONCE
     for numbers in np.split(np.arange(len(texts)), np.flatnonzero(np.diff(batches)) + 1) if texts else ():
         batch = [texts[number] for number in numbers]
-        if by_word:
-            yield from _by_word(tokenizer, batch)
+        if frame:
+            yield from _by_word(tokenizer, batch, *frame)
         else:
             yield from (np.array(encoded.ids, np.int32) for encoded in tokenizer.encode_batch_fast(batch))
 
@@ -55,7 +55,7 @@ def keeps_words_apart(tokenizer: Any) -> bool:
     return last["use_regex"] or any(step in _SPLITTERS for step in first)
 
 
-def _by_word(tokenizer: Any, texts: list[str]) -> Iterator[np.ndarray]:
+def _by_word(tokenizer: Any, texts: list[str], before: np.ndarray, after: np.ndarray) -> Iterator[np.ndarray]:
     _, offsets, content = pa.array(texts, pa.large_string()).buffers()
     edges = np.frombuffer(offsets, np.int64, len(texts) + 1)
     starts = _word_starts(np.frombuffer(content, np.uint8, edges[-1]), edges)
@@ -64,7 +64,6 @@ def _by_word(tokenizer: Any, texts: list[str]) -> Iterator[np.ndarray]:
     batches = (distinct[start : start + _WORDS_AT_ONCE] for start in range(0, len(distinct), _WORDS_AT_ONCE))
     encodings = chain.from_iterable(tokenizer.encode_batch_fast(batch, add_special_tokens=False) for batch in batches)
     found = pa.array([encoded.ids for encoded in encodings], pa.large_list(pa.int32())).take(words.indices)
-    before, after = _frame(tokenizer)
     for tokens in np.split(found.values.to_numpy(), found.offsets.to_numpy()[np.searchsorted(starts, edges[1:-1])]):
         yield np.concatenate([before, tokens, after])
 

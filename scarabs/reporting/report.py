@@ -13,7 +13,7 @@ import torch
 from scarabs.console import console
 from scarabs.data.source import Source
 from scarabs.inference.predictor import Predictor
-from scarabs.inference.schema import as_json
+from scarabs.inference.schema import briefly
 from scarabs.reporting import charts
 from scarabs.reporting.diagnosis import Sample, importances, samples
 from scarabs.reporting.page import Html, bar, page, section, table, tag
@@ -138,17 +138,6 @@ def _quality(task: Task, sample: Sample) -> Iterator[Html]:
 
 
 def _trials(trials: Sequence[dict[str, Any]], metric: str) -> Html:
-    def shown(value: Any) -> str:
-        return (
-            ""
-            if value is None
-            else f"{value:.4g}"
-            if isinstance(value, float)
-            else value
-            if isinstance(value, str)
-            else as_json(value)
-        )
-
     header, scored = list(trials[0]), [trial for trial in trials if trial[metric] is not None and not trial["error"]]
     scores, has_ended = [trial[metric] for trial in scored], [trial["status"] == "finished" for trial in scored]
     figures = [
@@ -156,4 +145,6 @@ def _trials(trials: Sequence[dict[str, Any]], metric: str) -> Html:
         for key in header[3:-3][:_MOST_SETTINGS]
         if len({str(trial[key]) for trial in scored}) > 1
     ]
-    return section("Trials", _row(figures), table(header, ([shown(trial[key]) for key in header] for trial in trials)))
+    return section(
+        "Trials", _row(figures), table(header, ([briefly(trial[key]) for key in header] for trial in trials))
+    )

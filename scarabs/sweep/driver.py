@@ -96,7 +96,8 @@ class _Sweep:
         inputs = self._inputs(settings)
         shared = shared_places(inputs, self.ledger.run)
         self.cluster.start(shared)
-        prepared = prepared_once(inputs, map_in_threads if shared.is_small else self.cluster.mapper(shared))
+        # Even on a cluster: there may be dozens of preparations, and Ray Data adds seconds to each.
+        prepared = prepared_once(inputs, map_in_threads if inputs.are_small() else self.cluster.mapper(shared))
         return make_plan(inputs, prepared, self.ledger.run, None)
 
     def _prepare_ahead(self, total: int) -> dict[str, Plan]:

@@ -9,18 +9,12 @@ from rich.live import Live
 from rich.table import Table
 
 from scarabs.console import console, drawn_table, say
-from scarabs.inference.schema import as_json
+from scarabs.inference.schema import briefly
 from scarabs.signals import StopRequest
 from scarabs.sweep.ledger import Ledger, Trial
 from scarabs.sweep.search import Proposer, Unsaved
 
 _ROWS_SHOWN = 20
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.4g}" if abs(value) < 1000 else f"{value:.0f}"
-    return "" if value is None else value if isinstance(value, str) else as_json(value)
 
 
 def table_of(ledger: Ledger) -> Table:
@@ -30,7 +24,7 @@ def table_of(ledger: Ledger) -> Table:
     keys = [key for row in rows[:1] for key in row if key != "error"]
     return drawn_table(
         [key.removeprefix("model.config.").removeprefix("train.") for key in keys],
-        [[_shown(row[key]) for key in keys] for row in rows[:_ROWS_SHOWN]],
+        [[briefly(row[key]) for key in keys] for row in rows[:_ROWS_SHOWN]],
     )
 
 
@@ -94,8 +88,8 @@ class Watch(Unsaved, tune.Callback):
         self._note()  # first, so that no trial counts as running once its checkpoints are gone
         self.ended = self.ledger.clean_up([*self.ended, own])
         self.ledger.write_table()
-        settings = ", ".join(f"{key}={_shown(value)}" for key, value in own.settings.items())
-        outcome = own.error or f"{self.ledger.metric} {_shown(self.ledger.score(own))}"
+        settings = ", ".join(f"{key}={briefly(value)}" for key, value in own.settings.items())
+        outcome = own.error or f"{self.ledger.metric} {briefly(self.ledger.score(own))}"
         say(f"Trial {own.number} {own.status} ({settings}): {outcome}")
 
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 from scarabs import metrics
 from scarabs.data.inputs import require_columns
 from scarabs.data.loader import Examples
-from scarabs.data.source import Source
+from scarabs.data.source import Source, every_source
 from scarabs.data.splits import Mapper, Sampler, Share
 from scarabs.errors import InputError, listed, quoted
 from scarabs.features import diagnostics
@@ -75,7 +75,7 @@ class RetrievalTask(TableTask):
     @classmethod
     def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
         data, train = job.data, sources["train"]
-        everything = [source for opened in sources.values() for source in opened]
+        everything = every_source(sources)
         cls.require_targets(job, everything, train)
         if origin and isinstance(origin.task, RetrievalTask):
             origin.task.check_inheritance(job, sources, origin)

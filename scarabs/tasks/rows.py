@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from scarabs.data.cells import Cells, cells_of
 from scarabs.data.inputs import Reads
-from scarabs.data.source import BadValue, Chunk, Source
+from scarabs.data.source import BadValue, Chunk, Source, every_source
 from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError, counted
 from scarabs.job import Job
@@ -48,8 +48,7 @@ class RowTask(Task):
 
     @classmethod
     def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
-        everything = [source for opened in sources.values() for source in opened]
-        cls.require_roles(everything, list(cls.named_columns(job, sources["train"][0]).values()))
+        cls.require_roles(every_source(sources), list(cls.named_columns(job, sources["train"][0]).values()))
 
     def columns(self, labelled: bool) -> list[str]:
         return [name for role, name in self.names.items() if labelled or role in self.inputs]

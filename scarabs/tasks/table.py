@@ -13,7 +13,7 @@ import pyarrow as pa
 from scarabs.data.cache import column_matrix, matrix_column
 from scarabs.data.inputs import require_columns
 from scarabs.data.known import Known
-from scarabs.data.source import Source
+from scarabs.data.source import Source, every_source
 from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError, quoted
 from scarabs.features import diagnostics, growth
@@ -83,7 +83,7 @@ class TableTask(Task):
 
     def check_inheritance(self, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin) -> None:
         growth.check_features(self.encoder, job.data, origin.folder)
-        require_columns([s for opened in sources.values() for s in opened], self.encoder.names, TRAINED_WITH)
+        require_columns(every_source(sources), self.encoder.names, TRAINED_WITH)
         _inherited_config(job, origin)
 
     def regrown(self, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[TableEncoder, Findings]:
@@ -102,8 +102,7 @@ class TableTask(Task):
         return job.updated(
             data={"features": {column.name: column.feature for column in self.encoder.columns}},
             model={"name": model_name(job), "config": config},
-            train={key: value for key, value in defaults.items() if getattr(train, key) is None}
-            | ({"embedding_update": update} if train.embedding_update == "auto" else {}),
+            train=train.unset_among(defaults | {"embedding_update": update}),
         )
 
     def _defaults(self, job: Job, examples: int, entry: Entry) -> dict[str, Any]:

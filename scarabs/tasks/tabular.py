@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from scarabs.data.inputs import require_columns
 from scarabs.data.loader import Examples
-from scarabs.data.source import BadValue, Source
+from scarabs.data.source import BadValue, Source, every_source
 from scarabs.data.splits import Mapper, Sampler, Share
 from scarabs.errors import InputError, listed, quoted
 from scarabs.features import diagnostics
@@ -52,7 +52,7 @@ class TabularTask(TableTask):
     @classmethod
     def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
         data, train = job.data, sources["train"]
-        everything = [source for opened in sources.values() for source in opened]
+        everything = every_source(sources)
         cls.require_targets(job, everything, train)
         for split, opened in sources.items():
             if data.group_by and (split != "train" or data.holds_out):

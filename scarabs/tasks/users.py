@@ -107,7 +107,7 @@ class UsersTask(RowTask):
         return 1 << 16
 
     def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
-        return job.updated(train={key: value for key, value in _DEFAULTS.items() if getattr(job.train, key) is None})
+        return job.updated(train=job.train.unset_among(_DEFAULTS))
 
     def describe(self, folder: Place) -> dict[str, Any]:
         return {"columns": self.names, "config": self.config, "counts": dict(self.own.counts)}

@@ -76,4 +76,4 @@ def with_loop_defaults(job: Job, prepared: Prepared, headline: str, earlier: dic
         "warmup_steps": 0,
         **{key: earlier[f"train.{key}"] for key in _INHERITED if f"train.{key}" in earlier},
     }
-    return job.updated(train={key: value for key, value in defaults.items() if getattr(train, key) in (None, "auto")})
+    return job.updated(train=train.unset_among(defaults))
