@@ -52,8 +52,8 @@ def test_relu_with_dropout_has_the_gradient_of_the_two(dtype, rate, broadcast):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_linear_layer_through_onednn_is_torchs(dtype, monkeypatch):
-    if dtype == torch.bfloat16 and not linear._is_faster(dtype):
-        pytest.skip("this processor has no bf16 instructions")
+    if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        pytest.skip("oneDNN has no bf16 on this processor")
     monkeypatch.setattr(linear, "_is_faster", lambda dtype: True)
     torch.manual_seed(0)
     layer, rows = linear.Linear(13, 9), torch.randn(13, 301, requires_grad=True)
