@@ -9,6 +9,7 @@ from scarabs.cluster.backends import Backend, Shared
 from scarabs.cluster.ray_log import RayLog
 from scarabs.data.splits import Mapper, map_in_threads
 from scarabs.job import Cluster
+from scarabs.machine import importing
 from scarabs.submitted import within_working_copy
 from scarabs.training.plan import Channel, Plan
 
@@ -23,10 +24,11 @@ class OnRay(Backend):
     def start(self, shared: Shared) -> None:
         if self._is_started:
             return
-        import ray
-        import ray.data
+        with importing():
+            import ray
+            import ray.data
 
-        from scarabs.cluster import own_code, resources, visibility, workarounds
+            from scarabs.cluster import own_code, resources, visibility, workarounds
 
         self._is_started = True
         own_code.send_by_value()

@@ -21,6 +21,7 @@ import ray
 
 import scarabs
 from scarabs.errors import InputError
+from scarabs.machine import importing
 from scarabs.submitted import within_working_copy
 
 # A token of its own keeps other users of the machine out, and writes nothing into the home folder.
@@ -163,7 +164,8 @@ def torch_trainer(*arguments: Any, mailbox: Any, **options: Any) -> Any:
 
     Its controller leaves its handle in the mailbox, since nothing else can end a run whose workers are stuck.
     """
-    from ray.train.torch import TorchTrainer
+    with importing():
+        from ray.train.torch import TorchTrainer
     from ray.train.v2._internal.execution.callback import ControllerCallback
     from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
 
