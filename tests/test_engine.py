@@ -82,6 +82,27 @@ def test_lazy_updates_treat_used_rows_as_dense_ones_do_and_leave_the_rest(optimi
     assert (tables["dense"] != before).all()
 
 
+@pytest.mark.parametrize("update", ["dense", "lazy"])
+@pytest.mark.parametrize("runs_ahead", [False, True])
+@pytest.mark.parametrize("use", ["frozen", "unused", "read directly"])
+def test_a_users_model_may_do_as_it_likes_with_a_table(use, runs_ahead, update, monkeypatch):
+    def loss_of(model):
+        if use == "unused":
+            return sum(parameter.square().sum() for name, parameter in model.named_parameters() if "table" not in name)
+        return model(IDS, VALUES, LABELS).loss + model.embedding.table.weight[2].square().sum()
+
+    monkeypatch.setattr(hardware, "host_runs_ahead", lambda device: runs_ahead)
+    model = build("dnn")
+    model.embedding.table.requires_grad_(use != "frozen")
+    plain = copy.deepcopy(model)
+    loss_of(plain).backward()
+    torch.optim.AdamW(plain.parameters(), RATE, weight_decay=0).step()
+    engine = engine_for(model, "adamw", embedding_update=update)
+    engine.backward(loss_of, is_last=True)
+    engine.step(RATE)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
 class Reads(TorchDispatchMode):
     """Notes the operations whose results a host must wait for."""
 

@@ -22,16 +22,25 @@ def test_a_run_changes_launcher_and_worker_count_midway(files, tmp_path):
 
 
 def test_three_workers_resume_bit_for_bit(files, tmp_path):
-    """With more than two, the order of a sum over the workers matters."""
-    config = {"dropout": 0.2, "batch_norm": True}
-    runs = [("a", 10), ("a", 25), ("b", 25)]
-    jobs = [job(tmp_path / name, files, config=config, workers=None, max_steps=n, eval_every=5) for name, n in runs]
+    """With more than two, the order of a sum over the workers matters.
+
+    The 14th batch has four rows, and for the second worker's single one batch norm reads its running statistics.
+    """
+    config, users = {"dropout": 0.2, "batch_norm": True}, {"user_features": ["item_history"]}
+    cases = {"deepfm": ("ctr", files), "recdcl": ("retrieval", files | users)}
+    keys = {"config": config | {"hidden_units": [8, 4]}, "workers": None, "batch_size": 177, "eval_every": 50}
+    jobs = [
+        job(tmp_path / model / name, data, model, task=task, max_steps=steps, save_every=50, **keys)
+        for model, (task, data) in cases.items()
+        for name, steps in [("a", 10), ("a", 25), ("b", 25)]
+    ]
     (tmp_path / "program.py").write_text(
         "import json, sys, scarabs\nfor job in json.loads(sys.argv[1]): scarabs.train(job)"
     )
     done = torchrun(3, tmp_path / "program.py", json.dumps(jobs))
-    assert "Continuing from step 10" in done.stderr
-    assert_same_weights(tmp_path / "a", tmp_path / "b")
+    assert done.stderr.count("Continuing from step 10") == 2, done.stderr
+    for model in cases:
+        assert_same_weights(tmp_path / model / "a", tmp_path / model / "b")
 
 
 def test_bad_input_ends_every_process(files, tmp_path):

@@ -55,9 +55,9 @@ class RecDCL(TowerModel):
         rows = (side.ids[:, 0].clamp(min=0) + self.embedding.offsets[slot]).long()
         mixed = vectors.lerp(self.earlier[rows], self.config.momentum)
         if self.training:
-            distinct, which, counts = rows.unique(return_inverse=True, return_counts=True)
-            sums = add_at(vectors.new_zeros(len(distinct), vectors.shape[1]), which, vectors)
-            self.earlier[distinct] = sums / counts[:, None]
+            ordered = rows.sort().values  # `unique` would make the host wait for a GPU
+            firsts, ends = (torch.searchsorted(ordered, rows, right=right) for right in (False, True))
+            self.earlier[rows] = add_at(torch.zeros_like(vectors), firsts, vectors)[firsts] / (ends - firsts)[:, None]
         return mixed
 
     def row_losses(self, users: Side, items: Side, own: Tensor, **batch: Any) -> Tensor:

@@ -25,6 +25,12 @@ def _add_buckets(
     return work.get_future().then(lambda done: done.value()[0])
 
 
+def _statistics_in(model: nn.Module) -> list[str]:
+    """Such as batch norm's. One with a row for each id is too large to send, and its model keeps it alike."""
+    saved = model.state_dict().keys() - set(getattr(model, "row_tensors", ()))
+    return [name for name, buffer in model.named_buffers() if name in saved and buffer.is_floating_point()]
+
+
 class Snapshot(NamedTuple):
     model: nn.Module
     weights: dict[str, Tensor] | None  # where the model does not hold them whole
@@ -38,19 +44,20 @@ class Engine:
     def __init__(self, model: nn.Module, train: Train, world: World) -> None:
         self.model, self.train, self.world = model.to(world.device), train, world
         is_lazy, ahead = train.embedding_update == "lazy", hardware.host_runs_ahead(world.device)
+        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.tables = {
             f"{name}.weight": LazyUpdate(module, ahead, moment_names(train)) if is_lazy else DenseUpdate(module, ahead)
             for name, module in model.named_modules()
-            if isinstance(module, Table)
+            if isinstance(module, Table) and f"{name}.weight" in trained
         }
         self.parameters: dict[str, Tensor] = {
             name: self.tables[name].parameter if name in self.tables else parameter
-            for name, parameter in model.named_parameters()
-            if parameter.requires_grad
+            for name, parameter in trained.items()
         }
         self.optimizer = build_optimizer(list(self.parameters.values()), train)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=train.precision == "fp16")
         self._ddp = self._wrap(model) if world.size > 1 else None
+        self._statistics = _statistics_in(model) if world.size > 1 else []
 
     def _wrap(self, model: nn.Module) -> DistributedDataParallel:
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, list(self.tables))
@@ -95,6 +102,8 @@ class Engine:
         for table in self.tables.values():
             table.after_step(self.optimizer.state[table.parameter])
         self.optimizer.zero_grad()
+        if self._statistics:
+            self._agree_on_statistics()
         return norm
 
     def _clip(self) -> Tensor:
@@ -110,11 +119,12 @@ class Engine:
             nn.utils.clip_grads_with_norm_(parameters, limit, norm, foreach=True)
         return norm
 
-    def agree_on_buffers(self) -> None:
-        """Each worker keeps batch-norm statistics of its own rows. What is scored and saved is the first one's."""
-        for buffer in self.model.buffers():
-            if buffer.is_floating_point():
-                self.world.copy_from_first(buffer)
+    def _agree_on_statistics(self) -> None:
+        """Only the first worker's are saved, so no later pass may depend on another's."""
+        buffers = list(map(self.model.get_buffer, self._statistics))
+        self.world.copy_from_first(joined := torch.cat([buffer.flatten() for buffer in buffers]))
+        for buffer, values in zip(buffers, joined.split([buffer.numel() for buffer in buffers]), strict=True):
+            buffer.copy_(values.view_as(buffer))
 
     def optimizer_tensors(self) -> dict[str, Tensor]:
         """The live state by `parameter/name`, which is the same at any worker count and for lazy or dense tables."""
@@ -136,7 +146,6 @@ class Engine:
 
     def snapshot(self) -> Snapshot:
         """All workers call this. Only the first one's is saved."""
-        self.agree_on_buffers()
         with torch.no_grad():
             trained = (parameter for parameter in self.model.parameters() if parameter.requires_grad)
             is_finite = all(torch.stack(parameter.aminmax()).isfinite().all() for parameter in trained)

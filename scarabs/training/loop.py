@@ -125,7 +125,9 @@ class Loop:
         return self.task.loss(model, batch) * weight
 
     def _seed_step(self) -> None:
-        seed = int(seeded(np.array([self.progress.step]), self.plan.job.seed, self.world.rank)[0])
+        # Workers that each compute the whole batch must drop the same units of it.
+        rank = 0 if self.task.needs_whole_batch(self.plan.job) else self.world.rank
+        seed = int(seeded(np.array([self.progress.step]), self.plan.job.seed, rank)[0])
         torch.default_generator.manual_seed(seed)
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -166,7 +168,6 @@ class Loop:
     def validate(self, is_regular: bool) -> None:
         if "valid" not in self.plan.prepared.splits:
             return
-        self.engine.agree_on_buffers()
         metrics = self.score(self.engine.model.eval(), "valid")
         self.engine.model.train()
         # A metric that the set leaves undefined, as AUC with one class, gives way to the next.

@@ -33,11 +33,14 @@ class DenseUpdate:
     def collect(self) -> None:
         """Take the gradient of one backward pass."""
         if (gradient := self.weight.grad) is not None:
+            if not gradient.is_sparse:  # a user's model has read the weight itself
+                gradient = gradient.to_sparse(1)
             self._pieces.append((gradient._indices()[0], gradient._values()))
             self.weight.grad = None
 
     def _of_all_workers(self, world: World) -> tuple[Tensor, Tensor]:
         pieces, self._pieces = self._pieces, []
+        pieces = pieces or [(self.weight.new_zeros(0, dtype=torch.long), self.weight[:0])]  # no pass used the table
         rows, gradients = pieces[0] if len(pieces) == 1 else map(torch.cat, zip(*pieces, strict=True))
         if not self.runs_ahead:
             rows, gradients = sum_by_row(rows, gradients)
