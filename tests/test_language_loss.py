@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 import scarabs
 from scarabs.language import loss
 from scarabs.language.attention import attend_by_example
-from scarabs.language.head import Scoring, Wanted
+from scarabs.language.head import Scoring, Wanted, keeps_packed_examples_apart
 from scarabs.language.packing import packed
 from tests.helpers import losses, weights
 from tests.language import CONFIGS, assistant, chats, pairs, save_base, tokenizer, train
@@ -49,6 +49,15 @@ def test_a_packed_step_has_the_loss_and_gradient_of_its_examples_alone(kind, tmp
     expected.backward()
     assert losses(tmp_path / "run") == pytest.approx([expected.item()], rel=1e-5)
     assert_took_the_step(model, tmp_path / "run")
+
+
+def test_a_convolution_that_has_yet_to_learn_still_keeps_examples_out_of_one_row(llama, tmp_path):
+    model = plain(save_base(tmp_path, "lfm2"))
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Conv1d):
+            torch.nn.init.zeros_(layer.weight)
+    assert not keeps_packed_examples_apart(model)
+    assert keeps_packed_examples_apart(plain(llama))
 
 
 def test_attention_by_example_is_by_example_and_leaves_other_masks_alone(llama):

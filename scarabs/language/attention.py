@@ -1,4 +1,4 @@
-"""Attention within each of the examples that share a row, for a CPU, which has no kernel for varying lengths.
+"""Attention within each of the examples that share a row: flash attention's on a GPU, and our own on a CPU.
 
 So a pass needs no padding, and attention costs what the examples would cost alone.
 """
@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+from transformers.utils import is_flash_attn_2_available
 
 _NAME = "sdpa_by_example"
 
@@ -45,3 +46,11 @@ def attend_by_example(model: Any) -> bool:
     AttentionMaskInterface.register(_NAME, sdpa_mask)
     model.config._attn_implementation = _NAME
     return True
+
+
+def attend_with_flash(model: Any) -> bool:
+    """Returns whether this model and its device can. Its passes must then be in half precision."""
+    is_ampere = model.device.type == "cuda" and torch.cuda.get_device_capability(model.device)[0] >= 8
+    if is_ampere and model._supports_flash_attn and is_flash_attn_2_available():
+        model.set_attn_implementation("flash_attention_2")
+    return "flash" in str(model.config._attn_implementation)

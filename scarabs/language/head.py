@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 from scarabs.language.loss import Squash, chunk_rows, log_probabilities
 
+_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
+
 
 class Wanted(NamedTuple):
     places: Tensor  # in the flattened batch
@@ -114,6 +116,10 @@ def sees_ahead(model: Any) -> bool:
 
 def keeps_packed_examples_apart(model: Any) -> bool:
     """Whether positions that restart make the model treat what follows as alone. A recurrent layer would not."""
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    # New weights may pass on too little for the trial to see, and training would then make it more.
+    if not _ATTENTION.issuperset(kinds) or any(isinstance(layer, nn.Conv1d) for layer in model.modules()):
+        return False
     alone = _logits(model, [5, 6, 7], [0, 1, 2])
     first, second = (_logits(model, [*before, 5, 6, 7], [0, 1, 0, 1, 2])[2:] for before in ([3, 4], [8, 9]))
     return bool((first - second).std() <= 1e-4 * alone.std() and (first - alone).std() <= 0.05 * alone.std())

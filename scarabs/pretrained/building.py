@@ -17,23 +17,23 @@ from scarabs.pretrained.outputs import added_parts, with_outputs
 from scarabs.pretrained.sources import Named, explained
 
 
-def _keys(config: Any, trusted: bool, flash: bool) -> dict[str, Any]:
+def _keys(config: Any, trusted: bool) -> dict[str, Any]:
     keys = {"dtype": torch.float32, "trust_remote_code": trusted}
-    if getattr(config.get_text_config(), "attn_logit_softcapping", None) and not flash:
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         return keys | {"attn_implementation": "eager"}  # SDPA would silently leave out the cap
-    return keys | ({"attn_implementation": "flash_attention_2"} if flash else {})
+    return keys
 
 
-def drawn(named: Named, overrides: dict[str, Any], flash: bool) -> Any:
+def drawn(named: Named, overrides: dict[str, Any]) -> Any:
     config = named.config(overrides)
     with explained("a model with this model.config", "Correct it"):
-        return named.head.auto_class.from_config(config, **_keys(config, named.trusted, flash))
+        return named.head.auto_class.from_config(config, **_keys(config, named.trusted))
 
 
-def loaded(named: Named, overrides: dict[str, Any], flash: bool = False, keep_adapter: bool = False) -> Any:
+def loaded(named: Named, overrides: dict[str, Any], keep_adapter: bool = False) -> Any:
     """In fp32. An adapter is folded into its model, unless it is to be kept for more training."""
     if named.has_weights and (base := named.adapted()):
-        model = with_outputs(loaded(base, named.over_base(overrides), flash), named.record().get("outputs", {}))
+        model = with_outputs(loaded(base, named.over_base(overrides)), named.record().get("outputs", {}))
         if named.has_tokenizer:
             make_room(model, len(named.tokenizer()))
         with named.located() as location, explained(f"the adapter {named.name}"):
@@ -47,7 +47,7 @@ def loaded(named: Named, overrides: dict[str, Any], flash: bool = False, keep_ad
             config=config,
             use_safetensors=True,
             output_loading_info=True,
-            **_keys(config, named.trusted, flash),
+            **_keys(config, named.trusted),
         )
     is_finished = named.record().get("head") == named.head.auto_name
     spared = tuple(f"{name}." for name in added_parts(model)) if named.head.is_added and not is_finished else ()

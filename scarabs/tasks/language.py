@@ -179,11 +179,6 @@ class LanguageTask(PretrainedTask):
     def new_tokens(self) -> list[int]:
         return self.tokens.new
 
-    def uses_flash_attention(self, job: Job) -> bool:
-        from transformers.utils import is_flash_attn_2_available
-
-        return job.train.precision != "fp32" and is_flash_attn_2_available()
-
     def adjust(self, model: Any, job: Job) -> None:
         model.generation_config.eos_token_id = self.prompter.stops(model)
 
@@ -195,7 +190,7 @@ class LanguageTask(PretrainedTask):
         return named.has_weights and not named.adapted() and not (job.model.lora and self.tokens.new)
 
     def meet(self, model: Any, job: Job | None) -> None:
-        from scarabs.language.attention import attend_by_example
+        from scarabs.language.attention import attend_by_example, attend_with_flash
         from scarabs.language.head import Scoring, keeps_packed_examples_apart, sees_ahead
 
         was_training, self._layout = model.training, "apart"
@@ -206,8 +201,11 @@ class LanguageTask(PretrainedTask):
                 if sees_ahead(model):
                     raise InputError(f"{job.model.name} sees the tokens that it should predict. Name a causal model.")
         Scoring(model)
-        if self.name != "pretrain" and keeps_packed_examples_apart(model):
-            self._layout = "flat" if "flash" in str(model.config._attn_implementation) else "rows"
+        packs = self.name != "pretrain" and keeps_packed_examples_apart(model)
+        # After the trials above, which are in fp32.
+        is_flash = job and job.train.precision != "fp32" and attend_with_flash(model)
+        if packs:
+            self._layout = "flat" if is_flash else "rows"
             if job and attend_by_example(model):
                 self._layout = "masked"
         super().meet(model, job)

@@ -130,9 +130,6 @@ class PretrainedTask(Task):
     def new_tokens(self) -> list[int]:
         return []
 
-    def uses_flash_attention(self, job: Job) -> bool:
-        return False
-
     def adjust(self, model: Any, job: Job) -> None:
         """The last changes to a job's first model, before any adapter."""
         return
@@ -141,11 +138,11 @@ class PretrainedTask(Task):
         from scarabs.pretrained import building
         from scarabs.pretrained.outputs import with_outputs
 
-        named, overrides, flash = self.named(job), self.model_of(job)[1], self.uses_flash_attention(job)
+        named, overrides = self.named(job), self.model_of(job)[1]
         if not named.has_weights:
-            model = building.drawn(named, self.new_config_keys(self.config_of(job)) | overrides, flash)
+            model = building.drawn(named, self.new_config_keys(self.config_of(job)) | overrides)
         else:
-            model = building.loaded(named, overrides, flash)
+            model = building.loaded(named, overrides)
             if self.new_tokens():
                 building.add_rows(model, self.new_tokens())
         self.adjust(model := with_outputs(model, self.outputs()), job)
@@ -163,7 +160,7 @@ class PretrainedTask(Task):
 
         start = self.named(job)
         named = replace(start, name=str(folder.resolve()), base=start.location if job.model.lora else None)
-        return building.loaded(named, {}, self.uses_flash_attention(job), keep_adapter=True)
+        return building.loaded(named, {}, keep_adapter=True)
 
     def meet(self, model: Any, job: Job | None) -> None:
         from torch.nn.modules.batchnorm import _BatchNorm
