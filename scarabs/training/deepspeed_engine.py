@@ -30,10 +30,11 @@ def deepspeed_ready(world: World) -> Iterator[None]:
 @contextmanager
 def _process_group(world: World) -> Iterator[None]:
     """DeepSpeed needs a process group even for one worker, and keeps its groups between runs."""
-    os.environ["DS_ACCELERATOR"], os.environ["LOCAL_RANK"] = (
-        world.device.type,
-        str(world.device.index or os.environ.get("LOCAL_RANK", 0)),
-    )
+    os.environ["DS_ACCELERATOR"] = world.device.type
+    if world.device.type == "cuda":  # DeepSpeed takes it for the number of the worker's GPU
+        index = world.device.index
+        os.environ["LOCAL_RANK"] = str(torch.cuda.current_device() if index is None else index)
+    os.environ.setdefault("LOCAL_RANK", "0")
     if is_alone := not dist.is_initialized():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         dist.init_process_group(

@@ -61,7 +61,7 @@ def empty_optimizer(parameters: list[Tensor], train: Train, device: torch.device
     if train.optimizer == "adamw":
         return torch.optim.AdamW(groups, rate, betas, fused=True)
     if train.optimizer == "adagrad":
-        return torch.optim.Adagrad(groups, rate, fused=device.type == "cpu")
+        return torch.optim.Adagrad(groups, rate, fused=device.type == "cpu" or None)  # `False` forbids foreach
     if train.optimizer == "sgd":
         return torch.optim.SGD(groups, rate, train.momentum, fused=True)
     return Lion(groups, rate, betas)
