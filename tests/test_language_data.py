@@ -151,6 +151,8 @@ GOOD = {"messages": [user("A"), assistant("cat")]}
             {},
             "row 2.*needs text as its 'content'",
         ),
+        ([GOOD, {"messages": [user(None), assistant("B")]}], {}, "row 2.*message 1 needs text"),
+        ([GOOD, {"messages": [{"role": "user"}, assistant("B")]}], {}, "row 2.*message 1 needs text"),
         ([GOOD, {"messages": "Hello"}], {}, "row 2.*holds no messages"),
         ([{"question": "A", "answer": "B"}], {}, "no column 'prompt'.*data.columns"),
         ([{"messages": [user("A")]}], {}, "None of the train rows is left.*empty"),

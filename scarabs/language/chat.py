@@ -78,7 +78,9 @@ def _checked(message: Message, number: int) -> Message:
         calls = json.loads(calls)  # type: ignore[arg-type]
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
         content = "".join(str(part.get("text", "")) for part in content)
-    if not isinstance(content, str) and not (content is None and (calls or message.keys() <= {"role", "content"})):
+    # A missing answer is counted and left out. A missing question would have its answer learnt without it.
+    may_be_missing = message["role"] != "user" and (calls or message.keys() <= {"role", "content"})
+    if not isinstance(content, str) and not (content is None and may_be_missing):
         raise BadChat(f"message {number} needs text as its 'content', and has {quoted(content)}. {_FORM}")
     plain = {
         key: value for key, value in message.items() if value is not None and key not in ("tool_calls", "function_call")
