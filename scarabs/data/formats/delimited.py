@@ -165,9 +165,9 @@ class DelimitedFile(TextFile):
                 records.append(block[start:end])
             elif any(cell.strip() for cell in cells):
                 raise InputError(
-                    f"{self.line_at(offset + start)} has {len(cells)} cells, but the file has {len(self.header)} "
-                    f"columns, cut at {quoted(self.dialect.delimiter)}. Fix the line, or set data.delimiter or "
-                    "data.header_line."
+                    f"{self.line_at(offset + start)} has {counted(len(cells), 'cell')}, but the file has "
+                    f"{counted(len(self.header), 'column')}, cut at {quoted(self.dialect.delimiter)}. Fix the line, "
+                    "or set data.delimiter or data.header_line."
                 )
         # Only lines of white space were in the way, or a very long one.
         block = self.dialect.tightened(b"".join(records) + b"\n")
