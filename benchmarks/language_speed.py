@@ -33,7 +33,8 @@ BATCH, RATE = {"pretrain": 4, "sft": 8}, {"pretrain": 1e-3, "sft": 5e-5}
 def peers(task: str) -> dict[str, dict[str, Any]]:
     """TRL asks for bf16 by default. Where that is emulated, it would take ten times as long."""
     lean = {"activation_checkpointing": False}
-    found = {"Trainer, defaults": {}} if task == "pretrain" else {}
+    trainers = ["Trainer, defaults", *["Trainer, bf16"] * ("bf16" in PRECISIONS)]
+    found: dict[str, dict[str, Any]] = {name: {} for name in trainers if task == "pretrain"}
     found |= {f"TRL, defaults, {PRECISIONS[0]}": {}}
     found |= {f"TRL, no checkpointing, {precision}": lean for precision in PRECISIONS}
     if task == "sft":
