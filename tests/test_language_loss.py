@@ -183,3 +183,15 @@ def test_packing_keeps_each_target_after_its_own_tokens(sequences, layout):
     ]
     assert found == expected
     assert layout in ("flat", "masked") or batch["input_ids"].shape[1] <= 64
+    assert positions.max() == max(map(len, sequences)) - 2
+
+
+def test_padding_does_not_tip_a_model_into_its_scaling_for_long_texts(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "factor": 8.0}
+    model = plain(save_base(tmp_path, rope_parameters=rope | {"original_max_position_embeddings": 16}))
+    sequences = [np.arange(3, 3 + length, dtype=np.int32) for length in (15, 15, 5)]
+    batch = {name: torch.tensor(array) for name, array in packed(sequences, "rows", 24).items()}
+    assert batch["input_ids"].shape == (2, 18)
+    found = model(batch["input_ids"], position_ids=batch["position_ids"], use_cache=False).logits
+    alone = [model(torch.tensor(tokens[None, :-1])).logits[0] for tokens in sequences]
+    torch.testing.assert_close(found.flatten(0, 1)[batch["places"]], torch.cat(alone))

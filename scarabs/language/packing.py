@@ -56,7 +56,7 @@ def packed(sequences: Sequence[np.ndarray], layout: str, limit: int) -> dict[str
         layout = "flat" if sum(lengths) <= MASKED_ROW_TOKENS else "rows"
     rows = [list(range(len(lengths)))] if layout == "flat" else [[at] for at in range(len(lengths))]
     rows = _tightest_rows(lengths, limit) if layout == "rows" else rows
-    width = max(sum(lengths[at] for at in row) for row in rows)
+    width, longest = max(sum(lengths[at] for at in row) for row in rows), max(lengths)
     inputs, positions = np.zeros((2, len(rows), width), np.int64)
     places, targets = [np.zeros(0, np.int64)] * len(lengths), [np.zeros(0, np.int64)] * len(lengths)
     for number, row in enumerate(rows):
@@ -65,7 +65,8 @@ def packed(sequences: Sequence[np.ndarray], layout: str, limit: int) -> dict[str
             tokens, end = sequences[at], start + lengths[at]
             inputs[number, start:end] = np.maximum(tokens, ~tokens)[:-1]
             # Padding continues the last sequence, which cannot see it. A row of one sequence then needs no mask.
-            positions[number, start:] = np.arange(width - start)
+            # It stays within the longest, since LongRoPE rescales a whole pass by its highest position.
+            positions[number, start:] = np.arange(width - start) % longest
             counted = np.flatnonzero(tokens[1:] >= 0)
             places[at], targets[at], start = number * width + start + counted, tokens[1:][counted], end
     return {
