@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from scarabs.run import train
     from scarabs.sweep.driver import tune
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Callback",
     "InputError",

@@ -61,3 +61,8 @@ def _is_chinese(text: str) -> bool:
     common = [code[0] for code in codes if (code[0] <= 0xA3 or 0xB0 <= code[0] <= 0xD7) and min(code) >= 0xA1]
     has_words = bool(re.search(r"[\u4e00-\u9fff]{2}", text))
     return has_words and len(common) >= 0.85 * len(codes) and (max(common) > 0xC8 or len(set(codes)) < 8)
+
+
+def encoding_of(raw: bytes) -> str | None:
+    """The encoding of a whole small file, or `None` if it is no text."""
+    return marked_encoding(raw[:4], None) or guessed_encoding(raw)

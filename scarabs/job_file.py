@@ -11,7 +11,7 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
-from scarabs.charsets import guessed_encoding, marked_encoding
+from scarabs.charsets import encoding_of
 from scarabs.errors import InputError, check_version, quoted, without_secrets
 from scarabs.job import Job
 from scarabs.job_paths import anchored_job
@@ -63,7 +63,7 @@ def _decoded(raw: bytes, name: object) -> str:
     if len(raw) > MOST_BYTES:
         raise InputError(f"{name} is larger than {MOST_BYTES >> 20} MB, so it is no job file. Data goes in data.train.")
     try:
-        text = raw.decode(marked_encoding(raw[:4], None) or guessed_encoding(raw) or "utf-8")
+        text = raw.decode(encoding_of(raw) or "utf-8")
     except UnicodeError as error:
         line = raw.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise InputError(f"{name}, line {line} is in an unknown encoding. Save the job file as UTF-8.") from None

@@ -1,4 +1,4 @@
-# From the top of a checkout: docker build -f clusters/kuberay/Dockerfile -t YOUR_REGISTRY/scarabs:0.2.0 .
+# From the top of a checkout: docker build -f clusters/kuberay/Dockerfile -t YOUR_REGISTRY/scarabs:0.3.0 .
 FROM python:3.11-slim
 # KubeRay's health probes call wget.
 RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*

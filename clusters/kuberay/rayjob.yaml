@@ -20,7 +20,7 @@ spec:
           serviceAccountName: YOUR_SERVICE_ACCOUNT  # may read and write your bucket
           containers:
             - name: head
-              image: YOUR_REGISTRY/scarabs:0.2.0
+              image: YOUR_REGISTRY/scarabs:0.3.0
               resources:
                 limits: {cpu: "2", memory: 16Gi}
     workerGroupSpecs:
@@ -34,6 +34,6 @@ spec:
             serviceAccountName: YOUR_SERVICE_ACCOUNT
             containers:
               - name: worker
-                image: YOUR_REGISTRY/scarabs:0.2.0
+                image: YOUR_REGISTRY/scarabs:0.3.0
                 resources:
                   limits: {cpu: "8", memory: 16Gi}

@@ -126,8 +126,9 @@ class Data(Ranking, Reading):
     """`min_count` for the features that do not set their own. It never lowers an `integer`'s."""
     valid_fraction: Annotated[float, Field(ge=0, le=0.5)] = 0.1
     """The share of `data.train` that is [held out](data.md#validation-rows) when there is no `data.valid`."""
-    split_by: str | None = None
-    """Holds out the latest rows by this column of times or numbers, instead of seeded ones."""
+    split_by: Literal[False] | str | None = None
+    """Holds out the latest rows by this column of times or numbers; `false` holds out seeded ones. Unset: [the time of
+    each event](validation.md), where a log has one."""
     grow_vocabulary: bool = False
     """[Appends new values](incremental.md#growing) to the vocabularies of the trained model in `model.name`."""
     retire_after: Count | None = None

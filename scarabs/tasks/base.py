@@ -280,6 +280,17 @@ class Task(ABC):
     def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
         """The columns that `predict` adds."""
 
+    def baseline(self, train: Split, valid: Split) -> dict[str, float | None] | None:
+        """What `metrics` gives on `valid` for a predictor that ignores its input, such as the commonest class.
+
+        `None` if the task has no such predictor. The model as it was before training then stands in for one.
+        """
+        return None
+
+    def starts_trained(self, job: Job) -> bool:
+        """Whether the job's first model can do this task already, so that training has to beat it."""
+        return job.starts_from_folder
+
     def truths(self, observed: Mapping[str, np.ndarray]) -> dict[str, Any]:
         """The labels in the form of the predictions, for users' own metrics."""
         return {"label": observed["label"]}
