@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import json
 import os
 import platform
 from collections.abc import Iterator
@@ -9,16 +10,101 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MOST_MAPPINGS = -1, -3, -4  # of glibc's mallopt
+_PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+# A cgroup's limit, its usage, and how the names in its memory.stat begin: in version 2, and in version 1.
+_MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+_OMP = "OMP_NUM_THREADS"
+
+
+def machine_cores() -> int:
+    """The cores that this process may run on, under its affinity and its container's quota."""
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for group in _control_groups("cpu"):
+        quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if len(quota) == 2 and quota[0].isdecimal():  # without a limit it is "max" or -1
+            counts.append(int(quota[0]) // int(quota[1]))
+    return max(1, min(counts))
 
 
 def cores() -> int:
-    """The cores that this process may use, under its affinity and its container's quota."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """How many threads this process should keep busy."""
+    return threads_for(machine_cores())
+
+
+def threads_for(cpus: float) -> int:
+    """A thread for each whole core, and no more than the user's environment allows."""
+    settings = [_users_omp_threads(), os.environ.get("OMP_THREAD_LIMIT", ""), os.environ.get("MKL_NUM_THREADS", "")]
+    outermost = [setting.partition(",")[0].strip() for setting in settings]  # "4,2" sizes nested regions too
+    limits = [int(count) for count in outermost if count.isdecimal() and int(count) > 0]
+    return min([max(int(cpus), 1), *limits])
+
+
+def _users_omp_threads() -> str:
+    """Ray and torchrun set the variable where the user has not, so it counts only if they were started with it."""
+    setting = os.environ.get(_OMP, "")
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        is_torchruns_default = setting == "1" and os.environ.get("LOCAL_WORLD_SIZE") != "1"
+        return _environment_of_torchrun().get(_OMP, "") if is_torchruns_default else setting
+    if raylet := os.environ.get("RAY_RAYLET_PID"):
+        submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
+        return (submitted.get("env_vars") or {}).get(_OMP) or _first_environment(raylet).get(_OMP, "")
+    return setting
+
+
+def _environment_of_torchrun() -> dict[str, str]:
+    process = str(os.getppid())
+    while "TORCHELASTIC_RUN_ID" in (environment := _first_environment(process)):  # a script lies between us
+        process = str(_number_after("PPid:", _PROC / process / "status"))
+    return environment
+
+
+def _first_environment(process: str) -> dict[str, str]:
+    """The variables that a process was started with, whatever it has set since. Only Linux tells."""
     try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return max(1, min(count, int(quota) // int(period)))
-    except (OSError, ValueError):  # no cgroup, or the quota "max"
-        return count
+        entries = os.fsdecode((_PROC / process / "environ").read_bytes()).split("\0")
+    except OSError:
+        return {}
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries)}
+
+
+def memory_at_hand() -> int:
+    """The bytes that this process can still allocate without swapping, under its container's limit."""
+    available = _number_after("MemAvailable:", _PROC / "meminfo")
+    amounts = [available * 1024 if available else os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for group in _control_groups("memory"):
+        for limit_file, usage_file, prefix in _MEMORY_FILES:
+            limit, usage = _words(group / limit_file), _words(group / usage_file)
+            if limit and usage and limit[0].isdecimal():
+                # Cached files count as usage, but the kernel drops them when it needs the room.
+                kinds = (f"{prefix}active_file", f"{prefix}inactive_file")
+                cached = sum(_number_after(kind, group / "memory.stat") for kind in kinds)
+                amounts.append(int(limit[0]) - int(usage[0]) + cached)
+    return max(0, min(amounts))
+
+
+def _control_groups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup, in version 1 or 2, and of those above it, whose limits bind it too."""
+    for line in _text(_PROC / "self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            top, group = _CGROUPS / controller if controllers else _CGROUPS, Path(path.lstrip("/"))
+            yield from (top / folder for folder in (group, *group.parents))
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _words(file: Path) -> list[str]:
+    return _text(file).split()
+
+
+def _number_after(name: str, file: Path) -> int:
+    words = _words(file)
+    return int(words[words.index(name) + 1]) if name in words else 0
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from scarabs.data.splits import Mapper, map_in_threads
 from scarabs.job import Cluster
-from scarabs.machine import cores, importing
+from scarabs.machine import importing, machine_cores, threads_for
 from scarabs.result import Result
 from scarabs.signals import StopRequest
 from scarabs.storage import Place
@@ -64,7 +64,7 @@ class InProcess(Backend):
             from scarabs.training.worker import run_worker
             from scarabs.world import World
 
-        threads = max(int(self.cluster.cpus_per_worker or cores()), 1)
+        threads = threads_for(self.cluster.cpus_per_worker or machine_cores())
         run_worker(plan, World(self.device, distributed=False), threads, channel)
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from scarabs.cluster.backends import InProcess, Shared
 from scarabs.errors import InputError, TrainingError
 from scarabs.job import Cluster
-from scarabs.machine import cores
+from scarabs.machine import machine_cores, threads_for
 from scarabs.result import Result
 from scarabs.signals import Interrupted, StopRequest
 from scarabs.training.hardware import choose_device
@@ -53,7 +53,7 @@ class Torchrun(InProcess):
         if not self.is_follower:
             self._share(plan)
         self._is_training = True
-        threads = max(int(self.cluster.cpus_per_worker or cores() // int(os.environ["LOCAL_WORLD_SIZE"])), 1)
+        threads = threads_for(self.cluster.cpus_per_worker or machine_cores() // int(os.environ["LOCAL_WORLD_SIZE"]))
         try:
             run_worker(plan, World(self.device, distributed=True), threads, channel)
         except RuntimeError as error:
