@@ -8,8 +8,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from scarabs.errors import without_secrets
-
 console = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 
@@ -19,7 +17,7 @@ def printable(text: str) -> str:
 
 
 def say(message: str, style: str | None = None) -> None:
-    console.print(printable(without_secrets(message)), style=style, soft_wrap=True)
+    console.print(printable(message), style=style, soft_wrap=True)
 
 
 def warn(message: str) -> None:

@@ -1,7 +1,6 @@
 """The errors that reach a user as one message, and the helpers that word them."""
 
 import difflib
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -58,11 +57,6 @@ def not_shared(what: object, who: str) -> InputError:
     return InputError(
         f"{who} cannot see {what}. On several nodes, use s3://, gs:// or a folder that all of them mount at one path."
     )
-
-
-def without_secrets(text: str) -> str:
-    """A URI may carry its credentials, as in `s3://key:secret@bucket`."""
-    return re.sub(r"(?<=://)[^\s/:@]+:[^\s@]+@", "", text)
 
 
 def counted(count: int, noun: str) -> str:

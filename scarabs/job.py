@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, ValidationError, field_validator, m
 
 from scarabs import plugins
 from scarabs.errors import InputError, quoted, suggestion
+from scarabs.location import Location, as_location, with_locations
 from scarabs.settings.base import Path, Settings, Whole, as_list, explain
 from scarabs.settings.cluster import Cluster, Tune
 from scarabs.settings.data import SPLITS, Data, Ranking, Reading
@@ -33,6 +34,27 @@ __all__ = [
     "is_folder_name",
     "is_path",
 ]
+
+# The keys that may hold a URI, and so its secrets.
+_LOCATIONS = (
+    *("output_dir", "code", "data.cache_dir", *(f"data.{split}" for split in SPLITS)),
+    *("model.name", "model.tokenizer", "model.chat_template", "train.deepspeed", "train.mlflow"),
+)
+
+
+def _with_locations(key: str, value: Any, is_searched: bool = False) -> Any:
+    """Other keys stay as they are, since a column's name may look like a URI."""
+    if key == "tune.space":
+        return _with_locations("", value, is_searched=True)
+    if key in _LOCATIONS:
+        if is_searched:
+            return with_locations(value)
+        is_paths = isinstance(value, list | tuple) and any(isinstance(item, str) for item in value[:1])
+        return list(map(as_location, value)) if is_paths else as_location(value)
+    if key in ("", "data", "model", "train", "tune") and isinstance(value, Mapping):
+        return {name: _with_locations(f"{key}.{name}".lstrip("."), inner, is_searched) for name, inner in value.items()}
+    # A search may also choose among whole sections.
+    return with_locations(value) if is_searched and key.endswith((".choice", ".grid", ".grid_search")) else value
 
 
 def is_folder_name(name: str | None) -> bool:
@@ -73,6 +95,7 @@ class Job(Settings):
     """[A search](#tune)."""
 
     def __init__(self, /, **keys: Any) -> None:
+        keys = _with_locations("", keys)
         plugins.import_code(keys.get("code") or [])  # it may register the task
         if (own := plugins.TASKS.get(str(keys.get("task")))) and isinstance(train := keys.get("train") or {}, Mapping):
             keys["train"] = {**train, **{key: value for key, value in own.defaults.items() if train.get(key) is None}}
@@ -114,6 +137,9 @@ class Job(Settings):
         features = {name: kind.model_dump(mode="json", exclude_none=True) for name, kind in self.data.features.items()}
         sources = {split: getattr(self.data, split) for split in SPLITS}
         keys["data"] = {**sources, **keys["data"], "features": features}
+        for section, _, name in (key.rpartition(".") for key in _LOCATIONS):  # the dump has lost their secrets
+            if isinstance(value := getattr(getattr(self, section) if section else self, name), Location):
+                (keys[section] if section else keys)[name] = value
         return keys
 
     def updated(self, **changes: Any) -> "Job":

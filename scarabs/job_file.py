@@ -12,12 +12,13 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 
 from scarabs.charsets import encoding_of
-from scarabs.errors import InputError, check_version, quoted, without_secrets
-from scarabs.job import Job
-from scarabs.job_paths import anchored_job
+from scarabs.errors import InputError, check_version, quoted
+from scarabs.job import Job, is_path
+from scarabs.job_paths import anchored_job, moved_job
+from scarabs.location import as_location
 from scarabs.settings.features import KINDS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MOST_BYTES, MOST_VALUES, MOST_NESTING = 8 << 20, 1_000_000, 64
 _FIXES = {
     "duplicate key": "Keep one of the two.",
@@ -90,7 +91,9 @@ def parse_job_text(text: bytes, name: object) -> dict[str, Any]:
         raise InputError(f"{where}: {problem}. {fix}") from None
     if not isinstance(keys, dict):
         raise InputError(f"{name} holds no job. A job file is YAML with keys such as 'task' and 'data'.")
-    check_version(keys.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, name)
+    check_version(version := keys.pop("format_version", FORMAT_VERSION), FORMAT_VERSION, name)
+    if version == 1 and isinstance(data := keys.get("data"), dict) and data.get("split_by") is None:
+        data["split_by"] = False  # unset, it held out seeded rows
     return {str(key): value for key, value in keys.items()}
 
 
@@ -99,8 +102,27 @@ def read_job_file(path: str) -> dict[str, Any]:
         with open(path, "rb") as file:
             text = file.read(MOST_BYTES + 1)
     except OSError as error:
-        raise InputError(f"Cannot read the job file {path}: {error.strerror}. Check its path.") from None
-    return anchored_job(parse_job_text(text, path), os.path.dirname(os.path.abspath(path)))
+        raise InputError(f"Cannot read the job file {as_location(path)}: {error.strerror}. Check its path.") from None
+    keys = parse_job_text(text, path)
+    if text.startswith(b"format_version:"):
+        keys = _following_its_run(keys, path)
+    return anchored_job(keys, os.path.dirname(os.path.abspath(path)))
+
+
+def _following_its_run(keys: dict[str, Any], path: str) -> dict[str, Any]:
+    """The job.yaml of a run or a sweep belongs to the folder that it lies in, wherever that is by now."""
+    folder, name = os.path.split(os.path.realpath(path) if os.path.islink(path) else os.path.abspath(path))
+    output = keys.get("output_dir")
+    # scarabs stores an absolute path, so any other is the user's own choice.
+    if name != "job.yaml" or not (isinstance(output, str) and is_path(output)):
+        return keys
+    if os.path.exists(os.path.join(folder, "run.json")):
+        old = output
+    elif os.path.exists(os.path.join(folder, "sweep.json")) and (again := re.search(r"/again-\d+(\?|$)", output)):
+        old = output[: again.start()]
+    else:
+        return keys
+    return keys if os.path.realpath(old) == os.path.realpath(folder) else moved_job(keys, old, folder)
 
 
 def is_override(argument: str) -> bool:
@@ -111,8 +133,11 @@ def is_override(argument: str) -> bool:
 
 def parse_override(argument: str) -> tuple[list[str], Any]:
     key, equals, text = argument.partition("=")
-    if not equals or not all(key.split(".")):
-        raise InputError(f"Expected key=value, such as train.epochs=3, but got {quoted(argument)}.")
+    is_uri = "://" in key and not key.startswith("data.features.")  # its query has an equals sign
+    if not equals or is_uri or not all(key.split(".")):
+        start = re.search(r"[a-zA-Z0-9+]*://|$", argument).start()  # type: ignore[union-attr]
+        given = argument[:start] + as_location(argument[start:])
+        raise InputError(f"Expected key=value, such as train.epochs=3, but got {quoted(given)}.")
     path = key.split(".")
     if path[:2] == ["data", "features"] and len(path) > 3:  # a column's own name may hold dots
         last = -1 if not (text.startswith("{") or text in KINDS) or path[-1] == "kind" else len(path)
@@ -174,4 +199,4 @@ def job_text(job: Job) -> str:
     yaml.representer.sort_base_mapping_type_on_output = False
     text = io.StringIO()
     yaml.dump(json.loads(json.dumps(keys)), text)  # through JSON, so that equal lists get no YAML anchors
-    return without_secrets(text.getvalue())
+    return text.getvalue()

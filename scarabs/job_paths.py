@@ -1,11 +1,13 @@
 """Which of a job's values are paths. They are made absolute, since a worker's current folder is not the driver's."""
 
+import glob
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from scarabs.job import SPLITS
+from scarabs.location import as_location
 from scarabs.task_registry import LANGUAGE_TASKS, PRETRAINED_TASKS
 from scarabs.zoo import ZOO
 
@@ -18,7 +20,7 @@ LISTING_KINDS = ("choice", "grid", "grid_search")  # the distributions of a sear
 
 def absolute(path: str, folder: str) -> str:
     if _URI.match(path):
-        return path
+        return as_location(path)
     return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
 
 
@@ -38,6 +40,8 @@ def anchored_value(key: str, value: Any, task: Any, folder: str) -> Any:
         return [absolute(item, folder) if isinstance(item, str) and item else item for item in value]
     if not (isinstance(value, str) and value):
         return value
+    if key == "train.mlflow":
+        return as_location(value)
     is_path = key in _PATHS or (key in _PATHS_OR_NAMES and _names_a_path(value, key, task, folder))
     return absolute(value, folder) if is_path else value
 
@@ -52,6 +56,50 @@ def _anchored_spec(key: str, spec: Any, task: Any, folder: str) -> Any:
         else _anchored_spec(f"{key}.{name}", inner, task, folder)
         for name, inner in spec.items()
     }
+
+
+def moved_job(keys: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
+    """The job that a run stored in the folder `old`, once that folder has been moved or copied to `new`."""
+    moved = {name: dict(value) if isinstance(value, Mapping) else value for name, value in keys.items()}
+    for key in (*_PATHS, *_PATHS_OR_NAMES):
+        section, _, name = key.rpartition(".")
+        holder = moved.get(section) if section else moved
+        if isinstance(holder, dict) and (value := holder.get(name)):
+            follow = _moved_output if key in ("output_dir", "data.cache_dir") else _moved_input
+            paths = [follow(path, old, new) for path in (value if isinstance(value, list) else [value])]
+            holder[name] = paths if isinstance(value, list) else paths[0]
+    return moved
+
+
+def _relative(path: Any, folder: str) -> str | None:
+    """The way from a folder to a path, if both are on a disk or the path lies inside."""
+    if not isinstance(path, str):
+        return None
+    if path.startswith("/") and folder.startswith("/"):
+        return os.path.relpath(path, folder)
+    inner, outer = (text.partition("?")[0].rstrip("/") + "/" for text in (path, folder))
+    return inner.removeprefix(outer) or "." if inner.startswith(outer) else None
+
+
+def _is_there(path: str) -> bool:
+    return os.path.exists(path) or any(glob.iglob(path, recursive=True))
+
+
+def _moved_input(path: Any, old: str, new: str) -> Any:
+    if (relative := _relative(path, old)) is None:
+        return path
+    moved, is_inside = os.path.normpath(os.path.join(new, relative)), relative.split("/")[0] != ".."
+    return moved if _is_there(moved) and (is_inside or not _is_there(path)) else path
+
+
+def _moved_output(path: Any, old: str, new: str) -> Any:
+    """A cache outside the run may be shared, and stays so. If it is gone, the run makes its own."""
+    if (relative := _relative(path, old)) is None:
+        return path
+    moved, is_inside = os.path.normpath(os.path.join(new, relative)), relative.split("/")[0] != ".."
+    if is_inside or os.path.isdir(moved):
+        return moved
+    return path if os.path.isdir(path) else None
 
 
 def located(name: str) -> str:

@@ -7,7 +7,7 @@ import tempfile
 import uuid
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from scarabs.errors import InputError, listed
+from scarabs.location import Location, as_location
 
 
 def partial_name(name: str) -> str:
@@ -32,6 +33,7 @@ class Place:
     path: str
     scheme: str = ""  # such as "s3://"; empty on a local disk
     query: str = ""  # such as "?region=us-east-1"
+    opened_as: Location | None = field(default=None, compare=False)  # a URI with secrets, which led here
 
     @staticmethod
     def of(location: str | os.PathLike[str]) -> "Place":
@@ -39,15 +41,21 @@ class Place:
         scheme, separator, _ = text.partition("://")
         if not separator or "/" in scheme:
             return Place(fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text)))
+        uri = Location(text)
         try:
-            system, path = fs.FileSystem.from_uri(text)
+            system, path = fs.FileSystem.from_uri(uri.with_secrets)
         except (pa.ArrowException, OSError, ValueError, ImportError) as error:
-            raise InputError(f"Cannot open {text}: {error}. Use a local path, s3:// or gs://.") from None
-        query = "".join(text.partition("?")[1:])
-        return Place(system, path.rstrip("/"), "" if scheme == "file" else f"{scheme}://", query)
+            raise InputError(f"Cannot open {uri}: {uri.hidden_in(error)}. Use a local path, s3:// or gs://.") from None
+        query, opened_as = "".join(uri.partition("?")[1:]), uri if uri != uri.with_secrets else None
+        return Place(system, path.rstrip("/"), "" if scheme == "file" else f"{scheme}://", query, opened_as)
 
     def __str__(self) -> str:
-        return self.scheme + self.path + self.query
+        """Shows no secrets, yet `Place.of` opens it with them."""
+        return self.beside(self.scheme + self.path + self.query)
+
+    def beside(self, location: str) -> str:
+        """A location that a file here names. It was stored without secrets, so in this bucket it borrows ours."""
+        return self.opened_as.lent_to(location) if self.opened_as else as_location(location)
 
     def __truediv__(self, name: str) -> "Place":
         return replace(self, path=f"{self.path.rstrip('/')}/{name}")

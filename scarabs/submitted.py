@@ -4,6 +4,7 @@ import os
 import re
 
 from scarabs.console import say
+from scarabs.location import Location, as_location
 
 _WORKING_COPY = re.compile(r".*/runtime_resources/working_dir_files/[^/]+(?:/|$)")
 
@@ -16,14 +17,15 @@ def within_working_copy(path: str) -> str | None:
 
 def _lasting(relative: str) -> str:
     root = os.environ.get("SCARABS_OUTPUT_ROOT") or "~/scarabs-output"
-    location, mark, query = os.path.expanduser(root).partition("?")
-    return f"{location.rstrip('/')}/{relative}".rstrip("/") + mark + query
+    root = Location(os.path.expanduser(root))
+    folder, mark, query = root.partition("?")
+    return root.lent_to(f"{folder.rstrip('/')}/{relative}".rstrip("/") + mark + query)
 
 
 def lasting_output(path: str, key: str) -> str:
     """Where to write what was asked for at `path`."""
     if (relative := within_working_copy(path if "://" in path else os.path.abspath(path))) is None:
-        return path
+        return as_location(path)
     say(f"Ray deletes this job's working folder, so {key} is {_lasting(relative)} on {os.uname().nodename}.")
     return _lasting(relative)
 
@@ -31,4 +33,4 @@ def lasting_output(path: str, key: str) -> str:
 def earlier_output(path: str) -> str:
     """Where to read what an earlier submitted job was asked to write at `path`."""
     relative = None if "://" in path or os.path.exists(path) else within_working_copy(os.path.abspath(path))
-    return path if relative is None else _lasting(relative)
+    return as_location(path) if relative is None else _lasting(relative)

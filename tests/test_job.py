@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 
@@ -137,3 +138,50 @@ def test_help_and_refusals_import_nothing_heavy(arguments):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "ray", "transformers", "pyarrow", "numpy", "pandas"}
+
+
+def stored_run(folder, marker="run.json", **keys):
+    folder.mkdir(parents=True)
+    data = {"train": str(folder.parent / "a.csv"), "labels": ["y"], **keys.pop("data", {})}
+    (folder / "job.yaml").write_text(job_text(load_job({"task": "ctr", "output_dir": folder, "data": data, **keys})))
+    (folder / marker).write_text("{}")
+    (folder.parent / "a.csv").touch()
+
+
+def test_a_copied_run_writes_nothing_into_the_original(tmp_path):
+    old, new = tmp_path / "project/run", tmp_path / "elsewhere/copy"
+    stored_run(old, data={"cache_dir": str(old / "rows")})
+    shutil.copytree(old, new)
+    job = load_job(new / "job.yaml")
+    assert (job.output_dir, job.data.cache_dir) == (str(new), str(new / "rows"))
+    assert job.data.train == str(tmp_path / "project/a.csv")
+    assert load_job(new / "job.yaml", [f"output_dir={tmp_path}/third"]).output_dir == str(tmp_path / "third")
+
+
+def test_data_that_moved_with_its_run_is_found(tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    stored_run(old / "run", data={"valid": [str(old / "*.csv"), "s3://b/c"], "cache_dir": str(old / "gone")})
+    old.rename(new)
+    data = load_job(new / "run/job.yaml").data
+    assert (data.train, data.valid, data.cache_dir) == (str(new / "a.csv"), [str(new / "*.csv"), "s3://b/c"], None)
+
+
+def test_a_downloaded_run_continues_on_the_disk(tmp_path):
+    stored_run(tmp_path / "run", output_dir="s3://b/run?region=x", data={"cache_dir": "s3://b/run/rows?region=x"})
+    job = load_job(tmp_path / "run/job.yaml")
+    assert (job.output_dir, job.data.cache_dir) == (str(tmp_path / "run"), str(tmp_path / "run/rows"))
+
+
+def test_a_moved_sweep_trains_its_winner_again_inside_itself(tmp_path):
+    stored_run(tmp_path / "old", "sweep.json", output_dir=tmp_path / "old/again-3")
+    (tmp_path / "old").rename(tmp_path / "new")
+    assert load_job(tmp_path / "new/job.yaml").output_dir == str(tmp_path / "new/again-3")
+
+
+@pytest.mark.parametrize(
+    ("first_line", "stored", "meant"),
+    [("format_version: 1", "null", False), ("format_version: 1", "day", "day"), ("", "null", None)],
+)
+def test_a_job_of_version_1_keeps_its_seeded_split(first_line, stored, meant, tmp_path):
+    (tmp_path / "job.yaml").write_text(f"{first_line}\ntask: ctr\ndata: {{train: a, labels: y, split_by: {stored}}}")
+    assert load_job(tmp_path / "job.yaml").data.split_by == meant

@@ -6,6 +6,7 @@ from typing import Any
 
 from scarabs.job import Cluster
 from scarabs.job_file import apply_overrides, is_override
+from scarabs.location import as_location
 from scarabs.plugins import import_code
 from scarabs.run_folder import PREPROCESSING_FILE
 from scarabs.settings.base import parse
@@ -26,7 +27,8 @@ class Opening:
     @staticmethod
     def of(model: str, arguments: Sequence[str], side: str | None = None) -> "Opening":
         keys = apply_overrides({}, [argument.removeprefix("data.") for argument in filter(is_override, arguments)])
-        folder, paths = find_model(earlier_output(model)), [path for path in arguments if not is_override(path)]
+        folder = find_model(earlier_output(model))
+        paths = [as_location(path) for path in arguments if not is_override(path)]
         import_code(keys.pop("code", []))
         return Opening(folder, keys, parse(Cluster, keys.pop("cluster", {}), "cluster"), paths, side)
 

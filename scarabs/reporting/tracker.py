@@ -10,7 +10,8 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from scarabs.console import warn
-from scarabs.errors import optional, without_secrets
+from scarabs.errors import optional
+from scarabs.location import Location
 from scarabs.settings.base import flatten
 from scarabs.training.plan import Plan
 
@@ -33,6 +34,8 @@ def imported_mlflow() -> Any:
 class _Follower:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.mlflow, self.run = plan, imported_mlflow(), ""
+        where = plan.job.train.mlflow
+        self.uri = Location(where if isinstance(where, str) else self.mlflow.get_tracking_uri())
         self.sent: dict[str, int] = {}  # the last step of each metric
         self.status, self.has_ended = "FAILED", threading.Event()
 
@@ -46,13 +49,14 @@ class _Follower:
                 self._send(is_last)
             except Exception as error:
                 if is_last or not has_warned:
-                    warn(f"MLflow missed an update: {str(error).partition(chr(10))[0][:300]} The run is not affected.")
+                    cause = self.uri.hidden_in(error).partition("\n")[0][:300]
+                    warn(f"MLflow missed an update: {cause} The run is not affected.")
                 has_warned = True
 
     def _open(self) -> str:
         """A continued run finds its earlier record."""
-        plan, where = self.plan, self.plan.job.train.mlflow
-        self.client = client = self.mlflow.MlflowClient(where if isinstance(where, str) else None)
+        plan = self.plan
+        self.client = client = self.mlflow.MlflowClient(self.uri.with_secrets)
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "scarabs")
         if not client.get_experiment_by_name(name):
             with suppress(self.mlflow.MlflowException):  # another trial came first
@@ -66,7 +70,7 @@ class _Follower:
         run = client.create_run(experiment, tags={"scarabs_run": plan.run_id}, run_name=plan.folder.place.name)
         keys = {key: value for key, value in flatten(plan.job.to_dict()).items() if value not in (None, {}, [])}
         settings = [
-            self.mlflow.entities.Param(_named(key), without_secrets(str(value))[:500])
+            self.mlflow.entities.Param(_named(key), str(value)[:500])
             for key, value in keys.items()
             if not key.startswith("data.features.")
         ]

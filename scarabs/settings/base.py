@@ -1,12 +1,13 @@
 """The base of all typed settings, and the wording of their errors."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from scarabs.errors import InputError, nearest, quoted, suggestion
+from scarabs.location import Location, with_locations
 
 
 def _no_flag(value: Any) -> Any:
@@ -37,6 +38,13 @@ class Settings(BaseModel):
         extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, validate_assignment=True, defer_build=True
     )
 
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _keep_secrets(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        """pydantic would make plain text of a location."""
+        checked = validate(value)
+        return value if isinstance(value, Location) and isinstance(checked, str) else checked
+
 
 S = TypeVar("S", bound=Settings)
 
@@ -64,11 +72,12 @@ def explain(error: ValidationError, kind: type[Settings], at: str = "") -> Input
     if problem["type"] == "missing":
         wanted = "data.train" if key == "data" else key
         return InputError(f"The job needs {wanted!r}. Add it to the job file, or pass {wanted}=...")
+    given = quoted(with_locations(problem["input"]))
     if problem["type"] in ("model_type", "dict_type"):
-        return InputError(f"{key or 'The job'} is {quoted(problem['input'])}, but must be a mapping of keys to values.")
+        return InputError(f"{key or 'The job'} is {given}, but must be a mapping of keys to values.")
     same_key = [other for other in problems if _follow(kind, other["loc"])[1] == path]
     reasons = dict.fromkeys(other["msg"].removeprefix("Value error, ").removeprefix("Input ") for other in same_key)
-    return InputError(f"{key.rstrip('.')} cannot be {quoted(problem['input'])}: {', or '.join(reasons)}.")
+    return InputError(f"{key.rstrip('.')} cannot be {given}: {', or '.join(reasons)}.")
 
 
 def _follow(section: type[BaseModel], location: tuple[int | str, ...]) -> tuple[type[BaseModel], list[str]]:
