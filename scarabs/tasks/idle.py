@@ -44,7 +44,7 @@ def refuse_idle_keys(
 
     A run that `continues`, and a job.yaml that a run wrote, only get a warning: they must train as they did.
     """
-    is_recorded = continues or _is_written_out(job)
+    is_recorded = continues or is_written_out(job)
     if is_recorded and settled is None:
         return
     for key, reason in idle_keys(job, sources, origin, settled, steps).items():
@@ -69,7 +69,7 @@ def idle_keys(job: Job, sources: Sources, origin: Origin | None, settled: Job | 
     return idle
 
 
-def _is_written_out(job: Job) -> bool:
+def is_written_out(job: Job) -> bool:
     return all(getattr(job.train, key) is not None for key in _ALWAYS_WRITTEN)
 
 
@@ -80,7 +80,7 @@ def _is_stated(job: Job, key: str) -> bool:
     default = type(settings).model_fields[name].get_default(call_default_factory=True)
     if section == "train" and job.task in plugins.TASKS:
         default = plugins.TASKS[job.task].defaults.get(name, default)
-    is_filled_in = key in _FILLED_IN and _is_written_out(job)
+    is_filled_in = key in _FILLED_IN and is_written_out(job)
     return bool(value := getattr(settings, name)) and value != default and not is_filled_in
 
 
