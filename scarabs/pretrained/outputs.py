@@ -7,6 +7,7 @@ from torch import nn
 
 from scarabs.errors import InputError
 from scarabs.models.extractor import SpanExtractor
+from scarabs.pretrained.heads import kept_rows
 
 
 def added_parts(model: Any) -> list[str]:
@@ -42,9 +43,7 @@ def with_outputs(model: Any, outputs: dict[str, Any]) -> Any:
         return SpanExtractor.around(model, **outputs)
     config, names = model.config, outputs.get("names")
     if names:
-        known = {name: int(row) for row, name in config.id2label.items()}
-        if len(names) == len(known) and (len(names) == 1 or names == list(map(str, range(len(names))))):
-            known = {name: row for row, name in enumerate(names)} | known  # numbers stand for the model's own order
+        known = kept_rows(names, config.id2label)
         for place in dict.fromkeys(
             [last_layer(model)[0], *["cls_classifier"] * hasattr(model, "cls_classifier")]
         ):  # DeiT has two

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
+from scarabs.data.cache import Split
 from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError, quoted, suggestion
@@ -18,6 +19,7 @@ from scarabs.labels.finding import count_labels, doubts, found_outputs
 from scarabs.labels.outputs import KINDS, Classes, Columns, OneOf, Outputs, Score
 from scarabs.tasks.base import Findings
 from scarabs.tasks.origin import Origin
+from scarabs.tasks.samples import cells_in
 from scarabs.tasks.supervised import SupervisedTask
 
 if TYPE_CHECKING:
@@ -52,8 +54,14 @@ class Classifier(SupervisedTask):
             raise InputError(f"data.label_kinds names {quoted(odd[0])}, which is not a label. {hint}")
         first = next(iter(columns.values()))
         stated = job.data.label_kinds.get(first, "number" if "score" in columns else None)
-        tally = self.scan(partial(count_labels, list(columns), stated), shares, mapper)
-        outputs = found_outputs(tally, columns, stated, shares[0].piece.source.class_names(first))
+        training, held_out = self.scan(partial(count_labels, list(columns), stated), shares, mapper)
+        class_names = shares[0].piece.source.class_names(first)
+        # All rows tell the kind of the label and its classes. Only those that are trained on are counted.
+        if isinstance(found_outputs(training + held_out, columns, stated, class_names), Score):
+            outputs = found_outputs(training, columns, "number", class_names)
+        else:
+            training.update(dict.fromkeys(held_out, 0))
+            outputs = found_outputs(training, columns, stated or "class", class_names)
         self.label = {"kind": outputs.kind, **asdict(outputs)}
         findings.warnings.extend(doubts(outputs))
         return {"Labels": outputs.summary()}
@@ -82,15 +90,23 @@ class Classifier(SupervisedTask):
     def adjust(self, model: Any, job: Job) -> None:
         from scarabs.pretrained.outputs import last_layer
 
-        if not isinstance(score := self.head_labels, Score):
-            return
-        earlier = {"mean": 0, "deviation": 1} | self.named(job).record().get("label", {})
-        is_near = abs(earlier["mean"] - score.mean) < 5 * score.deviation < 50 * earlier["deviation"]
-        if not (is_near and earlier["deviation"] < 10 * score.deviation and self.config_of(job).num_labels == 1):
+        if isinstance(score := self.head_labels, Score) and not self._has_fitting_output(job, score):
             layer = last_layer(model)[1]
             layer.weight.data.normal_(0, 0.02 * score.deviation)
             if layer.bias is not None:
                 layer.bias.data.fill_(score.mean)
+
+    def _has_fitting_output(self, job: Job, score: Score) -> bool:
+        """Whether the job's model gives one number, in about the unit of this score."""
+        earlier = {"mean": 0, "deviation": 1} | self.named(job).record().get("label", {})
+        same_centre = abs(earlier["mean"] - score.mean) < 5 * score.deviation
+        same_scale = score.deviation / 10 < earlier["deviation"] < score.deviation * 10
+        return same_centre and same_scale and self.config_of(job).num_labels == 1
+
+    def starts_trained(self, job: Job) -> bool:
+        if isinstance(score := self.head_labels, Score) and not self._has_fitting_output(job, score):
+            return False
+        return super().starts_trained(job)
 
     def _paced(self, model: Any, job: Job) -> Any:
         """With steps in the score's own unit, Adam learns it as it would learn a standardised one."""
@@ -119,6 +135,13 @@ class Classifier(SupervisedTask):
     def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
         return self.head_labels.metrics(observed)
 
+    def baseline(self, train: Split, valid: Split) -> dict[str, float | None]:
+        """The mean score, or each class's share of the training rows, for every row."""
+        labels, targets = self.head_labels, np.array(list(cells_in(valid, "targets", self.window_rows())))
+        found = labels.metrics(labels.observe(np.tile(_constant_logits(labels), (len(targets), 1)), targets))
+        # A constant has no correlation to compute, and a guess has none on average.
+        return found | {"spearman": 0.0, "pearson": 0.0} if isinstance(labels, Score) else found
+
     def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
         return pa.table(self.head_labels.predictions(observed))
 
@@ -130,3 +153,14 @@ class Classifier(SupervisedTask):
         if isinstance(labels, Columns):
             return {f"{name}_": pair[1] for name, pair in zip(labels.names, labels.values, strict=True)}
         return {"": labels.values[1]} if isinstance(labels, OneOf) and len(labels.values) == 2 else {}
+
+
+def _constant_logits(labels: Outputs) -> np.ndarray:
+    """What no training row shows counts as half a row, so that the log loss is finite."""
+    if isinstance(labels, Score):
+        return np.array([labels.mean])
+    assert isinstance(labels, Classes)
+    with_class = np.maximum(labels.counts, 0.5)
+    if isinstance(labels, OneOf):
+        return np.log(with_class)
+    return np.log(with_class / np.maximum(labels.rows - np.array(labels.counts), 0.5))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 import pyarrow as pa
 
+from scarabs.data.cache import Split
 from scarabs.data.loader import Examples
 from scarabs.data.source import Source
 from scarabs.errors import InputError
@@ -81,7 +82,8 @@ class DpoTask(SftTask):
         rows, answers = Rows(table, self.names), Answers(self.template, self.max_length)
         pairs = list(filter(None, (answers.pair(rows, row) for row in range(len(table)))))
         columns = {role: token_column([pair[at] for pair in pairs]) for at, role in enumerate(self.token_columns)}
-        return with_tally(pa.table(columns), {**answers.tally, "kept": len(pairs)})
+        tally = {**answers.tally, "kept": len(pairs), "rows_skipped": len(table) - len(pairs)}
+        return with_tally(pa.table(columns), tally)
 
     def meet(self, model: Any, job: Job | None) -> None:
         """Dropout would set the model apart from its reference before it has learnt anything."""
@@ -139,6 +141,15 @@ class DpoTask(SftTask):
         return self._reference_model
 
     def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+        """A tie counts half, so the model that training starts from scores as chance does."""
         margins = observed["margins"].astype(np.float64)
-        means = {"reward_accuracy": margins > 0, "loss": np.logaddexp(0, -margins), "reward_margin": margins}
+        means = {
+            "reward_accuracy": np.heaviside(margins, 0.5),
+            "loss": np.logaddexp(0, -margins),
+            "reward_margin": margins,
+        }
         return {name: float(terms.mean()) for name, terms in means.items()}
+
+    def baseline(self, train: Split, valid: Split) -> dict[str, float | None]:
+        """No preference between the two answers."""
+        return self.metrics({"margins": np.zeros(1)})

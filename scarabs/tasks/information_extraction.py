@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from scarabs import metrics
+from scarabs.data.cache import Split
 from scarabs.data.cells import Cells
 from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Share
@@ -75,7 +76,8 @@ class InformationExtractionTask(TextTask):
         )
 
     def learn(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
-        found = sorted(key for key in self.scan(self._count, shares, mapper) if isinstance(key, tuple))
+        training, held_out = self.scan(self._count, shares, mapper)
+        found = sorted(key for key in training + held_out if isinstance(key, tuple))
         self.entity_types, self.predicates = (
             [name for of, name in found if of == kind] for kind in ("type", "predicate")
         )
@@ -133,6 +135,10 @@ class InformationExtractionTask(TextTask):
 
     def outputs(self) -> dict[str, Any]:
         return {"entity_types": self.entity_types, "predicates": self.predicates, "longest_entity": self.longest_entity}
+
+    def starts_trained(self, job: Job) -> bool:
+        earlier = self.named(job).record().get("outputs", {})
+        return (earlier.get("entity_types"), earlier.get("predicates")) == (self.entity_types, self.predicates)
 
     def _is_text(self, inputs: Batch, places: list[list[int]]) -> torch.Tensor:
         import torch
@@ -197,6 +203,10 @@ class InformationExtractionTask(TextTask):
         counts = np.array(observed["counts"].tolist())
         found = metrics.f1_of_sets(counts[:, :3]) | {"entity_f1": metrics.f1_of_sets(counts[:, 3:])["f1"]}
         return {name: found[name] for name in self.metric_signs}
+
+    def baseline(self, train: Split, valid: Split) -> dict[str, float | None]:
+        """Nothing is found."""
+        return self.metrics({"counts": np.array([_extracted(row, [])["counts"] for row in self.scored_rows(valid)])})
 
     def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
         return table_of(observed, {"prediction": pa.list_(TRIPLE), "predicted_entities": pa.list_(ENTITY)})

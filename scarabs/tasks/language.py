@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from scarabs.console import warn
+from scarabs.data.cache import Split
 from scarabs.data.inputs import require_columns
 from scarabs.data.loader import Examples
 from scarabs.data.source import Source
@@ -34,6 +35,7 @@ from scarabs.storage import Place
 from scarabs.tasks.base import Findings
 from scarabs.tasks.pretrained import PretrainedTask
 from scarabs.tasks.rules import COLUMNS, language_model
+from scarabs.tasks.samples import sample_of, tables_of
 
 if TYPE_CHECKING:
     import torch
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
 DEFAULT_LENGTH = 1024
 _TOKENS_IN_A_PASS = 4096
 _TOKENS_IN_A_WINDOW = 1 << 25
+_TOKENS_COUNTED = 1 << 22  # for the baseline
 
 
 class LanguageTask(PretrainedTask):
@@ -268,6 +271,19 @@ class LanguageTask(PretrainedTask):
         loss = float(observed["nats"].sum() / observed["tokens"].sum())
         return {"loss": loss, "perplexity": float(np.exp(np.minimum(loss, 700)))}
 
+    def baseline(self, train: Split, valid: Split) -> dict[str, float | None]:
+        """Each token by its frequency among the targets of training, with one added to every count."""
+        rows = max(_TOKENS_COUNTED // self.max_length, 1)
+        counts = 1 + np.bincount(_targets(sample_of(train, rows)), minlength=len(self.tokens.tokenizer))
+        nats = -np.log(counts / counts.sum())
+        parts = [self.observe_unigrams(examples, nats) for examples in tables_of(valid, rows)]
+        return self.metrics({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+
+    def observe_unigrams(self, examples: pa.Table, nats: np.ndarray) -> dict[str, np.ndarray]:
+        """The sums that `metrics` needs, where each token costs its `nats` wherever it stands."""
+        targets = _targets(examples)
+        return {"nats": nats[targets].sum(keepdims=True), "tokens": np.array([len(targets)])}
+
     def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
         return pa.table({"prediction": pa.array(observed["texts"], pa.string())})
 
@@ -277,3 +293,9 @@ class LanguageTask(PretrainedTask):
         task.prompter = replace(self.prompter, settings=parse(Generation, self.prompter.settings.model_dump() | given))
         task.is_trusted = task.prompter.settings.trust_remote_code
         return task
+
+
+def _targets(examples: pa.Table) -> np.ndarray:
+    """The tokens that the loss is on."""
+    following = np.concatenate([tokens[1:] for tokens in sequences_in(examples, "tokens")])
+    return following[following >= 0]

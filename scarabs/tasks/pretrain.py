@@ -49,9 +49,12 @@ class PretrainTask(LanguageTask):
         ]
         sizes = [len(text.encode()) for text in texts]
         tally = {"documents": len(texts), "tokens": sum(map(len, documents)), "bytes": sum(sizes)}
-        return with_tally(stream_table(documents, sizes), tally)
+        return with_tally(stream_table(documents, sizes), tally | {"rows_skipped": len(table) - len(texts)})
 
     def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
+        for split, tally in tallies.items():
+            if tally["rows_skipped"]:
+                findings.warnings.append(f"Of the {split} rows, {tally['rows_skipped']:,} were left out as empty.")
         if found := tallies.get("train"):
             findings.notes.append(
                 f"The training text has {found['documents']:,} documents and {found['tokens']:,} tokens, of "
@@ -66,6 +69,9 @@ class PretrainTask(LanguageTask):
 
     def observe_examples(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
         return super().observe_examples(model, batch) | {"bytes": batch["bytes"].cpu().numpy()}
+
+    def observe_unigrams(self, examples: pa.Table, nats: np.ndarray) -> dict[str, np.ndarray]:
+        return super().observe_unigrams(examples, nats) | {"bytes": examples["bytes"].to_numpy()}
 
     def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
         bits = observed["nats"].sum() / math.log(2)

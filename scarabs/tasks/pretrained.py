@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 from scarabs.data.source import Source
 from scarabs.errors import InputError
 from scarabs.job import Job
-from scarabs.pretrained.heads import Head
+from scarabs.pretrained.heads import Head, kept_rows
 from scarabs.pretrained.sources import Named
 from scarabs.storage import Place
 from scarabs.tasks.base import Task
@@ -122,6 +122,16 @@ class PretrainedTask(Task):
     def outputs(self) -> dict[str, Any]:
         """What the model predicts, for `with_outputs`."""
         return {}
+
+    def starts_trained(self, job: Job) -> bool:
+        """A head that a task adds must have come with the weights, and have a row for every label."""
+        if not (self.is_trained and self.head.is_added):
+            return self.is_trained
+        record, config, names = self.named(job).record(), self.config_of(job), self.outputs()["names"]
+        # An adapter's config is its base's, which may have no head.
+        if record.get("head") == self.head.auto_name:
+            return kept_rows(names, dict(enumerate(record["outputs"]["names"]))).keys() >= set(names)
+        return self.head.was_saved_with(config) and kept_rows(names, config.id2label).keys() >= set(names)
 
     def new_config_keys(self, config: Any) -> dict[str, Any]:
         """What a new model's config takes from the preprocessing."""

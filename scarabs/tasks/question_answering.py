@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
 
+from scarabs.data.cache import Split
 from scarabs.data.cells import Cells, written
 from scarabs.errors import quoted
 from scarabs.pretrained.heads import ANSWERS
@@ -20,7 +22,7 @@ from scarabs.tasks.supervised import as_numbers, columns_of, table_of
 from scarabs.tasks.text import TextTask, model_inputs, padded, training_sizes
 from scarabs.text.overlap import answer_scores
 from scarabs.text.windows import Tokenized, Window
-from scarabs.text.words import occurrences
+from scarabs.text.words import WORD, occurrences
 
 if TYPE_CHECKING:
     import torch
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from scarabs.tasks.base import Batch
 
 _FORM = '{"text": "Paris", "answer_start": 17}'
+_GUESSED_WORDS = 3  # the mean length of SQuAD's answers
 
 
 class QuestionAnsweringTask(TextTask):
@@ -153,6 +156,19 @@ class QuestionAnsweringTask(TextTask):
     def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
         return dict(zip(self.metric_signs, np.mean(observed["scores"].tolist(), 0).tolist(), strict=True))
 
+    def baseline(self, train: Split, valid: Split) -> dict[str, float | None]:
+        """No answer where the model may give none, and otherwise the context's first words."""
+        scores = [
+            answer_scores("" if self.may_abstain else _first_words(row["context"]), row["answers"])
+            for row in self.scored_rows(valid)
+        ]
+        return self.metrics({"scores": np.array(scores)})
+
     def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
         places = dict.fromkeys(("prediction_start", "prediction_end"), pa.int64())
         return table_of(observed, {"prediction": pa.string(), "probability": pa.float64(), **places})
+
+
+def _first_words(text: str) -> str:
+    ends = [word.end() for word in islice(WORD.finditer(text), _GUESSED_WORDS)]
+    return text[: max(ends, default=0)]

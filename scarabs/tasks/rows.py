@@ -70,23 +70,32 @@ class RowTask(Task):
     def _refusal(self, chunk: Chunk, bad: BadValue) -> str:
         return chunk.explain(bad) + " To leave such rows out, set data.skip_bad_rows=true." * (not self.skips)
 
-    def scan(self, count: Callable[[Cells], object], shares: Sequence[Share], mapper: Mapper) -> Counter[Any]:
-        """What `count` tallies of the training files. Held-out rows count too, or a rare label could be lost."""
-        total = Counter[Any]()
-        for tally in mapper(partial(self._scan_share, count), shares):
-            total.update(tally)
-        return Counter({key: n for key, n in total.items() if not (isinstance(key, str) and key.startswith(_SKIPPED))})
+    def scan(
+        self, count: Callable[[Cells], object], shares: Sequence[Share], mapper: Mapper
+    ) -> tuple[Counter[Any], Counter[Any]]:
+        """What `count` tallies of the training rows, and of the rows that are held out from them.
 
-    def _scan_share(self, count: Callable[[Cells], object], share: Share) -> Counter[Any]:
-        tally = Counter[Any]()
-        for _, chunk in share.chunks(self.labelled_columns(share.piece.source)):
+        The latter may give the names of labels, or a rare one could be lost. Nothing else may be fitted on them.
+        """
+        training, held_out = Counter[Any](), Counter[Any]()
+        for tallies in mapper(partial(self._scan_share, count), shares):
+            training.update(_without_skipped(tallies["train"]))
+            held_out.update(_without_skipped(tallies["valid"]))
+        return training, held_out
+
+    def _scan_share(self, count: Callable[[Cells], object], share: Share) -> dict[str, Counter[Any]]:
+        tallies = {"train": Counter[Any](), "valid": Counter[Any]()}
+        for split, chunk in share.chunks(self.labelled_columns(share.piece.source)):
             for part in chunk.cut(self.share_rows):
-                list(self._each(part, count, tally, self.skips))
-        return tally
+                list(self._each(part, count, tallies[split], self.skips))
+        return tallies
 
     def first_rows(self, shares: Sequence[Share], count: int) -> Iterator[Cells]:
+        """Of those that are trained on."""
         for share in shares:
-            for _, chunk in Share("train", share.piece, within=share.within).chunks(self.columns(labelled=True)):
+            for split, chunk in share.chunks(self.columns(labelled=True)):
+                if split != "train":
+                    continue
                 yield from cells_of(first := next(chunk.cut(count)), self.names)
                 if (count := count - len(first)) <= 0:
                     return
@@ -101,7 +110,9 @@ class RowTask(Task):
 
     def encode_chunk(self, chunk: Chunk, use: Use) -> pa.Table:
         tally, spare = Counter[str](), self.stand_in() if use == "predict" else None
-        rows = self._each(chunk, partial(self.examples, use=use), tally, self.skips and bool(spare or use != "predict"))
+        skips = self.skips and bool(spare or use != "predict")
+        rows = list(self._each(chunk, partial(self.examples, use=use), tally, skips))
+        tally["rows_skipped"] = sum(not found for found in rows)
         examples = [example for found in rows for example in ([spare] if found is None and spare else found or ())]
         return with_tally(pa.Table.from_pylist(examples, self.schema), {**tally, "kept": len(examples)})
 
@@ -128,3 +139,7 @@ class RowTask(Task):
         if "skip_bad_rows" in options:
             task.skips = parse(_Options, {"skip_bad_rows": options.pop("skip_bad_rows")}).skip_bad_rows
         return task
+
+
+def _without_skipped(tally: Counter[Any]) -> dict[Any, int]:
+    return {key: count for key, count in tally.items() if not (isinstance(key, str) and key.startswith(_SKIPPED))}

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scarabs.data.cache import Split
 from scarabs.data.cells import Cells
 from scarabs.data.loader import Examples
 from scarabs.data.splits import Mapper, Share
@@ -24,6 +25,7 @@ from scarabs.tasks.base import Findings, Use
 from scarabs.tasks.origin import Origin
 from scarabs.tasks.rows import Example
 from scarabs.tasks.rules import TEXT_METRICS
+from scarabs.tasks.samples import cells_in
 from scarabs.tasks.supervised import as_numbers, objects, table_of
 from scarabs.tasks.text import IGNORED, TextTask, model_inputs, padded, training_sizes
 from scarabs.text.overlap import bleu, rouge
@@ -176,10 +178,18 @@ class Seq2SeqTask(TextTask):
         return found | {"prediction": objects(self.by_length(model, rows, written, copies=self.beams))}
 
     def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
-        texts, references = observed["prediction"].tolist(), observed["label"].tolist()
-        rouges = np.mean(list(map(rouge, texts, references)), 0).tolist()
         loss = float(observed["nats"].sum() / observed["tokens"].sum())
-        return dict(zip(self.metric_signs, [bleu(texts, references), *rouges, loss], strict=True))
+        return _overlaps(observed["prediction"].tolist(), observed["label"].tolist()) | {"loss": loss}
+
+    def baseline(self, train: Split, valid: Split) -> dict[str, float | None]:
+        """A copy of the source without its prefix, cut where the model's output would be."""
+        tokenizer, copies = self.tokens.tokenizer, []
+        prefix = tokenizer(self.prefix.strip(), add_special_tokens=False)["input_ids"]
+        shown_prefix = tokenizer.decode(prefix, skip_special_tokens=True).strip()
+        for tokens in cells_in(valid, "tokens", self.window_rows()):
+            text = tokenizer.decode(tokens[: len(prefix) + self.max_new_tokens], skip_special_tokens=True)
+            copies.append(text.strip().removeprefix(shown_prefix).strip())
+        return _overlaps(copies, list(self.scored_rows(valid)))
 
     def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
         return table_of(observed, {"prediction": pa.string()})
@@ -191,3 +201,8 @@ class Seq2SeqTask(TextTask):
                 parse(_Search, {key: options.pop(key, getattr(self, key)) for key in _Search.model_fields})
             )
         return task
+
+
+def _overlaps(texts: list[str], references: list[str]) -> dict[str, float | None]:
+    rouge_l, rouge_1, rouge_2 = np.mean(list(map(rouge, texts, references)), 0).tolist()
+    return {"bleu": bleu(texts, references), "rouge_l": rouge_l, "rouge_1": rouge_1, "rouge_2": rouge_2}

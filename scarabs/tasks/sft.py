@@ -31,7 +31,8 @@ class SftTask(LanguageTask):
             for row in range(len(table))
         ]
         kept = [tokens for tokens in encoded if tokens is not None]
-        return with_tally(pa.table({"tokens": token_column(kept)}), {**answers.tally, "kept": len(kept)})
+        tally = {**answers.tally, "kept": len(kept), "rows_skipped": len(table) - len(kept)}
+        return with_tally(pa.table({"tokens": token_column(kept)}), tally)
 
     def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
         findings.warnings.extend(problems := reported(tallies, self.max_length))

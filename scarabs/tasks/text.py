@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scarabs.data.cache import Split
 from scarabs.data.loader import Examples
 from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError
@@ -24,6 +25,7 @@ from scarabs.storage import Place
 from scarabs.tasks.base import Findings
 from scarabs.tasks.origin import Origin
 from scarabs.tasks.rows import Example
+from scarabs.tasks.samples import cells_in
 from scarabs.tasks.supervised import SupervisedTask
 from scarabs.text.windows import Tokenized, Window
 
@@ -198,6 +200,10 @@ class TextTask(SupervisedTask):
     def collate(self, table: pa.Table) -> Batch:
         """Rows are scored through `by_length`, so they become tensors only there."""
         return {"rows": [row | {"about": json.loads(row["about"] or "null")} for row in table.to_pylist()]}
+
+    def scored_rows(self, split: Split) -> Iterator[Any]:
+        """What each example of a split keeps for its scoring."""
+        return map(json.loads, cells_in(split, "about", self.window_rows()))
 
     def by_length(
         self, model: Any, sequences: Sequence[Example], run: Callable[[Batch, list[Example]], Any], copies: int = 1

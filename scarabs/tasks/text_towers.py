@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from scarabs import metrics
-from scarabs.data.cache import matrix_column
+from scarabs.data.cache import Split, matrix_column
 from scarabs.data.cells import Cells
 from scarabs.data.loader import Examples
 from scarabs.data.splits import Mapper, Share
@@ -22,6 +22,7 @@ from scarabs.tasks.base import Findings, Task, Use
 from scarabs.tasks.classifier import Classifier
 from scarabs.tasks.origin import Origin
 from scarabs.tasks.rows import Example
+from scarabs.tasks.samples import cells_in
 from scarabs.tasks.supervised import as_numbers
 from scarabs.tasks.text import model_inputs
 from scarabs.tasks.text_classification import targets_of
@@ -105,6 +106,9 @@ class TwoTowersTask(TextMatchingTask):
     def adjust(self, model: Any, job: Job) -> None:
         return
 
+    def starts_trained(self, job: Job) -> bool:
+        return self.is_trained
+
     def _paced(self, model: Any, job: Job) -> Any:
         return model
 
@@ -180,6 +184,13 @@ class TwoTowersTask(TextMatchingTask):
             scores = observed["first"][start : start + _QUERIES_AT_ONCE] @ candidates.T
             ranks += list((scores >= np.take_along_axis(scores, own[start : start + len(scores), None], 1)).sum(1))
         return {"accuracy": metrics.mean(np.equal(ranks, 1)), "mrr": metrics.mean(1 / np.array(ranks))}
+
+    def baseline(self, train: Split, valid: Split) -> dict[str, float | None]:
+        """Without labels, the second texts in a random order."""
+        if self.label:
+            return super().baseline(train, valid)
+        candidates = len({hash(tuple(tokens)) for tokens in cells_in(valid, "second", self.window_rows())})
+        return {"accuracy": 1 / candidates, "mrr": metrics.mean(1 / np.arange(1, candidates + 1))}
 
     def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
         if self.side:

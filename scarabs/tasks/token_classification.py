@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from scarabs import metrics
+from scarabs.data.cache import Split
 from scarabs.data.cells import Cells
 from scarabs.data.loader import Examples
 from scarabs.data.source import Source
@@ -22,6 +23,7 @@ from scarabs.pretrained.heads import TOKENS
 from scarabs.tasks.base import Findings, Use
 from scarabs.tasks.rows import Example
 from scarabs.tasks.rules import TEXT_METRICS
+from scarabs.tasks.samples import sample_of
 from scarabs.tasks.supervised import as_numbers, columns_of, table_of
 from scarabs.tasks.text import CASED_ENCODER, CASED_MULTILINGUAL_ENCODER, IGNORED, TextTask, model_inputs, padded
 from scarabs.text import tags as tagging
@@ -67,7 +69,8 @@ class TokenClassificationTask(TextTask):
         cells.tally.update(("tag", tag) for tag in self._read(cells)[1])
 
     def learn(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
-        tags = sorted((tag for _, tag in self.scan(self._count, shares, mapper)), key=lambda tag: (tag != "O", tag))
+        training, held_out = self.scan(self._count, shares, mapper)
+        tags = sorted((tag for _, tag in training + held_out), key=lambda tag: (tag != "O", tag))
         if len(tags) < 2:
             raise InputError(f"The training rows need two different tags, and have only [{listed(tags)}].")
         self.tags, self.tag_names, self.text_column = list(tags), tags, job.data.columns.get("text", "text")
@@ -110,7 +113,11 @@ class TokenClassificationTask(TextTask):
         return words, _joined(words) | {"has_offsets": False} if places is None else {"text": text, "words": places}
 
     def remarks(self) -> Mapping[str, str]:
-        return {**super().remarks(), "astray": "texts differ from their tokens, so their entities get no offsets"}
+        return {
+            **super().remarks(),
+            "astray": "texts differ from their tokens, so their entities get no offsets",
+            "wordless": "texts have no words, and are left out",
+        }
 
     def examples(self, cells: Cells, use: Use) -> list[Example]:
         if use == "predict":
@@ -133,6 +140,7 @@ class TokenClassificationTask(TextTask):
         for piece, number in reversed(list(zip(pieces, numbers or (), strict=True))):
             for at in piece:
                 targets[at] = number if at == piece.start else self._inner[number]
+        cells.tally["wordless"] += not targets
         return [
             self.example(window, [IGNORED] * whole.start + targets[window.held.start : window.held.stop])
             for window in whole.windows(self.max_length)
@@ -172,9 +180,13 @@ class TokenClassificationTask(TextTask):
         }
         if row["tags"] is None:
             return found
-        true = self._entities(row["tags"])
-        counts = *metrics.overlap(set(entities), set(true)), sum(np.equal(best, row["tags"])), len(best)
-        return found | {"counts": counts, "label": [_shown(row, *entity, [1.0] * len(best)) for entity in true]}
+        label = [_shown(row, *entity, [1.0] * len(best)) for entity in self._entities(row["tags"])]
+        return found | {"counts": self._counts(best, row["tags"]), "label": label}
+
+    def _counts(self, predicted: list[int], true: list[int]) -> tuple[int, ...]:
+        """The right, predicted and true entities; then the right tags, and all."""
+        entities = metrics.overlap(set(self._entities(predicted)), set(self._entities(true)))
+        return *entities, int(np.equal(predicted, true).sum()), len(true)
 
     def _entities(self, numbers: list[int]) -> list[tuple[int, int, str]]:
         has_runs = "O" in self.tag_names or set(self.tag_names) <= set("BIMES")
@@ -183,6 +195,16 @@ class TokenClassificationTask(TextTask):
     def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
         counts = np.array(observed["counts"].tolist(), np.int64)
         return metrics.f1_of_sets(counts[:, :3]) | {"accuracy": float(counts[:, 3].sum() / max(counts[:, 4].sum(), 1))}
+
+    def baseline(self, train: Split, valid: Split) -> dict[str, float | None]:
+        """`O` for every word or, where there is no such tag, the commonest."""
+        if "O" in self.tag_names:
+            tag = self.tag_names.index("O")
+        else:
+            targets = pc.list_flatten(sample_of(train, self.window_rows())["targets"]).to_numpy().astype(np.intp)
+            tag = int(np.bincount(targets[targets != IGNORED], minlength=1).argmax())
+        counts = [self._counts([tag] * len(row["tags"]), row["tags"]) for row in self.scored_rows(valid)]
+        return self.metrics({"counts": np.array(counts)})
 
     def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
         return table_of(

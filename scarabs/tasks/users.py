@@ -68,7 +68,8 @@ class UsersTask(RowTask):
             raise InputError(f"model.config does not suit the method build of {cls.name}: {error}.") from None
         if cls.own_class.count is not plugins.Task.count:
             task.skips = job.data.skip_bad_rows
-            counts = {key[0]: count for key, count in task.scan(task._count, shares, mapper).items()}
+            training, _ = task.scan(task._count, shares, mapper)
+            counts = {key[0]: count for key, count in training.items()}
             task.own.counts = Counter(dict(sorted(counts.items(), key=lambda item: (-item[1], item[0]))))
         return task, Findings([["Task", "Fields"], [cls.name, ", ".join(task.own.fields)]], [])
 
