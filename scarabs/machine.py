@@ -5,7 +5,7 @@ import gc
 import json
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,7 +13,7 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MOST_MAPPINGS = -1, -3, -4  # of glibc's mall
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 # A cgroup's limit, its usage, and how the names in its memory.stat begin: in version 2, and in version 1.
 _MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
-_OMP = "OMP_NUM_THREADS"
+_OMP, _DRIVERS_LIMIT = "OMP_NUM_THREADS", "SCARABS_THREAD_LIMIT"
 
 
 def machine_cores() -> int:
@@ -33,10 +33,19 @@ def cores() -> int:
 
 def threads_for(cpus: float) -> int:
     """A thread for each whole core, and no more than the user's environment allows."""
-    settings = [_users_omp_threads(), os.environ.get("OMP_THREAD_LIMIT", ""), os.environ.get("MKL_NUM_THREADS", "")]
-    outermost = [setting.partition(",")[0].strip() for setting in settings]  # "4,2" sizes nested regions too
-    limits = [int(count) for count in outermost if count.isdecimal() and int(count) > 0]
-    return min([max(int(cpus), 1), *limits])
+    return min([max(int(cpus), 1), *_thread_limits()])
+
+
+def thread_limit_for_workers() -> dict[str, str]:
+    """The variable that takes the user's limit, if there is one, into the processes of Ray."""
+    limits = _thread_limits()
+    return {_DRIVERS_LIMIT: str(min(limits))} if limits else {}
+
+
+def _thread_limits() -> list[int]:
+    settings = [os.environ.get(name, "") for name in ("OMP_THREAD_LIMIT", "MKL_NUM_THREADS", _DRIVERS_LIMIT)]
+    outermost = [setting.partition(",")[0].strip() for setting in (*settings, _users_omp_threads())]  # as in "4,2"
+    return [int(count) for count in outermost if count.isdecimal() and int(count) > 0]
 
 
 def _users_omp_threads() -> str:
@@ -47,8 +56,16 @@ def _users_omp_threads() -> str:
         return _environment_of_torchrun().get(_OMP, "") if is_torchruns_default else setting
     if raylet := os.environ.get("RAY_RAYLET_PID"):
         submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
-        return (submitted.get("env_vars") or {}).get(_OMP) or _first_environment(raylet).get(_OMP, "")
-    return setting
+        of_node = _first_environment(raylet)
+        default = "" if _looks_like_ray_up(of_node) else of_node.get(_OMP, "")
+        return (submitted.get("env_vars") or {}).get(_OMP, default)
+    is_on_launched_head = _looks_like_ray_up(os.environ) and (Path.home() / "ray_bootstrap_config.yaml").exists()
+    return "" if is_on_launched_head else setting
+
+
+def _looks_like_ray_up(environment: Mapping[str, str]) -> bool:
+    """Ray's cluster launcher puts these two before every command that it runs on a node."""
+    return environment.get(_OMP) == "1" and environment.get("PYTHONWARNINGS") == "ignore"
 
 
 def _environment_of_torchrun() -> dict[str, str]:

@@ -8,6 +8,7 @@ from scarabs.cluster.workarounds import autoscaler_node_types, free_resources
 from scarabs.console import say
 from scarabs.errors import InputError
 from scarabs.job import Cluster
+from scarabs.machine import threads_for
 
 # Two workers may share a core, which lets a laptop try a job at a cluster's worker count.
 LEAST_CPUS = 0.5
@@ -24,7 +25,7 @@ class Workers:
 
     @property
     def threads(self) -> int:
-        return max(int(self.cpus), 1)
+        return threads_for(self.cpus)
 
 
 def room(nodes: Nodes, cpus: float, use_gpu: bool) -> int:

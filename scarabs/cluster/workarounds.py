@@ -1,4 +1,4 @@
-"""Everything that reaches into Ray's internals, chiefly to keep an embedded Ray on loopback, silent and lean.
+"""What reaches into Ray's internals, chiefly to keep an embedded Ray on loopback, silent and lean.
 
 `tests/test_embedded_ray.py` watches the system calls of a whole run. Run it before allowing a newer Ray.
 """
@@ -20,8 +20,9 @@ from unittest.mock import patch
 import ray
 
 import scarabs
+from scarabs.cluster.slow_start import waiting_for_ray
 from scarabs.errors import InputError
-from scarabs.machine import importing
+from scarabs.machine import importing, thread_limit_for_workers
 from scarabs.submitted import within_working_copy
 
 # A token of its own keeps other users of the machine out, and writes nothing into the home folder.
@@ -93,6 +94,7 @@ def embedded_ray(**options: Any) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(forget_token)
         stack.enter_context(patch.dict(os.environ, _LOOPBACK_ENVIRONMENT | {"RAY_AUTH_TOKEN": _TOKEN}))
+        stack.enter_context(patch.dict(os.environ, thread_limit_for_workers()))
         forget_token()
         stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # read when Ray was imported
         # The API server asks three clouds' metadata services where it runs, even with usage statistics off.
@@ -106,22 +108,28 @@ def embedded_ray(**options: Any) -> Iterator[None]:
         stack.enter_context(guard)
         in_group = partial(services.ConsolePopen, process_group=guard.pid)
         stack.enter_context(patch.object(services, "ConsolePopen", in_group))
+        stack.enter_context(waiting_for_ray())
         stack.enter_context(_connected(address="local", include_dashboard=False, **options))
         yield
 
 
-def _with_this_package() -> dict[str, Any] | None:
+def _runtime_environment() -> dict[str, Any]:
     """Workers get the driver's own copy of scarabs, whichever they have installed, unless the job ships it itself."""
     package = os.path.dirname(scarabs.__file__)
     submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
-    return None if "py_modules" in submitted or within_working_copy(package) == "scarabs" else {"py_modules": [package]}
+    environment: dict[str, Any] = {}
+    if "py_modules" not in submitted and within_working_copy(package) != "scarabs":
+        environment["py_modules"] = [package]
+    if variables := thread_limit_for_workers():
+        environment["env_vars"] = variables
+    return environment
 
 
 @contextmanager
 def joined_ray() -> Iterator[None]:
     with ExitStack() as stack:
         try:
-            stack.enter_context(_connected(runtime_env=_with_this_package()))
+            stack.enter_context(_connected(runtime_env=_runtime_environment() or None))
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
             cause = str(error).partition("\n")[0].rstrip(". ")
             raise InputError(
