@@ -23,7 +23,9 @@ def path_in(cell: Any, folder: str | None) -> str | None:
     if folder is None or not isinstance(cell, str) or not cell.strip() or cell.startswith("data:"):
         return None
     path = cell.strip()
-    return str(Place.of(folder) / path) if "://" in folder and "://" not in path else absolute(path, folder)
+    if "://" not in folder:
+        return absolute(path, folder)
+    return Place.of(folder).beside(path) if "://" in path else str(Place.of(folder) / path)
 
 
 def _content(cells: Cells) -> bytes:

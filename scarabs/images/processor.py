@@ -24,9 +24,10 @@ class Processor:
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
         with named.located() as location, explained(f"the image processor of {named.name}"):
-            return cls(
-                AutoImageProcessor.from_pretrained(location, backend="pil", trust_remote_code=named.trusted), channels
+            own = AutoImageProcessor.from_pretrained(
+                location, backend="pil", revision=named.revision, trust_remote_code=named.trusted
             )
+        return cls(own, channels)
 
     @classmethod
     def square(cls, side: int, channels: int, like: Any = None) -> Self:

@@ -3,12 +3,14 @@
 import difflib
 import hashlib
 import inspect
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from scarabs import checksums
 from scarabs.errors import InputError, quoted, suggestion
 from scarabs.job import Job, is_path
 from scarabs.pretrained.heads import CAUSAL, SEQ2SEQ, Head
@@ -16,6 +18,8 @@ from scarabs.run_folder import PREPROCESSING_FILE
 from scarabs.storage import Place
 
 ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+KEPT_FOLDER = "base"  # in a run's folder, for the models that its own cannot do without
+LOCAL_IDENTITY = re.compile(r"[0-9a-f]{16}")
 OWN_TYPES = {"transformer": "scarabs_transformer"}
 _OTHER_WEIGHTS = re.compile(r"(?!training_args).*\.(bin|pth?|ckpt|gguf|h5|msgpack|onnx|incomplete|index\.json)")
 
@@ -69,6 +73,23 @@ class Named:
     trusted: bool = False  # whether its own code may run
     head: Head = CAUSAL
     base: str | None = None  # where an adapter's base is now, which a checkpoint may not know
+    revisions: Mapping[str, str] = field(default_factory=dict)  # by hub id: of the model, and of a tokenizer beside it
+    downloaded_from: Place | None = None
+
+    @property
+    def revision(self) -> str | None:
+        return self.revisions.get(self.name)
+
+    @property
+    def is_on_hub(self) -> bool:
+        return not is_path(self.name) and not self.model_type
+
+    def hub_commit(self) -> str | None:
+        """What its revision stands for at present, asked of the hub or else of its cache."""
+        from transformers.utils.hub import resolve_revision
+
+        # Where that fails, so does loading, which gives the reason.
+        return getattr(resolve_revision(self.name, self.revision), "resolved", None) if self.is_on_hub else None
 
     @property
     def folder(self) -> Place | None:
@@ -132,6 +153,11 @@ class Named:
             digest.update((self.folder / name).read_bytes() if (self.folder / name).exists() else b"")
         return digest.hexdigest()[:16]
 
+    def has_identity(self, identity: str | None) -> bool:
+        """Any model that exists has the identity `None`."""
+        exists = not is_path(self.name) or Place.of(self.name).is_folder()
+        return exists and (identity is None or self.identity() == identity)
+
     def stamp(self, job: Job) -> str:
         """Changes with the files that the job's preprocessing comes from."""
         given, template = job.model.tokenizer, job.model.chat_template
@@ -145,22 +171,48 @@ class Named:
         """The model that an adapter's folder was trained on."""
         if not (self.folder and (self.folder / ADAPTER_FILE).exists()):
             return None
-        file = self.folder / ADAPTER_FILE
+        file, record = self.folder / ADAPTER_FILE, self.record()
         with explained(str(file)):
-            base = replace(self, name=self.base or str(file.read_json()["base_model_name_or_path"]), base=None)
-        is_there = not is_path(base.name) or Place.of(base.name).is_folder()
-        if not is_there or self.record().get("base", identity := base.identity()) != identity:
-            problem = "whose weights have changed" if is_there else "which is gone"
-            raise InputError(
-                f"{self.folder} is an adapter for {base.name}, {problem}. "
-                f"Restore that, or put the path of a copy or of its checkpoint in {ADAPTER_FILE}."
-            )
-        return base
+            settings = file.read_json()
+            name = self.folder.beside(str(settings["base_model_name_or_path"]))
+        noted = (checksums.read_checksums(self.folder) or {}).get("adapts", {})
+        identity = record.get("base", noted.get("identity"))
+        original = [self.folder.beside(record["start"])] if record.get("start") else []
+        if base := self.find_base(identity, [self.base or name, *original]):
+            revision = settings.get("revision") or noted.get("commit")
+            return replace(base, revisions={**self.revisions, base.name: revision}) if revision else base
+        problem = "whose weights have changed" if Named(self.base or name).has_identity(None) else "which is gone"
+        raise InputError(
+            f"{self.downloaded_from or self.folder} is an adapter for {self.base or name}, {problem}. "
+            f"Restore that, or put the path of a copy or of its checkpoint in {ADAPTER_FILE}."
+        )
+
+    def find_base(self, identity: str | None, names: Sequence[str]) -> "Named | None":
+        """The model with this identity: as the run that this folder lies in keeps it, or else under one of `names`."""
+        folder = self.downloaded_from or self.folder
+        if folder and identity and LOCAL_IDENTITY.fullmatch(identity):
+            parent = (Place.of(os.path.realpath(folder.path)) if folder.is_local else folder).parent
+            run = parent.parent if parent.name in ("checkpoints", KEPT_FOLDER) else parent
+            names = [str(run / KEPT_FOLDER / identity), *names]
+        candidates = (replace(self, name=name, base=None, downloaded_from=None) for name in dict.fromkeys(names))
+        return next((base for base in candidates if base.has_identity(identity)), None)
+
+    def verify(self, with_weights: bool = True) -> None:
+        """Refuse a folder that differs from its checksums, or an adapter whose base does."""
+        if self.folder:
+            checksums.verify(self.folder, with_weights)
+        if base := self.adapted():
+            base.verify(with_weights)
 
     def record(self) -> dict[str, Any]:
         """What scarabs noted in a folder that it wrote."""
         file = self.folder and self.folder / PREPROCESSING_FILE
-        return file.read_json() if file and file.exists() else {}
+        if not (file and file.exists()):
+            return {}
+        try:
+            return file.read_json()
+        except ValueError:
+            raise InputError(f"{file} is damaged. Copy the whole folder again.") from None
 
     def over_base(self, overrides: dict[str, Any]) -> dict[str, Any]:
         """An adapter has no config of its own to keep what its job changed in the base's."""
@@ -182,7 +234,7 @@ class Named:
             config = (
                 AutoConfig.for_model(self.model_type)
                 if self.model_type
-                else AutoConfig.from_pretrained(location, trust_remote_code=self.trusted)
+                else AutoConfig.from_pretrained(location, revision=self.revision, trust_remote_code=self.trusted)
             )
         if not self.head.fits(config):
             raise InputError(f"{self.name} is a {config.model_type} model, not {self.head.what}. Name another.")
@@ -216,7 +268,7 @@ class Named:
         is_exact = self.head == CAUSAL and self.folder and (self.folder / PREPROCESSING_FILE).exists()
         with self.located() as location, explained(f"the tokenizer of {self.name}"):
             kind = PreTrainedTokenizerFast if is_exact else AutoTokenizer
-            tokenizer = kind.from_pretrained(location, trust_remote_code=self.trusted)
+            tokenizer = kind.from_pretrained(location, revision=self.revision, trust_remote_code=self.trusted)
         backend = getattr(tokenizer, "backend_tokenizer", None)  # Marian has none, and seq2seq needs no offsets
         if not (backend or self.head == SEQ2SEQ) or len(tokenizer) < 8:
             raise InputError(f"{self.name} has no tokenizer.json. Name a tokenizer with model.tokenizer.")

@@ -1,0 +1,106 @@
+"""The models that a run needs for good: an adapter's base, and DPO's reference.
+
+Each lies in the run's folder as `base/IDENTITY`, so that it outlasts the folder that it came from. Its weights are
+hard links where they can be. scarabs replaces a file by renaming another, which leaves a link's content alone. A
+program that writes into the file changes both, and the checksums of the kept folder show that.
+"""
+
+import os
+import re
+from contextlib import suppress
+
+from scarabs import checksums
+from scarabs.errors import InputError
+from scarabs.pretrained.sources import ADAPTER_FILE, KEPT_FOLDER, LOCAL_IDENTITY, Named
+from scarabs.run_folder import PREPROCESSING_FILE, TOKENIZER_FILE, RunFolder
+from scarabs.storage import Place, is_partial
+
+# What transformers reads beside the weights. The folder may hold anything else too, such as data.
+_SMALL_FILE = re.compile(
+    r"[^/]*(config\.json|\.safetensors\.index\.json|\.py|\.model|\.tiktoken)|(tokenizer|chat_template|vocab|preprocessor).*"
+    rf"|merges\.txt|bpe\.codes|additional_chat_templates/.*|{PREPROCESSING_FILE}|{TOKENIZER_FILE.pattern}"
+)
+
+
+def kept_folder(run: Place, identity: str) -> Place:
+    return run / KEPT_FOLDER / identity
+
+
+def keep(model: Named, identity: str, run: Place) -> None:
+    """Make sure that `run` has a whole copy of the model with this identity, and of each local one beneath it."""
+    folder = kept_folder(run, identity)
+    is_whole = (folder / checksums.CHECKSUMS_FILE).exists() and not checksums.damaged_file(folder)
+    if not model.has_identity(identity):
+        checksums.verify(folder)
+        if not is_whole:
+            raise InputError(f"{model.name} has changed since this job first read it. Repeat the command.")
+        model = Named(str(folder))
+    base = model.adapted()
+    if base and base.folder:
+        keep(base, base.identity(), run)
+    if not is_whole:
+        _copy(model, base, folder)
+
+
+def _copy(model: Named, base: Named | None, folder: Place) -> None:
+    source = model.folder
+    assert source
+    checksums.verify(source)
+    weights, small = list(model.weight_files()), list(filter(_SMALL_FILE.fullmatch, source.sizes()))
+    # Another program's adapter does not say which weights its base had.
+    facts = {"adapts": {"identity": base.identity(), "commit": base.hub_commit()}} if base else {}
+    with folder.publishing(last=checksums.CHECKSUMS_FILE) as staging:
+        new = Place.of(staging)
+        for name in weights:
+            _link_or_copy(source / name, new / name)
+        for name in small:  # transformers writes these in place
+            (source / name).copy_to(new / name)
+        if Named(str(new)).identity() != folder.name:
+            raise InputError(f"{model.name} changed while it was read. Repeat the command.")
+        checksums.write_checksums(new, [*weights, *small], **facts)
+
+
+def _link_or_copy(source: Place, target: Place) -> None:
+    if source.is_local:
+        with suppress(OSError):  # on another disk, or one that has no links
+            os.link(os.path.realpath(source.path), target.path)
+            return
+    source.copy_to(target)
+
+
+def keep_start_of(model: Place, run: Place) -> None:
+    """Keep in `run` whatever a finished model of another run needs."""
+    named = Named(str(model))
+    if start := _start_of(named):
+        keep(named.find_base(start, []) or Named(named.record()["start"]), start, run)
+
+
+def _start_of(model: Named) -> str | None:
+    """The identity of the local model that this one cannot do without."""
+    record = model.record()
+    is_needed = "reference" in record or (model.folder and (model.folder / ADAPTER_FILE).exists())
+    return record["base"] if is_needed and LOCAL_IDENTITY.fullmatch(record.get("base", "")) else None
+
+
+def remove_unused(run: RunFolder) -> None:
+    """Remove the kept models that neither the run's model nor any of its checkpoints needs."""
+    if not (kept := (run.place / KEPT_FOLDER).children()):
+        return
+    needed = set[str]()
+    for saved in (run.model, *map(run.checkpoint, run.checkpoint_steps())):
+        try:
+            identity = _start_of(Named(str(saved))) if (saved / PREPROCESSING_FILE).exists() else None
+        except InputError:  # what a damaged folder needs is unknown
+            return
+        while identity and LOCAL_IDENTITY.fullmatch(identity) and identity not in needed:
+            needed.add(identity)
+            facts = checksums.read_checksums(kept_folder(run.place, identity))
+            if facts is None and kept_folder(run.place, identity).exists():
+                return
+            identity = (facts or {}).get("adapts", {}).get("identity")
+    for folder in kept:
+        is_ours = LOCAL_IDENTITY.fullmatch(folder.name) and (folder / checksums.CHECKSUMS_FILE).exists()
+        if is_partial(folder.name) or (is_ours and folder.name not in needed):
+            folder.remove()
+    if not (run.place / KEPT_FOLDER).children():
+        (run.place / KEPT_FOLDER).remove()
