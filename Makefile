@@ -2,10 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: benchmarks demo test lint format docs peers
+.PHONY: benchmarks check demo gpu-check test lint format docs peers
 
 demo: $(VENV)/installed
 	$(BIN)/python jobs/ctr.py
+
+check: lint
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder -m 'not processes'
+
+# With the Python at hand, since a rented machine has its own build of torch and often no network.
+gpu-check: GPU_PYTHON ?= $(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON))
+gpu-check: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: export HF_HUB_OFFLINE := 1
+gpu-check:
+	@$(GPU_PYTHON) benchmarks/gpu_check.py
 
 test: lint
 	$(BIN)/python -m compileall -q scarabs  # for the many processes that the tests start

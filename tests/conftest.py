@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from scarabs.simulate import click_log
 from tests.helpers import train
+from tests.in_process import starts_processes
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
@@ -19,6 +20,10 @@ os.environ.pop("RAY_ADDRESS", None)  # tests never join a developer's own cluste
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 LONGEST = ["ray", "test_real_cluster", "test_embedded_ray", "test_deepspeed"]
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "processes: starts other processes, so `make check` leaves it out")
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -33,6 +38,8 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: LONGEST.index(groups[item]) if groups[item] in LONGEST else len(LONGEST))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(groups[item]))
+        if starts_processes(item):
+            item.add_marker(pytest.mark.processes)
 
 
 @pytest.fixture(scope="session")
