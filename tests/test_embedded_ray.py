@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests import language
-from tests.helpers import assert_same_weights, clean_environment, command, job, logged, losses, write_job
+from tests.helpers import ROOT, assert_same_weights, clean_environment, command, job, logged, losses, write_job
 from tests.processes import running, torchrun, wait_until
 
 # No packet can leave this namespace, so each call is seen without being made to anyone.
@@ -79,6 +79,34 @@ def test_a_run_and_a_server_stay_on_loopback_and_keep_ray_quiet(files, tmp_path)
     assert not list((tmp_path / "home").glob(".ray*"))
 
 
+# Every process of Ray that is written in Python begins late. The raylet alone would wait 15 seconds for its agents.
+LATE = "import sys, time\nif '--node-ip-address' in ' '.join(sys.orig_argv): time.sleep(17)"
+BUSY_START = """
+import ray
+from scarabs.cluster.workarounds import embedded_ray
+from scarabs.machine import threads_for
+with embedded_ray(num_cpus=2):
+    print(ray.get(ray.remote(num_cpus=2)(lambda: threads_for(2)).remote()))
+"""
+
+
+def test_ray_is_waited_for_and_its_workers_keep_to_the_users_threads(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(LATE)
+    environment = clean_environment(PYTHONPATH=f"{tmp_path}:{ROOT}", OMP_NUM_THREADS="1", PYTHONWARNINGS="ignore")
+    done = subprocess.run([sys.executable, "-c", BUSY_START], env=environment, capture_output=True, timeout=300)
+    assert (done.returncode, done.stdout) == (0, b"1\n"), done.stderr
+
+
+@pytest.mark.parametrize("program", ["GCS_SERVER", "RAYLET"])
+def test_a_process_of_ray_that_has_ended_is_not_waited_for(program, files, tmp_path):
+    path = write_job(tmp_path / "job.yaml", job(tmp_path / "run", files, workers=1))
+    code = f"import ray._private.services as s, scarabs.cli\ns.{program}_EXECUTABLE = 'false'\nscarabs.cli.main()"
+    arguments = [sys.executable, "-c", code, "train", path]
+    done = subprocess.run(arguments, env=clean_environment(), capture_output=True, text=True, timeout=300)
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
+    assert "Ray ended while starting" in done.stderr
+
+
 @pytest.mark.parametrize("moment", ["starting", "training"])
 def test_ctrl_c_stops_every_process(files, tmp_path, moment):
     path = write_job(tmp_path / "job.yaml", job(tmp_path / "run", files, workers=1, epochs=10_000, log_every=1))
@@ -115,9 +143,10 @@ def test_a_run_on_ray_survives_a_killed_worker_a_killed_driver_and_sigterm(files
         run.wait_for(lambda: "Continuing from step" in run.output)
         os.killpg(run.process.pid, signal.SIGTERM)  # as `timeout` does
         assert (run.finish(), f"saved at step {saved():,}" in run.output) == (143, True), run.output
-    for name in ("run", "unbroken"):  # the same two workers, which start sooner this way
-        done = torchrun(2, *arguments(name)[1:])
-        assert done.returncode == 0, done.stderr
+    (tmp_path / "both.py").write_text("import sys, scarabs\nfor job in sys.argv[1:]: scarabs.train(job)")
+    # The same two workers, which start sooner this way.
+    done = torchrun(2, tmp_path / "both.py", arguments("run")[-1], arguments("unbroken")[-1])
+    assert done.returncode == 0, done.stderr
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
     assert logged(tmp_path / "run") == logged(tmp_path / "unbroken")
 

@@ -7,19 +7,16 @@ from scarabs.cluster import ray_train
 from scarabs.cluster.ray_data import map_on_ray_data
 from scarabs.cluster.resources import Workers, choose_workers
 from scarabs.job import Cluster
+from scarabs.machine import threads_for
 from tests.helpers import assert_same_weights, fit, losses, snapshot, train
 from tests.processes import assert_nothing_is_left
 
 
-@pytest.mark.parametrize(
-    ("workers", "keys"),
-    [(2, {"model": "dcnv2", "micro_batch_size": 50}), (3, {"embedding_update": "lazy"})],
-)
-def test_the_worker_count_does_not_change_what_is_learnt(ray_instance, files, tmp_path, workers, keys):
+def test_the_worker_count_does_not_change_what_is_learnt(ray_instance, files, tmp_path):
     # An epoch's last batch has one row, so some workers have nothing to add to it.
-    keys = {"max_steps": 30, "log_every": 1, **keys}
+    keys = {"max_steps": 30, "log_every": 1, "model": "dcnv2", "micro_batch_size": 30, "embedding_update": "lazy"}
     alone = train(tmp_path / "alone", files, **keys | {"micro_batch_size": None})
-    on_ray = train(tmp_path / "ray", files, workers=workers, **keys)
+    on_ray = train(tmp_path / "ray", files, workers=3, **keys)
     np.testing.assert_allclose(losses(tmp_path / "ray"), losses(tmp_path / "alone"), rtol=0, atol=1e-4)
     assert_same_weights(tmp_path / "ray", tmp_path / "alone", 1e-4)
     for split in ("valid", "test"):
@@ -39,20 +36,22 @@ def test_ray_data_fits_the_same_preprocessing_from_any_input(ray_instance, click
         assert fit(rows, map_on_ray_data)[0].identity() == expected
 
 
-def test_retrieval_on_ray_has_the_same_catalogue_and_negatives(ray_instance, files, tmp_path):
+def test_a_ray_dataset_on_ray_gives_the_catalogue_and_negatives_of_its_rows(ray_instance, files, tmp_path):
+    import ray.data
+
+    rows = pq.read_table(files["train"])
     data = files | {"user_features": ["item_history"], "item_features": ["price"], "exclude_history": True}
-    alone, on_ray = (train(tmp_path / str(n), data, "two_tower", workers=n, task="retrieval") for n in (0, 2))
-    assert_same_weights(tmp_path / "2", tmp_path / "0", 1e-4)
+    alone = train(tmp_path / "table", data | {"train": rows}, "two_tower", task="retrieval")
+    dataset = ray.data.from_arrow([rows[:1000], rows[1000:]])
+    on_ray = train(tmp_path / "dataset", data | {"train": dataset}, "two_tower", workers=2, task="retrieval")
+    assert_same_weights(tmp_path / "dataset", tmp_path / "table", 1e-4)
     assert on_ray.metrics["test"] == pytest.approx(alone.metrics["test"], abs=1e-2)
 
 
-def test_a_ray_dataset_trains_like_its_rows(ray_instance, clicks, tmp_path):
-    import ray.data
+def test_the_threads_that_ray_sets_are_not_taken_for_the_users_limit(ray_instance):
+    import ray
 
-    train(tmp_path / "table", {"train": clicks, "labels": ["click"]})
-    dataset = ray.data.from_arrow([clicks[:1000], clicks[1000:]])
-    train(tmp_path / "dataset", {"train": dataset, "labels": ["click"]}, workers=1)
-    assert_same_weights(tmp_path / "table", tmp_path / "dataset", 1e-5)
+    assert ray.get(ray.remote(lambda: threads_for(8)).remote()) == threads_for(8)
 
 
 def test_errors_cross_from_the_workers_as_one_message(ray_instance, clicks, files, tmp_path):

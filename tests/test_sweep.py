@@ -14,8 +14,11 @@ from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBas
 
 import scarabs
 from scarabs import InputError, TrainingError
+from scarabs.cluster.mailbox import Mailbox
+from scarabs.console import console
 from scarabs.job_file import load_job
 from scarabs.storage import Place
+from scarabs.sweep import driver
 from scarabs.sweep import space as spaces
 from scarabs.sweep.ledger import Ledger
 from scarabs.task_registry import TASKS
@@ -23,17 +26,34 @@ from tests import tasks
 from tests.helpers import ROOT, assert_same_weights, command, job, logged, snapshot, write_job
 from tests.processes import assert_nothing_is_left, running
 from tests.test_own_code import code, own_task  # noqa: F401
+from tests.trials import search_here
 
 RATES = {"train.learning_rate": tune.grid_search([1e-2, 1e-6, 1e-7])}
 
 
+@pytest.fixture(scope="module")
+def switch(ray_instance):
+    return Mailbox.remote()
+
+
+@pytest.fixture
+def run_trials_here(switch, monkeypatch):
+    """From when it is called, sweeps start no actor."""
+
+    def replace_tune():
+        monkeypatch.setattr(driver._Sweep, "_search", lambda sweep, proposer, *_: search_here(sweep, proposer, switch))
+
+    monkeypatch.setattr(console, "quiet", console.quiet)  # a trial silences it
+    return replace_tune
+
+
 @pytest.mark.parametrize("task", [*TASKS, "ceiling"])
-def test_every_task_can_be_swept(task, ray_instance, bases, files, code, registry, tmp_path):  # noqa: F811
-    keys = (
-        own_task(tmp_path, files, code, max_steps=2)
-        if task == "ceiling"
-        else tasks.job(tmp_path, task, bases, 14, max_steps=2)
-    )
+def test_every_task_can_be_swept(task, run_trials_here, bases, files, code, registry, tmp_path):  # noqa: F811
+    if task == "ceiling":  # the user's own code has to reach a real actor
+        keys = own_task(tmp_path, files, code, max_steps=2)
+    else:
+        keys = tasks.job(tmp_path, task, bases, 14, max_steps=2)
+        run_trials_here()
     result = scarabs.tune(keys, trials=2, concurrent=1, scheduler="none")
     assert [trial["status"] for trial in result.trials] == ["finished"] * 2, result.trials
     assert len({trial["train.learning_rate"] for trial in result.trials}) == 2
@@ -92,7 +112,7 @@ def test_two_worker_trials_that_are_stopped_leave_nothing(ray_instance, files, t
     assert_nothing_is_left()
 
 
-def test_optuna_goes_on_from_its_trials_and_a_pausing_scheduler_works(ray_instance, files, tmp_path):
+def test_optuna_goes_on_from_its_trials_and_a_pausing_scheduler_works(run_trials_here, files, tmp_path):
     space, keys = (
         {
             "train.learning_rate": tune.loguniform(1e-4, 1e-2),
@@ -102,15 +122,17 @@ def test_optuna_goes_on_from_its_trials_and_a_pausing_scheduler_works(ray_instan
         job(tmp_path, files, epochs=4),
     )
     first = scarabs.tune(keys, space, searcher="optuna", trials=3, concurrent=1, scheduler=HyperBandScheduler(max_t=9))
+    run_trials_here()
     more = scarabs.tune(keys, space, searcher="optuna", trials=5, concurrent=1)
     assert more.trials[:3] == first.trials
     assert len({trial["train.learning_rate"] for trial in more.trials}) == 5
     assert {(trial["error"], trial["train.weight_decay"]) for trial in more.trials} == {(None, 0.1)}
 
 
-def test_a_time_limit_ends_a_search_and_failures_alone_fail_it(ray_instance, files, tmp_path):
+def test_a_time_limit_ends_a_search_and_failures_alone_fail_it(run_trials_here, files, tmp_path):
     result = scarabs.tune(job(tmp_path / "timed", files, epochs=10), minutes=0.001, concurrent=1)
     assert (len(result.trials), result.steps, "test" in result.metrics) == (1, 190, True)
+    run_trials_here()
     with pytest.raises(TrainingError, match=r"Every trial failed\. The first: The loss became"):
         scarabs.tune(
             job(tmp_path / "failed", files, optimizer="sgd", learning_rate=1e12, max_grad_norm=0),
