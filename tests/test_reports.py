@@ -12,6 +12,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 import scarabs
+from scarabs.reporting import importance
 from scarabs.reporting.tracker import imported_mlflow
 from scarabs.task_registry import TASKS
 from tests import tasks
@@ -42,6 +43,11 @@ def rendered(page, tmp_path):
     return subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
 
 
+def importances_in(page):
+    found = re.findall(r"<tr><td>([^<]*)(?:(?!</tr>).)*</span>([^<]*)", page)
+    return {html.unescape(name): float(worth) for name, worth in found}
+
+
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     random, folder = np.random.default_rng(0), tmp_path_factory.mktemp("reported")
@@ -57,11 +63,22 @@ def test_the_report_has_the_runs_figures_and_finds_the_column_that_matters(run):
     folder, result = run
     page = (folder / "report.html").read_text()
     assert f"AUC {result.metrics['valid']['y_roc_auc']:.4f}" in page
-    worth = {
-        html.unescape(name): float(x) for name, x in re.findall(r"<tr><td>([^<]*)(?:(?!</tr>).)*</span>([^<]*)", page)
-    }
+    worth = importances_in(page)
     assert (list(worth), worth[EVIL] > 0.15, abs(worth["noise"]) < 0.03) == ([EVIL, "noise"], True, True)
     assert not re.search(r"""(src|href)=["'](?!#|data:)|url\((?!#)""", page)
+
+
+@pytest.mark.parametrize("budget", [3000, 1000], ids=["alone", "in groups"])
+def test_every_column_of_a_wide_table_is_ranked(budget, tmp_path, monkeypatch):
+    monkeypatch.setattr(importance, "_MOST_ROWS_SCORED", budget)
+    monkeypatch.setattr(importance, "SECONDS", 1e6)
+    rows = pd.DataFrame(np.random.default_rng(0).integers(2, size=(1200, 100))).add_prefix("x")
+    rows = rows.assign(y=rows.x97 & rows.x98)
+    data = {"train": rows[:900], "valid": rows[900:], "labels": ["y"]}
+    train(tmp_path, data, "lr", epochs=4, learning_rate=0.05, report=True)
+    worth = importances_in(page := (tmp_path / "report.html").read_text())
+    assert (len(worth), sorted(list(worth)[:2]), worth["x97"] > 0.1) == (100, ["x97", "x98"], True)
+    assert ("when all were shuffled among" in page, "in groups" in page) == (True, budget == 1000)
 
 
 def test_a_browser_shows_the_charts_and_runs_none_of_the_users_text(run, tmp_path):

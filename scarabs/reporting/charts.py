@@ -108,7 +108,8 @@ def confusion(axes: Any, predicted: Sequence[Any], truth: Sequence[Any]) -> None
 def agreement(axes: Any, predicted: np.ndarray, truth: np.ndarray) -> None:
     axes.plot(*[[truth.min(), truth.max()]] * 2, ":", c=_GREY)
     axes.plot(truth[:_MOST_POINTS], predicted[:_MOST_POINTS], ".", c=_BLUE, alpha=0.4)
-    axes.set(xlabel="true", ylabel="predicted")
+    shown = f" ({_MOST_POINTS:,} of the rows)" if len(truth) > _MOST_POINTS else ""
+    axes.set(xlabel=f"true{shown}", ylabel="predicted")
 
 
 @_chart

@@ -12,11 +12,15 @@ import torch
 
 from scarabs.console import console
 from scarabs.data.source import Source
+from scarabs.errors import listed
 from scarabs.inference.predictor import Predictor
 from scarabs.inference.schema import briefly
 from scarabs.reporting import charts
-from scarabs.reporting.diagnosis import Sample, importances, samples
+from scarabs.reporting.diagnosis import Sample, samples, samples_note
+from scarabs.reporting.importance import importances
 from scarabs.reporting.page import Html, bar, page, section, table, tag
+from scarabs.run_folder import PREPROCESSING_FILE, RunFolder
+from scarabs.storage import Place
 from scarabs.tasks.base import Task
 from scarabs.tasks.classifier import Classifier
 from scarabs.tasks.loading import load_task
@@ -36,9 +40,15 @@ def run_page(plan: Plan, sources: Mapping[str, Sequence[Source]], trials: Sequen
     unit = "tokens" if "tokens_per_second" in report else "examples"
     summary = (
         f"{len(plan.prepared.splits['train']):,} training examples. {report['steps']:,} steps in "
-        f"{report['train_seconds']:,.1f} s, at {report[f'{unit}_per_second']:,.0f} {unit} a second. The model is from "
-        f"step {report['best_step']:,}."
+        f"{report['train_seconds']:,.1f} s, at {report[f'{unit}_per_second']:,.0f} {unit} a second. "
     )
+    if refit := report.get("refit"):
+        summary += (
+            f"The validation scores and the figures are those of step {report['best_step']:,}. The delivered model "
+            f"also learnt the latest rows: it was trained again on all {refit['rows']:,}."
+        )
+    else:
+        summary += f"The model is from step {report['best_step']:,}."
     header, *metrics = metrics_table(report)
     turned = list(zip(header, *metrics, strict=True))
     return page(
@@ -46,11 +56,22 @@ def run_page(plan: Plan, sources: Mapping[str, Sequence[Source]], trials: Sequen
         *([_trials(trials, str(job.train.metric)), tag("h2", f"The winner: {model_of(plan)}")] if trials else []),
         tag("p", summary),
         *[table(turned[0], turned[1:]) if len(metrics) <= 10 else table(header, metrics)] * bool(metrics),
+        *(tag("p", remark, kind="warning") for remark in report.get("remarks", ())),
+        *_account(report),
         *(tag("p", f"Warning: {message}", kind="warning") for message in plan.prepared.findings.warnings),
         *_curves(plan, report["best_step"], unit),
-        *_diagnosis(plan, sources),
+        *_diagnosis(plan, report, sources),
         tag("details", tag("summary", "The job"), tag("pre", plan.folder.job.read_bytes().decode())),
     )
+
+
+def _account(report: dict[str, Any]) -> Iterator[Html]:
+    if rows := report.get("rows"):
+        yield tag("p", "Rows: ", ", ".join(f"{count:,} {use.replace('_', ' ')}" for use, count in rows.items()), ".")
+    if columns := report.get("columns"):
+        used, unused = columns["used"], columns["not_used"]
+        named = f": {listed(unused, len(unused))}" if unused else ""
+        yield tag("p", f"Columns: {len(used):,} used, {len(unused):,} not used{named}.")
 
 
 def _row(figures: Sequence[Html]) -> Html:
@@ -85,9 +106,23 @@ def _model_bytes(task: Task, plan: Plan) -> int:
     return 4 * 12 * getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) ** 2
 
 
-def _diagnosis(plan: Plan, sources: Mapping[str, Sequence[Source]]) -> Iterator[Html]:
-    (header, *columns), folder, splits = plan.prepared.findings.table, plan.folder.model, plan.prepared.splits
-    task, split = load_task(folder), next((name for name in ("valid", "test") if name in splits), None)
+def _validated_model(plan: Plan, report: dict[str, Any]) -> Place:
+    """After a refit, model/ has learnt the validation rows, and numbers their values in another way."""
+    if "refit" not in report:
+        return plan.folder.model
+    run = RunFolder(plan.folder.place / f"trials/{report['best_trial']:03d}") if "best_trial" in report else plan.folder
+    return run.best(report["best_step"])
+
+
+def _diagnosis(plan: Plan, report: dict[str, Any], sources: Mapping[str, Sequence[Source]]) -> Iterator[Html]:
+    (header, *columns), splits = plan.prepared.findings.table, plan.prepared.splits
+    folder, split = _validated_model(plan, report), next((name for name in ("valid", "test") if name in splits), None)
+    if not (folder / PREPROCESSING_FILE).exists():
+        yield section(
+            "Data", table(header, columns), tag("p", "The validated checkpoint is gone, so it was not tried.")
+        )
+        return
+    task = load_task(folder)
     if _model_bytes(task, plan) > LARGEST_MODEL_BYTES:
         yield section("Data", table(header, columns), tag("p", "The model is too large to try for this report."))
         return
@@ -97,23 +132,32 @@ def _diagnosis(plan: Plan, sources: Mapping[str, Sequence[Source]]) -> Iterator[
         if not isinstance(task, TabularTask | Classifier):
             given = next(name for name in ("valid", "test", "train") if name in sources)
             first, *rows = samples(task, predictor, sources[given][0])
-            yield section("Samples", tag("p", f"The first rows of data.{given}."), table(first, rows))
+            yield section("Samples", tag("p", samples_note(task, given)), table(first, rows))
         elif split:
             sample = Sample.of(task, predictor.model, splits[split])
-            about = tag("p", f"On {len(sample.rows):,} of the {len(splits[split]):,} {split} rows.")
+            about = f"On {len(sample.rows):,} of the {len(splits[split]):,} {split} rows."
+            if (labels := len(task.truths(sample.observed))) > _MOST_LABELS:
+                about += f" For the first {_MOST_LABELS} of the {labels} labels."
             if figures := list(_quality(task, sample)):
-                yield section("Predictions", about, _row(figures))
-            metric = (
-                name if (name := str(plan.job.train.metric)) in task.metric_signs else next(iter(task.metric_signs))
-            )
-            if isinstance(task, TabularTask) and (worth := importances(task, predictor.model, sample.rows, metric)):
-                most, header = max(*worth.values(), 1e-9), [*header, "Importance"]
-                columns = [
-                    [*row, bar(worth[row[0]] / most, f"{worth[row[0]]:.4f}") if row[0] in worth else ""]
-                    for row in sorted(columns, key=lambda row: -worth.get(row[0], -np.inf))
-                ]
-                note = f"Importance is how much {metric} worsens when the column is shuffled among {split} rows."
+                yield section("Predictions", tag("p", about), _row(figures))
+            if isinstance(task, TabularTask):
+                metric = str(plan.job.train.metric)
+                metric = metric if metric in task.metric_signs else next(iter(task.metric_signs))
+                found = importances(task, predictor.model, sample, metric)
+                if found.worth:
+                    header, columns = [*header, "Importance"], _ranked(columns, found.worth)
+                note = found.note
     yield section("Features" if task.reads == "tables" else "Data", tag("p", note), table(header, columns))
+
+
+def _ranked(columns: list[list[str]], worth: dict[str, float]) -> list[list[str]]:
+    """The most important first. `worth` lists equals in their order."""
+    most, order = max(*worth.values(), 1e-9), sorted(worth, key=lambda name: -worth[name])
+    places = {name: place for place, name in enumerate(order)}
+    return [
+        [*row, bar(worth[row[0]] / most, f"{worth[row[0]]:.4f}") if row[0] in worth else ""]
+        for row in sorted(columns, key=lambda row: places.get(row[0], len(places)))
+    ]
 
 
 def _quality(task: Task, sample: Sample) -> Iterator[Html]:
@@ -140,11 +184,11 @@ def _quality(task: Task, sample: Sample) -> Iterator[Html]:
 def _trials(trials: Sequence[dict[str, Any]], metric: str) -> Html:
     header, scored = list(trials[0]), [trial for trial in trials if trial[metric] is not None and not trial["error"]]
     scores, has_ended = [trial[metric] for trial in scored], [trial["status"] == "finished" for trial in scored]
+    varied = [key for key in header[3:-3] if len({str(trial[key]) for trial in scored}) > 1]
     figures = [
         charts.trials(key, [trial[key] for trial in scored], scores, has_ended, metric)
-        for key in header[3:-3][:_MOST_SETTINGS]
-        if len({str(trial[key]) for trial in scored}) > 1
+        for key in varied[:_MOST_SETTINGS]
     ]
-    return section(
-        "Trials", _row(figures), table(header, ([briefly(trial[key]) for key in header] for trial in trials))
-    )
+    note = f"The first {len(figures)} of the {len(varied)} settings are drawn." if len(varied) > len(figures) else ""
+    rows = ([briefly(trial[key]) for key in header] for trial in trials)
+    return section("Trials", _row(figures), tag("p", note), table(header, rows))
