@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import stat
 import tempfile
 import uuid
 from collections.abc import Collection, Iterator
@@ -112,7 +113,10 @@ class Place:
 
     @contextmanager
     def writing(self) -> Iterator[pa.NativeFile]:
-        """A stream whose file appears whole or not at all, as it does in an object store."""
+        """A stream whose file appears whole or not at all, as it does in an object store.
+
+        As with a plain `open`, a file that is there keeps its permissions, and a link stays and is written through.
+        """
         if not self.is_local:
             # Closing a stream publishes it, even after an error, so the upload waits until the file is whole.
             with tempfile.TemporaryDirectory() as staging:
@@ -121,11 +125,19 @@ class Place:
                 (Place.of(staging) / "file").copy_to(self)
             return
         self.parent.make_folder()
-        partial = (self.parent / partial_name(self.name)).path
-        try:
-            with pa.OSFile(partial, "wb") as stream:
+        target = Place.of(os.path.realpath(self.path))
+        if Path(target.path).is_char_device():  # such as /dev/null, which must not be replaced
+            with pa.OSFile(target.path, "wb") as stream:
                 yield stream
-            os.replace(partial, self.path)
+            return
+        partial = (target.parent / partial_name(target.name)).path
+        try:
+            # Nobody else may open the new content of a private file, even while it is written.
+            Path(partial).touch(0o600 if target.exists() else 0o666)
+            with pa.OSFile(partial, "wb") as stream:
+                _copy_permissions(target.path, partial)
+                yield stream
+            os.replace(partial, target.path)
         finally:
             Path(partial).unlink(missing_ok=True)
 
@@ -147,6 +159,11 @@ class Place:
             _pour(source, stream)
             if target.is_local:
                 os.fsync(stream.fileno())
+
+    def move_to(self, target: "Place") -> None:
+        """Rename a local file. One that it replaces passes on its permissions."""
+        _copy_permissions(target.path, self.path)
+        os.replace(self.path, target.path)
 
     def _upload(self, target: "Place") -> None:
         with self.open() as source, target.system.open_output_stream(target.path, None) as stream:
@@ -190,16 +207,21 @@ class Place:
                 for name in sorted(Place.of(staging).sizes(), key=lambda name: name == last):
                     (Place.of(staging) / name).copy_to(self / name)
             return
-        new, old = self.parent / partial_name(self.name), self.parent / partial_name(self.name)
+        target = Place.of(os.path.realpath(self.path))
+        new, old = target.parent / partial_name(target.name), target.parent / partial_name(target.name)
         try:
             new.make_folder()
+            _copy_permissions(target.path, new.path, keeping=stat.S_IRWXU)
             yield Path(new.path)
             for name in new.sizes():
                 _flush((new / name).path)
-            if self.exists():
-                os.rename(self.path, old.path)
-            os.rename(new.path, self.path)
-            _flush(self.parent.path)
+                is_shared = os.path.islink((new / name).path) or os.stat((new / name).path).st_nlink > 1
+                if not is_shared:
+                    _copy_permissions((target / name).path, (new / name).path)
+            if target.exists():
+                os.rename(target.path, old.path)
+            os.rename(new.path, target.path)
+            _flush(target.parent.path)
             old.remove()
         finally:
             new.remove()
@@ -228,6 +250,18 @@ def refuse_other_files(folder: Place, own: Collection[str], key: str) -> None:
     refuse_file_as_folder(folder, key)
     if others := [child.name for child in folder.children() if child.name not in own or child.is_folder()]:
         raise InputError(f"{key} {folder} holds other files ({listed(others, 3)}). Name a new or empty folder.")
+
+
+def _copy_permissions(old: str, new: str, keeping: int = 0) -> None:
+    try:
+        found = os.stat(old)
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    for owner, group in (-1, found.st_gid), (found.st_uid, -1):
+        with suppress(OSError):  # only root can give a file away, and some mounts have no owners
+            os.chown(new, owner, group)
+    with suppress(OSError):
+        os.chmod(new, stat.S_IMODE(found.st_mode) | keeping)
 
 
 def _pour(source: pa.NativeFile, stream: pa.NativeFile) -> None:

@@ -12,6 +12,7 @@ from scarabs.data.formats.file import File
 from scarabs.data.inputs import cut_into_pieces, open_sources, require_columns
 from scarabs.data.splits import Share
 from scarabs.errors import InputError, disk_errors
+from scarabs.inference.protected import refuse_replacing
 from scarabs.job import Cluster, Job, Reading
 from scarabs.job_file import apply_overrides, is_override
 from scarabs.settings.base import Settings, Whole, parse
@@ -41,9 +42,11 @@ def make_tokenizer(arguments: Sequence[str], column: str, settings: TokenizerSet
     require_columns(sources, [column], "which --column names")
     folder = Place.of(lasting_output(output, "--output"))
     _refuse_other_output(folder)
+    files = [source.place for source in sources if isinstance(source, File)]
+    refuse_replacing(folder, files)
     shares = [Share("train", piece) for piece in cut_into_pieces(sources)]
     with closing(backend_for(keys.cluster)) as backend:
-        mapper = backend.mapper(Shared({"INPUT": [source.place for source in sources if isinstance(source, File)]}))
+        mapper = backend.mapper(Shared({"INPUT": files}))
         with disk_errors(folder), folder.publishing(last="tokenizer_config.json") as staging:
             lines = train_tokenizer(shares, [column], settings, keys.seed, mapper, staging)
     say("\n".join([*lines, f"Wrote the tokenizer to {folder}."]))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from scarabs.checksums import verify
 from scarabs.errors import InputError, disk_errors
 from scarabs.inference.llama2c_limits import read_config, read_pieces
 from scarabs.storage import Place, refuse_other_files
@@ -47,6 +48,7 @@ def _find_model(place: Place) -> Place:
                 "--format merged, then export that."
             )
         if (folder / "config.json").exists():
+            verify(folder)
             return folder
     problem = "has no config.json" if place.exists() else "does not exist"
     raise InputError(f"{place} {problem}. Name the folder of a transformers model, or of a finished run.")

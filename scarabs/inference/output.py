@@ -15,6 +15,7 @@ from scarabs.data.source import Source, column_of
 from scarabs.data.splits import Mapper, map_in_threads
 from scarabs.errors import InputError, disk_errors
 from scarabs.inference.predictor import input_name
+from scarabs.inference.protected import refuse_replacing
 from scarabs.inference.schema import as_json, as_text, conform, output_schema
 from scarabs.storage import Place, refuse_file_as_folder
 
@@ -35,11 +36,7 @@ class Output:
         is_folder = location.endswith("/") or self.place.is_folder()
         if (self.format == "parquet" and self.is_gzipped) or (not suffix and "." in self.place.name and not is_folder):
             raise InputError(f"--output {location} must end in .parquet, .csv, .tsv or .jsonl, or be a folder.")
-        if any(isinstance(source, File) and self.place.holds(source.place) for source in sources):
-            raise InputError(f"--output {location} would replace the input. Choose another path.")
-        is_own_file = model.holds(self.place) or (self.place.name == "metrics.jsonl" and model.parent.holds(self.place))
-        if is_own_file and self.place.exists():
-            raise InputError(f"--output {location} would replace a file of the model's run. Choose another path.")
+        refuse_replacing(self.place, [source.place for source in sources if isinstance(source, File)], model)
         refuse_file_as_folder(self.place.parent, "--output")
         names = self.place.sizes() if self.format == "parts" and self.place.is_folder() else None
         is_ours = names and "_SUCCESS" in names and (self.place / "_SUCCESS").read_bytes() == _SIGNATURE
