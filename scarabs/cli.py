@@ -175,13 +175,14 @@ def serve(
     port: Annotated[int, typer.Option(metavar="N", min=1, max=65535)] = 8000,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     replicas: Annotated[int, typer.Option(metavar="N", min=1, help="Copies of the model.")] = 1,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", min=0.001, help="The most for one request.")] = 60,
 ) -> None:
     """Answer POST /predict with a model's predictions, until stopped."""
     from scarabs.inference.opening import Opening
     from scarabs.serving.server import serve_until_stopped
 
     with plain_errors():
-        serve_until_stopped(Opening.of(model, settings or []), host, port, replicas)
+        serve_until_stopped(Opening.of(model, settings or []), host, port, replicas, timeout)
 
 
 @app.command()

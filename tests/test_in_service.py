@@ -2,6 +2,8 @@
 
 import base64
 import json
+import os
+import shutil
 import socket
 import urllib.error
 import urllib.request
@@ -19,11 +21,13 @@ from scarabs.data.formats import text
 from scarabs.inference import batch
 from scarabs.inference.opening import Opening
 from scarabs.inference.predictor import Predictor
+from scarabs.inference.snapshot import Snapshot
+from scarabs.serving import parsing, scoring
 from scarabs.serving.openapi import described
-from scarabs.serving.scoring import Scorer
+from scarabs.serving.scoring import Scorer, Work
 from scarabs.serving.server import serving
 from tests import language, tasks
-from tests.helpers import ROOT, invoke, job, nearly, snapshot, write_job
+from tests.helpers import ROOT, invoke, job, nearly, snapshot, train, write_job
 
 STORED = sorted(ROOT.glob("tests/fixtures/tasks-*/*"))
 
@@ -104,6 +108,108 @@ def test_a_request_cannot_name_a_file_of_the_server(tmp_path):
     assert [status for status, _ in answers] == [422, 422, 200]
 
 
+def scorer_of(folder, *settings):
+    opening = Opening.of(str(folder), settings)
+    return Scorer(Predictor(opening.folder, task := opening.task()), task)
+
+
+def as_body(rows):
+    return json.dumps({"rows": rows}).encode()
+
+
+def test_a_refusal_costs_no_more_cells_than_an_answer(trained, files, monkeypatch):
+    scorer, cells, build = scorer_of(trained.model_dir), [], scoring.table_from_rows
+
+    def counting(rows, name):
+        cells.append(len(rows) * len({key for row in rows for key in row}))
+        return build(rows, name)
+
+    monkeypatch.setattr(scoring, "table_from_rows", counting)
+
+    def cost(rows):
+        cells.clear()
+        return *scorer.answers([as_body(rows)])[0], sum(cells)
+
+    rows = as_sent(pq.read_table(files["valid"])[:400].to_pylist()) * 25
+    status, answer, scoring_cost = cost(rows)
+    expected = [row["probability"] for row in scarabs.load(trained.model_dir).predict(rows[:400])] * 25
+    assert [row["probability"] for row in json.loads(answer)["predictions"]] == pytest.approx(expected, abs=1e-6)
+    for bad, refusal, words in [
+        ([{f"key {at}": 1} for at in range(10_000)], 422, "10,000 different keys"),
+        ([row | {f"key {at}": 1} for at, row in enumerate(rows)], 422, "different keys"),
+        ([*rows[:-1], rows[-1] | {"price": "dear"}], 422, "row 10000, column 'price'"),
+        ([*rows[:-2], {}, rows[-1]], 422, "row 9999 has no field"),
+        ([rows[0], rows[1] | {"item_history": [1] * parsing.MOST_ROW_LETTERS}], 413, "row 2 has over"),
+    ]:
+        status, answer, spent = cost(bad)
+        assert (status, words in answer, spent <= 1.3 * scoring_cost) == (refusal, True, True), answer
+
+
+def test_a_small_request_passes_a_large_one_and_an_abandoned_one_stops():
+    scorer, passes = scorer_of(ROOT / "tests/fixtures/tasks-1/pretrain", "max_new_tokens=20"), []
+    large, small = Work(as_body([{"text": "The owl"}] * 80)), Work(as_body([{"text": "The fox"}]))
+    scorer.take_turn([large, small])
+    assert (large.answer, small.answer[0], len(large.unscored)) == (None, 200, 9)
+
+    def leave(*_):
+        passes.append(1)
+        large.is_abandoned = True
+
+    scorer.predictor.model.get_input_embeddings().register_forward_hook(leave)
+    scorer.take_turn([large])
+    scorer.take_turn([large])
+    assert (len(passes), large.answer) == (1, None)
+
+
+@pytest.mark.parametrize("kind", ["retrieval", "adapter"])
+def test_a_replica_that_starts_late_gets_the_model_of_the_start(kind, files, llama, tmp_path, ray_instance):
+    run, settings = tmp_path / "all/run", {}
+    if kind == "adapter":
+        base, rows, settings = shutil.copytree(llama, tmp_path / "all/base"), language.chats(6), {"max_new_tokens": 4}
+        language.train(run, "sft", str(base), rows, model={"lora": {}}, max_steps=2, learning_rate=0.05)
+    else:
+        rows = [{"user": f"u{at % 9}", "item": f"i{at % 23}"} for at in range(90)]
+        data = {"train": rows, "columns": {"user": "user", "item": "item"}, "exclude_history": True}
+        train(run, data, "two_tower", task="retrieval", max_steps=1)
+    expected = scarabs.load(run).predict(rows, **settings)
+    kept = Snapshot.of(Opening.of(str(run), []))
+    for file in (tmp_path / "all").rglob("*.safetensors"):
+        file.write_bytes(b"overwritten in place")
+    shutil.rmtree(tmp_path / "all")
+    assert kept.load()[0].predict(rows, **settings) == expected
+
+
+def test_predict_replaces_neither_its_models_data_nor_a_run(files, tmp_path):
+    (tmp_path / "days").mkdir()
+    data = {"train": "days/1.parquet", "valid": "valid-1.parquet", "test": "test.parquet"}
+    data = {split: shutil.copy(files[split], tmp_path / name) for split, name in data.items()}
+    named = {"train": str(tmp_path / "days"), "valid": str(tmp_path / "valid-*.parquet"), "test": str(data["test"])}
+    run = train(tmp_path / "run", files | named, max_steps=1)
+    new = shutil.copy(files["test"], tmp_path / "new.parquet")
+    os.symlink(data["train"], tmp_path / "soft.parquet")
+    os.link(data["valid"], tmp_path / "hard.parquet")
+    os.link(new, tmp_path / "new-again.parquet")
+    own = [*tmp_path.glob("*.parquet"), data["train"], tmp_path / "days", tmp_path / "run/metrics.jsonl"]
+    own += [next((tmp_path / "run/checkpoints").rglob("*.parquet")), next((tmp_path / "run/cache").iterdir())]
+    before = snapshot(tmp_path)
+    for output in own:
+        done = invoke("predict", run.model_dir, new, "-o", output)
+        assert (done.exit_code, "would replace" in done.stderr) == (2, True), output
+    assert snapshot(tmp_path) == before
+    assert [invoke("predict", run.model_dir, new, "-o", tmp_path / "run/out.csv").exit_code for _ in "12"] == [0, 0]
+
+
+@pytest.mark.parametrize(("name", "mode"), [("scores.csv", 0o600), ("parts", 0o750)])
+def test_an_output_keeps_its_mode_and_its_link(name, mode, trained, files, tmp_path):
+    real, link = tmp_path / name, tmp_path / f"latest-{name}"
+    invoke("predict", trained.model_dir, files["valid"], "-o", real)
+    real.chmod(mode)
+    link.symlink_to(real)
+    assert invoke("predict", trained.model_dir, files["test"], "-o", link).exit_code == 0
+    rows = pd.read_csv(real) if real.suffix else pd.read_parquet(real)
+    assert (link.is_symlink(), real.stat().st_mode & 0o777, len(rows)) == (True, mode, 292)
+
+
 def test_the_server_batches_good_requests_with_bad_ones(trained, files, ray_instance):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -128,7 +234,8 @@ def test_the_server_batches_good_requests_with_bad_ones(trained, files, ray_inst
                 assert (status, "row 2, column 'price'" in answer["error"]) == (422, True)
             else:
                 assert answer["predictions"][1]["probability"] == pytest.approx(expected[at], abs=1e-6)
-        assert ask("/health") == (200, {"status": "ok"})
+        status, health = ask("/health")
+        assert (status, health["status"], health["model"]) == (200, "ok", trained.model_dir)
         assert "user_id" in json.dumps(ask("/openapi.json")[1]["paths"]["/predict"])
         odd = [b"{", b"[" * 9999, b"\xff", {"rows": "/etc/hosts"}, {"rows": [1]}, {"rows": [{}] * 10_001}, {"rows": []}]
         assert [ask("/predict", body)[0] for body in odd] == [400, 400, 400, 422, 422, 413, 200]

@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from typing import TYPE_CHECKING
 
 from scarabs.cluster.backends import Shared
 from scarabs.cluster.on_ray import OnRay
@@ -15,7 +16,11 @@ from scarabs.inference.opening import Opening
 from scarabs.inference.output import Output
 from scarabs.inference.predictor import Predictor, Scored, with_remarks
 from scarabs.inference.reading import open_input
+from scarabs.machine import threads_for
 from scarabs.tasks.base import Task
+
+if TYPE_CHECKING:
+    from scarabs.inference.snapshot import Snapshot
 
 # From here Ray's start is a small part of the time. A byte of text is far more work than a byte of a table.
 LARGE_BYTES = {"tables": 256 << 20, "records": 64 << 20, "documents": 64 << 20, "images": 256 << 20}
@@ -31,7 +36,7 @@ def write_predictions(opening: Opening, location: str) -> int:
         return output.write(Predictor(opening.folder, task).scored(sources))
     with closing(OnRay(opening.cluster.model_copy(update={"workers": 1}))) as backend:
         files = [source.place for source in sources if isinstance(source, File) and not source.place.is_folder()]
-        mapper = backend.mapper(Shared({"INPUT": files, "MODEL": opening.marker()}))
+        mapper = backend.mapper(Shared({"INPUT": files}))
         return output.write(with_remarks(task, _on_ray_data(opening, task, sources, backend.workers.use_gpu)), mapper)
 
 
@@ -40,6 +45,7 @@ def _on_ray_data(opening: Opening, task: Task, sources: Sequence[Source], on_gpu
 
     from scarabs.cluster.own_code import bundle_for_model
     from scarabs.cluster.ray_data import stream_on_ray_data
+    from scarabs.inference.snapshot import Snapshot
 
     pieces, workers = cut_into_pieces(sources), opening.cluster.workers
     room = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
@@ -47,11 +53,11 @@ def _on_ray_data(opening: Opening, task: Task, sources: Sequence[Source], on_gpu
     # Few pieces each get several cores.
     cpus = opening.cluster.cpus_per_worker or max(min(sum(room) // most, max(room)), 1)
     say(f"Predicting {len(pieces):,} pieces of input on Ray Data.")
-    score = partial(_score, uuid.uuid4().hex, opening, bundle_for_model(task.needs_code), max(int(cpus), 1))
+    score = partial(_score, uuid.uuid4().hex, Snapshot.of(opening), bundle_for_model(task.needs_code), cpus)
     return stream_on_ray_data(score, pieces, most, num_cpus=cpus, num_gpus=int(on_gpus))
 
 
-def _score(command: str, opening: Opening, code: bytes, threads: int, piece: Piece) -> Iterator[Scored]:
+def _score(command: str, snapshot: "Snapshot", code: bytes, cpus: float, piece: Piece) -> Iterator[Scored]:
     import torch
 
     from scarabs.cluster.own_code import install
@@ -59,7 +65,7 @@ def _score(command: str, opening: Opening, code: bytes, threads: int, piece: Pie
     if command not in _loaded:
         _loaded.clear()
         install(code)
-        torch.set_num_threads(threads)
+        torch.set_num_threads(threads_for(cpus))
         console.quiet = True
-        _loaded[command] = Predictor(opening.folder, opening.task())
+        _loaded[command], _ = snapshot.load()
     return _loaded[command].scored_piece(piece)

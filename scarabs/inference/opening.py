@@ -8,7 +8,6 @@ from scarabs.job import Cluster
 from scarabs.job_file import apply_overrides, is_override
 from scarabs.location import as_location
 from scarabs.plugins import import_code
-from scarabs.run_folder import PREPROCESSING_FILE
 from scarabs.settings.base import parse
 from scarabs.storage import Place
 from scarabs.submitted import earlier_output
@@ -31,11 +30,6 @@ class Opening:
         paths = [as_location(path) for path in arguments if not is_override(path)]
         import_code(keys.pop("code", []))
         return Opening(folder, keys, parse(Cluster, keys.pop("cluster", {}), "cluster"), paths, side)
-
-    def marker(self) -> list[Place]:
-        """The file by which a node shows that it can read the model. A folder of 0.1.2 has none."""
-        file = self.folder / PREPROCESSING_FILE
-        return [file] if file.exists() else []
 
     def bare_task(self) -> Task:
         task = load_task(self.folder)

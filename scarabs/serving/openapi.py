@@ -3,7 +3,7 @@
 from typing import Any
 
 import scarabs
-from scarabs.serving.scoring import MOST_ROWS
+from scarabs.serving.parsing import MOST_ROWS
 from scarabs.tasks.base import Task
 
 _SINGLE, _LIST = ["string", "number", "boolean", "null"], ["array", "string", "null"]
@@ -27,7 +27,7 @@ def _with_json(description: str, key: str, schema: dict[str, Any]) -> dict[str, 
 
 def described(task: Task) -> dict[str, Any]:
     rows, text = {"type": "array", "items": _row(task), "maxItems": MOST_ROWS}, {"type": "string"}
-    refusals = {"400": "Not JSON", "413": "Too large", "422": "A bad row or field"}
+    refusals = {"400": "Not JSON", "413": "Too large", "422": "A bad row or field", "504": "Out of time"}
     answers = {status: _with_json(meaning, "error", text) for status, meaning in refusals.items()}
     predictions = _with_json(
         "One for each row, in order", "predictions", {"type": "array", "items": {"type": "object"}}

@@ -10,27 +10,29 @@ from starlette.responses import Response
 from scarabs.cluster.own_code import install
 from scarabs.cluster.workarounds import keep_replica_on_loopback
 from scarabs.errors import InputError
-from scarabs.inference.opening import Opening
-from scarabs.inference.predictor import Predictor
+from scarabs.inference.snapshot import Snapshot
+from scarabs.machine import threads_for
 from scarabs.serving.openapi import described
-from scarabs.serving.scoring import MOST_BYTES, Answer, Refusal, Scorer, too_large
+from scarabs.serving.parsing import MOST_BYTES, Answer, Refusal, too_large
+from scarabs.serving.scoring import Scorer, Work
 
 MOST_BATCHED = 64
 _METHODS = {"/predict": "POST", "/health": "GET", "/openapi.json": "GET"}
 
 
 class Replica:
-    def __init__(self, opening: Opening, code: bytes, threads: int) -> None:
+    def __init__(self, snapshot: Snapshot, code: bytes, cpus: float, timeout: float) -> None:
         import torch
 
         keep_replica_on_loopback()
         install(code)
-        torch.set_num_threads(threads)
+        torch.set_num_threads(threads_for(cpus))
+        self.timeout = timeout
         self.problem: str | None = None
         try:
-            task = opening.task()
-            self.scorer = Scorer(Predictor(opening.folder, task), task)
-            self.pages = {"/health": '{"status": "ok"}', "/openapi.json": json.dumps(described(task))}
+            self.scorer = Scorer(*snapshot.load())
+            health = {"status": "ok", "model": str(snapshot.opening.folder), "checksum": snapshot.checksum}
+            self.pages = {"/health": json.dumps(health), "/openapi.json": json.dumps(described(self.scorer.task))}
         except InputError as error:  # for the command to report, without Serve's retries and traceback
             self.problem = str(error)
 
@@ -51,12 +53,28 @@ class Replica:
             raise Refusal(405 if path in _METHODS else 404, f"The routes are {routes}.")
         if self.problem:
             raise Refusal(503, "The model could not be loaded.")
-        return (200, self.pages[path]) if path in self.pages else await self._batched(await _body_of(request))
+        if path in self.pages:
+            return 200, self.pages[path]
+        try:
+            async with asyncio.timeout(self.timeout):
+                return await self._predictions(Work(await _body_of(request)))
+        except TimeoutError:
+            message = f"The request took over {self.timeout:g} seconds. Send fewer rows, or raise --timeout."
+            raise Refusal(504, message) from None
+
+    async def _predictions(self, work: Work) -> Answer:
+        try:
+            while not work.answer:
+                await self._turn(work)
+            return work.answer
+        finally:  # Serve cancels this task when the client goes, but nothing can cancel the thread
+            work.is_abandoned = True
 
     # No request waits for company: a batch is whatever arrived while the last one ran.
     @serve.batch(max_batch_size=MOST_BATCHED, batch_wait_timeout_s=0)
-    async def _batched(self, bodies: list[bytes]) -> list[Answer]:
-        return await asyncio.to_thread(self.scorer.answers, bodies)
+    async def _turn(self, works: list[Work]) -> list[None]:
+        await asyncio.to_thread(self.scorer.take_turn, works)
+        return [None] * len(works)
 
 
 async def _body_of(request: Request) -> bytes:

@@ -1,94 +1,108 @@
-"""From the bodies of requests to their answers. Each is read alone, so that a bad one fails no other."""
+"""From the bodies of requests to their answers.
 
-import json
+Work is done in turns. In each, every request is read or scored a slice further, so a large one delays the others by
+one slice at most, and one that nobody waits for is dropped. Each is read alone, so that a bad one fails no other.
+"""
+
 import logging
-from bisect import bisect_left
+from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
+import torch
 
-from scarabs.data.formats.json_lines import MOST_NESTING, unique_keys
-from scarabs.data.formats.json_outline import deepest
 from scarabs.data.formats.memory import MemoryTable, table_from_rows
 from scarabs.data.source import Piece
 from scarabs.errors import InputError, listed, quoted
 from scarabs.inference.predictor import Predictor
 from scarabs.inference.reading import encoded_chunks, encoded_few
 from scarabs.inference.schema import as_json
+from scarabs.serving.parsing import Answer, Refusal, Rows, rows_in, slices_of
 from scarabs.tasks.base import Task
 
-MOST_BYTES, MOST_ROWS = 32 << 20, 10_000
-_MOST_VALUES = 2_000_000
-_FORM = 'Send {"rows": [{...}, ...]}.'
-Answer = tuple[int, str]  # a status and its JSON
+MOST_ANSWER_BYTES = 256 << 20
 
 
-class Refusal(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.answer: Answer = status, json.dumps({"error": message})
+@dataclass
+class Work:
+    """One request on its way."""
+
+    body: bytes
+    answer: Answer | None = None
+    is_abandoned: bool = False  # set from the server's thread, once its client has gone or its time is up
+    unread: deque[tuple[int, Rows]] | None = None  # slices of rows, each with the number of rows before it
+    unscored: deque[pa.Table] = field(default_factory=deque)
+    scored: list[str] = field(default_factory=list)  # each slice's predictions, as JSON without the brackets
 
 
-def too_large() -> Refusal:
-    return Refusal(413, f"A request may hold {MOST_BYTES >> 20} MB and {MOST_ROWS:,} rows. Send several.")
-
-
-def rows_in(body: bytes) -> list[dict[str, Any]]:
-    if len(body) > 2 * MOST_NESTING and deepest(body) > MOST_NESTING:
-        raise Refusal(400, f"The body has over {MOST_NESTING} levels. {_FORM}")
-    if body.count(b"{") + body.count(b"[") > _MOST_VALUES:  # each would take a hundred times its bytes
-        raise too_large()
-    try:
-        request = json.loads(body, object_pairs_hook=unique_keys)
-    except (ValueError, RecursionError) as error:
-        raise Refusal(400, f"The body is not JSON: {error}. {_FORM}") from None
-    if not isinstance(request, dict) or not isinstance(rows := request.get("rows"), list):
-        raise Refusal(422, f"The body needs a list under 'rows'. {_FORM}")
-    if others := [key for key in request if key != "rows"]:
-        raise Refusal(422, f"Unknown key {quoted(others[0])}. {_FORM}")
-    if len(rows) > MOST_ROWS:
-        raise too_large()
-    for number, row in enumerate(rows, 1):
-        if not isinstance(row, dict):
-            raise Refusal(422, f"The request, row {number} is {quoted(row)}, not an object. {_FORM}")
-    return rows
+class _Abandoned(Exception):
+    pass
 
 
 class Scorer:
     def __init__(self, predictor: Predictor, task: Task) -> None:
         self.predictor, self.task, self.names = predictor, task, task.known().names
+        self._in_the_model: Sequence[Work] = ()
+        # A slice can take minutes to generate, and every new token passes through an embedding.
+        for module in predictor.model.modules():
+            if isinstance(module, torch.nn.Embedding):
+                module.register_forward_pre_hook(self._stop_if_abandoned)
+
+    def _stop_if_abandoned(self, *_: Any) -> None:
+        if any(work.is_abandoned for work in self._in_the_model):
+            raise _Abandoned
 
     def answers(self, bodies: Sequence[bytes]) -> list[Answer]:
-        answers, encoded = dict[int, Answer](), dict[int, pa.Table]()
-        for at, body in enumerate(bodies):
-            try:
-                if rows := rows_in(body):
-                    encoded[at] = self._encoded_or_blamed(rows)
-                else:
-                    answers[at] = 200, '{"predictions": []}'
-            except Exception as error:
-                answers[at] = _failure(error, "read")
-        answers |= self._scored(encoded) if encoded else {}
-        return [answers[at] for at in range(len(bodies))]
+        """Take turns until all are answered."""
+        works = list(map(Work, bodies))
+        while waiting := [work for work in works if not work.answer]:
+            self.take_turn(waiting)
+        return [work.answer for work in works if work.answer]
 
-    def _encoded_or_blamed(self, rows: list[dict[str, Any]]) -> pa.Table:
+    def take_turn(self, works: Sequence[Work]) -> None:
+        for work in works:
+            try:
+                if not work.is_abandoned:
+                    self._read_slice(work)
+            except Exception as error:
+                work.answer = _failure(error, "read")
+        # A request is read to its end first, so that a bad last row is refused before the model has run.
+        ready = [work for work in works if not (work.answer or work.unread or work.is_abandoned)]
+        self._score_slices([work for work in ready if work.unscored])
+        for work in ready:
+            if not (work.answer or work.unscored):
+                work.answer = 200, f'{{"predictions": [{", ".join(work.scored)}]}}'
+
+    def _read_slice(self, work: Work) -> None:
+        if work.unread is None:
+            rows, work.body = rows_in(work.body), b""
+            work.unread = deque(slices_of(rows, has_images=self.task.reads == "images"))
+        if work.unread:
+            encoded, size = self._encoded_or_blamed(*work.unread.popleft()), self.task.scoring_batch_size
+            work.unscored += (encoded.slice(start, size) for start in range(0, len(encoded), size))
+
+    def _encoded_or_blamed(self, before: int, rows: Rows) -> pa.Table:
         """One list among single values makes lists of them all, so the row at fault is found by halving."""
         try:
             return self._encoded(rows)
         except InputError as error:
-            place = bisect_left(range(len(rows)), True, key=lambda last: bool(self._problem(rows[: last + 1])))
-            alone = self._problem(rows[place : place + 1])
-            raise InputError(alone.replace("row 1", f"row {place + 1}", 1) if alone else str(error)) from None
+            start, end = 0, len(rows)
+            while end - start > 1:
+                middle = (start + end) // 2
+                start, end = (start, middle) if self._problem(rows[start:middle]) else (middle, end)
+            alone = self._problem(rows[start:end])
+            raise InputError(alone.replace("row 1", f"row {before + end}", 1) if alone else str(error)) from None
 
-    def _problem(self, rows: list[dict[str, Any]]) -> str | None:
+    def _problem(self, rows: Rows) -> str | None:
         try:
             self._encoded(rows)
         except InputError as error:
             return str(error)
         return None
 
-    def _encoded(self, rows: list[dict[str, Any]]) -> pa.Table:
+    def _encoded(self, rows: Rows) -> pa.Table:
         if (few := encoded_few(self.task, rows)) is not None:
             return few
         source = MemoryTable(table_from_rows(rows, "The request"), "The request")
@@ -104,17 +118,31 @@ class Scorer:
         self.task.check_sources([source], labelled=False)
         return pa.concat_tables(part for _, part in encoded_chunks(self.task, Piece(source)))
 
-    def _scored(self, encoded: dict[int, pa.Table]) -> dict[int, Answer]:
+    def _score_slices(self, works: Sequence[Work]) -> None:
+        """The next slice of each, together. If that fails, or one is abandoned, each is scored alone."""
+        if not (works := [work for work in works if not work.is_abandoned]):
+            return
+        self._in_the_model = works
         try:
-            found = iter(self.predictor.predicted(pa.concat_tables(encoded.values())).to_pylist())
-            return {
-                at: (200, as_json({"predictions": [next(found) for _ in range(len(rows))]}))
-                for at, rows in encoded.items()
-            }
+            predicted = self.predictor.predicted(pa.concat_tables(work.unscored[0] for work in works))
         except Exception as error:
-            if len(encoded) == 1:
-                return dict.fromkeys(encoded, _failure(error, "scored"))
-        return {at: self._scored({at: rows})[at] for at, rows in encoded.items()}
+            if len(works) > 1:
+                for work in works:
+                    self._score_slices([work])
+            elif not works[0].is_abandoned:
+                works[0].answer = _failure(error, "scored")
+            return
+        finally:
+            self._in_the_model = ()
+        start = 0
+        for work in works:
+            own = predicted.slice(start, len(work.unscored.popleft()))
+            start += len(own)
+            if sum(map(len, work.scored)) + own.nbytes > MOST_ANSWER_BYTES:
+                message = f"The answer would pass {MOST_ANSWER_BYTES >> 20} MB. Send fewer rows."
+                work.answer = Refusal(413, message).answer
+            else:
+                work.scored.append(as_json(own.to_pylist())[1:-1])
 
 
 def _failure(error: Exception, doing: str) -> Answer:

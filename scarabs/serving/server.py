@@ -11,14 +11,17 @@ from scarabs.cluster.on_ray import OnRay
 from scarabs.console import say, warn
 from scarabs.errors import InputError, TrainingError, counted, optional, quoted
 from scarabs.inference.opening import Opening
-from scarabs.machine import cores
+from scarabs.machine import machine_cores
+from scarabs.tasks.base import Task
 
 _NAME = "scarabs"
+# Requests wait inside a replica, where their time runs and /health can pass them, and not in Serve's queue before it.
+_MOST_OPEN_REQUESTS = 4096
 
 
-def serve_until_stopped(opening: Opening, host: str, port: int, replicas: int) -> None:
+def serve_until_stopped(opening: Opening, host: str, port: int, replicas: int, timeout: float) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with serving(opening, host, port, replicas):
+    with serving(opening, host, port, replicas, timeout):
         try:
             while True:
                 time.sleep(3600)
@@ -26,8 +29,8 @@ def serve_until_stopped(opening: Opening, host: str, port: int, replicas: int) -
             say("Finishing the open requests.")
 
 
-def _check(opening: Opening, host: str, port: int) -> list[str]:
-    """Refuses what it can before Ray starts. Gives the names of the user's code that the model needs."""
+def _check(opening: Opening, host: str, port: int) -> Task:
+    """Refuses what it can before Ray starts."""
     left = dict(opening.options)
     task = opening.bare_task().with_options(left)
     if odd := [*opening.paths, *left]:
@@ -39,35 +42,37 @@ def _check(opening: Opening, host: str, port: int) -> list[str]:
         raise InputError(
             f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port or --host."
         ) from None
-    return list(task.needs_code)
+    return task
 
 
 @contextmanager
-def serving(opening: Opening, host: str, port: int, replicas: int) -> Iterator[None]:
-    needs_code = _check(opening, host, port)
+def serving(opening: Opening, host: str, port: int, replicas: int, timeout: float = 60) -> Iterator[None]:
+    task = _check(opening, host, port)
     import ray
     from ray import serve
 
     from scarabs.cluster.own_code import bundle_for_model
-    from scarabs.serving.replica import MOST_BATCHED, Replica
+    from scarabs.inference.snapshot import Snapshot
+    from scarabs.serving.replica import Replica
 
     with closing(OnRay(opening.cluster.model_copy(update={"workers": 1}))) as cluster:
-        cluster.start(Shared({"MODEL": opening.marker()}))
+        cluster.start(Shared({}))
         # Serve has one address for a whole cluster, so joining it could publish the model somewhere unasked.
         if serve.status().proxies:
             raise InputError("Ray Serve is already running on this cluster. Stop it, or unset RAY_ADDRESS.")
-        cpus = opening.cluster.cpus_per_worker or (cores() / replicas if cluster.is_embedded else 1)
+        cpus = opening.cluster.cpus_per_worker or (machine_cores() / replicas if cluster.is_embedded else 1)
         gpus = min(ray.cluster_resources().get("GPU", 0) / replicas, 1) * cluster.workers.use_gpu
         resources = {"num_cpus": int(cpus) or int(cpus * 100) / 100, "num_gpus": int(gpus * 100) / 100}
-        if cluster.is_embedded and resources["num_cpus"] * replicas > cores():
-            raise InputError(f"This machine has {cores()} cores. Lower --replicas or cluster.cpus_per_worker.")
+        if cluster.is_embedded and resources["num_cpus"] * replicas > machine_cores():
+            raise InputError(f"This machine has {machine_cores()} cores. Lower --replicas or cluster.cpus_per_worker.")
+        snapshot = Snapshot.of(opening)
         quiet = {"enable_access_log": False, "log_level": "WARNING"}
         deployment = serve.deployment(
-            Replica, num_replicas=replicas, ray_actor_options=resources, max_ongoing_requests=2 * MOST_BATCHED
+            Replica, num_replicas=replicas, ray_actor_options=resources, max_ongoing_requests=_MOST_OPEN_REQUESTS
         )
         try:
             serve.start("HeadOnly", {"host": host, "port": port, "keep_alive_timeout_s": 75}, logging_config=quiet)
-            model = deployment.bind(opening, bundle_for_model(needs_code), max(int(cpus), 1))
+            model = deployment.bind(snapshot, bundle_for_model(task.needs_code), cpus, timeout)
             try:
                 handle = serve.run(model, name=_NAME, logging_config=quiet)
             except RuntimeError as error:
