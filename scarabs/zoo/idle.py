@@ -8,6 +8,7 @@ from scarabs.zoo import ZOO
 _OF_HIDDEN_LAYERS = ("dropout", "batch_norm")
 # The lists that these two settings apply to, where that is not `hidden_units` alone.
 _HIDDEN_LAYERS = {"afn": ("afn_units", "hidden_units"), "shared_bottom": ("hidden_units", "tower_units")}
+_ALSO_ELSEWHERE = {"bst": ("dropout",), "nfm": ("dropout", "batch_norm")}  # in the attention, and on the products
 
 
 def idle_settings(name: str, config: Mapping[str, Any]) -> dict[str, str]:
@@ -16,7 +17,7 @@ def idle_settings(name: str, config: Mapping[str, Any]) -> dict[str, str]:
     for keys, reason in _switched_off(name, config):
         idle |= {key: reason for key in keys if key not in idle}
     if "hidden_units" in config and (reason := _without_hidden_layers(name, config, idle)):
-        idle |= {key: reason for key in _OF_HIDDEN_LAYERS if not (name == "bst" and key == "dropout")}
+        idle |= {key: reason for key in _OF_HIDDEN_LAYERS if key not in _ALSO_ELSEWHERE.get(name, ())}
     return idle
 
 
