@@ -14,6 +14,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 from safetensors.numpy import load_file
+from transformers import BertConfig
 
 import scarabs
 from scarabs import InputError, Job
@@ -237,6 +238,11 @@ IDLE = [
     ("text", "model.config.label2id={}"),
     ("text", "model.config.problem_type=regression"),
     ("text", "model.config.rope_theta=100"),
+    ("text", "model.config.tie_word_embeddings=false"),
+    ("text", "model.config.pad_token_id=1"),
+    ("text", "model.config.position_embedding_type=relative_key model.name=./old_bert"),
+    ("pairs", "model.config.classifier_dropout=0.5 model.two_towers=true"),
+    ("sft", "model.config.rope_parameters.rope_thta=5 model.config.rope_parameters.rope_type=default"),
     ("text", "model.config.qa_dropout=0.5 model.name=distilbert"),
 ]
 
@@ -289,6 +295,7 @@ def folder(bases, tmp_path_factory):
     folder = tmp_path_factory.mktemp("keys")
     write_tables(folder)
     (folder / "bases").symlink_to(bases)
+    BertConfig(position_embedding_type="absolute").save_pretrained(folder / "old_bert")
     (folder / "my_keys.py").write_text(OWN_CODE)
     (folder / "template.jinja").write_text(language.CHATML.replace("<|im_start|>", "<|im_start|>Now "))
     language.write_rows(folder / "stories.jsonl", [{"text": language.story(row)} for row in range(12)])
@@ -358,6 +365,13 @@ def test_changing_a_key_changes_the_run(key, folder):
     before, after = outcome(folder, scene, both), outcome(folder, scene, f"{both} {change}")
     assert not isinstance(after, InputError), after
     assert after != before
+
+
+def test_the_setting_that_a_task_reads_for_its_model_changes_the_run(folder):
+    assert (
+        outcome(folder, "retrieval", "model.name=bpr")["log"]
+        != (outcome(folder, "retrieval", "model.name=bpr model.config.negatives=1")["log"])
+    )
 
 
 @pytest.mark.parametrize(("scene", "overrides"), IDLE)

@@ -1,10 +1,13 @@
 """The entries of `model.config` that a model of transformers takes, but that change nothing in it."""
 
+import inspect
+import re
 from collections.abc import Iterator, Mapping
+from importlib import import_module
 from typing import Any
 
 from scarabs.errors import nearest
-from scarabs.pretrained.heads import ANSWERS, SEQ2SEQ, TEXTS
+from scarabs.pretrained.heads import ANSWERS, ENCODER, SEQ2SEQ, TEXTS
 from scarabs.pretrained.sources import Named
 
 _FROM_THE_LABELS = "the model's outputs follow the task and its labels"
@@ -15,6 +18,7 @@ _NEVER_READ = {
     **dict.fromkeys(("transformers_version", "_name_or_path"), "transformers writes it when the model is saved"),
     **dict.fromkeys(("output_attentions", "output_hidden_states", "return_dict"), "scarabs asks for what it needs"),
     "gradient_checkpointing": "train.gradient_checkpointing decides that",
+    "pretraining_tp": "it only records how the model was first trained",
     "router_aux_loss_coef": "a mixture of experts is trained without its load-balancing loss",
 }
 # A config holds the settings of all its model's heads.
@@ -29,13 +33,25 @@ def idle_entries(named: Named, entries: Mapping[str, Any]) -> Iterator[tuple[str
             continue
         if reason := _never_read(named, own, key):
             yield key, reason
-        elif not _holds(config, key, value) and _is_same_without(named, entries, key, config):
+        elif _is_discarded(named, entries, key, config):
             yield key, f"{config.model_type} discards it under the rest of its config"
-        elif isinstance(value, Mapping) and key in own.sub_configs and (inner := getattr(own, key)) is not None:
-            known = sorted({*inner.to_dict(), *inner.attribute_map, "rope_theta"})
+        elif isinstance(value, Mapping) and (known := _inner_keys(own, key)):
             for name in [name for name in value if name not in known]:
-                close = nearest(name, known)
+                close = nearest(name, sorted(known))
                 yield f"{key}.{name}", f"{key} has no such key" + (f", though it has {close!r}" if close else "")
+
+
+def _inner_keys(own: Any, key: str) -> set[str]:
+    """Of an entry that is a mapping. Empty where any key may do."""
+    from transformers.modeling_rope_utils import RopeParameters
+
+    inner = getattr(own, key, None)
+    if key == "rope_parameters":
+        of_the_model = [*(inner or ()), *own.ignore_keys_at_rope_validation, *(getattr(own, "layer_types", None) or ())]
+        return {*RopeParameters.__annotations__, "type", *of_the_model}
+    if key in own.sub_configs and inner is not None:
+        return {*inner.to_dict(), *inner.attribute_map, "rope_theta"}
+    return set()
 
 
 def _never_read(named: Named, own: Any, key: str) -> str | None:
@@ -43,22 +59,40 @@ def _never_read(named: Named, own: Any, key: str) -> str | None:
         return None  # it says which of the trained outputs belongs to which label
     if key in _OF_ONE_HEAD and named.head != _OF_ONE_HEAD[key]:
         return f"it belongs to a model's head, and this model is {named.head.what}"
+    if key == "classifier_dropout" and named.head == ENCODER and not own.is_encoder_decoder:
+        return "it belongs to a model's head, and this job uses the encoder alone"
+    if key == "tie_word_embeddings" and named.head.is_added and not own.is_encoder_decoder:
+        return "this job's model predicts no tokens"
+    if key == "pad_token_id" and named.head == TEXTS:
+        return "it follows the tokenizer"
     if key == "initializer_range" and named.has_weights and not named.head.is_added:
         return f"all weights come from {named.name}"
     if key == "decoder_start_token_id" and named.head != SEQ2SEQ and not own.is_encoder_decoder:
         return f"{own.model_type} is no encoder-decoder"
     if key == "rope_theta" and not (hasattr(own, "rope_theta") or getattr(own, "rope_parameters", None)):
         return f"{own.model_type} has no rotary positions of its own"
+    if key not in _NEVER_READ and _is_left_over(own, key):
+        return f"it stands in the model's config.json, but {own.model_type} does not read it"
     return _NEVER_READ.get(key)
 
 
-def _holds(config: Any, key: str, value: Any) -> bool:
-    if key == "rope_theta" and getattr(config, "rope_parameters", None):
-        return config.rope_parameters.get(key) == value
-    return getattr(config, key, None) == value
+def _is_left_over(own: Any, key: str) -> bool:
+    """A config.json keeps whatever the release that wrote it had, such as BERT's `position_embedding_type`."""
+    kind = type(own)
+    is_declared = key in inspect.signature(kind.__init__).parameters or key in own.attribute_map or hasattr(kind, key)
+    if is_declared or key not in own.to_dict() or not kind.__module__.startswith("transformers.models."):
+        return False
+    modules = (kind.__module__, kind.__module__.replace(".configuration_", ".modeling_"))
+    return not any(re.search(rf'[."]{re.escape(key)}\b', inspect.getsource(import_module(name))) for name in modules)
 
 
-def _is_same_without(named: Named, entries: Mapping[str, Any], key: str, config: Any) -> bool:
-    """A config may keep an entry under another name, or in another form."""
-    others = {name: value for name, value in entries.items() if name != key}
+def _is_discarded(named: Named, entries: Mapping[str, Any], key: str, config: Any) -> bool:
+    value = entries[key]
+    if key == "rope_theta" and (rope := getattr(config, "rope_parameters", None)):
+        of_layer_types = [part for part in rope.values() if isinstance(part, Mapping)]
+        return all(part.get(key) != value for part in of_layer_types or [rope])
+    if value is None or getattr(config, key, None) == value:  # `None` asks the config to derive it
+        return False
+    # A config may keep an entry under another name, or in another form.
+    others = {name: other for name, other in entries.items() if name != key}
     return named.config(others).to_dict() == config.to_dict()
