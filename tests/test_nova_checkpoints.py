@@ -6,7 +6,7 @@ import shutil
 import pyarrow as pa
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 import scarabs
@@ -158,6 +158,31 @@ def test_a_folder_that_does_not_fit_is_refused(change, message, tmp_path):
         (folder / change).write_bytes((folder / change).read_bytes()[:100])
     with pytest.raises(InputError, match=message):
         loaded(folder, "CtrWithFM")
+
+
+@pytest.mark.parametrize("damage", ["a flipped bit", "another day's weights", "two ids swapped"])
+def test_a_saved_folder_notices_damage_and_has_a_way_in(damage, tmp_path):
+    model, weights = loaded(FIXTURES / "CtrWithFM", "CtrWithFM").model, tmp_path / "model.safetensors"
+    model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"regularizer": 0.5}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert loaded(tmp_path, "CtrWithFM").model.config.regularizer == 0.5
+    if damage == "a flipped bit":
+        content = bytearray(weights.read_bytes())
+        content[-3] ^= 1
+        weights.write_bytes(content)
+    elif damage == "another day's weights":
+        save_file({name: tensor + 1 for name, tensor in model.state_dict().items()}, weights)
+    else:
+        ids = config["features"]["uid"]["vocab"]
+        ids["uid_1"], ids["uid_2"] = ids["uid_2"], ids["uid_1"]
+        (tmp_path / "config.json").write_text(json.dumps(config))
+    for load in (scarabs.load, models.CtrWithFM.from_pretrained):
+        with pytest.raises(InputError, match=r"(model.safetensors is damaged|config.json are not).*delete 'checksums'"):
+            load(tmp_path)
+    del config["checksums"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    torch.testing.assert_close(models.CtrWithFM.from_pretrained(tmp_path).state_dict(), load_file(weights))
 
 
 def test_an_id_cannot_reach_into_the_next_table():

@@ -7,6 +7,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -350,3 +351,37 @@ def test_the_arguments_parse_from_a_command_line():
         ["a"],
         {"factor": 0.5},
     )
+
+
+def day_of_clicks(users, seed):
+    """A user clicks if their number is odd."""
+    ids = np.random.default_rng(seed).integers(users, size=12 * users).tolist()
+    return [{"uid": user, "iid": f"i{row % 8}", "label": user % 2} for row, user in enumerate(ids)]
+
+
+@pytest.mark.parametrize("way", ["load_resume_from_checkpoint", "incremental_resume_from_checkpoint", "scarabs.train"])
+def test_a_later_run_leaves_the_absent_users_as_they_were(way):
+    features = {key: FEATURES[key] for key in ("uid", "iid")}
+    Path("config.json").write_text(json.dumps({"features": features, **SMALL, "regularizer": 1e-3}))
+    write("train", day_of_clicks(40, 0))
+    write("valid", day_of_clicks(10, 1))
+    program(num_train_epochs=1)
+    source = shutil.copytree(OUTPUT / "checkpoint-8", "monday")
+    write("train", day_of_clicks(10, 2))
+    if way == "scarabs.train":
+        job = {"task": "ctr", "data": {"train": "train", "labels": ["label"], "valid_fraction": 0}}
+        job |= {"model": {"name": "./monday"}, "train": {"epochs": 2, "report": False}, "cluster": {"workers": 0}}
+        tuesday = scarabs.train(job).model_dir
+    else:
+        program(f"{source}/config.json", grow=False, num_train_epochs=2, **{way: source})
+        tuesday = OUTPUT
+    before, after = (load_file(f"{folder}/model.safetensors")[TABLE] for folder in (source, tuesday))
+    rows = stored("config", source)["features"]["uid"]["vocab"]
+    assert [user for user in range(40) if (before != after)[rows[f"uid_{user}"]].any()] == list(range(10))
+
+
+@pytest.mark.parametrize("kind", [models.CtrWithEDCN, models.CtrWithSAM])
+def test_a_model_of_high_order_learns_with_its_defaults(kind):
+    Path("config.json").write_text(json.dumps({"features": {key: FEATURES[key] for key in ("uid", "iid", "price")}}))
+    program(kind=kind, num_train_epochs=4)
+    assert stored("eval_results")["eval_roc_auc"] > 0.85

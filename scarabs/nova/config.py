@@ -18,6 +18,7 @@ from scarabs.storage import Place
 # What transformers writes into any config.json. None of it bears on these models.
 _GENERIC = {"architectures", "model_type", "transformers_version", "torch_dtype", "dtype", "format_version"}
 _GENERIC |= {"_name_or_path", "_attn_implementation_autoset", "return_dict", "label2id", "problem_type"}
+_GENERIC |= {"checksums"}  # ours, which a program passes on if it reads the file itself
 
 
 class Keys(Settings):

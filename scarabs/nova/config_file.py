@@ -1,8 +1,10 @@
 """A config.json of the 0.1.2 kind, read without importing torch."""
 
+import json
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from scarabs.checksums import checksum, file_checksum
 from scarabs.errors import InputError, check_version, quoted
 from scarabs.storage import Place
 
@@ -11,6 +13,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1  # 0.1.2 wrote none
 CONFIG_FILE = "config.json"
+_CHECKSUMS = "checksums"
 _RANKING = "AFM AFN AOANet AutoInt DCN DCNV2 DESTINE DNN DSSM DeepFM DeepIM EDCN FFM FM FMFM FWFM FiBiNET FinalMLP"
 _RANKING += " FinalNet HOFM LR MaskNet NFM PNN SAM WideDeep XDeepFM"
 CLASSIFIER = "ClassificationWithDNN"
@@ -18,6 +21,37 @@ MODEL_NAMES = (*(f"CtrWith{name}" for name in _RANKING.split()), CLASSIFIER, "Re
 
 
 def read_config(place: Place) -> dict[str, Any]:
+    """Without the checksums, which hold only for the folder that they were saved in."""
+    return {key: value for key, value in _read_whole(place).items() if key != _CHECKSUMS}
+
+
+def with_checksums(keys: dict[str, Any], weights: bytes) -> dict[str, Any]:
+    """They lie in the config, so that a folder has the files of 0.1.2. The settings stay free to edit."""
+    return keys | {_CHECKSUMS: {"weights": checksum(weights), "vocabularies": _checksum_of_vocabularies(keys)}}
+
+
+def check_saved_together(folder: Place, weights: Place) -> None:
+    keys = _read_whole(folder)
+    if not isinstance(stored := keys.get(_CHECKSUMS), dict):
+        return
+    if stored.get("weights") != file_checksum(weights):
+        problem = f"{weights} is damaged, or belongs to another model"
+    elif stored.get("vocabularies") != _checksum_of_vocabularies(keys):
+        problem = f"The vocabularies in {folder / CONFIG_FILE} are not those that its weights were saved with"
+    else:
+        return
+    raise InputError(
+        f"{problem}. Copy the whole folder again. If you changed it on purpose, delete {_CHECKSUMS!r} from its "
+        f"{CONFIG_FILE}."
+    )
+
+
+def _checksum_of_vocabularies(keys: dict[str, Any]) -> str:
+    vocabularies = {name: entry.get("vocab") for name, entry in keys["features"].items()}
+    return checksum(json.dumps(vocabularies, sort_keys=True).encode())
+
+
+def _read_whole(place: Place) -> dict[str, Any]:
     file = place / CONFIG_FILE if place.is_folder() else place
     try:
         keys = file.read_json()

@@ -42,6 +42,7 @@ class RunState:
     saved_steps: list[int] = field(default_factory=list)
     loss_sum: float = 0.0  # over the steps that have been logged
     logged_steps: int = 0
+    from_trained: bool = False  # if so, it leaves alone the rows of the ids that its data lacks
 
 
 def read_state(folder: Place) -> dict[str, Any]:

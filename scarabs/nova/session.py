@@ -183,12 +183,13 @@ class TableSession(Session):
     def __init__(self, args: TaskArguments, model: NovaModel, metrics: Sequence[str]) -> None:
         followed = followed_metric(args, ["loss", *metrics])
         super().__init__(args, ReportingTask(model, metrics, followed), followed)
+        self.embedding_update = self.task.embedding_update
 
     def write_split(self, split: str, given: Any, folder: Place) -> list[Part]:
         return write_split(self.args, self.task, split, given, folder)
 
     def job(self, train: dict[str, Any], seed: int) -> Job:
-        train = train | {"embedding_l2": self.model.penalty_rate, "embedding_update": self.task.embedding_update}
+        train = train | {"embedding_l2": self.model.penalty_rate, "embedding_update": self.embedding_update}
         return Job(task=self.task.name, seed=seed, data={"train": str(self.home), "labels": ["label"]}, train=train)
 
     def parameter_counts(self) -> tuple[int, int]:
@@ -197,6 +198,7 @@ class TableSession(Session):
 
     def train(self, start: Start) -> None:
         self.model.requires_grad_()
+        self.embedding_update = "lazy" if start.run.from_trained else self.task.embedding_update
         super().train(start)
 
     def load_weights(self, folder: Place) -> None:

@@ -88,7 +88,7 @@ def load_weights(model: NovaModel, key: str, location: str) -> Start:
             )
     carry = inherit(model, earlier.encoder, folder, _log_resizing)
     logger.warning(f"🔔 {'Incremental load' if may_grow else 'Load'} state dict model from {location}")
-    return Start(folder, carry, RunState(first_step=read_state(folder)["global_step"]))
+    return Start(folder, carry, RunState(first_step=read_state(folder)["global_step"], from_trained=True))
 
 
 def _log_resizing(name: str, before: torch.Size, now: torch.Size) -> None:

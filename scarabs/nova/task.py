@@ -116,7 +116,8 @@ class NovaTask(Task):
             "embedding_l2": kind.rate_of_penalty(kind.config_class(**self.config).checked(), self.encoder.old),
         }
         defaults = {key: value for key, value in defaults.items() if getattr(train, key) is None}
-        update = {"embedding_update": self.embedding_update} if train.embedding_update == "auto" else {}
+        # The model is a trained one, and a dense update would wear away the rows of the ids that this run lacks.
+        update = {"embedding_update": "lazy"} if train.embedding_update == "auto" else {}
         return job.updated(train=defaults | update)
 
     def describe(self, folder: Place) -> dict[str, Any]:

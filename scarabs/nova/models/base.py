@@ -1,5 +1,6 @@
 """A 0.1.2 model: a tabular network behind the old inputs, outputs and names of weights."""
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,18 +14,18 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
+from scarabs.checksums import CHECKSUMS_FILE, verify
 from scarabs.errors import InputError, listed, quoted, suggestion
 from scarabs.models.base import TabularModel
 from scarabs.models.dnn import DNNConfig
 from scarabs.nova.columns import Column
 from scarabs.nova.config import NovaConfig
-from scarabs.nova.config_file import CONFIG_FILE, model_name, read_config
+from scarabs.nova.config_file import CONFIG_FILE, check_saved_together, model_name, read_config, with_checksums
 from scarabs.nova.encoder import Encoder
 from scarabs.nova.models.names import Weights
 from scarabs.storage import Place
 
 WEIGHTS_FILE = "model.safetensors"
-EMBEDDING_DEVIATION = 1e-4
 
 
 @dataclass
@@ -68,7 +69,7 @@ class NovaModel(PreTrainedModel):
         self.penalty_rate = self.rate_of_penalty(self.keys, self.encoder.old)
         self.net = self.build(self.keys)
         embedding = self.net.embedding
-        embedding.reset(EMBEDDING_DEVIATION)
+        embedding.reset(self.embedding_deviation())
         nn.init.zeros_(embedding.table.weight[:1])  # the row of padding, which is not saved
 
     def build(self, keys: Any) -> TabularModel:
@@ -76,6 +77,9 @@ class NovaModel(PreTrainedModel):
 
     def weights(self, net: Any) -> Weights:
         raise NotImplementedError
+
+    def embedding_deviation(self) -> float:
+        return 1e-4
 
     def spare(self) -> Weights:
         """What 0.1.2 stored without learning it. It is written, so that the files match, and not read."""
@@ -158,13 +162,14 @@ class NovaModel(PreTrainedModel):
         return self.config_class(**dict(self.keys) | {"features": self.encoder.describe()}).to_dict()
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
-        folder = Place.of(save_directory)
+        folder, content = Place.of(save_directory), save(self.state_dict(), metadata={"format": "pt"})
         # Both are written before either replaces its forerunner, so that a full disk leaves the earlier pair.
         with (folder / CONFIG_FILE).writing() as config, (folder / WEIGHTS_FILE).writing() as weights:
-            config.write(self.config_class(**self.description()).to_json_string().encode())
-            weights.write(save(self.state_dict(), metadata={"format": "pt"}))
+            config.write((json.dumps(with_checksums(self.description(), content), indent=2) + "\n").encode())
+            weights.write(content)
             for stream in (config, weights) if folder.is_local else ():
                 os.fsync(stream.fileno())
+        (folder / CHECKSUMS_FILE).remove()  # of a model that `scarabs train` wrote here
 
     @classmethod
     def from_pretrained(cls, location: str | os.PathLike[str]) -> Self:
@@ -247,6 +252,8 @@ def read_weights(folder: Place) -> Weights:
             "Pickles are never loaded: save its weights with safetensors." if pickled else "Name a checkpoint's folder."
         )
         raise InputError(f"{folder} has no {WEIGHTS_FILE}. {fix}")
+    verify(folder)
+    check_saved_together(folder, folder / WEIGHTS_FILE)
     try:
         with folder.on_disk() as local:
             return load_file(local / WEIGHTS_FILE)

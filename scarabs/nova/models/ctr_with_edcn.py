@@ -84,7 +84,13 @@ class CtrWithEDCN(NovaModel):
 
     def build(self, keys: EdcnKeys) -> TabularModel:
         # 0.1.2 pooled both sides with the first attention, so its second one was never trained.
-        return self.network(NormedAfterGates, keys, self.encoder.old, embedding_size=keys.embedding_dim)
+        net = self.network(NormedAfterGates, keys, self.encoder.old, embedding_size=keys.embedding_dim)
+        if keys.bridge_type == "hadamard_product":
+            # Each bridge multiplies by the deep side. Were that to start near zero, nothing would reach the output.
+            for stage in net.stages:
+                nn.init.zeros_(stage.deep.linear0.weight)
+                nn.init.ones_(stage.deep.linear0.bias)
+        return net
 
     def weights(self, net: Any) -> Weights:
         found = self.embeddings() | layer("out", net.logit)

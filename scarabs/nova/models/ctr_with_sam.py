@@ -40,6 +40,10 @@ class CtrWithSAM(NovaModel):
             dropout=keys.dropout_rates,
         )
 
+    def embedding_deviation(self) -> float:
+        """SAM2E's terms are of the fourth order, so the penalty would take smaller vectors to zero for good."""
+        return 0.5 if self.keys.interaction_type == "SAM2E" and not self.encoder.old else super().embedding_deviation()
+
     def weights(self, net: Any) -> Weights:
         found = self.embeddings() | layer("out", net.logit)
         for at, own in enumerate(net.layers):
