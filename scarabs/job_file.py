@@ -77,6 +77,13 @@ def _decoded(raw: bytes, name: object) -> str:
     return re.sub(r"(?m)(?<=[:,-])[ \t]+|(?<![ \t])[ \t]++(?=#|\r?$)", lambda found: found[0].replace("\t", " "), text)
 
 
+def _problem(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return f"it has over {MOST_NESTING} levels"
+    problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
+    return problem.partition(" with value ")[0][:200]  # a duplicate key's values may hold secrets
+
+
 def parse_job_text(text: bytes, name: object) -> dict[str, Any]:
     decoded = _decoded(text, name)
     try:
@@ -84,8 +91,7 @@ def parse_job_text(text: bytes, name: object) -> dict[str, Any]:
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f"{name}, line {mark.line + 1}" if mark else name
-        problem = getattr(error, "problem", None) or str(error).partition("\n")[0]
-        problem = f"it has over {MOST_NESTING} levels" if isinstance(error, RecursionError) else problem[:200]
+        problem = _problem(error)
         line = decoded.splitlines()[mark.line : mark.line + 1] if mark else []
         fix = next((fix for sign, fix in _FIXES.items() if sign in f"{problem} {line}"), "A job file is YAML.")
         raise InputError(f"{where}: {problem}. {fix}") from None
@@ -135,8 +141,8 @@ def parse_override(argument: str) -> tuple[list[str], Any]:
     key, equals, text = argument.partition("=")
     is_uri = "://" in key and not key.startswith("data.features.")  # its query has an equals sign
     if not equals or is_uri or not all(key.split(".")):
-        start = re.search(r"[a-zA-Z0-9+]*://|$", argument).start()  # type: ignore[union-attr]
-        given = argument[:start] + as_location(argument[start:])
+        uri = re.search(r"[a-z][a-z0-9+]+://.*", argument)
+        given = argument[: uri.start()] + as_location(uri[0]) if uri else argument
         raise InputError(f"Expected key=value, such as train.epochs=3, but got {quoted(given)}.")
     path = key.split(".")
     if path[:2] == ["data", "features"] and len(path) > 3:  # a column's own name may hold dots
@@ -148,7 +154,7 @@ def parse_override(argument: str) -> tuple[list[str], Any]:
     try:
         return path, _parse_yaml(text)
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
-        problem = getattr(error, "problem", error)
+        problem = _problem(error)
         raise InputError(f"The value of {key} is not YAML: {problem}. Quote it whole: '{key}=[a, b]'.") from None
 
 

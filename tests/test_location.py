@@ -81,6 +81,7 @@ def test_a_job_hides_its_locations_and_no_columns_name():
         ["task=ctr", "URI"],
         ["task=ctr", "data.train:URI"],
         ["task=ctr", "data=URI"],
+        ["task=ctr", "data={train: 'URI', train: 'URI'}"],
         ["task=ctr", "data.labels=y", "data.train=a.csv", "model.name=['URI']"],
         ["task=ctr", "data.labels=y", "data.train=a.csv", "model.tokenizer=URI"],
         ["task=ctr", "data.labels=y", "data.train=URI&access_key=hush"],

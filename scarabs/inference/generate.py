@@ -6,7 +6,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from scarabs.checksums import verify
 from scarabs.data.source import BadValue
 from scarabs.errors import InputError
 from scarabs.job import Generation
@@ -37,8 +36,7 @@ def _tokenizer_of(named: Named) -> tuple[Any, bool]:
 def generate(model: str, prompt: str, arguments: Sequence[str]) -> None:
     settings = parse(Generation, apply_overrides({}, arguments))
     named = Named(located(earlier_output(model)), settings.trust_remote_code)
-    if named.folder:
-        verify(named.folder)
+    named.verify()
     tokenizer, is_chat = _tokenizer_of(named)
     prompter = Prompter(Template(tokenizer), is_chat, longest_sequence(named.config({})), settings)
     try:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from scarabs.checksums import verify, write_checksums
+from scarabs.checksums import read_checksums, write_checksums
 from scarabs.errors import InputError, disk_errors
 from scarabs.job_paths import located
 from scarabs.pretrained.heads import CAUSAL, HEADS
@@ -20,7 +20,7 @@ def export_merged(location: str, output: str, trusted: bool) -> None:
         raise InputError(f"--output {target} holds files. Name a new or empty folder.")
     if not (named.folder and named.adapted()):
         raise InputError(f"{location} has no adapter to fold in. A model trained without model.lora is whole already.")
-    verify(named.folder)
+    named.verify()
 
     from scarabs.models.loading import save_model
     from scarabs.pretrained.building import loaded
@@ -31,4 +31,5 @@ def export_merged(location: str, output: str, trusted: bool) -> None:
         for name in named.folder.sizes():
             if name in _BESIDE_THE_WEIGHTS or TOKENIZER_FILE.fullmatch(name):
                 (named.folder / name).copy_to(Place.of(staging) / name)
-        write_checksums(Place.of(staging), Place.of(staging).sizes())
+        inputs = (read_checksums(named.folder) or {}).get("inputs", [])
+        write_checksums(Place.of(staging), Place.of(staging).sizes(), inputs=inputs)

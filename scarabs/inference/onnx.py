@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from scarabs.checksums import write_checksums
 from scarabs.errors import InputError, disk_errors, optional
 from scarabs.inference.predictor import Predictor
 from scarabs.inference.reading import graph_of
@@ -48,6 +49,8 @@ def export_onnx(location: str, output: str, trusted: bool) -> Place:
         task.save(staging)
         if (folder / "config.json").exists():  # for the names of the classes
             (folder / "config.json").copy_to(staging / "config.json")
+        if not is_file:  # the graph has none, since people optimise it in place
+            write_checksums(staging, staging.sizes())
         for name in staging.sizes():
             beside = file.parent / name
             if beside.exists() and beside.read_bytes() != (staging / name).read_bytes():
