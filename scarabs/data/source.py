@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scarabs.data.sizes import CHUNK_ROWS, in_chunks
 from scarabs.errors import InputError, quoted
 
-CHUNK_ROWS = 1 << 17
 MOST_COLUMNS = 50_000
 # In a table's metadata: how its file writes numbers and dates. Only a column's kind tells whether `1,2` is a number.
 DECIMAL_MARK, DAY_FIRST = b"scarabs.decimal", b"scarabs.day_first"
@@ -49,6 +49,10 @@ class Source(ABC):
     def size(self) -> int:
         """Roughly its bytes, to judge whether workers repay their start. 0 if that is not known."""
         return 0
+
+    def row_count(self, span: Span) -> int | None:
+        """Where it is known without reading the rows."""
+        return None
 
     @abstractmethod
     def spans(self) -> list[Span]:
@@ -97,7 +101,7 @@ class Source(ABC):
                     raise InputError(f"{self.name} has both {quoted(name)} and {quoted(adopted)}. Use one spelling.")
             if self.renamed:
                 table = table.rename_columns([self.renamed.get(name, name) for name in table.column_names])
-            yield _with_common_types(table.replace_schema_metadata(notes) if notes else table)
+            yield from map(_with_common_types, in_chunks(table.replace_schema_metadata(notes) if notes else table))
 
     def lacks(self, columns: Sequence[str]) -> list[str]:
         present = set(self.columns)
@@ -128,8 +132,8 @@ def every_source(splits: Mapping[str, Sequence[Source]]) -> list[Source]:
 
 
 def folded(name: str) -> str:
-    """The same for `user_id`, `User ID` and `userId`."""
-    return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
+    """The same for `user_id`, `User ID` and `userId`, and for `# user_id` as NumPy starts a header."""
+    return re.sub(r"^#+ |[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 def too_many_columns(name: str) -> InputError:
@@ -169,6 +173,10 @@ class Piece:
                 chunk = Chunk(part, self, np.arange(done, done + len(part)))
                 yield chunk.without_blank_rows() if skip_blank_rows else chunk
                 done += len(part)
+
+    def count_rows(self) -> int:
+        known = self.source.row_count(self.span)
+        return sum(map(len, self.chunks(self.source.columns[:1], skip_blank_rows=True))) if known is None else known
 
     def locate(self, row: int) -> str:
         """Name a row of this piece. Reads the file up to here, which only an error pays for."""
@@ -252,4 +260,6 @@ def column_of(table: pa.Table, name: str) -> pa.Array:
     array = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(array, pa.ExtensionArray) and "uuid" not in array.type.extension_name:
         array = array.storage
+    if pa.types.is_run_end_encoded(array.type):
+        return pc.run_end_decode(array)
     return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from scarabs.data.source import CHUNK_ROWS, MOST_COLUMNS, Source, Span, class_names_in, too_many_columns
+from scarabs.data.sizes import CHUNK_BYTES, CHUNK_ROWS
+from scarabs.data.source import MOST_COLUMNS, Source, Span, class_names_in, too_many_columns
 from scarabs.errors import InputError
 
 _LISTS = (list, tuple, np.ndarray)
@@ -29,6 +30,8 @@ def array_from_values(values: Sequence[Any]) -> pa.Array:
     is_mixed = len(types) > 1 and bool(types & {bool, str, date})
     if not is_mixed:
         try:
+            if types == {str} and (shared := _shared_texts(values)) is not None:
+                return shared
             return pa.array(values, from_pandas=True)
         except _UNCONVERTIBLE:
             pass
@@ -36,6 +39,18 @@ def array_from_values(values: Sequence[Any]) -> pa.Array:
         return pa.array([_text(value) for value in values], pa.string())
     lists = [value if isinstance(value, _LISTS) else [] if value is None else [value] for value in values]
     return pa.array([[_text(item) for item in items] for items in lists], pa.list_(pa.string()))
+
+
+def _shared_texts(texts: Sequence[str | None]) -> pa.Array | None:
+    """Many rows may refer to one long text, which Arrow would copy for each of them."""
+    size = sum(map(len, filter(None, texts)))
+    if size < CHUNK_BYTES:
+        return None
+    numbers = {text: number for number, text in enumerate(dict.fromkeys(texts)) if text is not None}
+    if sum(map(len, numbers)) > size / 4:
+        return None
+    distinct = pa.array([text or "" for text in dict.fromkeys(texts)], pa.large_string())
+    return pa.DictionaryArray.from_arrays(pa.array(map(numbers.get, texts), pa.int32()), distinct)
 
 
 def _image_bytes(image: Any) -> bytes:
@@ -106,6 +121,9 @@ class MemoryTable(Source):
 
     def class_names(self, column: str) -> list[str]:
         return class_names_in(self.table.schema, self.own_name(column))
+
+    def row_count(self, span: Span) -> int | None:
+        return len(self.table[slice(*span)])
 
     def spans(self) -> list[Span]:
         return [(start, start + CHUNK_ROWS) for start in range(0, len(self.table), CHUNK_ROWS)]

@@ -1,27 +1,43 @@
 """Parquet files, cut at row groups."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from scarabs.data import sizes
 from scarabs.data.formats.file import File, reading
-from scarabs.data.source import CHUNK_ROWS, Span, class_names_in
+from scarabs.data.source import Span, class_names_in
+from scarabs.errors import InputError
 from scarabs.storage import Place
 
-CHUNK_BYTES = 256 << 20  # a row may hold an image or a book
+_VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # the other types take 8, beside any text
+_PROBED_ROWS = 16
+_BATCHES_IN_A_CHUNK = 16  # rows differ in size, so a large group is read in batches far below the limit
 
 
 class ParquetFile(File):
     def __init__(self, place: Place) -> None:
         super().__init__(place)
-        with reading(place), place.open() as stream:
+        with self._opened() as stream:
             file = pq.ParquetFile(stream)
             self.schema, groups = file.schema_arrow, list(map(file.metadata.row_group, range(file.num_row_groups)))
         self.header, self.group_rows = self.schema.names, [group.num_rows for group in groups]
-        row_bytes = sum(group.total_byte_size for group in groups) // max(sum(self.group_rows), 1)
-        self.chunk_rows = min(CHUNK_BYTES // (row_bytes + 1) + 1, CHUNK_ROWS)
+        self.group_bytes = [group.total_byte_size for group in groups]
         self.check_names()
+
+    @contextmanager
+    def _opened(self) -> Iterator[pa.NativeFile]:
+        with reading(self.name), self.place.open() as stream:
+            try:
+                yield stream
+            except OSError as error:
+                if "crypt" not in str(error).lower():
+                    raise
+                raise InputError(
+                    f"{self.name} is encrypted Parquet, and scarabs takes no keys. Save a decrypted copy of it."
+                ) from None
 
     def class_names(self, column: str) -> list[str]:
         return class_names_in(self.schema, self.own_name(column))
@@ -29,19 +45,85 @@ class ParquetFile(File):
     def is_empty(self) -> bool:
         return not any(self.group_rows)
 
+    def row_count(self, span: Span) -> int | None:
+        return sum(self.group_rows[slice(*span)])
+
     def spans(self) -> list[Span]:
-        starts, rows = [0], 0
+        starts, rows, size = [0], 0, 0
         for group, count in enumerate(self.group_rows):
-            if rows >= self.chunk_rows:
+            if rows >= sizes.CHUNK_ROWS or size >= 4 * sizes.CHUNK_BYTES:
                 starts.append(group)
-                rows = 0
-            rows += count
+                rows = size = 0
+            rows, size = rows + count, size + self.group_bytes[group]
         return list(zip(starts, [*starts[1:], None], strict=True))
 
     def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
-        groups = list(range(len(self.group_rows))[slice(*span)])
-        if not groups:
-            return
-        with reading(self.name), self.place.open() as stream:
-            for batch in pq.ParquetFile(stream).iter_batches(self.chunk_rows, groups, columns):
-                yield pa.Table.from_batches([batch])
+        groups = [group for group in range(len(self.group_rows))[slice(*span)] if self.group_rows[group]]
+        with self._opened() as stream:
+            reader = _GroupReader(stream, columns)
+            yield from sizes.gathered(batch for group in groups for batch in reader.batches(group))
+
+
+class _GroupReader:
+    """Reads a row group in batches whose decoded size is bounded. A file only states the encoded size."""
+
+    def __init__(self, stream: pa.NativeFile, columns: Sequence[str] | None) -> None:
+        self.stream, self.columns = stream, columns
+        self.whole = pq.ParquetFile(stream, page_checksum_verification=True)
+        self.metadata = self.whole.metadata
+        paths, wanted = self.whole.reader.column_paths, set(columns or self.whole.schema_arrow.names)
+        self.leaves = [leaf for leaf, path in enumerate(paths) if path[0] in wanted]
+        # A footer that is followed by a signature belongs to encrypted columns. Reading one of those raises an
+        # error, but asking for its metadata would end the process.
+        if int.from_bytes(stream.read_at(4, stream.size() - 8), "little") > self.metadata.serialized_size:
+            next(self._by_page().iter_batches(1, columns=columns), None)
+
+    def _by_page(self, read_dictionary: list[int] | None = None) -> pq.ParquetFile:
+        return pq.ParquetFile(
+            self.stream,
+            metadata=self.metadata,
+            read_dictionary=read_dictionary,
+            pre_buffer=False,
+            buffer_size=1 << 20,
+            page_checksum_verification=True,
+        )
+
+    def batches(self, group: int) -> Iterator[pa.RecordBatch]:
+        stored = self.metadata.row_group(group)
+        decoded = sum(self._decoded_bytes(group, leaf) for leaf in self.leaves)
+        rows = stored.num_rows * sizes.CHUNK_BYTES // max(decoded, 1)
+        if rows < sizes.CHUNK_ROWS and decoded > sizes.CHUNK_BYTES:
+            rows //= _BATCHES_IN_A_CHUNK
+        file = self.whole if stored.total_byte_size < 4 * sizes.CHUNK_BYTES else self._by_page()
+        return file.iter_batches(min(max(rows, 1), sizes.CHUNK_ROWS), [group], self.columns)
+
+    def _decoded_bytes(self, group: int, leaf: int) -> int:
+        column = self.metadata.row_group(group).column(leaf)
+        width = max(_VALUE_BYTES.get(column.physical_type, 8), self.metadata.schema.column(leaf).length)
+        if column.physical_type == "BYTE_ARRAY":
+            width += self._longest_shared_text(group, leaf, column)
+        return column.num_values * width + column.total_uncompressed_size
+
+    def _longest_shared_text(self, group: int, leaf: int, column: pq.ColumnChunkMetaData) -> int:
+        """A text is stored once for many rows in a dictionary, or as the start that neighbours have in common."""
+        has_dictionary = any("DICTIONARY" in name for name in column.encodings)
+        has_prefixes = "DELTA_BYTE_ARRAY" in column.encodings
+        if not (has_dictionary or has_prefixes):
+            return 0
+        if column.num_values * column.total_uncompressed_size < sizes.CHUNK_BYTES // len(self.leaves):
+            return column.total_uncompressed_size
+        # The first rows bring the whole dictionary with them.
+        reader = self._by_page([leaf] if has_dictionary else None).reader
+        rows = 1 if has_dictionary else _PROBED_ROWS
+        texts = next(reader.iter_batches(rows, [group], [leaf], use_threads=False)).column(0)
+        while pa.types.is_nested(texts.type) or isinstance(texts, pa.ExtensionArray):
+            texts = _inner(texts)
+        texts = texts.dictionary if pa.types.is_dictionary(texts.type) else texts
+        # With no text in those rows there is no dictionary to see, and its size is the only bound.
+        return int(sizes.row_bytes(texts).max()) if len(texts) else min(column.total_uncompressed_size, 1 << 14)
+
+
+def _inner(array: pa.Array) -> pa.Array:
+    if isinstance(array, pa.ExtensionArray):
+        return array.storage
+    return array.field(0) if pa.types.is_struct(array.type) else array.values
