@@ -76,12 +76,13 @@ def test_rows_hold_every_character_however_the_file_is_divided(tmp_path, monkeyp
     assert rows(written(tmp_path / "b.txt.gz", gzip.compress(content.encode("utf-16")))) == whole
 
 
-def test_another_encoding_is_named_or_refused(tmp_path):
+def test_another_encoding_is_detected_or_named(tmp_path):
     path = written(tmp_path / "a.txt", "one\ntwo\ncafé\n".encode("cp1252"))
     assert rows(path, encoding="cp1252") == rows(path) == ["one\ntwo\ncafé\n"]
     written(path, "one\ntwo\nЮлий\n".encode("cp1251"))
+    assert rows(path) == ["one\ntwo\nЮлий\n"]
     with pytest.raises(InputError, match=r"a\.txt, line 3 is not UTF-8.*data\.encoding"):
-        rows(path)
+        rows(path, encoding="utf-8")
 
 
 def test_the_name_decides_the_format_only_where_text_is_preferred(tmp_path):

@@ -1,7 +1,9 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 from datetime import date, datetime, time
 
 import pandas as pd
@@ -26,10 +28,11 @@ ROWS = [{"id": "007", "name": "Zoë"}, {"id": "8", "name": "b c"}]
 @pytest.mark.parametrize(
     "content",
     [
-        *(PLAIN.replace(",", mark) for mark in ",;\t|"),
+        *(PLAIN.replace(",", mark) for mark in (*",;\t|\x01^~", "::", "|~|")),
         *(PLAIN.replace("\n", end) for end in ("\r\n", "\r", "\n\n", "\n,\n", "\n  \n")),
         *(PLAIN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-32")),
-        gzip.compress(PLAIN.encode()),
+        *(library.compress(PLAIN.encode()) for library in (gzip, bz2, lzma)),
+        PLAIN.replace(",", "   ").replace("b c", '"b c" '),
         PLAIN.rstrip(),
         "\n" + PLAIN,
         "sep=;\n" + PLAIN.replace(",", ";"),
@@ -46,6 +49,8 @@ def test_settings_decide_what_a_file_leaves_open(save):
     assert read(save(PLAIN.encode("cp1252")), encoding="cp1252") == ROWS
     assert read(save("007\tZoë\n8\tb c\n"), column_names=["id", "name"]) == ROWS
     assert read(save('a,b\n1,"x\n2,y\n'), quotes=False) == [{"a": "1", "b": '"x'}, {"a": "2", "b": "y"}]
+    with pytest.raises(InputError, match="line 2: a quoted cell is not closed"):
+        read(save('a,b\n1,"x\n2,y\n3,"z\n'), quotes=True)
     assert read(save('a\tb\n1\t"Heat" (1995)\n')) == [{"a": "1", "b": '"Heat" (1995)'}]
 
 
@@ -83,11 +88,12 @@ def test_json_values_survive_mixed_types_and_long_integers(save, monkeypatch, id
         ("a.parquet", "PAR1 cut short", r"Cannot read .*a\.parquet"),
         ("a.csv.gz", gzip.compress(PLAIN.encode() * 9)[:-12], r"Cannot read .*a\.csv\.gz"),
         ("a.csv", "a,b\n1,2\n\n3,4,5\n", r"a\.csv, line 4 has 3 cells"),
-        ("a.csv", 'a,b\n1,2\n3,"x\n4,y\n', r"a\.csv, line 3: a quoted cell is not closed"),
-        ("a.csv", 'a,b\n1,"x\n2,y\n3,"z\n', r"a\.csv, line 2: a quoted cell is not closed"),
+        ("a.csv", 'a,b\n1,"p, q"\n3,"cut sh', r"a\.csv, line 3: a quoted cell is not closed"),
+        ("a.csv", 'a,b\n1,2\n3,"cut\nshort\n', r"a\.csv, line 3: a quoted cell is not closed"),
+        ("a.csv", 'a,b,c\n1,2,3\n4,5,6\n7,"8,9"\n', r"a\.csv, line 4 has 2 cells"),
         ("a.csv", "a,a\n1,2\n", "2 columns named 'a'"),
-        ("a.csv", PLAIN.replace("Zoë", "Москва").encode("cp1251"), r"a\.csv, line 2 is not UTF-8.*data\.encoding"),
-        ("a.jsonl", '{"a": "東京タワー"}\n'.encode("cp932"), "line 1 is not UTF-8"),
+        ("a.csv", "a,b\n1,Zoë\n2,Köln\n".encode() + b"3,\xc3\n", r"a\.csv, line 4 is not UTF-8.*data\.encoding"),
+        ("a.jsonl", '{"a": "東京タワー"}\n'.encode() + b'{"a": "\xe6\x9d"}', "line 2 is not UTF-8"),
         ("a.jsonl", '{"a": 1}\n{"a": 2\n{"a": 3}\n', r"a\.jsonl, line 2"),
         ("a.jsonl", '{"a": 1}\nnull\n', "line 2.*expected an object"),
         ("a.jsonl", '{"a": 1, "a": 2}\n', "'a' stands twice"),

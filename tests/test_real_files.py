@@ -17,9 +17,8 @@ from hypothesis import strategies as st
 
 import scarabs
 from scarabs import InputError
-from scarabs.charsets import guessed_encoding
 from scarabs.data import values
-from scarabs.data.formats import text
+from scarabs.data.formats import delimited, text
 from scarabs.data.formats.memory import table_from_rows
 from scarabs.data.inputs import open_sources
 from scarabs.data.known import Known
@@ -73,6 +72,9 @@ FORMS = {
     "groups above the header": "Who,,What,,,\n" + written(),
     "blank rows": written().replace("\r\n", "\r\n,,,,,\r\n"),
     "totals": written() + f"Total,,{sum(row['price'] or 0 for row in ROWS):.2f},,,20\n,,,,,\n",
+    "units": written().replace("\r\n", "\r\n,,EUR,UTC,,0/1\r\n", 1),
+    "joined files": written(ROWS[:25]) + "\ufeff" + written(ROWS[25:]),
+    "a rule and a footer": written().replace("\r\n", "\r\n--,----,---,---,---,-\r\n", 1) + "\r\n(40 rows)\r\n",
     "capitals": written(header=lambda name: f" {name.upper()} "),
     "words": written(header=lambda name: name.replace("_", " ").title()),
     "decimal commas": written(delimiter=";", price=german),
@@ -108,8 +110,9 @@ def test_a_model_settles_what_a_file_leaves_open(clean, save):
     model, expected, _ = clean
     unlabelled = [{name: x for name, x in row.items() if name != "y"} for row in ROWS]
     serial = written(seen=lambda time: (time - datetime(1899, 12, 30)) / timedelta(1))
-    for content in written(header=None), written(unlabelled, header=None), written().encode("mac-roman"), serial:
+    for content in written(header=None), written(unlabelled, header=None), serial:
         assert scores(model, save(content)) == expected
+    assert scores(model, save(written().encode("mac-roman")), encoding="mac-roman") == expected
     assert list(model.predict(save(FORMS["words"]))[0])[:2] == ["User Id", "City"]
     with pytest.raises(InputError, match="no column 'user_id'"):  # the columns are not in the model's order
         model.predict(save(written([dict(reversed(row.items())) for row in ROWS], header=None)))
@@ -176,20 +179,27 @@ def test_the_raw_public_files(real_data, tmp_path):
     assert fit(bank)[0].identity() == fit(pd.read_csv(bank, sep=";"))[0].identity()
 
 
+@pytest.mark.parametrize("plain_rows", [0, 60])
 @pytest.mark.parametrize(
-    ("words", "encoding", "guess"),
+    ("words", "encoding"),
     [
-        ("北京,上海,广州市,深圳", "gbk", "gb18030"),
-        ("Größe 5 €, “café” à l'été", "cp1252", "cp1252"),
-        ("Москва,Санкт-Петербург,Казань", "cp1251", None),
-        ("Łódź,Wrocław,Białystok", "cp1250", None),
-        ("서울특별시,부산광역시,인천,대구광역시", "cp949", None),
-        ("台北市,高雄市,新竹縣,臺中", "big5", None),
-        ("東京都,大阪府,さいたま", "cp932", None),
+        ("北京,上海,广州市,深圳", "gbk"),
+        ("Köln,São Paulo,Besançon,A Coruña,5 €", "cp1252"),
+        ("Москва,Санкт-Петербург,Казань", "cp1251"),
+        ("Łódź,Wrocław,Białystok", "cp1250"),
+        ("Plzeň,České Budějovice,Ústí nad Labem", "cp1250"),
+        ("İstanbul,Şanlıurfa,Muğla", "cp1254"),  # noqa: RUF001
+        ("서울특별시,부산광역시,인천,대구광역시", "cp949"),
+        ("台北市,高雄市,新竹縣,臺中", "big5"),
+        ("東京都,大阪府,さいたま,ポイント", "cp932"),
+        ("# coding: cp1251,<meta charset=big5>,Ã©,+AGE-", "utf-8"),
     ],
 )
-def test_only_a_plain_case_of_an_encoding_is_guessed(words, encoding, guess):
-    assert guessed_encoding(words.encode(encoding)) == guess
+def test_an_encoding_is_detected_wherever_it_first_shows(words, encoding, plain_rows, save, monkeypatch):
+    for module, size in (text, "BLOCK_BYTES"), (text, "HEAD_BYTES"), (delimited, "HEAD_BYTES"):
+        monkeypatch.setattr(module, size, 256)
+    rows = [{"id": str(row), "name": name} for row, name in enumerate(["plain"] * plain_rows + words.split(",") * 20)]
+    assert read(save(written(rows, delimiter="|").encode(encoding))) == rows
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "gbk", "cp1252"])

@@ -16,8 +16,5 @@ class Known:
     # For each column of categories: how many of some texts are among its values.
     vocabularies: Mapping[str, Callable[[list[str]], int]] = field(default_factory=dict)
 
-    def count_familiar(self, texts: list[str]) -> int:
-        return len(set(texts).intersection(self.names)) + sum(count(texts) for count in self.vocabularies.values())
-
 
 NOTHING = Known()

@@ -1,6 +1,7 @@
 """The section `data`: where the rows are, how they are read, and what their columns mean."""
 
 import codecs
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -28,19 +29,22 @@ class Reading(Settings):
     format: Literal["auto", "text", "csv", "tsv", "json", "jsonl", "parquet"] = "auto"
     """`auto` goes [by the content](data.md#formats). `text` is [plain text](data.md#plain-text)."""
     delimiter: str | None = None
-    """One ASCII character, or `tab`. Unset: comma, tab, semicolon, bar or Ctrl-A is detected."""
+    """Up to four ASCII characters, `tab`, or `whitespace` for any run of spaces and tabs. Unset:
+    [detected](data.md#formats)."""
     encoding: str | None = None
-    """Unset: UTF-8, UTF-16 and UTF-32 are detected, and Windows-1252 and GBK with a warning that shows a word. Name any
-    other: Czech in `cp1250`, say, can pass for Windows-1252."""
+    """Unset: UTF-8, or else [detected](data.md#encodings)."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark of a CSV or TSV file, where the first 200 rows leave `1,234` open. Unset: from a column that
     fits only one mark, with a warning if that is doubtful. Thousands may be set apart."""
     quotes: bool | None = None
-    """`false` where a quote is ordinary text. Unset: quotes enclose cells, unless a TSV file shows otherwise."""
+    """`false` if every quote is ordinary text; `true` if every quote that starts a cell encloses it. Unset: [by the
+    rows around it](data.md#quotes)."""
     column_names: Names | None = None
     """For a file without a header. Or name its columns by their place, as in `data.labels=[column_1]`."""
     header_line: Whole | None = None
     """The header's line, or 0 for none. Unset: short rows above the header are passed over, with a warning."""
+    sheet: str | Count | None = None
+    """A workbook's sheet, by its name or its place from 1. Unset: the only visible one with data."""
     day_first: bool | None = None
     """Whether `3/4/2025` is in April, where no date settles it. Unset: from a day above 12."""
     partitions: bool | None = None
@@ -48,10 +52,10 @@ class Reading(Settings):
 
     @field_validator("delimiter")
     @classmethod
-    def _one_character(cls, delimiter: str | None) -> str | None:
+    def _usable_delimiter(cls, delimiter: str | None) -> str | None:
         delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
-        if delimiter is not None and (len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n'):
-            raise ValueError("expected one ASCII character, or 'tab'")
+        if delimiter not in (None, "whitespace") and not re.fullmatch(r'[^"\r\n\x80-\U0010ffff]{1,4}', str(delimiter)):
+            raise ValueError("expected up to four ASCII characters, 'tab' or 'whitespace'")
         return delimiter
 
     @field_validator("encoding")

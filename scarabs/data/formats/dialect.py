@@ -1,92 +1,218 @@
-"""The grammar of a delimited file, and how its first lines show it."""
+"""The grammar of a delimited file: where its records and cells end, and which of its quotes are text.
+
+Arrow forgives a stray quote by merging rows, so it only gets text whose quoting was checked or rewritten here.
+"""
 
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from scarabs.data.source import folded
-from scarabs.job import Reading
+from scarabs.data.formats.shape import Shape
 
-_DELIMITERS = ",\t;|\x01"
+WHITESPACE = "whitespace"
+_UNIT_SEPARATOR = "\x1f"  # stands in for a longer delimiter, since Arrow takes only one byte
+_LINE_END = r"(?:\r\n|\r|\n)"
+_LINE = re.compile(rb"([^\r\n]+)(\r\n|\r|\n|\Z)")
+# How many lines between two quotes must look like rows before they are taken as rows, and how many settle it.
+_CONVINCING_LINES, _LINES_EXAMINED = 5, 50
+
+
+class Record(NamedTuple):
+    start: int
+    end: int
+    cells: list[bytes]
+    has_stray_quote: bool = False
+
+
+class _Quoting:
+    """One way to write a quoted cell."""
+
+    def __init__(self, inside: str, escape: str, bare: str, stop: str, pad: str, last_line: str = r"\Z") -> None:
+        closing = rf'"{pad}(?={stop}|[\r\n]|\Z)'
+        cell = f'(?>{pad}"{inside}{closing}|{bare})'
+        self.record = re.compile(f"{cell}(?:{stop}{cell})*+(?:{_LINE_END}|{last_line})".encode())
+        self.unclosed = re.compile(rf'(?:{cell}{stop})*+{pad}"{inside}\Z'.encode())
+        self._cell = re.compile(f'(?:{pad}"({inside}){closing}|({bare})){stop}'.encode())
+        self._escape = re.compile(escape.encode())
+
+    def cells(self, line: bytes) -> list[bytes]:
+        """`line` ends with a delimiter."""
+        return [self._escape.sub(rb"\1", inside) if inside else bare for inside, bare in self._cell.findall(line)]
 
 
 class Dialect:
-    """The grammar of a file. Arrow forgives a stray quote by merging rows, so quoting is checked here first."""
+    def __init__(
+        self, delimiter: str, quotes: bool | None, shape: Shape | None = None, shows_quoting: bool = False
+    ) -> None:
+        """With `quotes=None` a quote encloses a cell, unless the `shape` of the rows shows that it cannot.
 
-    def __init__(self, delimiter: str, quotes: bool) -> None:
-        self.delimiter, self.quotes = delimiter, quotes
-        self._stop = stop = f"\\x{ord(delimiter):02x}"
-        plain = f"[^{stop}\\r\\n]*+"
-        self._cell = f' *+"(?:[^"]++|"")*+" *+|(?! *"){plain}' if quotes else plain
-        self._record = f"(?:{self._cell})(?:{stop}(?:{self._cell}))*+(?:\\r\\n|\\r|\\n|\\Z)"
-        strict = f'(?:"(?:[^"]|"")*"|[^" {stop}\\r\\n][^{stop}\\r\\n]*| +(?:[^" {stop}\\r\\n][^{stop}\\r\\n]*)?)?'
-        self._strict = f"\\A(?:{strict}[{stop}\\r\\n])*{strict}\\z"
+        `shows_quoting` is for a file with cells that only make sense as quoted ones.
+        """
+        self.delimiter, self.quotes, self.shape, self.shows_quoting = delimiter, quotes, shape, shows_quoting
+        self.for_arrow = delimiter if len(delimiter) == 1 else _UNIT_SEPARATOR
+        self.mark = b" " if delimiter == WHITESPACE else delimiter.encode()
+        stop = "".join(f"\\x{byte:02x}" for byte in self.mark)
+        if delimiter == WHITESPACE:
+            stop, text = r"[ \t]++", r"[^ \t\r\n]*+"
+        else:
+            text = rf"[^{stop}\r\n]*+" if len(delimiter) == 1 else rf"(?:(?!{stop})[^\r\n])*+"
+        pad = "" if self.mark.startswith(b" ") else " *+"
+        unquoted = f'(?!{pad}"){text}'
+        literal = _Quoting("(?!)", '"(")', text, stop, pad)
+        standard = _Quoting('(?:[^"]++|"")*+', '"(")', unquoted, stop, pad)
+        backslashes = _Quoting(r'(?:[^"\\]++|\\(?s:.))*+', r'\\(["\\])', unquoted, stop, pad)
+        # A file that quotes its cells and ends inside one was cut short.
+        last_line = "(?!)" if shows_quoting else r"\Z"
+        cell_by_cell = _Quoting(r'(?:[^"\r\n]++|"")*+', '"(")', text, stop, pad, last_line)
+        unescaped = _Quoting(r"[^\r\n]*?", '"(")', unquoted, stop, pad)  # as in "a 12" pizza"
+        self._by_line = [unescaped, cell_by_cell] if shows_quoting else [cell_by_cell, unescaped]
+        if delimiter == "\t" and not shows_quoting:
+            self._by_line.append(literal)
+        self._across_lines = [literal] if quotes is False else [standard] if quotes else [standard, backslashes]
+        self._by_line = self._by_line if quotes is None else []
+        self._plain_block, self._plain_records = self._plain_patterns(stop)
 
-    def is_strict(self, block: bytes) -> bool:
-        """Whether Arrow can take the block as it is. RE2 decides this far faster than `re`."""
-        if not self.quotes or b'"' not in block:
+    def _plain_patterns(self, stop: str) -> tuple[str | None, re.Pattern[bytes]]:
+        """For RE2, a block that needs no second look; and for `re`, a run of such records."""
+        if len(self.delimiter) > 1:
+            return None, re.compile(rf'(?:[^"\r\n]*+{_LINE_END})*+'.encode())
+        line = r'(?:[^"\r\n]|"")*'
+        breaks = "*" if self.quotes else f"{{0,{_CONVINCING_LINES - 2 if self.shows_quoting else 0}}}"
+        # Rows between two stray quotes would hold a line end and a delimiter.
+        quoted = f'"{line}(?:{_LINE_END}{line}){breaks}"|"(?:[^"{stop}]|"")*"'
+        first = rf'[^" {stop}\r\n][^{stop}\r\n]*'
+        cell = f"(?:{quoted}|{first}|)" if self.delimiter == " " else f"(?:{quoted}| *{first}| *)"
+        eager = cell.replace(']|"")*', ']++|"")*+')  # `re` would keep a state for each character
+        records = f"(?:{eager}(?:{stop}{eager})*{_LINE_END})*+"
+        return rf"\A(?:{cell}[{stop}\r\n])*{cell}\z", re.compile(records.encode())
+
+    def _is_plain(self, block: bytes) -> bool:
+        if self.quotes is False or b'"' not in block:
             return True
-        return pc.match_substring_regex(pa.array([block], pa.large_binary()), self._strict)[0].as_py()
+        if self._plain_block is None:
+            return False
+        return pc.match_substring_regex(pa.array([block], pa.large_binary()), self._plain_block)[0].as_py()
 
-    def whole_records(self, block: bytes) -> int:
-        if self.is_strict(block):
+    def whole_records(self, block: bytes, at_end: bool) -> int:
+        if self._is_plain(block):
             return len(block)
-        match = re.match(f"(?:{self._record})*+".encode(), block)
-        return match.end() if match else 0
+        return max((end for _, end, _ in self._stretches(block, at_end)), default=0)
 
-    def records(self, block: bytes) -> Iterator[tuple[int, int, list[bytes]]]:
-        """The start, end and cells of each record that is not an empty line. Slow: for headers and errors."""
-        record, cell = re.compile(self._record.encode()), re.compile(f"({self._cell}){self._stop}".encode())
+    def _stretches(self, block: bytes, at_end: bool) -> Iterator[tuple[int, int, Record | None]]:
+        """Runs of plain records, and between them each record that needs a closer look."""
         start = 0
-        while start < len(block) and (match := record.match(block, start)):
-            line = match.group().rstrip(b"\r\n")
-            if line.strip(b" \t".replace(self.delimiter.encode(), b"")):
-                yield start, match.end(), [self._bare(text) for text in cell.findall(line + self.delimiter.encode())]
-            start = match.end()
+        while start < len(block):
+            end = self._plain_records.match(block, start).end()  # type: ignore[union-attr]
+            if end > start:
+                yield start, end, None
+            if end == len(block) or not (record := self.record_at(block, end, at_end)):
+                return
+            yield end, record.end, record
+            start = record.end
 
-    def _bare(self, cell: bytes) -> bytes:
-        inner = cell.strip(b" ")
-        return inner[1:-1].replace(b'""', b'"') if self.quotes and inner.startswith(b'"') else cell
+    def records(self, block: bytes, at_end: bool = True) -> Iterator[Record]:
+        """Each record that is not an empty line. Slow: for headers and errors."""
+        start = 0
+        while start < len(block) and (record := self.record_at(block, start, at_end)):
+            if len(record.cells) > 1 or block[start : record.end].strip():
+                yield record
+            start = record.end
 
-    def tightened(self, block: bytes) -> bytes:
-        """The block without spaces around quoted cells, as in `a, "b"`."""
-        if self.is_strict(block):
-            return block
-        cells = re.compile(f"({self._cell})({self._stop}|\\r|\\n|\\Z)".encode())
-        return cells.sub(lambda m: (m[1].strip(b" ") if m[1].lstrip(b" ")[:1] == b'"' else m[1]) + m[2], block)
+    def record_at(self, block: bytes, start: int, at_end: bool = True) -> Record | None:
+        """By the first quoting that gives a row. `None` if no quoting does, or if what follows the block decides."""
+        misfit = None
+        for quoting in self._across_lines:
+            if match := quoting.record.match(block, start):
+                if self._are_rows(block, start, match.end()):
+                    break
+                record = Record(start, match.end(), self._cells(quoting, match[0]))
+                if not self.shape or len(record.cells) == self.shape.width:
+                    return record
+                misfit = misfit or record
+            elif not at_end and quoting.unclosed.match(block, start):
+                if not self._are_rows(block, start, len(block), _LINES_EXAMINED):
+                    return None
+                break
+        record_on_line = self._record_on_line(block, start)
+        if record_on_line and self.shape and len(record_on_line.cells) == self.shape.width:
+            return record_on_line
+        return misfit or record_on_line
 
+    def _record_on_line(self, block: bytes, start: int) -> Record | None:
+        misfit = None
+        for quoting in self._by_line:
+            if match := quoting.record.match(block, start):
+                record = Record(start, match.end(), self._cells(quoting, match[0]), has_stray_quote=True)
+                if not self.shape or len(record.cells) == self.shape.width:
+                    return record
+                misfit = misfit or record
+        return misfit
 
-def likeliest_dialect(head: bytes, options: Reading, stated: str | None, names: Sequence[str]) -> Dialect:
-    """The delimiter that cuts the most lines into one number of cells, and then into the most cells."""
+    def _cells(self, quoting: _Quoting, line: bytes) -> list[bytes]:
+        line = line.strip() if self.delimiter == WHITESPACE else line.rstrip(b"\r\n")
+        return quoting.cells(line + self.mark)
 
-    def dialect(delimiter: str) -> Dialect:
-        return Dialect(delimiter, _uses_quotes(head, delimiter, options))
+    def lines_as_rows(self, block: bytes, start: int, end: int) -> list[list[str]]:
+        """The cells of the first lines of a stretch, if nearly all are as wide as a row and end as rows do."""
+        if not self.shape or self.shape.width < 2 or not self._by_line:
+            return []
+        lines = list(islice(_LINE.finditer(block, start, end), _LINES_EXAMINED))
+        # Spreadsheets end a row with CRLF, and a line within a cell with LF.
+        if len(lines) < 2 or len({line[2] for line in lines if line[2]}) > 1:
+            return []
+        rows, misfits = list[list[str]](), 0
+        for line in lines:
+            record = self._record_on_line(line[1] + b"\n", 0)
+            if record and len(record.cells) == self.shape.width:
+                rows.append([cell.decode(errors="replace") for cell in record.cells])
+            elif not rows:
+                return []
+            elif line[1].strip() and not line[1].startswith(b"#"):
+                misfits += 1
+        return rows if len(rows) > max(4 * misfits, 1) else []
 
-    def fit(delimiter: str) -> tuple[bool, float, int]:
-        widths = [len(cells) for _, _, cells in islice(dialect(delimiter).records(head), 50)]
-        usual = usual_width(widths)
-        return usual > 1, widths.count(usual) / max(len(widths), 1), usual
+    def _are_rows(self, block: bytes, start: int, end: int, least_lines: int = 0) -> bool:
+        """Whether the lines after an opening quote are rows of their own, and not the text of one cell."""
+        if not self.shape or not (rows := self.lines_as_rows(block, start, end)):
+            return False
+        if len(list(islice(_LINE.finditer(block, start, end), least_lines))) < least_lines:
+            return False
+        agrees = self.shape.agrees_with(rows)
+        is_convincing = len(rows) >= _CONVINCING_LINES
+        if self.shows_quoting or agrees is not None:
+            return bool(agrees) and (is_convincing or not self.shows_quoting)
+        # No column can tell. Prose has a space after its commas, but it hardly ever holds a tab.
+        cells = [cell for row in rows for cell in row[1:]]
+        if self.delimiter == "\t":
+            is_token = '"' in rows[0]
+            return is_convincing or is_token or all(len(cell.strip(' "')) > 1 for cell in cells)
+        return is_convincing and 2 * sum(cell.startswith(" ") for cell in cells) < len(cells)
 
-    stated = options.delimiter or stated or ("\t" if options.format == "tsv" else None)
-    first = re.split(rb"[\r\n]", head.lstrip(), maxsplit=1)[0].decode(errors="replace").strip('" ')
-    if not stated and folded(first) in map(folded, names):  # one column, whose text may hold anything
-        return dialect(",")
-    return dialect(stated or max((mark for mark in _DELIMITERS if mark.encode() in head), key=fit, default=","))
+    def standardised(self, block: bytes, check_each: bool = False) -> tuple[bytes, Record | None]:
+        """The block as Arrow reads it rightly, and its first record with a stray quote."""
+        if check_each:
+            records = list(self.records(block))
+            return b"".join(map(self._written, records)), next((one for one in records if one.has_stray_quote), None)
+        if self._is_plain(block):
+            return self._with_one_byte_delimiter(block), None
+        parts, stray = [], None
+        for start, end, record in self._stretches(block, at_end=True):
+            parts.append(self._written(record) if record else self._with_one_byte_delimiter(block[start:end]))
+            if record and record.has_stray_quote:
+                stray = stray or record
+        return b"".join(parts), stray
 
+    def _written(self, record: Record) -> bytes:
+        cells = record.cells
+        if self.quotes is not False:
+            cells = [b'"' + cell.replace(b'"', b'""') + b'"' for cell in cells]
+        return self.for_arrow.encode().join(cells) + b"\n"
 
-def usual_width(widths: list[int]) -> int:
-    counts = Counter(widths)
-    return max(counts, key=lambda width: (counts[width], width), default=0)
-
-
-def _uses_quotes(head: bytes, delimiter: str, options: Reading) -> bool:
-    if options.quotes is not None:
-        return options.quotes
-    # Many TSV writers never quote, so that a cell may well start with a quotation mark.
-    quoting = Dialect(delimiter, quotes=True)
-    endings = (head, head + b'"')  # the head may end inside a quoted cell
-    return delimiter != "\t" or any(quoting.whole_records(text) == len(text) for text in endings)
+    def _with_one_byte_delimiter(self, lines: bytes) -> bytes:
+        if self.delimiter == WHITESPACE:
+            return b"".join(self.for_arrow.encode().join(line.split()) + b"\n" for line in lines.splitlines())
+        return lines.replace(self.mark, self.for_arrow.encode()) if len(self.mark) > 1 else lines

@@ -1,6 +1,8 @@
 """A source that is a file, plain or compressed."""
 
+import lzma
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,18 +13,30 @@ from scarabs.data.source import Source
 from scarabs.errors import InputError
 from scarabs.storage import Place
 
-_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
+_COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "bz2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
+    "lz4": rb"\x04\x22\x4d\x18",
+    "xz": rb"\xfd7zXZ",
+}
 
 
 def compression_of(start: bytes) -> str | None:
-    return next((name for magic, name in _COMPRESSIONS.items() if start.startswith(magic)), None)
+    return next((name for name, magic in _COMPRESSIONS.items() if re.match(magic, start)), None)
+
+
+def unpacked(file: pa.NativeFile, compression: str | None) -> Any:
+    if compression == "xz":  # Arrow lacks it
+        return lzma.LZMAFile(file)
+    return pa.CompressedInputStream(file, compression) if compression else file
 
 
 @contextmanager
 def reading(name: object) -> Iterator[None]:
     try:
         yield
-    except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+    except (OSError, EOFError, lzma.LZMAError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
         cause = str(error).partition("\n")[0].rstrip(". ")
         raise InputError(f"Cannot read {name}: {cause}. Check that the file is whole and readable.") from None
 

@@ -4,12 +4,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from scarabs.data.formats.dialect import usual_width
+from scarabs.data.formats.non_data import is_aside
+from scarabs.data.formats.shape import Rows
+from scarabs.data.formats.sniffing import usual_width
 from scarabs.data.known import Known
 from scarabs.data.source import folded
 from scarabs.data.values import GROUPING, WRITTEN_WITH
 
-Rows = Sequence[Sequence[str]]
 _MOST_TITLE_ROWS = 30
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
 
@@ -30,7 +31,7 @@ def header_place(rows: Rows, known: Known) -> int:
             continue
         above, named = [row for row in rows[:place] if any(row)], _count_names(cells, known)
         if named > named_first:
-            is_header = all(_filled(row) < _filled(cells) or len(row) != width for row in above)
+            is_header = all(_filled(row) < _filled(cells) or len(row) != width or is_aside(row[0]) for row in above)
             is_header = is_header or (named > 1 and not any(map(_NUMBER.fullmatch, cells)))
         else:
             is_short = [len(row) != width or (row[0] and 2 * _filled(row) <= _filled(cells)) for row in above]
@@ -38,6 +39,16 @@ def header_place(rows: Rows, known: Known) -> int:
         if is_header:
             return place
     return 0
+
+
+def header_names(cells: Sequence[str], below: Rows, is_from_r: bool) -> list[str]:
+    """A name for each column. R leaves out the one above its row names, and some programs end rows with a delimiter."""
+    if len(below) > 2 and len(cells) > 1 and all(len(row) == len(cells) + 1 for row in below):
+        if not any(row[-1] for row in below):
+            cells = [*cells, ""]
+        elif is_from_r and [row[0] for row in below] == [str(number + 1) for number in range(len(below))]:
+            cells = ["", *cells]
+    return [name or f"Unnamed: {index}" for index, name in enumerate(cells)]
 
 
 def by_place(width: int) -> list[str]:

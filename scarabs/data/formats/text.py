@@ -4,13 +4,13 @@ import codecs
 import re
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
+from functools import cached_property
 
 import pyarrow as pa
 
-from scarabs.charsets import NAMES, guessed_encoding, marked_encoding
+from scarabs.charsets import encoding_of
 from scarabs.console import warn_once
-from scarabs.data.formats.file import File, compression_of, reading
-from scarabs.data.known import NOTHING, Known
+from scarabs.data.formats.file import File, compression_of, reading, unpacked
 from scarabs.data.source import Span
 from scarabs.errors import InputError, quoted
 from scarabs.storage import Place
@@ -19,7 +19,16 @@ BLOCK_BYTES = 30 << 20  # from 32 MB, glibc maps fresh pages for every block
 HEAD_BYTES = 1 << 18
 LONGEST_RECORD = 64 << 20
 # In these a text's length in bytes follows from the text, so that a piece can start in the middle of a file.
-_STATELESS = re.compile(r"utf-8|utf-\d\d-[lb]e|cp125\d|iso8859-\d+|gbk|gb2312|gb18030|ascii")
+_STATELESS = re.compile(r"utf-8|utf-\d\d-[lb]e|cp125\d|iso8859-\d+|gbk|gb2312|gb18030|ascii|cp9(32|49|50)|big5")
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",  # starts like UTF-16's mark, so it comes first
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+_CELL_ENDS = bytes.maketrans(b',;"\t\r\x01', b"\n" * 6)  # no code page uses these within a character
+_EXAMINED_BYTES = 2 << 20
 
 
 def count_lines(text: bytes) -> int:
@@ -34,41 +43,66 @@ def last_line_end(text: bytes) -> int:
 class Text:
     """The bytes of a text file as UTF-8."""
 
-    def __init__(self, place: Place, encoding: str | None, known: Known = NOTHING) -> None:
+    def __init__(self, place: Place, encoding: str | None) -> None:
         self.place, self.starts = place, {0: 0}  # from offsets in the UTF-8 text to those in the file
-        with reading(place), place.open() as file:
-            self.compression = compression_of(file.read(4))
+        with reading(place), self.open() as file:
+            self.compression = compression_of(file.read(16))
             file.seek(0)
-            raw = self._unpacked(file).read(HEAD_BYTES)
-        marked = marked_encoding(raw[:4], encoding)
-        self.is_undecided = not marked and raw.isascii()
-        self.encoding = marked or self.guess(raw, known) or "utf-8"
+            raw = unpacked(file, self.compression).read(HEAD_BYTES)
+        # A byte-order mark says more than `data.encoding`, which has to serve a whole folder.
+        stated = next((name for mark, name in _BYTE_ORDER_MARKS.items() if raw.startswith(mark)), encoding)
+        self.is_stated = bool(stated)
+        if stated:
+            self.encoding = stated
+        elif b"\0" in raw:  # UTF-16 or UTF-32, if it is text at all
+            found = encoding_of(raw)
+            self.encoding = found if found and found.startswith("utf-") else "utf-8"
+        else:
+            self.encoding = "utf-8" if _is_utf8(raw) else self.code_page or "utf-8"
         with closing(self.read((0, None), HEAD_BYTES)) as parts:
             self.head, more = next(parts, b""), next(parts, b"")
         self.head_is_all = not more
 
-    def guess(self, raw: bytes, known: Known = NOTHING) -> str | None:
-        found = None if b"\0" in raw[:4096] else guessed_encoding(raw, known.count_familiar)
-        if found not in (None, "utf-8"):
-            word = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", raw.decode(found, "replace"))
+    def open(self) -> pa.NativeFile:
+        return self.place.open()
+
+    @cached_property
+    def code_page(self) -> str | None:
+        """The encoding of a file that is not UTF-8. Every piece of it gets the same answer."""
+        sample = self._cells_beyond_ascii()
+        as_utf8 = sample.decode(errors="replace")
+        damaged = as_utf8.count("\ufffd")
+        if len(as_utf8) - len(as_utf8.encode("ascii", "ignore")) >= 2 * damaged:
+            return None  # UTF-8 with a few bad bytes: a code page would garble all the rest
+        if found := encoding_of(sample):
+            word = re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", sample.decode(found, "replace"))
             warn_once(
-                f"Reading {self.place} as {NAMES.get(found, found)}, which gives {quoted(word and word[0])}. If that "
-                "is wrong, set data.encoding."
+                f"Reading {self.place} as {found}, which gives {quoted(word and word[0])}. If that is wrong, set "
+                "data.encoding."
             )
         return found
+
+    def _cells_beyond_ascii(self) -> bytes:
+        """Only these show an encoding, and the first of them may lie far into the file."""
+        cells, rest, examined = dict[bytes, None](), b"", 0
+        with reading(self.place), self.open() as file:
+            stream = unpacked(file, self.compression)
+            while examined < _EXAMINED_BYTES and (part := stream.read(HEAD_BYTES)):
+                whole, _, rest = (rest[-HEAD_BYTES:] + part).translate(_CELL_ENDS).rpartition(b"\n")
+                if not whole.isascii():
+                    cells |= dict.fromkeys(cell for cell in whole.split(b"\n") if not cell.isascii())
+                    examined += len(whole)
+        return b"\n".join([*cells, rest])
 
     @property
     def seekable(self) -> bool:
         return self.compression is None and bool(_STATELESS.fullmatch(self.encoding))
 
-    def _unpacked(self, file: pa.NativeFile) -> pa.NativeFile:
-        return pa.CompressedInputStream(file, self.compression) if self.compression else file
-
     def read(self, span: Span, size: int) -> Generator[bytes, None, None]:
         start, end = span if self.encoding == "utf-8" else (self.starts[span[0]], span[1] and self.starts[span[1]])
-        with reading(self.place), self.place.open() as file:
+        with reading(self.place), self.open() as file:
             file.seek(start)
-            stream = self._unpacked(file)
+            stream = unpacked(file, self.compression)
             decoder = None if self.encoding == "utf-8" else codecs.getincrementaldecoder(self.encoding)()
             if self.compression is None:
                 end = file.size() if end is None else end
@@ -84,8 +118,16 @@ class Text:
     def wrong_encoding(self, where: str) -> InputError:
         return InputError(
             f"{where} is not {self.encoding.upper()} text. Name its encoding, such as data.encoding=cp1252 or "
-            "data.encoding=gbk, or save it as UTF-8."
+            "data.encoding=gbk, or save all of it as UTF-8."
         )
+
+
+def _is_utf8(start: bytes) -> bool:
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(start)  # the last character may be cut short
+    except UnicodeError:
+        return False
+    return True
 
 
 class TextFile(File):
@@ -134,9 +176,9 @@ class TextFile(File):
                 in_file += len((mark + block.decode()).encode(encoding))
         return list(zip(starts, [*starts[1:], None], strict=True))
 
-    def line_at(self, offset: int) -> str:
+    def line_at(self, offset: int, lines_below: int = 0) -> str:
         """Name the line at an offset. Reads the file up to there, which only an error pays for."""
-        lines, previous = 1, b""
+        lines, previous = 1 + lines_below, b""
         for part in self.text.read((0, None), BLOCK_BYTES):
             if offset <= 0:
                 break
@@ -149,7 +191,7 @@ class TextFile(File):
             return block.decode()
         except UnicodeDecodeError as error:
             # A file may be plain ASCII for a long way before its first accent.
-            if self.text.is_undecided and (encoding := self.text.guess(block)):
+            if not self.text.is_stated and (encoding := self.text.code_page):
                 with suppress(UnicodeError):
                     return block.decode(encoding)
             raise self.text.wrong_encoding(self.line_at(offset + error.start)) from None

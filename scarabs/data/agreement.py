@@ -1,0 +1,74 @@
+"""Whether a job's files agree with the job: none counts twice, and every key on reading has a file to act on."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from scarabs.console import warn_once
+from scarabs.data.formats.file import File
+from scarabs.data.formats.image_files import ImageFiles
+from scarabs.data.formats.text import TextFile
+from scarabs.data.formats.workbook import Sheet
+from scarabs.data.source import Source, every_source
+from scarabs.errors import InputError, listed
+from scarabs.job import Reading
+
+
+def checked_splits(options: Reading, splits: Mapping[str, list[Source]]) -> dict[str, list[Source]]:
+    """The splits, with the files of validation and test taken out of a folder or glob of training files."""
+    _refuse_idle_keys(options, every_source(splits))
+    for split, sources in splits.items():
+        _refuse_repeats(split, sources)
+    train = splits["train"]
+    for split in [split for split in splits if split != "train"]:
+        train = _without(train, splits[split], split)
+    return {**splits, "train": train}
+
+
+def _files(source: Source) -> list[str]:
+    """The same for every path to a file."""
+    if isinstance(source, ImageFiles):
+        return source.table["image"].to_pylist()
+    if not isinstance(source, File):
+        return []
+    return [os.path.realpath(source.place.path) if source.place.is_local else str(source.place)]
+
+
+def _refuse_repeats(split: str, sources: Sequence[Source]) -> None:
+    seen = set[str]()
+    for file in (file for source in sources for file in _files(source)):
+        if file in seen:
+            raise InputError(f"data.{split} names {file} twice, so its rows would count twice. Name each file once.")
+        seen.add(file)
+
+
+def _without(train: list[Source], held_out: Sequence[Source], split: str) -> list[Source]:
+    held = {file for source in held_out for file in _files(source)}
+    shared = [source for source in train if held.intersection(_files(source))]
+    if not shared:
+        return train
+    kept = [source for source in train if not held.intersection(_files(source))]
+    entries = {source.entry for source in kept}
+    if lost := [source for source in shared if source.entry not in entries]:
+        raise InputError(
+            f"{min(held.intersection(_files(lost[0])))} is in both data.train and data.{split}, so the model would be "
+            f"scored on rows that it learnt. Give data.{split} other files, or leave it out."
+        )
+    warn_once(f"Leaving the files of data.{split} out of data.train: {listed((source.name for source in shared), 3)}.")
+    return kept
+
+
+def _refuse_idle_keys(options: Reading, sources: Sequence[Source]) -> None:
+    sheets = [source for source in sources if isinstance(source, Sheet)]
+    texts = [source for source in sources if isinstance(source, TextFile) and not isinstance(source, Sheet)]
+    delimited = [source for source in texts if source.is_delimited]
+    acts_on: dict[str, tuple[str, Sequence[Source]]] = {
+        "encoding": ("text files", texts),
+        "sheet": ("workbooks", sheets),
+        **dict.fromkeys(("delimiter", "quotes"), ("CSV and TSV files", delimited)),
+        **dict.fromkeys(("decimal", "column_names", "header_line"), ("CSV files and workbooks", [*delimited, *sheets])),
+    }
+    for key, (what, concerned) in acts_on.items():
+        if getattr(options, key) is not None and not concerned:
+            raise InputError(f"data.{key} has no effect: it is for {what}, and the job has none. Remove it.")
+    if options.format != "auto" and not any(isinstance(source, File) for source in sources):
+        raise InputError("data.format has no effect: it is for files, and the job has none. Remove it.")
