@@ -1,5 +1,6 @@
 import shutil
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
@@ -48,6 +49,7 @@ def test_old_rows_keep_their_optimizer_state_from_a_checkpoint(trained, tomorrow
     train(tmp_path, tomorrow, model=str(source), max_steps=0, embedding_update=update)
     old, new = (load_file(folder / "optimizer.safetensors") for folder in (source, last_checkpoint(tmp_path)))
     tables = [scarabs.load(folder).model.config.tables for folder in (source, tmp_path)]
+    assert new.keys() >= old.keys()
     for name in old:
         if name.startswith(f"{TABLE}/exp_avg"):
             parts = [
@@ -155,3 +157,69 @@ def test_a_daily_job_that_names_only_a_kind_continues(tmp_path):
             tmp_path / "b", data | {"features": {"tags": "sequence"}}, model=first.model_dir, max_steps=steps
         )
     assert result.resumed_from_step == 1
+
+
+TASTES = np.random.default_rng(0).normal(scale=2, size=(400, 4))
+
+
+def visits(users, rows, seed, tastes=TASTES):
+    random = np.random.default_rng(seed)
+    user, genre = random.choice(users, rows), random.integers(4, size=rows)
+    liked = random.random(rows) < 1 / (1 + np.exp(-tastes[user].mean(1) - tastes[user, genre] / 2))
+    return pa.table({"user": [f"u{number}" for number in user], "genre": genre, "y": liked})
+
+
+def user_rows(folder, users):
+    names = vocabulary(folder, 0)
+    return load_file(f"{folder}/model.safetensors")[TABLE][[2 + names.index(f"u{user}") for user in users]]
+
+
+@pytest.fixture(scope="module")
+def monday(tmp_path_factory):
+    data = {"train": visits(range(400), 12_000, 1), "labels": ["y"], "valid_fraction": 0}
+    keys = {"config": {"batch_norm": True}, "epochs": 4, "batch_size": 512, "learning_rate": 0.003}
+    return train(tmp_path_factory.mktemp("monday"), data, **keys)
+
+
+def test_users_who_were_away_keep_their_auc_under_mondays_own_job(monday, tmp_path):
+    job = load_job(f"{monday.output_dir}/job.yaml")
+    assert (job.train.embedding_update, job.train.embedding_l2) == ("dense", 0.025)
+    changes = {"model": {"name": monday.model_dir}, "data": {"train": visits(range(100), 4000, 2)}}
+    tuesday = scarabs.train(job.updated(output_dir=str(tmp_path), train={"epochs": 10}, **changes))
+    away = visits(range(100, 400), 3000, 3)
+    before, after = (scarabs.load(run.model_dir).evaluate(away)["roc_auc"] for run in (monday, tuesday))
+    assert before > 0.75
+    assert after > before - 0.01
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"embedding_update": "lazy"}, {"optimizer": "lion"}, {"optimizer": "sgd", "momentum": 0.9}]
+)
+def test_a_run_from_a_checkpoint_moves_only_the_rows_that_it_sees(monday, tmp_path, keys):
+    source = last_checkpoint(monday.output_dir)
+    data = {"train": visits(range(10), 300, 2), "labels": ["y"], "valid_fraction": 0}
+    tuesday = train(tmp_path, data, model=str(source), weight_decay=0.1, **keys).model_dir
+    assert torch.equal(user_rows(tuesday, range(10, 400)), user_rows(source, range(10, 400)))
+    assert (user_rows(tuesday, range(10)) != user_rows(source, range(10))).any(1).all()
+    old, new = (load_file(f"{folder}/model.safetensors") for folder in (source, tuesday))
+    assert torch.equal(old["deep.norm0.running_mean"], new["deep.norm0.running_mean"])
+
+
+def test_one_visit_does_not_undo_a_user_but_many_show_a_change(monday, tmp_path):
+    changed = TASTES * np.where(np.arange(400) < 20, -1, 1)[:, None]
+    rows = pa.concat_tables([visits(range(20), 2000, 2, changed), visits(range(20, 400), 380, 3)])
+    data = {"train": rows, "labels": ["y"], "valid_fraction": 0}
+    tuesday = train(tmp_path, data, model=monday.model_dir, epochs=10, batch_size=64)
+    before, after = scarabs.load(monday.model_dir), scarabs.load(tuesday.model_dir)
+    rare, frequent = visits(range(20, 400), 3000, 4), visits(range(20), 1000, 5, changed)
+    assert after.evaluate(rare)["roc_auc"] > before.evaluate(rare)["roc_auc"] - 0.01
+    assert before.evaluate(frequent)["roc_auc"] < 0.3 < 0.7 < after.evaluate(frequent)["roc_auc"]
+
+
+def test_retrieval_keeps_the_vectors_of_users_who_were_away(tmp_path):
+    def day(name, users, model):
+        data = {"train": visits(users, 600, 1).rename_columns({"genre": "item"}), "valid_fraction": 0}
+        return train(tmp_path / name, data, model=model, task="retrieval", weight_decay=0.1).model_dir
+
+    first = day("monday", range(40), "two_tower")
+    assert torch.equal(user_rows(day("tuesday", range(10), first), range(10, 40)), user_rows(first, range(10, 40)))

@@ -17,6 +17,10 @@ from scarabs.labels.scan import LabelScan
 
 # These only decide which new values get a row, so a later run may change them.
 _LIMITS = ("min_count", "max_size")
+# The penalty on a new row is worth about so many examples. The bound lets even the best-known row follow a change.
+_EXAMPLES_IN_PENALTY, _MOST_FIRMNESS = 2, 25
+# Nothing counts the examples of a hashed row, and new ids must be able to claim it.
+_HASHED_FIRMNESS = 4
 
 
 def check_features(old: TableEncoder, data: Data, model: object) -> None:
@@ -86,3 +90,17 @@ def row_origins(old: TableEncoder, new: TableEncoder) -> tuple[np.ndarray, np.nd
         is_new.append((rows == UNKNOWN) & (np.arange(len(rows)) > 0))
         start += table["rows"]
     return np.concatenate(origins), np.concatenate(is_new)
+
+
+def row_firmness(old: TableEncoder) -> np.ndarray:
+    """For each row of the fused table, how much better the model knows it than a new one."""
+    parts = [np.ones(1)]
+    for table in old.layout()["tables"]:
+        firmness = np.full(table["rows"], float(_MOST_FIRMNESS))
+        if table["role"] == "values" and table["column"] in old.vocabularies:
+            counts = old.vocabularies[table["column"]].counts()
+            firmness[1:] = np.minimum(1 + counts / _EXAMPLES_IN_PENALTY, _MOST_FIRMNESS)
+        elif table["role"] == "values":
+            firmness[:] = _HASHED_FIRMNESS
+        parts.append(firmness)
+    return np.concatenate(parts)

@@ -1,7 +1,7 @@
 """What the tabular models have in common."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -51,6 +51,7 @@ class TabularModel(PreTrainedModel):
     is_funnel: ClassVar[bool] = False  # whether the second label can only follow the first
     # Parameters and buffers with a row for each row of the fused table. They follow it when it grows.
     row_tensors: ClassVar[tuple[str, ...]] = ("embedding.table.weight",)
+    row_firmness: Tensor | None = None  # how well an earlier model knew each row, as a run from it starts
 
     def __init__(
         self, config: TabularConfig, width: int | None = None, first_order: bool = False, dense: bool = True
@@ -65,6 +66,19 @@ class TabularModel(PreTrainedModel):
         self.flat_size = self.fields * self.width
         fields = [field if dense else field | {"dense_size": 0} for field in config.fields]
         self.embedding = FieldEmbedding(config.tables, fields, self.width + self.outputs * first_order)
+
+    @property
+    def is_incremental(self) -> bool:
+        """Whether its run started from a trained model, and so must keep what that knew of absent ids."""
+        return getattr(self.config, "incremental", False)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.is_incremental:  # the statistics of one day's users would shift every other user's score
+            for module in self.modules():
+                if isinstance(module, nn.BatchNorm1d):
+                    module.eval()
+        return self
 
     def mlp(self, size: int, units: Sequence[int] | None = None, activation: str = "relu") -> MLP:
         units = self.config.hidden_units if units is None else units

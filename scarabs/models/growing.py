@@ -12,15 +12,16 @@ from scarabs.models.base import TabularModel
 
 
 def with_new_rows(
-    old: TabularModel, changes: dict[str, Any], origins: np.ndarray, is_new: np.ndarray
+    old: TabularModel, changes: dict[str, Any], origins: np.ndarray, is_new: np.ndarray, firmness: np.ndarray
 ) -> tuple[TabularModel, Callable[[str, Tensor], Tensor]]:
     """Row `i` starts as the old row `origins[i]`. The function returned does the same for an optimizer's moments."""
     config = copy.deepcopy(old.config)
-    config.update(changes)
+    config.update(changes | {"incremental": True})
     model, rows = type(old)(config), torch.from_numpy(origins)
     tables = old.row_tensors
     model.load_state_dict({name: held[rows] if name in tables else held for name, held in old.state_dict().items()})
     model.note_new_rows(torch.from_numpy(is_new))
+    model.row_firmness = torch.from_numpy(np.where(is_new, 1, firmness[origins]))
 
     def carry(name: str, moment: Tensor) -> Tensor:
         if name not in tables or not moment.ndim:

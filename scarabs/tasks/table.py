@@ -139,7 +139,8 @@ class TableTask(Task):
         from scarabs.models.growing import with_new_rows
 
         origins, is_new = growth.row_origins(earlier.encoder, self.encoder)
-        return with_new_rows(earlier.load_model(folder), self.encoder.layout() | job.model.config, origins, is_new)
+        changes, firmness = self.encoder.layout() | job.model.config, growth.row_firmness(earlier.encoder)
+        return with_new_rows(earlier.load_model(folder), changes, origins, is_new, firmness)
 
     def collate(self, table: pa.Table) -> Batch:
         return matrix_tensors(table)

@@ -10,11 +10,16 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from scarabs.job import Train
+from scarabs.models.base import TabularModel
 from scarabs.models.layers import Table
 from scarabs.training import hardware
 from scarabs.training.optimizers import build_optimizer, moment_names
-from scarabs.training.tables import DenseUpdate, LazyUpdate
+from scarabs.training.tables import DenseUpdate, LazyUpdate, Prior
 from scarabs.world import World
+
+# In a run from a trained model. These layers also serve the ids that the run never sees, whose rows cannot follow them.
+SHARED_RATE_FACTOR = 0.1
+_PRIOR = "/prior_"
 
 
 def _add_buckets(
@@ -43,10 +48,12 @@ class Engine:
 
     def __init__(self, model: nn.Module, train: Train, world: World) -> None:
         self.model, self.train, self.world = model.to(world.device), train, world
-        is_lazy, ahead = train.embedding_update == "lazy", hardware.host_runs_ahead(world.device)
+        self._is_incremental = isinstance(model, TabularModel) and model.is_incremental
+        # A run that starts brings its priors with the model. One that continues finds them with the optimizer's state.
+        self._loads_priors = self._is_incremental and getattr(model, "row_firmness", None) is None
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self.tables = {
-            f"{name}.weight": LazyUpdate(module, ahead, moment_names(train)) if is_lazy else DenseUpdate(module, ahead)
+            f"{name}.weight": self._update_of(module)
             for name, module in model.named_modules()
             if isinstance(module, Table) and f"{name}.weight" in trained
         }
@@ -54,10 +61,23 @@ class Engine:
             name: self.tables[name].parameter if name in self.tables else parameter
             for name, parameter in trained.items()
         }
+        if self._is_incremental:
+            for name in self.parameters.keys() - self.tables.keys():
+                self.parameters[name].rate_factor = SHARED_RATE_FACTOR  # type: ignore[attr-defined]
         self.optimizer = build_optimizer(list(self.parameters.values()), train)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=train.precision == "fp16")
         self._ddp = self._wrap(model) if world.size > 1 else None
         self._statistics = _statistics_in(model) if world.size > 1 else []
+
+    def _update_of(self, table: Table) -> DenseUpdate:
+        ahead, prior = hardware.host_runs_ahead(self.world.device), None
+        if self._is_incremental:
+            prior = Prior(table.weight.detach().clone(), table.weight.new_ones(len(table.weight), 1))
+            if not self._loads_priors and table is self.model.get_submodule("embedding.table"):
+                prior.firmness[:, 0] = self.model.row_firmness  # type: ignore[assignment]
+        if self.train.embedding_update == "lazy":
+            return LazyUpdate(table, ahead, prior, moment_names(self.train))
+        return DenseUpdate(table, ahead, prior)
 
     def _wrap(self, model: nn.Module) -> DistributedDataParallel:
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, list(self.tables))
@@ -91,9 +111,9 @@ class Engine:
         for table in self.tables.values():
             table.before_step(self.world, self.optimizer.state[table.parameter])
         self.scaler.unscale_(self.optimizer)
-        for table in self.tables.values():
-            if self.train.embedding_l2 and table.parameter.grad is not None:
-                table.parameter.grad.add_(table.parameter, alpha=self.train.embedding_l2)
+        if self.train.embedding_l2:
+            for table in self.tables.values():
+                table.penalise(self.train.embedding_l2)
         norm = self._clip()
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate * group["rate_factor"]
@@ -133,11 +153,17 @@ class Engine:
             state = self.optimizer.state[parameter]
             state = self.tables[name].whole_state(state) if name in self.tables else state
             tensors |= {f"{name}/{key}": tensor for key, tensor in state.items()}
+        for name, table in self.tables.items():
+            if table.prior:
+                tensors |= {f"{name}{_PRIOR}{key}": tensor for key, tensor in table.prior._asdict().items()}
         return tensors
 
     def load_optimizer(self, stored: Mapping[str, Callable[[], Tensor]]) -> bool:
         """Returns whether the state is of this kind of optimizer, and so was loaded."""
         tensors = self.optimizer_tensors()
+        if not self._loads_priors:  # stored ones are those of the earlier model's own run
+            tensors = {name: tensor for name, tensor in tensors.items() if _PRIOR not in name}
+            stored = {name: read for name, read in stored.items() if _PRIOR not in name}
         if stored.keys() != tensors.keys():
             return False
         for name, tensor in tensors.items():

@@ -1,5 +1,6 @@
 """Every field's vector from one lookup in one table."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -12,10 +13,21 @@ from transformers import initialization
 class Table(nn.Module):
     """Embedding rows. The trainer finds these to penalise them and to update them sparsely."""
 
-    def __init__(self, rows: int, width: int) -> None:
+    def __init__(self, rows: int, width: int, penalties: Sequence[tuple[slice, float]] = ()) -> None:
+        """`penalties` gives runs of rows a factor on `train.embedding_l2`."""
         super().__init__()
+        self.penalties = penalties
         self.weight = nn.Parameter(torch.empty(rows, width))
         self.sparse = False  # dense gradients suit every optimizer of a user's own loop
+
+    def penalty_factors(self) -> Tensor | None:
+        """(rows, 1), unless all are 1."""
+        if not self.penalties:
+            return None
+        factors = self.weight.new_ones(len(self.weight), 1)
+        for rows, factor in self.penalties:
+            factors[rows] = factor
+        return factors
 
     def forward(self, rows: Tensor) -> Tensor:
         return F.embedding(rows, self.weight, sparse=self.sparse)
@@ -46,7 +58,12 @@ class FieldEmbedding(nn.Module):
     def __init__(self, tables: list[dict[str, Any]], fields: list[dict[str, Any]], width: int) -> None:
         super().__init__()
         self.fields, self.width, self.starts = fields, width, table_starts(tables)
-        self.table = Table(self.starts[-1], width)
+        penalties = [
+            (slice(start, start + table["rows"]), table["penalty"])
+            for table, start in zip(tables, self.starts, strict=False)
+            if "penalty" in table
+        ]
+        self.table = Table(self.starts[-1], width, penalties)
         self.has_padding = any("length" in field for field in fields)
         # Where each field starts among a row's ids, and where the last ends.
         self.slots = list(accumulate((len(field["tables"]) * field.get("length", 1) for field in fields), initial=0))
