@@ -20,7 +20,7 @@ from scarabs.data.source import BadValue, column_of
 from scarabs.data.splits import Share, divide, map_in_threads
 from scarabs.errors import listed
 from scarabs.features.columns import Column
-from scarabs.features.profile import feature_column
+from scarabs.features.reading import feature_column, read_items, read_quantities
 from scarabs.features.vocabulary import UNKNOWN
 from scarabs.job import Job
 from scarabs.run import open_inputs
@@ -100,8 +100,9 @@ def _examine(task: Task, share: Share) -> list[tuple[tuple[str, str], _Seen]]:
 
 def _examine_feature(seen: _Seen, task: TableTask, column: Column[Any], array: pa.Array) -> None:
     feature = column.feature
-    lists = values.lists(array, feature.separator) if isinstance(feature, settings.Sequence | settings.Vector) else None
-    keys = values.keys(lists.items if lists else array)
+    lists = read_items(array, feature) if isinstance(feature, settings.Items | settings.Vector) else None
+    array = read_quantities(array, feature) if isinstance(feature, settings.Quantity) else array
+    keys = values.keys(lists.items if lists else array, getattr(feature, "normalize", True))
     is_gap = (
         values.flags(pc.equal(keys.texts, values.GAP))
         if isinstance(feature, settings.Ids)

@@ -9,12 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import scarabs
 from scarabs import InputError
 from scarabs.data.formats import text
 from scarabs.data.source import BadValue
-from scarabs.features import vocabulary
+from scarabs.features import sizes, vocabulary
 from scarabs.features.id_dropout import IdDropout
-from tests.helpers import fit, labelled
+from scarabs.models import memory
+from tests.helpers import fit, labelled, train
 
 RANDOM = np.random.default_rng(0)
 N = 1000
@@ -61,10 +63,8 @@ def test_kinds_are_inferred_and_stating_them_changes_nothing(name, column, kind)
     assert fit(table, features={name: found.feature})[0].identity() == task.identity()
 
 
-@pytest.mark.parametrize(
-    "odd", [["1.5"] * 99 + ["about 2"], [f"{n},5" for n in range(100)], [f"${n}" for n in range(100)]]
-)
-def test_numbers_in_a_strange_dress_are_not_silently_names(odd):
+def test_a_slip_among_measurements_does_not_make_them_names():
+    odd = ["1.5"] * 99 + ["about 2"]
     with pytest.raises(BadValue, match="is not a number"):
         encode(fit(labelled(a=odd))[0], a=odd)
 
@@ -139,7 +139,7 @@ def test_a_history_shares_its_items_table():
 
 @given(st.datetimes(datetime(1950, 1, 1), datetime(2100, 1, 1)))
 def test_a_timestamp_becomes_its_places_in_the_calendar(time):
-    feature = {"kind": "timestamp", "parts": ["hour", "weekday", "day", "month"]}
+    feature = {"kind": "timestamp", "parts": ["hour", "weekday", "day", "month"], "timeline": False}
     task, _ = fit(labelled(a=["2025-01-01"] * 2), features={"a": feature})
     assert encode(task, a=[time, None])[0].tolist() == [
         [time.hour + 1, time.isoweekday(), time.day, time.month],
@@ -150,7 +150,7 @@ def test_a_timestamp_becomes_its_places_in_the_calendar(time):
 @pytest.mark.parametrize("pattern", ["%Y%m%d%H", "%Y%m%d%H%M%S"])
 def test_a_time_written_as_digits_is_not_taken_for_seconds(pattern):
     times = [int(datetime(2024, 1, 1, hour).strftime(pattern)) for hour in (0, 12)]
-    assert encode(fit(labelled(time=times))[0], time=times)[0].tolist() == [[1, 1], [13, 1]]
+    assert encode(fit(labelled(time=times))[0], time=times)[0][:, :2].tolist() == [[1, 1], [13, 1]]
 
 
 def test_a_vector_is_standardised_and_its_size_is_held():
@@ -163,7 +163,7 @@ def test_a_vector_is_standardised_and_its_size_is_held():
 
 def test_a_nested_column_is_refused_with_the_fix():
     with pytest.raises(InputError, match=r"row 2, column 'a'.*data\.ignore"):
-        fit(labelled(a=[None, {"b": 1}]))
+        fit(labelled(a=[None, [[1], [2]]]))
 
 
 def test_preprocessing_depends_on_neither_format_nor_division(clicks, tmp_path, monkeypatch):
@@ -217,13 +217,13 @@ def test_suspicious_columns_are_pointed_out():
         "outcome": np.where(y, "bought", "left"),
         "dwell": y + random.random(N) / 2,
         "amount": np.where(y, random.random(N), np.nan),
-        "day": [f"{day}/02/2025" for day in random.integers(1, 13, N)],
+        "nothing": [None] * N,
         "age": [str(age) if age > 5 else "unknown" for age in random.integers(80, size=N)],
         "useful": y + random.normal(size=N),
         "user": [f"u{user}" for user in random.integers(600, size=N)],
     }
     warnings = {message.split("'")[1]: message for message in fit(labelled(**columns))[1].warnings}
-    expected = dict.fromkeys(["request", "row"], "unique per row") | {"day": "dates", "age": "mixes numbers"}
+    expected = dict.fromkeys(["request", "row"], "unique per row") | {"nothing": "is empty"}
     expected |= dict.fromkeys(["outcome", "dwell", "amount"], "gives the label away")
     assert warnings.keys() == expected.keys()
     assert all(words in warnings[name] for name, words in expected.items())
@@ -245,3 +245,94 @@ def test_id_dropout_follows_the_row_and_spares_padding():
     assert (first[:, 2:] == ids[:, 2:]).all()
     assert (dropped(np.arange(500, 0, -1), 0) == first[500:0:-1]).all()
     assert (dropped(np.arange(rows), 1) != first).any()
+
+
+def test_an_outlier_leaves_the_other_magnitudes_alone_and_is_bounded():
+    numbers = np.random.default_rng(0).normal(size=N)
+    task, _ = fit(labelled(a=np.append(numbers, [1e12] + [-9999] * 50)))
+    assert encode(task, a=numbers)[1][:, 1].std() > 0.7
+    assert np.abs(encode(task, a=[1e300, -1e300, 1e12])[1]).max() < 6
+
+
+def test_a_time_keeps_its_place_in_the_year_and_a_later_one_counts_as_the_latest():
+    days = np.datetime64("2022-01-01") + np.arange(800)
+    task, _ = fit(labelled(a=days))
+    assert task.encoder.columns[0].parts == ["hour", "weekday", "day", "month", "week"]
+    ids, dense = encode(task, a=np.array([days[-1], "2090-03-10"], "datetime64[D]"))
+    assert (ids[0, 2:].tolist(), dense[0].tolist()) == (ids[1, 2:].tolist(), dense[1].tolist())
+    assert fit(labelled(a=days[:60]))[0].encoder.columns[0].parts == [
+        "hour",
+        "weekday",
+    ]  # May would find no trained row
+
+
+def case(name, rows=3000):
+    """A column, and a label that it decides."""
+    random = np.random.default_rng(0)
+    if name == "time line":
+        days = np.datetime64("2020-01-01") + random.integers(1800, size=rows)
+        return days.astype(str), days >= np.datetime64("2023-01-01")
+    if name == "magnitude":
+        return (numbers := random.lognormal(1, 1.5, rows)), 3 * numbers
+    if name == "ids":
+        ids = random.integers(rows // 4, size=rows)
+        return np.where(random.random(rows) < 0.02, np.nan, ids), random.permutation(rows)[ids] % 2
+    words = random.integers(600, size=(rows, 8))
+    spelt = [("", 0x4E00), (" ", 0xA000)][name == "words"]
+    texts = [spelt[0].join(chr(spelt[1] + word) for word in row) for row in words]
+    return texts, (words % 2).sum(1) > 4
+
+
+@pytest.mark.parametrize(
+    ("name", "least"), [("time line", 0.99), ("magnitude", 0.95), ("ids", 0.85), ("words", 0.9), ("chinese", 0.8)]
+)
+def test_what_a_column_knows_is_learnt(name, least, tmp_path):
+    rows, is_number = pa.table(case(name), ["a", "y"]), name == "magnitude"
+    data, task = (
+        {"train": rows[500:], "valid": rows[:500], "labels": ["y"]},
+        "tabular_regression" if is_number else "ctr",
+    )
+    result = train(tmp_path, data, task=task, max_steps=60, eval_every=60, save_every=60, learning_rate=0.02)
+    assert result.metrics["valid"]["r2" if is_number else "roc_auc"] > least
+
+
+def test_a_quantity_that_repeats_by_chance_gets_no_rows_of_its_own():
+    numbers = np.random.default_rng(0).integers(1000, size=3000)
+    liked = np.random.default_rng(1).random(3000) < numbers / 1000
+    assert fit(pa.table({"a": numbers, "y": liked}))[0].encoder.columns[0].feature.kind == "number"
+
+
+@pytest.mark.parametrize(
+    ("features", "keys", "message"),
+    [
+        ({"a": {"kind": "category", "hash_buckets": 200_000_000}}, {}, r"12\.0 GB.*data\.features\.a\.hash_buckets"),
+        ({"a": {"kind": "sequence", "length": 10**9}}, {}, r"data\.features\.a\.length.*12\.0 GB"),
+        ({"a": {"kind": "sequence", "length": 10**7}}, {}, r"data\.features\.a\.length.*24\.0 GB"),
+        ({"a": {"kind": "vector", "size": 10**10}}, {}, r"data\.features\.a\.size"),
+        ({}, {"config": {"embedding_size": 10**9}}, r"model\.config"),
+        ({}, {"config": {"hidden_units": [10**5, 10**5]}}, r"160\.0 GB.*model\.config"),
+        ({"a": {"kind": "sequence", "length": 20_000}}, {"config": {"embedding_size": 1000}}, r"train\.batch_size"),
+    ],
+)
+def test_what_cannot_fit_in_memory_is_refused_with_both_sizes(features, keys, message, tmp_path, monkeypatch):
+    for module in sizes, memory:
+        monkeypatch.setattr(module, "memory_at_hand", lambda: 8e9)
+    data = {"train": labelled(a=[1, 2] * 100), "labels": ["y"], "features": features, "valid_fraction": 0}
+    with pytest.raises(InputError, match=message) as refusal:
+        train(tmp_path, data, embedding_update="lazy", **keys)
+    assert "8.0 GB is at hand" in str(refusal.value)
+
+
+def test_scoring_says_when_a_column_is_unknown_or_empty(tmp_path, capsys):
+    rows = labelled(city=["Rome", "Oslo", "Lima", "Bern", None] * 40, age=np.arange(200.0) / 3, tags=[[1, 2]] * 200)
+    model = scarabs.load(train(tmp_path, {"train": rows, "valid": rows, "labels": ["y"]}).model_dir)
+    capsys.readouterr()
+    model.evaluate(rows)
+    model.predict({"city": "Nice", "age": None, "tags": []})
+    assert capsys.readouterr().err == ""
+    broken = labelled(city=["ROME"] * 20, age=[None] * 20, tags=[[1]] * 20)
+    for score in model.evaluate, model.predict, lambda table: model.predict(table.to_pylist()):
+        score(broken)
+        said = " ".join(capsys.readouterr().err.split())
+        assert "'city' is unknown or empty in 100% of the 20 given rows, against 20% in validation" in said
+        assert ("'age'" in said, "'tags'" in said) == (True, False)

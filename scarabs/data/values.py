@@ -5,6 +5,7 @@ Text is examined once for each distinct value, not once a row.
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
@@ -32,7 +33,14 @@ WRITTEN_WITH = {
     for mark, other in ((",", "."), (".", ","))
 }
 _FLAGS = pa.array(["True", "TRUE", "False", "FALSE"], pa.large_string())
-_PLAIN_WORD = re.compile(r"(?!(True|TRUE|False|FALSE)$)(\w+|[A-Za-z][\w ./-]*\w)", re.ASCII)
+_PLAIN_WORD = re.compile(r"(?!(True|TRUE|False|FALSE)$)(\w+|[A-Za-z](?!.*  )[\w ./-]*\w)", re.ASCII)
+# Soft hyphens, zero-width spaces, marks of direction and byte order, and the choice between an emoji and its glyph.
+_INVISIBLE = "\u00ad\u200b\u200e\u200f\u202a-\u202e\u2060\u2066-\u2069\ufe0e\ufe0f\ufeff"
+_JOINERS = "\u200c\u200d"
+# Ligatures, and full- and half-width forms. NFKC as a whole would also turn m² into m2, and 2⁵ into 25.
+_OTHER_WIDTHS = "\ufb00-\ufb06\uff01-\uffee"
+_TYPOGRAPHIC = str.maketrans("\u2010\u2011\u2212\u2018\u2019\u201c\u201d", "---''\"\"")
+_LOOKALIKE = rf"[{_INVISIBLE}{_JOINERS}{_OTHER_WIDTHS}{''.join(map(chr, _TYPOGRAPHIC))}\t\n\r]|[^\P{{Zs}} ]|  "
 _LIST_ITEM = r"""\s*(?:"([^"]*)"|'([^']*)'|(?:None|null|nan|NaN)\s*(?:,|$)|([^,]+))\s*,?"""
 
 
@@ -78,6 +86,10 @@ def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string())
+
+
 def is_numeric(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
@@ -105,13 +117,16 @@ def number_column(table: pa.Table, name: str) -> pa.Array:
 def time_column(table: pa.Table, name: str) -> pa.Array:
     """With its dates read in the order that `data.day_first` states, if it does."""
     array, stated = column_of(table, name), (table.schema.metadata or {}).get(DAY_FIRST)
-    if not stated or array.type not in (pa.string(), pa.large_string()):
+    if not stated or not is_text(array.type):
         return array
     return dates.as_iso(pc.utf8_trim_whitespace(array), stated == b"True")
 
 
-def keys(array: pa.Array) -> Keys:
-    """Values as canonical text: 7, 7.0, "7" and " 7.0" are all "7", while "007" stays itself."""
+def keys(array: pa.Array, normalize: bool | None = False) -> Keys:
+    """Values as canonical text: 7, 7.0, "7" and " 7.0" are all "7", while "007" stays itself.
+
+    `normalize` also joins spellings that only look alike. Whatever stores keys must store that choice too.
+    """
     if pa.types.is_nested(array.type):
         # Among lists a single value has become a list of one, so another is more surely at fault.
         is_plural = flags(pc.not_equal(pc.list_value_length(array), 1)) if is_list(array.type) else False
@@ -119,8 +134,8 @@ def keys(array: pa.Array) -> Keys:
         if array.null_count < len(array):
             raise BadValue(
                 row,
-                f"{quoted(array[row].as_py())} is not a single value. A flat list takes the kind sequence or vector; "
-                "flatten anything deeper into columns, or add the column to data.ignore.",
+                f"{quoted(array[row].as_py())} is not a single value. A flat list takes the kind sequence or vector, "
+                "and an object the kind object. Flatten anything else, or add the column to data.ignore.",
             )
         array = pa.nulls(len(array))
     if isinstance(array, pa.ExtensionArray):  # UUIDs
@@ -130,7 +145,26 @@ def keys(array: pa.Array) -> Keys:
     if pa.types.is_float16(array.type):
         array = array.cast(pa.float32())
     encoded = array.dictionary_encode(null_encoding="encode")
-    return Keys(encoded.indices.to_numpy(), _canonical(encoded.dictionary).fill_null(GAP))
+    texts = _canonical(encoded.dictionary).fill_null(GAP)
+    return Keys(encoded.indices.to_numpy(), normalized(texts) if normalize and is_text(array.type) else texts)
+
+
+def normalized(texts: pa.Array) -> pa.Array:
+    """Canonical texts with plain spaces, letters of the usual width, and nothing invisible."""
+    if flags(pc.string_is_ascii(texts)).all() and not any_text_has(texts, b"  ", b"\t", b"\n", b"\r"):
+        return texts
+    if not (odd := matches(texts, _LOOKALIKE)).any():
+        return texts
+    plain = pa.array(map(_plain_spelling, texts.filter(odd).to_pylist()), texts.type)
+    return pc.replace_with_mask(texts, odd, _canonical(plain).fill_null(GAP))
+
+
+def _plain_spelling(text: str) -> str:
+    text = re.sub(f"[{_INVISIBLE}]", "", text).translate(_TYPOGRAPHIC)
+    text = re.sub(f"[{_OTHER_WIDTHS}]+", lambda run: unicodedata.normalize("NFKC", run[0]), text)
+    # Within Persian and Indic words and emoji, a joiner changes what is written. Beside Latin letters it does not.
+    text = re.sub(rf"(?<![\u0600-\U0010ffff])[{_JOINERS}]+|[{_JOINERS}]+(?![\u0600-\U0010ffff])", "", text)
+    return " ".join(text.split())
 
 
 def plain_key(value: object) -> str | None:
@@ -201,17 +235,23 @@ def numbers(array: pa.Array) -> np.ndarray:
     if is_numeric(array.type) or pa.types.is_boolean(array.type):
         found = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         return np.where(np.isfinite(found), found, np.nan)
-    found = keys(array)
+    found = keys(array, normalize=True)
     return numbers_of(found)[found.codes]
+
+
+def parse_quantities(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """As `parse_numbers`, with flags as 0 and 1."""
+    parsed, words = parse_numbers(texts)
+    if words.any():
+        for flag, number in (("false", 0), ("true", 1)):
+            spelt = flags(pc.equal(texts, flag))
+            parsed[spelt], words[spelt] = number, False
+    return parsed, words
 
 
 def numbers_of(found: Keys) -> np.ndarray:
     """The number of each of the texts."""
-    parsed, words = parse_numbers(found.texts)
-    if words.any():
-        for flag, number in (("false", 0), ("true", 1)):
-            spelt = flags(pc.equal(found.texts, flag))
-            parsed[spelt], words[spelt] = number, False
+    parsed, words = parse_quantities(found.texts)
     if words.any():
         row, text = found.first_row(words)
         comma = " set data.decimal to its decimal mark (',' or '.')," if re.search(r"\d,\d", text) else ""
@@ -261,7 +301,7 @@ def instants(
         return _seconds(array)
     if is_numeric(array.type) and not pattern:
         return from_number(numbers(array))
-    found = keys(array)
+    found = keys(array, normalize=not pattern)
     if pattern:
         seconds = _seconds(pc.strptime(found.texts, pattern, "s", error_is_null=True))
     else:

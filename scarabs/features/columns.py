@@ -10,8 +10,10 @@ import pyarrow.compute as pc
 
 from scarabs.data import values
 from scarabs.data.histogram import Histogram
-from scarabs.data.source import BadValue
-from scarabs.features.profile import Profile, quantities
+from scarabs.features import scales
+from scarabs.features.objects import read_entries
+from scarabs.features.profile import TIMES, Profile
+from scarabs.features.reading import read_items, read_quantities, read_times, read_vectors
 from scarabs.features.vocabulary import UNKNOWN, Vocabulary
 from scarabs.hashing import hash_text
 from scarabs.settings import features as settings
@@ -46,6 +48,7 @@ class Column(ABC, Generic[F]):
     """`fitted` holds the column's statistics as JSON values."""
 
     dense_size: int = 0
+    penalty: ClassVar[float | None] = None  # a factor on `train.embedding_l2` for the table of its values
 
     def __init__(self, name: str, feature: F, fitted: dict[str, Any]) -> None:
         self.name, self.feature, self.fitted = name, feature, fitted
@@ -76,100 +79,126 @@ def _plain_rows(cells: list[Any], lookup: Vocabulary | Hashed) -> np.ndarray | N
     return None if None in keys or isinstance(lookup, Hashed) else lookup.lookup_few(keys)
 
 
-def _look_up(array: pa.Array, lookup: Vocabulary | Hashed) -> np.ndarray:
-    found = values.keys(array)
-    return lookup.lookup(found.texts)[found.codes]
-
-
 class CategoryColumn(Column[settings.Category]):
     @property
     def owner(self) -> str:
         return self.feature.share or self.name
 
     def encode(self, array: pa.Array, lookups: Lookups) -> Encoded:
-        return Encoded([_look_up(array, lookups[self.owner])])
+        found = values.keys(array, self.feature.normalize)
+        return Encoded([lookups[self.owner].lookup(found.texts)[found.codes]])
 
     def encode_plain(self, cells: list[Any], lookups: Lookups) -> Encoded | None:
         rows = _plain_rows(cells, lookups[self.owner])
         return None if rows is None else Encoded([rows])
 
 
-class SequenceColumn(Column[settings.Sequence]):
+class ItemsColumn(Column[Any]):
     """Items stand in their own order from the left, and padding follows."""
+
+    pooling, keep = "mean", "first"
 
     @property
     def owner(self) -> str:
-        return self.feature.share or self.name
+        return str(self.feature.share or self.name)
 
     def encode(self, array: pa.Array, lookups: Lookups) -> Encoded:
-        length = self.feature.length or 1
-        lists = values.lists(array, self.feature.separator)
+        return Encoded([self.item_rows(read_items(array, self.feature), lookups)])
+
+    def item_rows(self, lists: values.Lists, lookups: Lookups) -> np.ndarray:
+        length, rows = self.feature.length or 1, len(lists.lengths)
         with lists.blame_rows():
-            found = values.keys(lists.items)
+            found = values.keys(lists.items, self.feature.normalize)
         present = ~values.flags(pc.equal(found.texts, values.GAP))[found.codes]
-        row = np.repeat(np.arange(len(array)), lists.lengths)[present]
-        lengths = np.bincount(row, minlength=len(array))
+        row = np.repeat(np.arange(rows), lists.lengths)[present]
+        lengths = np.bincount(row, minlength=rows)
         place = np.arange(len(row)) - (np.cumsum(lengths) - lengths)[row]
-        if self.feature.keep == "last":
+        if self.keep == "last":
             place -= np.maximum(lengths - length, 0)[row]
         kept = (place >= 0) & (place < length)
-        ids = np.full((len(array), length), PADDING, np.int32)
+        ids = np.full((rows, length), PADDING, np.int32)
         ids[row[kept], place[kept]] = lookups[self.owner].lookup(found.texts)[found.codes[present][kept]]
-        return Encoded([ids])
+        return ids
 
 
-def _quantile_edges(histogram: Histogram, bins: int) -> list[float]:
-    """Where each bucket but the first starts. A value that fills a bucket gets one to itself."""
-    if not histogram.total:
-        return []
-    if len(histogram.bins) <= bins:
-        return histogram.values[1:].tolist()
-    starts = histogram.quantiles(np.arange(1, bins) / bins)
-    heavy = starts[histogram.counts[starts] >= histogram.total / bins]
-    edges = np.union1d(starts, heavy + 1)
-    return histogram.values[edges[(edges > 0) & (edges < len(histogram.bins))]].tolist()
+class SequenceColumn(ItemsColumn):
+    def __init__(self, name: str, feature: settings.Sequence, fitted: dict[str, Any]) -> None:
+        super().__init__(name, feature, fitted)
+        self.pooling, self.keep = feature.pooling, feature.keep
+
+
+class TextColumn(ItemsColumn):
+    # A word is one of many in a mean, so the penalty that suits an id would leave nothing of it.
+    penalty = 0.0
+
+
+class ObjectColumn(ItemsColumn):
+    """A row for each entry, and the rank and magnitude of each number."""
+
+    pooling = "sum"
+
+    def __init__(self, name: str, feature: settings.Object, fitted: dict[str, Any]) -> None:
+        super().__init__(name, feature, fitted)
+        self.dense_size = 2 * len(feature.numbers or ())
+
+    @staticmethod
+    def fit(feature: settings.Object, profile: Profile) -> dict[str, Any]:
+        return {"scales": [scales.fit_scale(profile.parts.get(key, Histogram()), 1) for key in feature.numbers or ()]}
+
+    def encode(self, array: pa.Array, lookups: Lookups) -> Encoded:
+        items, numbers = read_entries(array, self.feature.numbers or ())
+        pairs = zip(numbers.T, self.fitted["scales"], strict=True)
+        dense = [scales.dense_values(scales.rounded(own, scale), scale) for own, scale in pairs]
+        return Encoded([self.item_rows(items, lookups)], np.hstack(dense) if dense else None)
 
 
 class BucketColumn(Column[Any]):
-    """Row 0 is for gaps. A number on an edge belongs to the bucket above it."""
+    """Its table has a row for gaps, one for each bucket, and then one for each of the feature's words."""
 
     @staticmethod
     def fit(feature: settings.Bucket, profile: Profile) -> dict[str, Any]:
-        if feature.boundaries:
-            return {"edges": quantities(np.array(feature.boundaries)).tolist()}
-        return {"edges": _quantile_edges(profile.histogram, feature.bins or 1)}
+        if not feature.boundaries:
+            return scales.fit_buckets(profile.histogram, feature.bins or 1)
+        edges = np.array(feature.boundaries)
+        if scales.needs_double(profile.histogram) or scales.needs_double(Histogram.of(edges)):
+            return {"edges": feature.boundaries, "double": True}
+        return {"edges": scales.single(edges).tolist()}
 
     def own_tables(self) -> dict[str, int]:
-        return {"buckets": len(self.fitted["edges"]) + 2}
-
-    def buckets(self, numbers: np.ndarray) -> np.ndarray:
-        return np.where(np.isnan(numbers), 0, np.searchsorted(self.fitted["edges"], numbers, side="right") + 1)
+        return {"buckets": len(self.fitted["edges"]) + 2 + len(self.feature.words or ())}
 
     def encode(self, array: pa.Array, lookups: Lookups) -> Encoded:
-        return Encoded([self.buckets(quantities(values.numbers(array)))])
+        array = read_quantities(array, self.feature)
+        if values.is_numeric(array.type) and not self.owner:
+            return self.encode_numbers(values.numbers(array))
+        found = values.keys(array, normalize=True)
+        ids, dense = self.encode_keys(found)
+        if self.owner:
+            ids.insert(0, lookups[self.owner].lookup(found.texts))
+        return Encoded([rows[found.codes] for rows in ids], None if dense is None else dense[found.codes])
+
+    def encode_keys(self, found: values.Keys) -> Encoded:
+        if not (words := self.feature.words):
+            return self.encode_numbers(values.numbers_of(found))
+        encoded = self.encode_numbers(values.parse_quantities(found.texts)[0])
+        word = pc.index_in(found.texts, pa.array(words, found.texts.type)).fill_null(-1).to_numpy()
+        encoded.ids[0][word >= 0] = len(self.fitted["edges"]) + 2 + word[word >= 0]
+        return encoded
+
+    def encode_numbers(self, numbers: np.ndarray) -> Encoded:
+        return Encoded([scales.buckets(scales.rounded(numbers, self.fitted), self.fitted)])
 
 
 class NumberColumn(BucketColumn):
-    """A bucket, and the number's rank in the training data scaled to unit variance, which no skew can upset."""
+    """A bucket, the number's rank in the training data, which no skew can upset, and its magnitude."""
 
-    dense_size = 1
-    KNOTS: ClassVar[int] = 64
+    def __init__(self, name: str, feature: Any, fitted: dict[str, Any]) -> None:
+        super().__init__(name, feature, fitted)
+        self.dense_size = 2 if "magnitude" in fitted else 1
 
     @staticmethod
     def fit(feature: Any, profile: Profile) -> dict[str, Any]:
-        histogram = profile.histogram
-        if not histogram.total:
-            return {"edges": [], "knots": [0.0], "ranks": [0.0]}
-        knots = np.unique(histogram.quantiles(np.linspace(0, 1, NumberColumn.KNOTS + 1)))
-        shares = (np.cumsum(histogram.counts) - histogram.counts / 2) / histogram.total
-        return {
-            "edges": _quantile_edges(histogram, feature.bins),
-            "knots": histogram.values[knots].tolist(),
-            "ranks": ((shares[knots] - 0.5) * 12**0.5).tolist(),
-        }
-
-    def encode(self, array: pa.Array, lookups: Lookups) -> Encoded:
-        return self.encode_numbers(values.numbers(array))
+        return scales.fit_scale(profile.histogram, feature.bins)
 
     def encode_plain(self, cells: list[Any], lookups: Lookups) -> Encoded | None:
         if not all(cell is None or (type(cell) in (int, float) and abs(cell) < 2**53) for cell in cells):
@@ -181,9 +210,8 @@ class NumberColumn(BucketColumn):
         return None if rows is None else Encoded([rows, *encoded.ids], encoded.values)
 
     def encode_numbers(self, numbers: np.ndarray) -> Encoded:
-        numbers = quantities(numbers)
-        ranks = np.where(np.isnan(numbers), 0, np.interp(numbers, self.fitted["knots"], self.fitted["ranks"]))
-        return Encoded([self.buckets(numbers)], ranks[:, None])
+        numbers = scales.rounded(numbers, self.fitted)
+        return Encoded([scales.buckets(numbers, self.fitted)], scales.dense_values(numbers, self.fitted))
 
 
 class IntegerColumn(NumberColumn):
@@ -191,45 +219,63 @@ class IntegerColumn(NumberColumn):
     def owner(self) -> str:
         return self.name
 
-    def encode(self, array: pa.Array, lookups: Lookups) -> Encoded:
-        found = values.keys(array)
-        (buckets,), ranks = self.encode_numbers(values.numbers_of(found))
-        assert ranks is not None
-        ids = lookups[self.name].lookup(found.texts)
-        return Encoded([ids[found.codes], buckets[found.codes]], ranks[found.codes])
-
 
 class TimestampColumn(Column[settings.Timestamp]):
-    """Places in the calendar. Row 0 is for gaps."""
+    """Places in the calendar, and on the time line. Row 0 of each table is for gaps."""
 
-    SIZES: ClassVar[dict[str, int]] = {"hour": 24, "weekday": 7, "day": 31, "month": 12}
+    SIZES: ClassVar[dict[str, int]] = {"hour": 24, "weekday": 7, "day": 31, "month": 12, "week": 52}
+    PERIODS: ClassVar[int] = 16
+    # The days that the training times must span before a part is learnt. A later time must find its row trained.
+    SPANS: ClassVar[dict[str, int]] = {"day": 90, "month": 350, "week": 360}
 
-    def _from_number(self, counts: np.ndarray) -> np.ndarray:
-        """A spreadsheet counts days from the end of 1899. As seconds, those would all lie on one day of 1970."""
-        is_serial = (counts > 20_000) & (counts < 80_000) & bool(self.feature.serial_days)
-        return np.where(is_serial, np.round((counts - 25_569) * 86_400), values.epoch_seconds(counts))
+    def __init__(self, name: str, feature: settings.Timestamp, fitted: dict[str, Any]) -> None:
+        super().__init__(name, feature, fitted)
+        self.parts: list[str] = list(dict.fromkeys([*feature.parts, *fitted.get("parts", ())]))
+        self.dense_size = 2 if feature.timeline else 0
+
+    @staticmethod
+    def fit(feature: settings.Timestamp, profile: Profile) -> dict[str, Any]:
+        if not feature.timeline:
+            return {}
+        times = profile.parts.get(TIMES, Histogram())
+        fitted = scales.fit_scale(times, TimestampColumn.PERIODS)
+        scale = fitted["magnitude"]
+        # A later time than any in training counts as the latest, since a trend need not go on.
+        scale["high"] = min(scale["high"], fitted["knots"][-1])
+        days = (scale["high"] - max(scale["low"], fitted["knots"][0])) / 86_400
+        return fitted | {"parts": [part for part, span in TimestampColumn.SPANS.items() if days >= span]}
 
     def own_tables(self) -> dict[str, int]:
-        return {part: self.SIZES[part] + 1 for part in self.feature.parts}
+        timeline = {"buckets": len(self.fitted["edges"]) + 2} if self.feature.timeline else {}
+        return {part: self.SIZES[part] + 1 for part in self.parts} | timeline
 
     def encode(self, array: pa.Array, lookups: Lookups) -> Encoded:
-        seconds = values.instants(array, self.feature.format, self._from_number, self.feature.day_first)
-        hours = np.floor(np.clip(np.nan_to_num(seconds), -1e12, 1e12) / 3600).astype(np.int64)
+        seconds = read_times(array, self.feature)
+        hours = np.floor(np.nan_to_num(seconds) / 3600).astype(np.int64)
         days = hours // 24
         months = days.astype("datetime64[D]").astype("datetime64[M]")
+        day_of_year = days - months.astype("datetime64[Y]").astype("datetime64[D]").astype(np.int64)
         parts = {
             "hour": hours % 24,
             "weekday": (days + 3) % 7,  # 1970 began on a Thursday; Monday is 0
             "day": days - months.astype("datetime64[D]").astype(np.int64),
             "month": months.astype(np.int64) % 12,
+            "week": np.minimum(day_of_year // 7, 51),
         }
-        return Encoded([np.where(np.isnan(seconds), 0, parts[part] + 1) for part in self.own_tables()])
+        ids = [np.where(np.isnan(seconds), 0, parts[part] + 1) for part in self.parts]
+        if not self.feature.timeline:
+            return Encoded(ids)
+        return Encoded([*ids, scales.buckets(seconds, self.fitted)], scales.dense_values(seconds, self.fitted))
 
 
 class VectorColumn(Column[settings.Vector]):
-    """Standardised as a whole, which keeps an embedding's geometry. Row 0 of its table is for gaps."""
+    """Standardised as a whole, which keeps an embedding's geometry, unless its places are unlike one another.
+
+    Row 0 of its table is for gaps.
+    """
 
     LIMIT: ClassVar[float] = 10.0  # standard deviations
+    UNLIKE: ClassVar[float] = 5.0  # the ratio of the whole's deviation to a place's
 
     def __init__(self, name: str, feature: settings.Vector, fitted: dict[str, Any]) -> None:
         super().__init__(name, feature, fitted)
@@ -237,37 +283,29 @@ class VectorColumn(Column[settings.Vector]):
 
     @staticmethod
     def fit(feature: settings.Vector, profile: Profile) -> dict[str, Any]:
-        histogram = profile.histogram
-        if not histogram.total:
-            return {"mean": 0.0, "deviation": 1.0}
-        mean = np.average(histogram.values, weights=histogram.counts)
-        deviation = np.average((histogram.values - mean) ** 2, weights=histogram.counts) ** 0.5
-        return {"mean": float(mean), "deviation": float(deviation) or 1.0}
+        whole = scales.in_single(profile.histogram)
+        mean, deviation = scales.moments(whole.values, whole.counts)
+        places = [scales.moments(place.values, place.counts) for place in profile.parts.values()]
+        if any(0 < own * VectorColumn.UNLIKE < deviation for _, own in places) and len(whole.bins) > 2:
+            return {"mean": [own for own, _ in places], "deviation": [own or 1.0 for _, own in places], "double": True}
+        return {"mean": mean, "deviation": deviation or 1.0}
 
     def own_tables(self) -> dict[str, int]:
         return {"present": 2}
 
     def encode(self, array: pa.Array, lookups: Lookups) -> Encoded:
-        lists = values.lists(array, self.feature.separator)
-        present = lists.lengths > 0
-        if (odd := present & (lists.lengths != self.dense_size)).any():
-            row = int(np.argmax(odd))
-            raise BadValue(
-                row,
-                f"the vector has {lists.lengths[row]} numbers, not {self.dense_size}. Give every row as many or "
-                "none, or add the column to data.ignore.",
-            )
-        with lists.blame_rows():
-            numbers = quantities(values.numbers(lists.items))
-        scaled = np.clip((numbers - self.fitted["mean"]) / self.fitted["deviation"], -self.LIMIT, self.LIMIT)
+        present, numbers = read_vectors(array, self.feature)
+        scaled = (scales.rounded(numbers, self.fitted) - self.fitted["mean"]) / self.fitted["deviation"]
         dense = np.zeros((len(array), self.dense_size), np.float32)
-        dense[present] = np.nan_to_num(scaled).reshape(-1, self.dense_size)
+        dense[present] = np.nan_to_num(np.clip(scaled, -self.LIMIT, self.LIMIT))
         return Encoded([present], dense)
 
 
 COLUMNS: dict[str, type[Column[Any]]] = {
     "category": CategoryColumn,
     "sequence": SequenceColumn,
+    "text": TextColumn,
+    "object": ObjectColumn,
     "number": NumberColumn,
     "integer": IntegerColumn,
     "bucket": BucketColumn,

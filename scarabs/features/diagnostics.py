@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from scarabs.data import values
 from scarabs.errors import counted, quoted
+from scarabs.features.columns import ItemsColumn, TimestampColumn
 from scarabs.features.encoder import TableEncoder
-from scarabs.features.inference import FEW_VALUES, MOSTLY, share_matching
-from scarabs.features.profile import Profile, are_serial_days
+from scarabs.features.profile import Profile
 from scarabs.metrics import roc_auc
 from scarabs.settings import features as settings
 
@@ -59,54 +58,11 @@ def warnings(encoder: TableEncoder, profiles: dict[str, Profile], listed: set[st
                 f"Column {name} gives the label away: alone it reaches an AUC of {auc:.3f}. "
                 f"If it is not known at prediction time, {ignore}."
             )
-        elif is_unique_per_row(profile):
+        elif is_unique_per_row(profile) and not isinstance(column.feature, settings.Timestamp):
             found.append(f"Column {name} is unique per row. If it only identifies the row, {ignore}.")
-        if column.name not in listed and isinstance(column.feature, settings.Category):
-            found += _doubts_about_a_category(column.name, profile)
-        if column.name not in listed and isinstance(column.feature, settings.Timestamp):
-            found += _doubts_about_times(column.name, profile)
+        if column.name not in listed and not (profile.tally["singles"] or profile.tally["opened"]):
+            found.append(f"Column {name} is empty in every training row.")
     return found
-
-
-def _doubts_about_times(name: str, profile: Profile) -> list[str]:
-    if are_serial_days(name, profile.histogram):
-        return [f"Column {quoted(name)} is read as a spreadsheet's days. If it is a quantity, give it the kind number."]
-    if profile.tally["short_years"] == profile.tally["either_way"] > 0:
-        return [
-            f"Column {quoted(name)} is read as dates that end in their year. If they start with it, set "
-            f"data.features.{name}={{kind: timestamp, format: '%y/%m/%d'}}."
-        ]
-    return []
-
-
-def _doubts_about_a_category(name: str, profile: Profile) -> list[str]:
-    tally, texts = profile.tally, profile.counts.values()
-    if not tally["singles"]:
-        return [f"Column {quoted(name)} is empty in every training row."]
-    if tally["words"] and tally["numbers"] >= tally["singles"] / 2:
-        words = texts.filter(values.parse_numbers(texts)[1])
-        if len(words) < (1 - MOSTLY) * len(texts) or tally["fractions"]:
-            return [
-                f"Column {quoted(name)} mixes numbers with words such as {quoted(min(words.to_pylist()))}, so it is "
-                "read as a category. If it is a quantity, leave those cells empty."
-            ]
-    if tally["either_way"] >= MOSTLY * tally["singles"]:
-        return [
-            f"Column {quoted(name)} holds dates that could have the day or the month first, so it is read as a "
-            "category. To use them as times, set data.day_first to true or false."
-        ]
-    date = r"^(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?\.?[- ]\pL{3,9}[- ]\d{2,4}|\pL{3,9} \d\d?,? \d{4})([ T,]|$)"
-    if tally["words"] and share_matching(profile, date, b"/", b".", b"-", b" ") >= MOSTLY:
-        return [
-            f"Column {quoted(name)} looks like dates in an unknown form, and is read as a category. To use them as "
-            f"times, give the format: data.features.{name}={{kind: timestamp, format: '%d.%m.%y'}}."
-        ]
-    if len(texts) > FEW_VALUES and share_matching(profile, r"^-?[\d.,]*\d \pL{1,4}$", b" ") >= MOSTLY:
-        return [
-            f"Column {quoted(name)} holds numbers with a unit, such as {quoted(max(texts.to_pylist()))}, so it is read "
-            "as a category. If it is a quantity, remove the unit."
-        ]
-    return []
 
 
 def overview(encoder: TableEncoder, listed: set[str], otherwise: str = "inferred") -> list[list[str]]:
@@ -114,18 +70,25 @@ def overview(encoder: TableEncoder, listed: set[str], otherwise: str = "inferred
     rows = [["Column", "Kind", "Encoding", "Kind from"]]
     for column in encoder.columns:
         feature, details = column.feature, []
-        if isinstance(feature, settings.Sequence):
-            details.append(f"the {feature.keep} {feature.length}")
+        if isinstance(column, ItemsColumn):
+            details.append(f"the {column.keep} {feature.length}")
+        if separator := getattr(feature, "separator", None):
+            details.append(f"split at {quoted(separator)}")
+        if isinstance(feature, settings.Quantity):
+            details += [f"in {feature.unit}"] if feature.unit else []
+            details += [counted(len(feature.words), "word")] if feature.words else []
         if column.owner not in (None, column.name):
             details.append(f"table of {column.owner}")
         elif isinstance(feature, settings.Ids) and feature.hash_buckets:
             details.append(f"{feature.hash_buckets:,} hash buckets")
         elif column.owner:
             details.append(counted(encoder.lookups[column.owner].rows - 1, "value"))
-        if "edges" in column.fitted:
+        if isinstance(column, TimestampColumn):
+            details += [*column.parts, *(["time line"] if feature.timeline else [])]
+        elif "edges" in column.fitted:
             details.append(counted(len(column.fitted["edges"]) + 1, "bucket"))
-        if isinstance(feature, settings.Timestamp):
-            details += feature.parts
+        if isinstance(feature, settings.Object):
+            details.append(counted(len(feature.numbers or ()), "number"))
         if isinstance(feature, settings.Vector):
             details.append(f"{feature.size} numbers")
         rows.append([column.name, feature.kind, ", ".join(details), "job" if column.name in listed else otherwise])

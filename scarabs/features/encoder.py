@@ -1,6 +1,7 @@
 """The encoder of a whole table, used by preparation and prediction alike."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ import pyarrow as pa
 
 from scarabs.data.formats.memory import array_from_values
 from scarabs.data.source import in_column
-from scarabs.features.columns import COLUMNS, PADDING, Column, Encoded, Hashed
-from scarabs.features.profile import feature_column
+from scarabs.data.values import GAP
+from scarabs.features.columns import COLUMNS, PADDING, CategoryColumn, Column, Encoded, Hashed, ItemsColumn
+from scarabs.features.reading import feature_column
 from scarabs.features.vocabulary import Vocabulary
 from scarabs.settings import features as settings
 from scarabs.storage import Place
@@ -28,6 +30,18 @@ class TableEncoder:
     @property
     def names(self) -> list[str]:
         return [column.name for column in self.columns]
+
+    @cached_property
+    def slots(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each column starts among a row's ids, and the last ends; and for each id, the row that a gap takes."""
+        starts, gap_rows = [0], []
+        for column, field in zip(self.columns, self.layout()["fields"], strict=True):
+            own = [0] * (len(field["tables"]) * field.get("length", 1))
+            if isinstance(column, CategoryColumn):
+                own[0] = self.lookups[column.owner].lookup(pa.array([GAP], pa.large_string()))[0]
+            gap_rows += own
+            starts.append(len(gap_rows))
+        return np.array(starts), np.array(gap_rows, np.int32)
 
     def encode(self, table: pa.Table, fields: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
         parts = []
@@ -53,10 +67,13 @@ class TableEncoder:
             used |= {(column.name, role): rows for role, rows in column.own_tables().items()}
             sizes |= used
             field: dict[str, Any] = {"name": column.name, "tables": [list(sizes).index(key) for key in used]}
-            if isinstance(column.feature, settings.Sequence):
-                field |= {"length": column.feature.length, "pooling": column.feature.pooling}
+            if isinstance(column, ItemsColumn):
+                field |= {"length": column.feature.length, "pooling": column.pooling}
             fields.append(field | ({"dense_size": column.dense_size} if column.dense_size else {}))
         tables = [{"column": name, "role": role, "rows": rows} for (name, role), rows in sizes.items()]
+        for column, field in zip(self.columns, fields, strict=True):
+            if column.penalty is not None and column.owner == column.name:
+                tables[field["tables"][0]]["penalty"] = column.penalty
         return {"tables": tables, "fields": fields}
 
     def made_up_rows(self, count: int) -> dict[str, np.ndarray]:

@@ -14,13 +14,14 @@ from scarabs.features.scan import scan
 from scarabs.features.vocabulary import UNKNOWN
 from scarabs.job import Data
 from scarabs.labels.scan import LabelScan
+from scarabs.settings import features as settings
 
 # These only decide which new values get a row, so a later run may change them.
 _LIMITS = ("min_count", "max_size")
 # The penalty on a new row is worth about so many examples. The bound lets even the best-known row follow a change.
-_EXAMPLES_IN_PENALTY, _MOST_FIRMNESS = 2, 25
-# Nothing counts the examples of a hashed row, and new ids must be able to claim it.
-_HASHED_FIRMNESS = 4
+_EXAMPLES_IN_PENALTY, _MOST_FIRMNESS = 2, 1000
+# Nothing counts them, and most rows of a large table may be unused, so their mean would be too low.
+_EXAMPLES_OF_HASHED_ROW = 6
 
 
 def check_features(old: TableEncoder, data: Data, model: object) -> None:
@@ -47,7 +48,7 @@ def check_features(old: TableEncoder, data: Data, model: object) -> None:
 def grow(old: TableEncoder, data: Data, shares: Sequence[Share], mapper: Mapper) -> tuple[TableEncoder, list[str]]:
     """The encoder with the new training rows' values appended, and a line on each table's growth."""
     columns = [_with_limits(column, data) if column.name in old.vocabularies else column for column in old.columns]
-    features = {column.name: column.feature for column in columns if column.owner in old.vocabularies}
+    features = {column.name: _as_encoded(column.feature) for column in columns if column.owner in old.vocabularies}
     profiles = scan(shares, LabelScan({}), features, mapper).profiles
     vocabularies, lines = {}, []
     for name, before in old.vocabularies.items():
@@ -58,6 +59,12 @@ def grow(old: TableEncoder, data: Data, shares: Sequence[Share], mapper: Mapper)
         change = f"{new:,} new" + (f", {retired:,} retired" if data.retire_after else "")
         lines.append(f"Table {quoted(name)}: {before.rows - 1:,} -> {after.rows - 1:,} values ({change}).")
     return TableEncoder(columns, vocabularies), lines
+
+
+def _as_encoded(feature: Any) -> Any:
+    """A profile normalizes spellings unless told not to, and a model of version 0.2 does not."""
+    is_unset = isinstance(feature, settings.Ids) and feature.normalize is None
+    return feature.model_copy(update={"normalize": False}) if is_unset else feature
 
 
 def _with_limits(column: Column[Any], data: Data) -> Column[Any]:
@@ -92,15 +99,30 @@ def row_origins(old: TableEncoder, new: TableEncoder) -> tuple[np.ndarray, np.nd
     return np.concatenate(origins), np.concatenate(is_new)
 
 
-def row_firmness(old: TableEncoder) -> np.ndarray:
+def examples_in(encoder: TableEncoder) -> int:
+    """The rows that a model has learnt from over all its runs, as far as its vocabularies show."""
+    lenders = {getattr(column.feature, "share", None) for column in encoder.columns}
+    names = [column.name for column in encoder.columns if column.feature.kind == "category"]
+    counted = [name for name in names if name in encoder.vocabularies and name not in lenders]
+    return max((int(encoder.vocabularies[name].counts().sum()) for name in counted), default=0)
+
+
+def shared_rate(examples: int, earlier_examples: int) -> float:
+    """The shared layers also serve the ids that a run never sees, whose rows cannot follow them.
+
+    So they learn slowly, unless the run has far more rows than the model has learnt from.
+    """
+    return float(f"{min(max(examples / earlier_examples / 20, 0.02), 1):.2g}")
+
+
+def row_firmness(old: TableEncoder, examples: int) -> np.ndarray:
     """For each row of the fused table, how much better the model knows it than a new one."""
     parts = [np.ones(1)]
     for table in old.layout()["tables"]:
-        firmness = np.full(table["rows"], float(_MOST_FIRMNESS))
+        counts = np.full(table["rows"], examples / table["rows"])
         if table["role"] == "values" and table["column"] in old.vocabularies:
-            counts = old.vocabularies[table["column"]].counts()
-            firmness[1:] = np.minimum(1 + counts / _EXAMPLES_IN_PENALTY, _MOST_FIRMNESS)
+            counts[1:] = old.vocabularies[table["column"]].counts()
         elif table["role"] == "values":
-            firmness[:] = _HASHED_FIRMNESS
-        parts.append(firmness)
+            counts = np.maximum(counts, _EXAMPLES_OF_HASHED_ROW)
+        parts.append(np.minimum(1 + counts / _EXAMPLES_IN_PENALTY, _MOST_FIRMNESS))
     return np.concatenate(parts)

@@ -1,8 +1,11 @@
 """The parallel pass over the training rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+
+import numpy as np
+import pyarrow as pa
 
 from scarabs.data.source import in_column
 from scarabs.data.splits import TOO_FEW_ROWS, Mapper, Share
@@ -10,6 +13,8 @@ from scarabs.errors import InputError, quoted
 from scarabs.features.profile import Profile, profile_column
 from scarabs.labels.scan import LabelFindings, LabelScan
 from scarabs.settings.features import Feature
+
+Profiler = Callable[[pa.Table, str, Feature | None, np.ndarray], Profile]
 
 
 @dataclass
@@ -27,10 +32,17 @@ class Scan:
             self.profiles[name] = self.profiles.get(name, Profile()) + profile
 
 
-def scan(shares: Sequence[Share], labels: LabelScan, columns: Mapping[str, Feature | None], mapper: Mapper) -> Scan:
+def scan(
+    shares: Sequence[Share],
+    labels: LabelScan,
+    columns: Mapping[str, Feature | None],
+    mapper: Mapper,
+    profile: Profiler = profile_column,
+) -> Scan:
     """Profile each column, for its kind or, where that is `None`, for any kind."""
     total, contents = Scan(labels=LabelFindings(pieces=[share.piece for share in shares])), _Contents()
-    for share, part in zip(shares, mapper(partial(_scan_share, labels, columns), list(enumerate(shares))), strict=True):
+    parts = mapper(partial(_scan_share, labels, columns, profile), list(enumerate(shares)))
+    for share, part in zip(shares, parts, strict=True):
         contents.note(share.piece.source.name, part)
         total.add(part)
     if not total.rows:
@@ -42,7 +54,9 @@ def scan(shares: Sequence[Share], labels: LabelScan, columns: Mapping[str, Featu
     return total
 
 
-def _scan_share(labels: LabelScan, columns: Mapping[str, Feature | None], numbered: tuple[int, Share]) -> Scan:
+def _scan_share(
+    labels: LabelScan, columns: Mapping[str, Feature | None], profile: Profiler, numbered: tuple[int, Share]
+) -> Scan:
     number, share = numbered
     total = Scan()
     for split, chunk in share.chunks([*labels.columns, *columns]):
@@ -53,7 +67,7 @@ def _scan_share(labels: LabelScan, columns: Mapping[str, Feature | None], number
             part.labels, classes = labels.observe(chunk, number)
             for name, feature in columns.items():
                 with in_column(name):
-                    part.profiles[name] = profile_column(chunk.table, name, feature, classes)
+                    part.profiles[name] = profile(chunk.table, name, feature, classes)
         total.add(part)
     return total
 

@@ -49,6 +49,7 @@ class TabularModel(PreTrainedModel):
     config: Any
     embedding_deviation: ClassVar[float] = 1e-2
     is_funnel: ClassVar[bool] = False  # whether the second label can only follow the first
+    scores_whole_batch: ClassVar[bool] = False  # whether each row's loss scores every row of its batch
     # Parameters and buffers with a row for each row of the fused table. They follow it when it grows.
     row_tensors: ClassVar[tuple[str, ...]] = ("embedding.table.weight",)
     row_firmness: Tensor | None = None  # how well an earlier model knew each row, as a run from it starts
@@ -69,8 +70,11 @@ class TabularModel(PreTrainedModel):
 
     @property
     def is_incremental(self) -> bool:
-        """Whether its run started from a trained model, and so must keep what that knew of absent ids."""
-        return getattr(self.config, "incremental", False)
+        """Whether its run started from a trained model, and so must keep what that knew of absent ids.
+
+        `config.shared_rate` is then the factor on the learning rate of all but the embedding rows.
+        """
+        return hasattr(self.config, "shared_rate")
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

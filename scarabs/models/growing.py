@@ -16,7 +16,7 @@ def with_new_rows(
 ) -> tuple[TabularModel, Callable[[str, Tensor], Tensor]]:
     """Row `i` starts as the old row `origins[i]`. The function returned does the same for an optimizer's moments."""
     config = copy.deepcopy(old.config)
-    config.update(changes | {"incremental": True})
+    config.update(changes)
     model, rows = type(old)(config), torch.from_numpy(origins)
     tables = old.row_tensors
     model.load_state_dict({name: held[rows] if name in tables else held for name, held in old.state_dict().items()})

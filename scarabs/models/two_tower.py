@@ -16,6 +16,7 @@ class TwoTowerConfig(TabularConfig):
 
 class TwoTower(TowerModel):
     config_class = TwoTowerConfig
+    scores_whole_batch = True
 
     def __init__(self, config: TwoTowerConfig) -> None:
         super().__init__(config)

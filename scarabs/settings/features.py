@@ -31,6 +31,8 @@ class Ids(Feature):
     """Hashes values to so many rows, and keeps no vocabulary. Not with `min_count` or `max_size`."""
     share: str | None = None
     """The column whose table this one uses, with its `min_count`, `max_size` and `hash_buckets`."""
+    normalize: bool | None = None
+    """Whether [spellings that look alike](features.md#categories) are one value. Unset: they are."""
 
     @model_validator(mode="after")
     def _one_source_of_rows(self) -> Self:
@@ -46,37 +48,72 @@ class Category(Ids):
     kind: Literal["category"] = "category"
 
 
-class Sequence(Ids):
-    kind: Literal["sequence"] = "sequence"
+class Items(Ids):
+    """A column with several ids in a row."""
+
     length: Count | None = None
-    """The most items in a row. Unset: the longest list, up to 50."""
+    """The most items in a row. Unset: the most in the training rows. Above 50, as many as leave 99% of the rows whole,
+    up to 512."""
+
+
+class Sequence(Items):
+    kind: Literal["sequence"] = "sequence"
     keep: Literal["last", "first"] = "last"
     """Which end of a longer list stays."""
     pooling: Literal["mean", "sum"] = "mean"
     """How the items' rows become one vector."""
     separator: str | None = Field(None, min_length=1)
-    """What cuts text such as `a|b` into a list."""
+    """What cuts text such as `a|b` into a list; `whitespace` is any run of it. Unset: [detected](features.md#lists)."""
+    wrapped: bool | None = None
+    """Whether lists are also written as `(a, b)`, `{a,b}` or `array([1, 2])`. Unset: detected."""
 
 
-class Number(Feature):
+class Text(Items):
+    """Free text, read as its words."""
+
+    kind: Literal["text"] = "text"
+
+
+class Object(Items):
+    """A JSON object, struct or map, read as its entries."""
+
+    kind: Literal["object"] = "object"
+    numbers: list[str] | None = None
+    """The keys whose values are also quantities, with dots between nested keys. Unset: the 64 that most often hold a
+    number."""
+
+
+class Quantity(Feature):
+    unit: str | None = Field(None, min_length=1)
+    """[The unit or currency](features.md#numbers) that cells may carry, such as `kg`, `$` or `%`. `seconds` reads
+    durations, and `clock` times of day. Unset: detected."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark of text such as `1,234.50`. Unset: detected."""
+    words: list[str] | None = None
+    """Words among the numbers, such as `unknown`. Each gets a row, and any other word then counts as missing. Unset:
+    detected."""
+
+
+class Number(Quantity):
     kind: Literal["number"] = "number"
     bins: Count = 16
     """How many quantile buckets."""
 
 
-class Integer(Feature):
+class Integer(Quantity):
     """Whole numbers, read both as ids and as quantities."""
 
     kind: Literal["integer"] = "integer"
     bins: Count = 16
     """How many quantile buckets."""
     min_count: Count | None = None
-    """A value seen less often is read as a quantity alone. Unset: 10, or `data.min_count` if that is more."""
+    """A value seen less often is read as a quantity alone. Unset: 10, or 1 [where the values behave as
+    ids](features.md#inference); or `data.min_count` if that is more."""
     max_size: Count | None = None
     """Keeps only so many values, the most frequent."""
 
 
-class Bucket(Feature):
+class Bucket(Quantity):
     kind: Literal["bucket"] = "bucket"
     bins: Count | None = None
     """How many quantile buckets. Unset: 16, unless there are `boundaries`."""
@@ -95,7 +132,9 @@ class Bucket(Feature):
 class Timestamp(Feature):
     kind: Literal["timestamp"] = "timestamp"
     parts: list[TimePart] = Field(["hour", "weekday"], min_length=1)
-    """Each has a row, and the vector is their sum."""
+    """The places in the calendar that each have a row."""
+    timeline: bool | None = None
+    """`false` leaves out [the place on the time line and in the year](features.md#times). Unset: they are used."""
     format: str | None = None
     """As for `strptime`. Unset: [detected](data.md#formats)."""
     day_first: bool | None = None
@@ -109,12 +148,15 @@ class Vector(Feature):
     size: Count | None = None
     """How many numbers a row has. Unset: the commonest length."""
     separator: str | None = Field(None, min_length=1)
-    """What cuts text such as `a|b` into a list."""
+    """As for a `sequence`."""
+    wrapped: bool | None = None
+    """As for a `sequence`."""
 
 
 QUANTITIES = (Number, Integer, Bucket)
 KINDS: dict[str, type[Feature]] = {
-    kind.model_fields["kind"].default: kind for kind in (Category, Sequence, Number, Integer, Bucket, Timestamp, Vector)
+    kind.model_fields["kind"].default: kind
+    for kind in (Category, Sequence, Text, Object, Number, Integer, Bucket, Timestamp, Vector)
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -16,8 +17,9 @@ from scarabs.data.known import Known
 from scarabs.data.source import Source, every_source
 from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError, quoted
-from scarabs.features import diagnostics, growth
+from scarabs.features import coverage, diagnostics, growth
 from scarabs.features.encoder import TableEncoder
+from scarabs.features.fitting import SHORT_LIST
 from scarabs.features.id_dropout import IdDropout
 from scarabs.job import Job
 from scarabs.labels.targets import Targets
@@ -45,6 +47,7 @@ class TableTask(Task):
     full_batch: ClassVar[int] = 4096
     encoder: TableEncoder
     targets: Targets
+    seen: coverage.Seen = coverage.Seen()
 
     def heads(self) -> list[dict[str, Any]]:
         return []
@@ -75,6 +78,12 @@ class TableTask(Task):
             known, names=[*known.names, *self.targets.optional_columns], numeric=numeric, vocabularies=counters
         )
 
+    def note_coverage(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
+        """Warns of columns that say much less than they did. A run's own tallies become the ones to compare with."""
+        if "train" in tallies:
+            self.seen = coverage.Seen.of(tallies)
+        findings.warnings.extend(coverage.warnings(tallies, self.seen))
+
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
         """Rows that are only scored may do without weights, but not in part."""
         super().check_sources(sources, labelled)
@@ -99,6 +108,9 @@ class TableTask(Task):
             check(name, config, layout["fields"], self.heads())
         update = "lazy" if sum(table["rows"] for table in layout["tables"]) >= LAZY_FROM_ROWS else "dense"
         defaults = self._defaults(job, examples, ZOO[name])
+        longest = max(field.get("length", 1) for field in layout["fields"])
+        if ZOO[name].group == "sequence" and longest > SHORT_LIST:  # attention's memory grows with the square
+            defaults["micro_batch_size"] = max(self.full_batch * SHORT_LIST**2 // longest**2, 32)
         return job.updated(
             data={"features": {column.name: column.feature for column in self.encoder.columns}},
             model={"name": model_name(job), "config": config},
@@ -124,11 +136,12 @@ class TableTask(Task):
 
     def new_model(self, job: Job) -> PreTrainedModel:
         from scarabs.models import MODELS
+        from scarabs.models.memory import check_memory
 
         model_class = MODELS[str(job.model.name)]
-        return model_class(
-            model_class.config_class(**self.encoder.layout(), **job.model.config, **self.config_keys(job))
-        )
+        config = model_class.config_class(**self.encoder.layout(), **job.model.config, **self.config_keys(job))
+        check_memory(lambda: model_class(config), job, self.seen.training_rows)
+        return model_class(config)
 
     def load_model(self, folder: Path) -> PreTrainedModel:
         from scarabs.models import load_tabular
@@ -139,7 +152,10 @@ class TableTask(Task):
         from scarabs.models.growing import with_new_rows
 
         origins, is_new = growth.row_origins(earlier.encoder, self.encoder)
-        changes, firmness = self.encoder.layout() | job.model.config, growth.row_firmness(earlier.encoder)
+        examples = self.seen.training_rows or 1
+        before = max(earlier.seen.training_rows or 0, growth.examples_in(earlier.encoder)) or examples
+        changes = self.encoder.layout() | job.model.config | {"shared_rate": growth.shared_rate(examples, before)}
+        firmness = growth.row_firmness(earlier.encoder, before)
         return with_new_rows(earlier.load_model(folder), changes, origins, is_new, firmness)
 
     def collate(self, table: pa.Table) -> Batch:

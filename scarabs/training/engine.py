@@ -17,8 +17,6 @@ from scarabs.training.optimizers import build_optimizer, moment_names
 from scarabs.training.tables import DenseUpdate, LazyUpdate, Prior
 from scarabs.world import World
 
-# In a run from a trained model. These layers also serve the ids that the run never sees, whose rows cannot follow them.
-SHARED_RATE_FACTOR = 0.1
 _PRIOR = "/prior_"
 
 
@@ -63,7 +61,7 @@ class Engine:
         }
         if self._is_incremental:
             for name in self.parameters.keys() - self.tables.keys():
-                self.parameters[name].rate_factor = SHARED_RATE_FACTOR  # type: ignore[attr-defined]
+                self.parameters[name].rate_factor = model.config.shared_rate  # type: ignore[attr-defined, union-attr]
         self.optimizer = build_optimizer(list(self.parameters.values()), train)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=train.precision == "fp16")
         self._ddp = self._wrap(model) if world.size > 1 else None
