@@ -9,7 +9,7 @@ from scarabs.cluster.backends import Backend, Shared
 from scarabs.cluster.ray_log import RayLog
 from scarabs.data.splits import Mapper, map_in_threads
 from scarabs.job import Cluster
-from scarabs.machine import importing
+from scarabs.machine import importing, machine_cores
 from scarabs.submitted import within_working_copy
 from scarabs.training.plan import Channel, Plan
 
@@ -37,8 +37,8 @@ class OnRay(Backend):
             # A second node on this machine unpacks that folder anew, and torch cannot load without a current one.
             self._stack.enter_context(chdir(tempfile.gettempdir()))
         is_embedded = not ray.is_initialized() and os.environ.get("RAY_ADDRESS", "") in ("", "local")
-        if is_embedded:
-            self._stack.enter_context(workarounds.embedded_ray())
+        if is_embedded:  # Ray would count cores that an affinity, such as a scheduler sets, keeps us from using
+            self._stack.enter_context(workarounds.embedded_ray(num_cpus=machine_cores()))
         elif not ray.is_initialized():
             self._stack.enter_context(workarounds.joined_ray())
         self.log.note_session()
