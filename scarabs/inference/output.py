@@ -11,6 +11,7 @@ from pyarrow import csv
 
 from scarabs.data import values
 from scarabs.data.formats.file import File
+from scarabs.data.own_files import PREDICTIONS_SIGNATURE
 from scarabs.data.source import Source, column_of
 from scarabs.data.splits import Mapper, map_in_threads
 from scarabs.errors import InputError, disk_errors
@@ -21,7 +22,6 @@ from scarabs.storage import Place, refuse_file_as_folder
 
 _SUFFIX = re.compile(r"\.(parquet|csv|tsv|jsonl)(\.gz)?$", re.IGNORECASE)
 _PART = re.compile(r"part-\d+\.parquet|_SUCCESS")
-_SIGNATURE = b"scarabs predict\n"  # tells an earlier output, which may be replaced, from the user's own data
 # What a spreadsheet would run as a formula.
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 
@@ -39,7 +39,7 @@ class Output:
         refuse_replacing(self.place, [source.place for source in sources if isinstance(source, File)], model)
         refuse_file_as_folder(self.place.parent, "--output")
         names = self.place.sizes() if self.format == "parts" and self.place.is_folder() else None
-        is_ours = names and "_SUCCESS" in names and (self.place / "_SUCCESS").read_bytes() == _SIGNATURE
+        is_ours = names and "_SUCCESS" in names and (self.place / "_SUCCESS").read_bytes() == PREDICTIONS_SIGNATURE
         is_replaceable = names == {} or (names and is_ours and all(map(_PART.fullmatch, names)))
         if self.place.exists() and not is_replaceable and (self.format == "parts" or self.place.is_folder()):
             raise InputError(f"--output {location} holds other files. Name a new or empty folder, or a file.")
@@ -60,7 +60,7 @@ class Output:
         with self.place.publishing(last="_SUCCESS") as folder:
             for number, table in enumerate(tables):
                 pq.write_table(table, folder / f"part-{number:05d}.parquet")
-            (folder / "_SUCCESS").write_bytes(_SIGNATURE)
+            (folder / "_SUCCESS").write_bytes(PREDICTIONS_SIGNATURE)
 
     def _write_file(self, tables: Iterator[pa.Table], file: pa.NativeFile) -> None:
         with pa.CompressedOutputStream(file, "gzip") if self.is_gzipped else nullcontext(file) as stream:

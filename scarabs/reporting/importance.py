@@ -77,7 +77,7 @@ def _screened_in_groups(few: "_Shuffler", columns: int, passes: int) -> tuple[np
     for line_of in numbers // height, numbers % width:
         harm, shift = few.effects([numbers[line_of == line] for line in range(line_of.max() + 1)])
         bounds.append((harm[line_of], shift[line_of]))
-    harm, shift = np.minimum(*bounds) / height
+    harm, shift = np.min(bounds, axis=0) / height
     alone = np.argsort(-shift)[:width]
     harm[alone], shift[alone] = few.effects(alone[:, None])
     return harm, shift

@@ -7,14 +7,13 @@ from scarabs.serving.parsing import MOST_ROWS
 from scarabs.tasks.base import Task
 
 _SINGLE, _LIST = ["string", "number", "boolean", "null"], ["array", "string", "null"]
+_TYPES = {"sequence": _LIST, "vector": _LIST, "object": ["object", *_LIST]}
 
 
 def _row(task: Task) -> dict[str, Any]:
     needed, kinds = task.columns(labelled=False), task.column_kinds()
     fields = {
-        name: {"type": _LIST if kinds[name] in ("sequence", "vector") else _SINGLE, "description": kinds[name]}
-        if name in kinds
-        else {}
+        name: {"type": _TYPES.get(kinds[name], _SINGLE), "description": kinds[name]} if name in kinds else {}
         for name in needed or task.alternative_inputs()
     }
     return {"type": "object", "properties": fields, "required": needed}
