@@ -296,7 +296,7 @@ class DelimitedFile(TextFile):
                 raise InputError(
                     f"{line} has {counted(len(record.cells), 'cell')}, but the file has "
                     f"{counted(len(self.header), 'column')}, cut at {quoted(self.dialect.delimiter)}. Fix the line, "
-                    "or set data.delimiter or data.header_line."
+                    "or set data.delimiter, data.quotes or data.header_line."
                 )
             opened = record if record.has_stray_quote else None
 

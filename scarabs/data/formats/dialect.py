@@ -19,6 +19,7 @@ _LINE_END = r"(?:\r\n|\r|\n)"
 _LINE = re.compile(rb"([^\r\n]+)(\r\n|\r|\n|\Z)")
 # How many lines between two quotes must look like rows before they are taken as rows, and how many settle it.
 _CONVINCING_LINES, _LINES_EXAMINED = 5, 50
+_COLUMNS_MATCHED = 12
 
 
 class Record(NamedTuple):
@@ -74,28 +75,46 @@ class Dialect:
             self._by_line.append(literal)
         self._across_lines = [literal] if quotes is False else [standard] if quotes else [standard, backslashes]
         self._by_line = self._by_line if quotes is None else []
-        self._plain_block, self._plain_records = self._plain_patterns(stop)
+        self._set_plain_patterns(stop)
 
-    def _plain_patterns(self, stop: str) -> tuple[str | None, re.Pattern[bytes]]:
-        """For RE2, a block that needs no second look; and for `re`, a run of such records."""
+    def _set_plain_patterns(self, stop: str) -> None:
+        """What needs no closer look: a whole block, which RE2 decides far faster than `re`, or a run of records."""
+        self._standard_block = self._doubtful_block = None
         if len(self.delimiter) > 1:
-            return None, re.compile(rf'(?:[^"\r\n]*+{_LINE_END})*+'.encode())
-        line = r'(?:[^"\r\n]|"")*'
-        breaks = "*" if self.quotes else f"{{0,{_CONVINCING_LINES - 2 if self.shows_quoting else 0}}}"
-        # Rows between two stray quotes would hold a line end and a delimiter.
-        quoted = f'"{line}(?:{_LINE_END}{line}){breaks}"|"(?:[^"{stop}]|"")*"'
-        first = rf'[^" {stop}\r\n][^{stop}\r\n]*'
-        cell = f"(?:{quoted}|{first}|)" if self.delimiter == " " else f"(?:{quoted}| *{first}| *)"
-        eager = cell.replace(']|"")*', ']++|"")*+')  # `re` would keep a state for each character
-        records = f"(?:{eager}(?:{stop}{eager})*{_LINE_END})*+"
-        return rf"\A(?:{cell}[{stop}\r\n])*{cell}\z", re.compile(records.encode())
+            self._plain_records = re.compile(rf'(?:[^"\r\n]*+{_LINE_END})*+'.encode())
+            return
+        unquoted = rf'[^" {stop}\r\n][^{stop}\r\n]*'
+        unquoted = f"{unquoted}|" if self.delimiter == " " else f" *{unquoted}| *"
+        cells = f'(?:(?:"(?:[^"]|"")*"|{unquoted})[{stop}\\r\\n])*'
+        self._standard_block = rf'\A{cells}(?:"(?:[^"]|"")*"|{unquoted})\z'
+        doubtful = self._doubtful_cell(stop)
+        self._doubtful_block = doubtful and rf'\A{cells}"{doubtful}'
+        cell = f'(?:"(?!{doubtful or "(?!)"})(?:[^"]++|"")*+"|{unquoted})'
+        self._plain_records = re.compile(f"(?:{cell}(?:{stop}{cell})*{_LINE_END})*+".encode())
+
+    def _doubtful_cell(self, stop: str) -> str | None:
+        """How a quoted cell starts if it may be rows between two stray quotes."""
+        shape, first_line = self.shape, r'(?:[^"\r\n]|"")*[\r\n]+'
+        if self.quotes is not None or (shape and shape.width < 2):
+            return None
+        if not (shape and self.shows_quoting):
+            return first_line
+        # Such a file may have a million cells of several lines. The next two lines rule out nearly all of them.
+        letter, cells = rf'[^"{stop}\r\n]', []
+        for place in range(min(shape.width, _COLUMNS_MATCHED)):
+            word = rf'[^" {stop}\r\n]{"+" if place in shape.always_filled else "*"}'
+            cells.append(rf"(?:{letter}*\d{letter}*|{word})" if place in shape.typed else f"{letter}*")
+        rest = r'[^"\r\n]*' if shape.width > _COLUMNS_MATCHED else ""
+        return rf"{first_line}(?:{stop.join(cells)}{rest}[\r\n]+){{2}}"
 
     def _is_plain(self, block: bytes) -> bool:
         if self.quotes is False or b'"' not in block:
             return True
-        if self._plain_block is None:
-            return False
-        return pc.match_substring_regex(pa.array([block], pa.large_binary()), self._plain_block)[0].as_py()
+
+        def matches(pattern: str | None) -> bool:
+            return bool(pattern) and pc.match_substring_regex(pa.array([block], pa.large_binary()), pattern)[0].as_py()
+
+        return matches(self._standard_block) and not matches(self._doubtful_block)
 
     def whole_records(self, block: bytes, at_end: bool) -> int:
         if self._is_plain(block):
@@ -117,8 +136,8 @@ class Dialect:
     def records(self, block: bytes, at_end: bool = True) -> Iterator[Record]:
         """Each record that is not an empty line. Slow: for headers and errors."""
         start = 0
-        while start < len(block) and (record := self.record_at(block, start, at_end)):
-            if len(record.cells) > 1 or block[start : record.end].strip():
+        while (line := _LINE.search(block, start)) and (record := self.record_at(block, line.start(), at_end)):
+            if len(record.cells) > 1 or line[1].strip():
                 yield record
             start = record.end
 
