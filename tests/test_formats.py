@@ -46,9 +46,11 @@ def save_workbook(path, hidden=(), **sheets):
 def test_a_workbook_gives_the_table_that_was_saved_in_it(tmp_path):
     total = ["Total", None, "=SUM(D5:D24)"]
     rows = [["Sales in 2024"], [], HEADER, [None, None, "EUR", "UTC"], *ROWS, total, [], ["Source: the till"]]
-    path = save_workbook(tmp_path / "a.xlsx", ["lists"], sales=[[None, *row] for row in rows], lists=[["a"], ["b"]])
+    path = save_workbook(
+        tmp_path / "a.xlsx", ["lists"], sales=[[None, *row] for row in rows], lists=[HEADER], notes=[["Ask Jo"]]
+    )
     assert fit(path)[0].identity() == fit(pd.DataFrame(ROWS, columns=HEADER))[0].identity()
-    assert read(path.rename(tmp_path / "export"))[1] == dict(
+    assert read(path.rename(tmp_path / "export"), sheet="sales")[1] == dict(
         zip(HEADER, ["1000000000001", "001", "1.125", "2024-01-02 01:00:00", "True", "1"], strict=True)
     )
 
@@ -90,6 +92,15 @@ def test_a_workbook_that_would_not_fit_in_memory_is_refused(tmp_path, monkeypatc
         archive.writestr("xl/sharedStrings2.xml", b" " * (3 << 20))
     with pytest.raises(InputError, match="unpacks to 3 MB"):
         read(path)
+
+
+def test_an_opendocument_sheet_is_read(tmp_path):
+    rows = '<table:table-row><table:table-cell office:value-type="float" office:value="7"/></table:table-row>' * 2
+    with zipfile.ZipFile(path := tmp_path / "a.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest></manifest:manifest>")
+        archive.writestr("content.xml", f'<table:table table:name="rows">{rows}</table:table>')
+    assert read(path, column_names=["id"]) == [{"id": "7"}, {"id": "7"}]
 
 
 def write_stream(table, path):

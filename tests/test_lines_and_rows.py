@@ -110,6 +110,8 @@ NOT_DATA = {
     "SQL Server": HEADER + BODY + "\n(40 rows affected)\n\nCompletion time: 2025-01-31T10:00:00\n",
     "totals and notes": HEADER + BODY + "Total,1180,1170,20\nAverage,29.5,29.25,0.5\n,,,\nSource: us,,,\nAsk Jo,,,\n",
     "totals without a name": HEADER + BODY + ",1180,1170,\n",
+    "subtotals": HEADER + TOP + "Subtotal,451,346.5,\n" + BOTTOM,
+    "a code block": "```csv\n" + HEADER + BODY + "```\n",
     "a note apart": HEADER + BODY + "\nAll prices include tax, where it applies\n",
 }
 
@@ -156,12 +158,15 @@ def test_rows_of_text_may_look_like_anything(save):
     assert cells(save(joined([["text"], *([line] for line in lines)]))) == [[line] for line in lines]
     unlabelled = [[line, ""] for line in lines]
     assert cells(save(joined([["text", "label"], *unlabelled]))) == unlabelled
+    sizes = [[size, f"shirt {row}"] for row, size in enumerate(["M", "38", "40", "XL", *["42"] * 9])]
+    assert cells(save(joined([["size", "name"], *sizes]))) == sizes
     assert cells(save("0,1\n5,6\n0,1\n")) == [["5", "6"], ["0", "1"]]
 
 
 @pytest.mark.parametrize(
     ("end", "message"),
     [
+        ("# 1 Main St, Oslo,1,2,1\nOslo,1,2,1\n", "line 42 has 5 cells"),
         ("Osl", "line 42 has 1 cell"),
         ("New York,1", "line 42 has 2 cells"),
         ("weight,city,price,bought\n7,Oslo,1,1\n", "columns in another order"),

@@ -143,6 +143,10 @@ def test_files_must_agree_on_columns_but_not_on_their_order(save, tmp_path):
         fit(tmp_path)
 
 
+def test_comments_among_json_rows_are_no_rows(save):
+    assert read(save('# by "me\n{"a": "#1"}\n// {"a": 2}\n', "rows.jsonl")) == [{"a": "#1"}]
+
+
 def test_a_json_key_may_first_appear_late(save):
     rows = [{"y": row % 2, "a": "some text to fill the first block"} for row in range(9000)] + [{"y": 1, "late": "z"}]
     task, _ = fit(save("".join(json.dumps(row) + "\n" for row in rows), "rows.jsonl"))

@@ -44,7 +44,7 @@ class Reading(Settings):
     header_line: Whole | None = None
     """The header's line, or 0 for none. Unset: short rows above the header are passed over, with a warning."""
     sheet: str | Count | None = None
-    """A workbook's sheet, by its name or its place from 1. Unset: the only visible one with data."""
+    """A workbook's sheet, by its name or its place from 1. Unset: the only visible one with the job's columns."""
     day_first: bool | None = None
     """Whether `3/4/2025` is in April, where no date settles it. Unset: from a day above 12."""
     partitions: bool | None = None

@@ -15,7 +15,7 @@ from scarabs.console import warn_once
 from scarabs.data import values
 from scarabs.data.formats import heading
 from scarabs.data.formats.dialect import Dialect
-from scarabs.data.formats.non_data import COMMENT, NonData, cells_that_add_up, describing_rows, is_aside
+from scarabs.data.formats.non_data import COMMENT, NonData, cells_that_add_up, describing_rows, is_aside, may_be_no_row
 from scarabs.data.formats.shape import Shape
 from scarabs.data.formats.sniffing import ROWS_EXAMINED, likeliest_dialect, usual_width
 from scarabs.data.formats.text import HEAD_BYTES, Text, TextFile, count_lines, last_line_end
@@ -136,7 +136,7 @@ class DelimitedFile(TextFile):
         preamble += [] if self.has_header else [list(self.header)]
         rows = [line.cells for line in below if line.cells not in preamble]
         # Comments and a footer would blur the shape.
-        plain = [cells for cells in rows if not is_aside(cells[0])]
+        plain = [cells for cells in rows if not may_be_no_row(cells)]
         rows = plain if len(plain) > 0.8 * len(rows) else rows
         shape = Shape.of(rows[: max(len(rows) - 5, len(rows) // 2, 1)], len(self.header))
         self.non_data = NonData(self.header, preamble, shape)
@@ -278,8 +278,7 @@ class DelimitedFile(TextFile):
         """For a line that has too few or too many cells."""
         if not any(cells):
             return True
-        is_bare_comment = len(cells) == 1 and cells[0].startswith("#") and 0 in self.non_data.shape.typed
-        if is_bare_comment or is_aside(" ".join(cells)) or self.non_data.is_repeated(cells):
+        if self.non_data.is_no_row(cells):
             self._say_passed_over("lines that are not rows", cells)
             return True
         return False

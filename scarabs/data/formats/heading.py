@@ -11,7 +11,7 @@ from scarabs.data.known import Known
 from scarabs.data.source import folded
 from scarabs.data.values import GROUPING, WRITTEN_WITH
 
-_MOST_TITLE_ROWS = 30
+MOST_TITLE_ROWS = 30
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
 
 
@@ -19,17 +19,17 @@ def _filled(cells: Sequence[str]) -> int:
     return sum(map(bool, cells))
 
 
-def _count_names(cells: Sequence[str], known: Known) -> int:
+def count_names(cells: Sequence[str], known: Known) -> int:
     return len(set(map(folded, known.names)).intersection(map(folded, cells)))
 
 
 def header_place(rows: Rows, known: Known) -> int:
     """Titles, export details and the names of groups are short rows, above a full one of words."""
-    width, named_first = usual_width(list(map(len, rows))), _count_names(rows[0], known)
-    for place, cells in enumerate(rows[1:_MOST_TITLE_ROWS], 1):
+    width, named_first = usual_width(list(map(len, rows))), count_names(rows[0], known)
+    for place, cells in enumerate(rows[1:MOST_TITLE_ROWS], 1):
         if len(cells) != width or not any(cells):
             continue
-        above, named = [row for row in rows[:place] if any(row)], _count_names(cells, known)
+        above, named = [row for row in rows[:place] if any(row)], count_names(cells, known)
         if named > named_first:
             is_header = all(_filled(row) < _filled(cells) or len(row) != width or is_aside(row[0]) for row in above)
             is_header = is_header or (named > 1 and not any(map(_NUMBER.fullmatch, cells)))
@@ -57,7 +57,7 @@ def by_place(width: int) -> list[str]:
 
 def names_without_header(first: Sequence[str], known: Known) -> Sequence[str] | None:
     """The columns of a file whose first row is data, where the job or the model tells them."""
-    if _count_names(first, known):
+    if count_names(first, known):
         return None
     for names in known.orders:
         if len(names) == len(first) and (not known.had_header or _fits(dict(zip(names, first, strict=True)), known)):

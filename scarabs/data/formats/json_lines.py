@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from scarabs.console import warn_once
 from scarabs.data.formats.json_outline import as_lines, between_objects, deepest
 from scarabs.data.formats.memory import table_from_rows
 from scarabs.data.formats.text import HEAD_BYTES, Text, TextFile
@@ -16,6 +17,7 @@ from scarabs.data.source import Span
 from scarabs.errors import InputError, quoted
 
 MOST_NESTING = 64
+_COMMENT = re.compile(r"(#|//|```)[^\r\n]*")
 
 
 class JsonFile(TextFile):
@@ -82,6 +84,10 @@ class JsonFile(TextFile):
         rows, position = list[Any](), 0
         while found := re.compile(r"[^\s,]").search(text, position):
             position = found.start()
+            if comment := _COMMENT.match(text, position):
+                warn_once(f"Passing over comments in {self.name}.")
+                position = comment.end()
+                continue
             try:
                 value, end = decoder.raw_decode(text, position)
                 if not isinstance(value, dict):

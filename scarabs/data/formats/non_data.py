@@ -20,7 +20,7 @@ _ROW_COUNT = (
     r"[(\[]?[\d,.]+ (?:rows?|row\(s\)|records?|zeilen?|lignes?|filas?|行记录)"
     r"(?: (?:affected|selected|returned|fetched|exported|in set|x \d+ columns)\b.*)?[)\]]?\.?[,;|\t]*$"
 )
-_ASIDE = re.compile(rf'"?(?:{COMMENT}|(?=.{{,2000}}$){_RULE}|{_ROW_COUNT}|sep=."?$|\x1a|\\\.$)', re.IGNORECASE)
+_ASIDE = re.compile(rf'"?(?:{COMMENT}|(?=.{{,2000}}$){_RULE}|{_ROW_COUNT}|sep=."?$|```\w*$|\x1a|\\\.$)', re.IGNORECASE)
 _NOTE = re.compile(
     r"[*†©]|\(c\)|(?:notes?|sources?|quelle|fuente|remarks?|legend|注|备注|数据来源|来源)\s*[:\uff1a]"
     r"|end( of .*)?$|eof$|(?:(?:report|file|data) )?(?:generated|exported|created|printed|downloaded|extracted"
@@ -33,6 +33,7 @@ _SUMMARY = re.compile(
     r"|mittelwert|итого|всего|合计|总计|合計|平均|합계)(?: \(.*\))?\s*:?",
     re.IGNORECASE,
 )
+_SUBTOTALS = ("subtotal", "sub-total", "sub total", "grand total", "zwischensumme", "小计", "小計")
 _TYPE = (
     r"u?int(?:eger)?\d*|(?:big|small|tiny)int|long|float\d*|double|real|decimal|num(?:ber|eric)?|bool(?:ean)?|binary"
     r"|str(?:ing)?|text|n?(?:var)?char|object|categor(?:y|ical)|factor|nominal|continuous|discrete|date(?:time)?\d*"
@@ -48,11 +49,16 @@ _UNIT = re.compile(
     re.IGNORECASE,
 )
 _MOST_DESCRIBING_ROWS = 3
+_SPELLINGS = (str, str.lower, str.upper, str.title)
 
 
 def is_aside(line: str) -> bool:
     """Whether it reads as a comment, a rule or a count of rows. That settles it for a line of another width."""
     return bool(_ASIDE.match(line.strip().removeprefix("\ufeff")))
+
+
+def may_be_no_row(cells: Sequence[str]) -> bool:
+    return is_aside(cells[0]) or _label(cells).lower() in _SUBTOTALS
 
 
 def _is_rule(cells: Sequence[str]) -> bool:
@@ -81,7 +87,12 @@ def _describes(header: Sequence[str], row: Sequence[str], below: Rows) -> bool:
         return False
     if all(map(_TYPE_NAME.fullmatch, row)):
         return True
-    words = {place: row[place] for place in typed if row[place]}
+    # A column that has other words, as one of sizes has M among 38 and 40, proves nothing.
+    repeated = {_as_written(other) for other in (header, *below[:2])}
+    rest = [other for other in below[:-5] if _as_written(other) not in repeated and not may_be_no_row(other)]
+    rest = without_missing(rest)
+    pure = [place for place in typed if all(is_value(other[place]) for other in rest if other[place])]
+    words = {place: row[place] for place in pure if row[place]}
     for place, word in words.items():
         names_column = len(header[place]) > 2 and folded(header[place]) in folded(word)
         if _UNIT.fullmatch(word) or _TYPE_NAME.fullmatch(word) or names_column or len(word.split()) > 3:
@@ -116,6 +127,9 @@ class NonData:
             elif self.preamble and len(self.names) > 1 and sorted(map(folded, filter(None, cells))) == self.names:
                 if not any(map(is_value, cells)):
                     yield number, "another order", cells
+            elif _label(cells).lower() in _SUBTOTALS or (cells[0].lower() == "total" and 0 in self.shape.typed):
+                if any(not cells[place] for place in self.shape.always_filled) or 0 in self.shape.typed:
+                    yield number, "subtotals", cells
             elif _is_rule(cells) and (all(cells) or self._breaks_shape(cells)):
                 yield number, "rules", cells
             elif is_aside(cells[0]) and "\n" not in cells[0] and self._breaks_shape(cells):
@@ -123,7 +137,7 @@ class NonData:
 
     def _suspects(self, table: pa.Table) -> np.ndarray:
         """Few rows are worth a closer look, and the start of a cell finds them quickly."""
-        spellings = {spell(word) for word in self.words for spell in (str, str.lower, str.upper, str.title)}
+        spellings = {spell(word) for word in self.words for spell in _SPELLINGS}
         # Rows of units, and the headers of pandas' files, may start with an empty cell.
         places = {0, *(row.index(_label(row)) for row in self.preamble if len(row) == len(self.header))}
         found = np.zeros(len(table), bool)
@@ -136,7 +150,19 @@ class NonData:
         for place in self.shape.typed[-1:]:  # where many cells start so, as colours and hashtags do
             is_number = values.matches(table.column(place).take(suspects).combine_chunks(), r"^\s*-?\d[\d.,]*\s*$")
             suspects = suspects if is_value(self.header[place]) else suspects[~is_number]
-        return suspects
+        totals = pa.array([spell(word) for word in ("total", *_SUBTOTALS) for spell in _SPELLINGS])
+        return np.union1d(suspects, np.flatnonzero(pc.is_in(table.column(0), totals).to_numpy()))
+
+    def is_no_row(self, cells: Sequence[str]) -> bool:
+        """For a line of another width. One that ends as a row does may be a row with a stray delimiter."""
+        if self.is_repeated(cells):
+            return True
+        if len(cells) > 1 and (
+            self.shape.width == 1 or (self.shape.width - 1 in self.shape.typed and is_value(cells[-1]))
+        ):
+            return False
+        is_bare_comment = len(cells) == 1 and cells[0].startswith("#") and 0 in self.shape.typed
+        return is_bare_comment or is_aside(" ".join(cells))
 
     def _breaks_shape(self, cells: Sequence[str]) -> bool:
         """Whether no typed column has a value, and one has words or most of the row is empty against the rule."""
@@ -173,6 +199,8 @@ class NonData:
         if not words:
             return not cells[0] and 0 in self.shape.always_filled and adds_up(cells) > 1
         if not _SUMMARY.fullmatch(cells[words[0]]) or cells[words[0]] in self.shape.vocabularies.get(words[0], ()):
+            return False
+        if not any(map(is_value, cells)):
             return False
         lacking = [place for place in self.shape.always_filled if not cells[place]]
         return words[0] in self.shape.typed or len(lacking) > 1 or adds_up(cells) > 0

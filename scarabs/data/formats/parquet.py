@@ -14,6 +14,7 @@ from scarabs.storage import Place
 
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # the other types take 8, beside any text
 _PROBED_ROWS = 16
+_UNSEEN_TEXT_BYTES = 1 << 14  # assumed where those rows hold no text
 _BATCHES_IN_A_CHUNK = 16  # rows differ in size, so a large group is read in batches far below the limit
 
 
@@ -90,37 +91,37 @@ class _GroupReader:
 
     def batches(self, group: int) -> Iterator[pa.RecordBatch]:
         stored = self.metadata.row_group(group)
-        decoded = sum(self._decoded_bytes(group, leaf) for leaf in self.leaves)
+        decoded = self._decoded_bytes(group)
         rows = stored.num_rows * sizes.CHUNK_BYTES // max(decoded, 1)
         if rows < sizes.CHUNK_ROWS and decoded > sizes.CHUNK_BYTES:
             rows //= _BATCHES_IN_A_CHUNK
         file = self.whole if stored.total_byte_size < 4 * sizes.CHUNK_BYTES else self._by_page()
         return file.iter_batches(min(max(rows, 1), sizes.CHUNK_ROWS), [group], self.columns)
 
-    def _decoded_bytes(self, group: int, leaf: int) -> int:
-        column = self.metadata.row_group(group).column(leaf)
-        width = max(_VALUE_BYTES.get(column.physical_type, 8), self.metadata.schema.column(leaf).length)
-        if column.physical_type == "BYTE_ARRAY":
-            width += self._longest_shared_text(group, leaf, column)
-        return column.num_values * width + column.total_uncompressed_size
-
-    def _longest_shared_text(self, group: int, leaf: int, column: pq.ColumnChunkMetaData) -> int:
+    def _decoded_bytes(self, group: int) -> int:
         """A text is stored once for many rows in a dictionary, or as the start that neighbours have in common."""
-        has_dictionary = any("DICTIONARY" in name for name in column.encodings)
-        has_prefixes = "DELTA_BYTE_ARRAY" in column.encodings
-        if not (has_dictionary or has_prefixes):
-            return 0
-        if column.num_values * column.total_uncompressed_size < sizes.CHUNK_BYTES // len(self.leaves):
-            return column.total_uncompressed_size
-        # The first rows bring the whole dictionary with them.
-        reader = self._by_page([leaf] if has_dictionary else None).reader
-        rows = 1 if has_dictionary else _PROBED_ROWS
-        texts = next(reader.iter_batches(rows, [group], [leaf], use_threads=False)).column(0)
-        while pa.types.is_nested(texts.type) or isinstance(texts, pa.ExtensionArray):
-            texts = _inner(texts)
-        texts = texts.dictionary if pa.types.is_dictionary(texts.type) else texts
-        # With no text in those rows there is no dictionary to see, and its size is the only bound.
-        return int(sizes.row_bytes(texts).max()) if len(texts) else min(column.total_uncompressed_size, 1 << 14)
+        stored = self.metadata.row_group(group)
+        columns = {leaf: stored.column(leaf) for leaf in self.leaves}
+        texts = {leaf: column for leaf, column in columns.items() if column.physical_type == "BYTE_ARRAY"}
+        in_dictionaries = {leaf for leaf, column in texts.items() if "DICTIONARY" in "".join(column.encodings)}
+        probe, total = self._by_page(sorted(in_dictionaries)), 0
+        for leaf, column in columns.items():
+            width = max(_VALUE_BYTES.get(column.physical_type, 8), self.metadata.schema.column(leaf).length)
+            if leaf in in_dictionaries or (leaf in texts and "DELTA_BYTE_ARRAY" in column.encodings):
+                longest = column.total_uncompressed_size
+                if column.num_values * longest > sizes.CHUNK_BYTES // len(columns):
+                    longest = _longest_text(probe, group, leaf) or min(longest, _UNSEEN_TEXT_BYTES)
+                width += longest
+            total += column.num_values * width + column.total_uncompressed_size
+        return total
+
+
+def _longest_text(file: pq.ParquetFile, group: int, leaf: int) -> int:
+    """Among a column's first rows, which bring its whole dictionary with them."""
+    texts = next(file.reader.iter_batches(_PROBED_ROWS, [group], [leaf], use_threads=False)).column(0)
+    while pa.types.is_nested(texts.type) or isinstance(texts, pa.ExtensionArray):
+        texts = _inner(texts)
+    return int(sizes.row_bytes(texts.dictionary if pa.types.is_dictionary(texts.type) else texts).max(initial=0))
 
 
 def _inner(array: pa.Array) -> pa.Array:

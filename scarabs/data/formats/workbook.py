@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any
 
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, PasswordError, SheetVisibleEnum
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
 from scarabs.console import warn_once
 from scarabs.data.formats import heading
@@ -50,11 +50,11 @@ class Sheet(DelimitedFile):
         try:
             uncomputed = _inspect_archive(place, content) if content.startswith(b"PK") else {}
             book = CalamineWorkbook.from_filelike(io.BytesIO(content))
-            sheet = _chosen_sheet(place, book, options.sheet)
-        except PasswordError:
-            raise InputError(f"{place} is an Excel workbook with a password. Save a copy without one.") from None
+            sheet = _chosen_sheet(place, book, options.sheet, known)
         except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError) as error:
-            raise InputError(f"Cannot read {place} as an Excel workbook: {error}. Check that it is whole.") from None
+            raise InputError(
+                f"Cannot read {place} as an Excel workbook: {error}. Check that it is whole and has no password."
+            ) from None
         formulas = uncomputed.get(f"xl/worksheets/sheet{book.sheet_names.index(sheet.name) + 1}.xml")
         if formulas:
             _report_uncomputed(place, formulas)
@@ -67,7 +67,7 @@ class Sheet(DelimitedFile):
         self.decimal = self._mark if self._mark == "," or self.numbers.has_groups else None
 
 
-def _chosen_sheet(place: Place, book: CalamineWorkbook, wanted: str | int | None) -> CalamineSheet:
+def _chosen_sheet(place: Place, book: CalamineWorkbook, wanted: str | int | None, known: Known) -> CalamineSheet:
     names = book.sheet_names
     if wanted is not None:
         by_name = {str(number): name for number, name in enumerate(names, 1)} | {name: name for name in names}
@@ -77,13 +77,24 @@ def _chosen_sheet(place: Place, book: CalamineWorkbook, wanted: str | int | None
     filled = [sheet for sheet in map(book.get_sheet_by_name, names) if sheet.height]
     hidden = [about.name for about in book.sheets_metadata if about.visible != SheetVisibleEnum.Visible]
     visible = [sheet for sheet in filled if sheet.name not in hidden] or filled
+    visible = _with_columns(visible, known)
     if len(visible) > 1:
         raise InputError(
             f"{place} has data on several sheets: {listed(sheet.name for sheet in visible)}. Name one in data.sheet."
         )
     if unread := [sheet.name for sheet in filled if sheet not in visible]:
-        warn_once(f"Passing over hidden sheets in {place}: {listed(unread, 3)}. To read one, name it in data.sheet.")
+        warn_once(f"Passing over other sheets in {place}: {listed(unread, 3)}. To read one, name it in data.sheet.")
     return visible[0] if visible else book.get_sheet_by_index(0)
+
+
+def _with_columns(sheets: list[CalamineSheet], known: Known) -> list[CalamineSheet]:
+    """Those whose header has columns of the job or the model. A sheet of notes may mention one in a row."""
+    counts = []
+    for sheet in sheets:
+        rows = islice(_rows(sheet), heading.MOST_TITLE_ROWS)
+        counts.append(max(heading.count_names(list(map(str, row)), known) for row in rows))
+    least = min(max(counts, default=0), 2)
+    return [sheet for sheet, count in zip(sheets, counts, strict=True) if count >= least]
 
 
 def _rows(sheet: CalamineSheet) -> Iterator[list[Any]]:
