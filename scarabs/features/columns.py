@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from scarabs.data import values
 from scarabs.data.histogram import Histogram
 from scarabs.features import scales
+from scarabs.features.evidence import are_decisive_ids
 from scarabs.features.objects import read_entries
 from scarabs.features.profile import TIMES, Profile
 from scarabs.features.reading import read_items, read_quantities, read_times, read_vectors
@@ -45,10 +46,12 @@ class Encoded(NamedTuple):
 
 
 class Column(ABC, Generic[F]):
-    """`fitted` holds the column's statistics as JSON values."""
+    """`fitted` holds the column's statistics as JSON values.
+
+    A `penalty` there is a factor on `train.embedding_l2` for the table of its values.
+    """
 
     dense_size: int = 0
-    penalty: ClassVar[float | None] = None  # a factor on `train.embedding_l2` for the table of its values
 
     def __init__(self, name: str, feature: F, fitted: dict[str, Any]) -> None:
         self.name, self.feature, self.fitted = name, feature, fitted
@@ -128,8 +131,10 @@ class SequenceColumn(ItemsColumn):
 
 
 class TextColumn(ItemsColumn):
-    # A word is one of many in a mean, so the penalty that suits an id would leave nothing of it.
-    penalty = 0.0
+    @staticmethod
+    def fit(feature: settings.Text, profile: Profile) -> dict[str, Any]:
+        # A word is one of many in a mean, so the penalty that suits an id would leave nothing of it.
+        return {"penalty": 0.0}
 
 
 class ObjectColumn(ItemsColumn):
@@ -215,6 +220,16 @@ class NumberColumn(BucketColumn):
 
 
 class IntegerColumn(NumberColumn):
+    # Rare ids that decide much of the label need large rows, which the usual penalty lets them reach only by luck.
+    PENALTY_IF_DECISIVE: ClassVar[float] = 0.03
+
+    @staticmethod
+    def fit(feature: settings.Integer, profile: Profile) -> dict[str, Any]:
+        fitted = NumberColumn.fit(feature, profile)
+        if feature.min_count == 1 and are_decisive_ids(profile):
+            fitted["penalty"] = IntegerColumn.PENALTY_IF_DECISIVE
+        return fitted
+
     @property
     def owner(self) -> str:
         return self.name

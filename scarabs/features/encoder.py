@@ -72,8 +72,8 @@ class TableEncoder:
             fields.append(field | ({"dense_size": column.dense_size} if column.dense_size else {}))
         tables = [{"column": name, "role": role, "rows": rows} for (name, role), rows in sizes.items()]
         for column, field in zip(self.columns, fields, strict=True):
-            if column.penalty is not None and column.owner == column.name:
-                tables[field["tables"][0]]["penalty"] = column.penalty
+            if "penalty" in column.fitted and column.owner == column.name:
+                tables[field["tables"][0]]["penalty"] = column.fitted["penalty"]
         return {"tables": tables, "fields": fields}
 
     def made_up_rows(self, count: int) -> dict[str, np.ndarray]:

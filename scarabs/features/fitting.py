@@ -18,8 +18,9 @@ from scarabs.features import sizes
 from scarabs.features.columns import COLUMNS
 from scarabs.features.diagnostics import is_unique_per_row
 from scarabs.features.encoder import TableEncoder
+from scarabs.features.evidence import behave_as_ids
 from scarabs.features.forms import with_form, words_among_numbers
-from scarabs.features.inference import behave_as_ids, infer_kind, infer_owner, may_start_with_year
+from scarabs.features.inference import infer_kind, infer_owner, may_start_with_year
 from scarabs.features.objects import HOLDS_A_NUMBER
 from scarabs.features.profile import TIMES, Profile, are_serial_days, profile_parts
 from scarabs.features.scan import scan

@@ -7,6 +7,7 @@ from scarabs.data import values
 from scarabs.data.histogram import Histogram
 from scarabs.errors import InputError, quoted
 from scarabs.features import amounts
+from scarabs.features.evidence import behave_as_ids
 from scarabs.features.forms import FEW_VALUES, MOSTLY, list_form, number_form, sample
 from scarabs.features.lists import ListForm, read_lists
 from scarabs.features.objects import WRITTEN_OBJECT
@@ -36,7 +37,9 @@ def infer_kind(name: str, profile: Profile, decimal: str | None) -> Feature:
     if tally["objects"]:
         return settings.Object()
     if tally["spans"]:
-        return settings.Number(unit=amounts.SECONDS)
+        unit = amounts.CLOCK if tally["clocks"] else amounts.SECONDS
+        is_few = tally["clocks"] and len(profile.histogram.bins) <= FEW_VALUES  # as the same in text would be
+        return settings.Category() if is_few else settings.Number(unit=unit)
     if tally["lists"] > present or (tally["opened"] and not present):
         if max(profile.lengths) == 1 and tally["words"] and (form := list_form(name, profile, is_list=False)):
             return _infer_written_lists(profile, form._replace(wrapped=True))  # as in `[a b c]`
@@ -172,29 +175,6 @@ def _infer_whole_numbers(profile: Profile) -> Feature:
     counts = profile.counts.counts()[~np.isnan(values.parse_numbers(profile.counts.values())[0])]
     repeated = counts[counts >= settings.INTEGER_MIN_COUNT].sum()
     return settings.Integer() if repeated >= 0.1 * counts.sum() or behave_as_ids(profile) else settings.Number()
-
-
-def behave_as_ids(profile: Profile) -> bool:
-    """Whether rows with one rare number agree on the label more than rows with neighbouring numbers do.
-
-    Without labels, repeating is enough.
-    """
-    numbers = values.parse_numbers(profile.counts.values())[0]
-    order = np.argsort(numbers)[: np.count_nonzero(~np.isnan(numbers))]
-    counts, positives = profile.counts.counts()[order], profile.counts.positives()[order]
-    is_rare = counts < settings.INTEGER_MIN_COUNT
-    counts, positives = counts[is_rare], positives[is_rare]
-    if len(counts) < 2 * FEW_VALUES:
-        return False
-    if not profile.tally["positives"]:
-        return bool(counts[counts > 1].sum() >= counts.sum() / 2)
-    neighbours = np.arange(len(counts)) // max(len(counts) // 64, 2 * FEW_VALUES)
-    rate = (np.bincount(neighbours, positives) / np.bincount(neighbours, counts))[neighbours]
-    # The products of residuals over each number's pairs of rows. By chance they sum to zero, with this variance.
-    squares = positives * (1 - rate) ** 2 + (counts - positives) * rate**2
-    agreement = ((positives - counts * rate) ** 2 - squares).sum()
-    variance = (2 * counts * (counts - 1) * (rate * (1 - rate)) ** 2).sum()
-    return bool(variance > 0 and agreement > 3 * variance**0.5)
 
 
 def may_start_with_year(profile: Profile) -> bool:

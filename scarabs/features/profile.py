@@ -56,7 +56,8 @@ class Profile:
     either_way, day_first, month_first   dates such as 3/4/2025; those of them that show their order
     short_years            those of them that could start with the year
     uncounted              values that are missing from `counts`
-    objects, spans         structs and maps; Arrow's durations and times of day
+    objects                structs and maps
+    spans, clocks          Arrow's durations and times of day; the latter alone
     placed                 rows whose times are in `parts`
 
     `parts` has a histogram for each place of a vector or key of an object. For times it has `TIMES` in seconds, and
@@ -138,8 +139,13 @@ def _counts(found: values.Keys, labels: np.ndarray) -> Counts:
 
 def _profile_unknown_kind(profile: Profile, name: str, array: pa.Array, labels: np.ndarray) -> None:
     tally, present, found = profile.tally, len(array) - array.null_count, None
-    if holds_objects(array.type) or is_time_span(array.type):
-        tally["singles"] = tally["uncounted"] = tally["spans" if is_time_span(array.type) else "objects"] = present
+    if holds_objects(array.type):
+        tally["singles"] = tally["uncounted"] = tally["objects"] = present
+        return
+    if is_time_span(array.type):
+        tally["singles"] = tally["uncounted"] = tally["spans"] = present
+        tally["clocks"] = present * pa.types.is_time(array.type)
+        profile.histogram = _histogram(values.numbers(read_quantities(array, settings.Number())))
         return
     if not (values.is_numeric(array.type) or values.is_time(array.type) or values.is_list(array.type)):
         found = values.keys(array, normalize=True)

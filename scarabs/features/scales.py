@@ -77,8 +77,9 @@ def fit_magnitude(histogram: Histogram) -> dict[str, float]:
     high = median + _reach(numbers[middle + 1 :] - median, counts[middle + 1 :])
     mean, deviation = moments(numbers.clip(low, high), counts)
     deviation = max(deviation, (high - mean) / _MOST_MAGNITUDE, (mean - low) / _MOST_MAGNITUDE)
-    # A long tail goes on beyond the training rows, and a short one does not: each is given its last percent again.
-    low, high = low - max(numbers[first] - low, 0), high + max(high - numbers[last], 0)
+    # A long tail goes on beyond the training rows: by as much as its last percent is wider than the rest of its half.
+    low -= max((numbers[first] - low) - (median - numbers[first]), 0)
+    high += max((high - numbers[last]) - (numbers[last] - median), 0)
     return {"low": float(low), "high": float(high), "mean": mean, "deviation": float(deviation) or 1.0}
 
 

@@ -1,0 +1,64 @@
+"""What the labels show of whole numbers that are each too rare to tell: whether they are ids."""
+
+import numpy as np
+
+from scarabs.data import values
+from scarabs.features.profile import Profile
+from scarabs.settings.features import INTEGER_MIN_COUNT
+
+_NEIGHBOURS = 24  # at least so many numbers in a row share a rate of positive labels
+_DEVIATIONS = 3  # from what chance gives
+_STRONG_CORRELATION = 0.15
+_MANY_IDS = 200
+
+
+def _rare_numbers(profile: Profile) -> tuple[np.ndarray, np.ndarray]:
+    """Their counts and positives, in the order of the numbers."""
+    numbers = values.parse_numbers(profile.counts.values())[0]
+    order = np.argsort(numbers)[: np.count_nonzero(~np.isnan(numbers))]
+    counts, positives = profile.counts.counts()[order], profile.counts.positives()[order]
+    is_rare = counts < INTEGER_MIN_COUNT
+    return counts[is_rare], positives[is_rare]
+
+
+def _neighbourhoods(numbers: int) -> np.ndarray:
+    return np.arange(numbers) // max(numbers // 64, _NEIGHBOURS)
+
+
+def _label_correlation(profile: Profile) -> float:
+    """Between two rows with the same rare number, beyond what its neighbours explain. 0 if it may be chance."""
+    counts, positives = _rare_numbers(profile)
+    if len(counts) < _NEIGHBOURS:
+        return 0.0
+    group = _neighbourhoods(len(counts))
+    rate = (np.bincount(group, positives) / np.bincount(group, counts))[group]
+    pairs, variance = counts * (counts - 1), rate * (1 - rate)
+    # The products of residuals over each number's pairs of rows. By chance they sum to zero.
+    squares = positives * (1 - rate) ** 2 + (counts - positives) * rate**2
+    products = ((positives - counts * rate) ** 2 - squares).sum()
+    by_chance = (2 * pairs @ variance**2) ** 0.5
+    return float(products / (pairs @ variance)) if products > _DEVIATIONS * by_chance > 0 else 0.0
+
+
+def _order_matters(profile: Profile) -> bool:
+    counts, positives = _rare_numbers(profile)
+    residuals = positives - counts * positives.sum() / counts.sum()
+    # Where neighbours are unrelated, the squares of their sums add up to those of their own residuals.
+    sums = np.bincount(_neighbourhoods(len(counts)), residuals)
+    return bool(sums @ sums > (1 + _DEVIATIONS * (2 / len(sums)) ** 0.5) * (residuals @ residuals))
+
+
+def behave_as_ids(profile: Profile) -> bool:
+    """A quantity's rows agree a little too, where one customer has several. Without labels, repeating is enough."""
+    if not profile.tally["positives"]:
+        counts = _rare_numbers(profile)[0]
+        return len(counts) >= _NEIGHBOURS and bool(counts[counts > 1].sum() >= counts.sum() / 2)
+    correlation = _label_correlation(profile)
+    return correlation > _STRONG_CORRELATION or (correlation > 0 and not _order_matters(profile))
+
+
+def are_decisive_ids(profile: Profile) -> bool:
+    """Whether the column has many rare numbers that each decide much of the label, while their order tells nothing."""
+    counts = _rare_numbers(profile)[0]
+    are_many = len(counts) >= _MANY_IDS and counts.sum() >= profile.tally["rows"] / 4
+    return bool(are_many) and _label_correlation(profile) > _STRONG_CORRELATION and not _order_matters(profile)
