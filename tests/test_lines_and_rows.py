@@ -86,6 +86,13 @@ def test_stray_quotes_and_quoted_cells_in_one_file(save, cut):
     assert cells(save(content)) == rows
 
 
+def test_a_single_column_says_that_it_joins_lines(save, capsys):
+    path = save('text\n"Row on\nsaid the fox"\nend\n')
+    assert cells(path) == [["Row on\nsaid the fox"], ["end"]]
+    assert "data.quotes=false" in capsys.readouterr().err
+    assert len(cells(path, quotes=False)) == 3
+
+
 HEADER = "city,weight,price,bought\n"
 ROWS = [[("Oslo", "Rome", "Lima")[row % 3], str(10 + row), f"{row * 1.5}", str(row % 2)] for row in range(40)]
 TOP, BOTTOM = joined(ROWS[:22]), joined(ROWS[22:])
@@ -160,6 +167,8 @@ def test_rows_of_text_may_look_like_anything(save):
     assert cells(save(joined([["text", "label"], *unlabelled]))) == unlabelled
     sizes = [[size, f"shirt {row}"] for row, size in enumerate(["M", "38", "40", "XL", *["42"] * 9])]
     assert cells(save(joined([["size", "name"], *sizes]))) == sizes
+    tags = [[f"#love number {row}", str(row % 2)] for row in range(30)]
+    assert cells(save(joined(tags)), column_names=["text", "label"]) == tags
     assert cells(save("0,1\n5,6\n0,1\n")) == [["5", "6"], ["0", "1"]]
 
 

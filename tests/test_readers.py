@@ -19,7 +19,7 @@ from scarabs.data.formats import text
 from scarabs.data.inputs import open_sources
 from scarabs.data.source import Piece
 from scarabs.job import Reading
-from tests.helpers import fit, read
+from tests.helpers import fit, read, train
 
 PLAIN = "id,name\n007,Zoë\n8,b c\n"
 ROWS = [{"id": "007", "name": "Zoë"}, {"id": "8", "name": "b c"}]
@@ -105,11 +105,14 @@ def test_a_broken_file_is_refused_with_its_place(save, name, content, message):
         read(save(content, name))
 
 
-def test_a_bad_value_is_named_by_its_row_in_the_whole_file(save, monkeypatch):
+def test_a_bad_value_is_named_by_its_row_in_the_whole_file(save, monkeypatch, tmp_path):
     monkeypatch.setattr(text, "BLOCK_BYTES", 64)
     lines = [f"{row % 2},{'oops' if row == 77 else row / 2}\n" for row in range(1, 100)]
     with pytest.raises(InputError, match=r"rows\.csv, row 77, column 'x': 'oops' is not a number"):
-        fit(save("y,x\n" + "".join(lines)), features={"x": "number"})
+        train(
+            tmp_path / "run",
+            {"train": str(save("y,x\n" + "".join(lines))), "labels": ["y"], "features": {"x": "number"}},
+        )
 
 
 def test_folders_and_globs_pass_over_what_is_not_data(save, tmp_path):

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import csv
 
 from scarabs.console import warn_once
@@ -247,6 +248,8 @@ class DelimitedFile(TextFile):
 
     def _rows(self, offset: int, block: bytes) -> pa.Table:
         table = self._parse(offset, block)
+        if len(self.header) == 1 and self.dialect.quotes is None and b'"' in block:
+            self._say_joined_lines(table.column(0))
         keep = np.ones(len(table), bool)
         for number, what, cells in self.non_data.among_rows(table):
             if what == "another order":
@@ -257,6 +260,14 @@ class DelimitedFile(TextFile):
             keep[number] = False
             self._say_passed_over(what, cells)
         return table if keep.all() else table.filter(keep)
+
+    def _say_joined_lines(self, column: pa.ChunkedArray) -> None:
+        """In a single column, nothing shows whether two quotes on different lines belong together."""
+        if pc.any(pc.match_substring(column, "\n")).as_py():
+            warn_once(
+                f"Reading the lines between two quotes in {self.name} as one row. If each line is a row, set "
+                "data.quotes=false."
+            )
 
     def _parse(self, offset: int, block: bytes) -> pa.Table:
         standard, stray = self.dialect.standardised(block)

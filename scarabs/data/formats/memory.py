@@ -46,11 +46,11 @@ def _shared_texts(texts: Sequence[str | None]) -> pa.Array | None:
     size = sum(map(len, filter(None, texts)))
     if size < CHUNK_BYTES:
         return None
-    numbers = {text: number for number, text in enumerate(dict.fromkeys(texts)) if text is not None}
+    numbers: dict[Any, int] = {text: number for number, text in enumerate(dict.fromkeys(texts)) if text is not None}
     if sum(map(len, numbers)) > size / 4:
         return None
     distinct = pa.array([text or "" for text in dict.fromkeys(texts)], pa.large_string())
-    return pa.DictionaryArray.from_arrays(pa.array(map(numbers.get, texts), pa.int32()), distinct)
+    return pa.DictionaryArray.from_arrays(pa.array([numbers.get(text) for text in texts], pa.int32()), distinct)
 
 
 def _image_bytes(image: Any) -> bytes:

@@ -14,13 +14,15 @@ from scarabs.data import values
 from scarabs.data.formats.shape import Rows, Shape, is_value, without_missing
 from scarabs.data.source import folded
 
-COMMENT = r"(?:#+|//|--|%)(?:[ \t]|$)|##|#[A-Za-z][\w-]*[:= ]"
+COMMENT = r"(?:#+|//|--|%)(?:[ \t]|$)|##"
 _RULE = r"[-=+|:_*~ \t\x1f,;]*?[-=_*~]{3}[-=+|:_*~ \t\x1f,;]*+$"
 _ROW_COUNT = (
     r"[(\[]?[\d,.]+ (?:rows?|row\(s\)|records?|zeilen?|lignes?|filas?|行记录)"
     r"(?: (?:affected|selected|returned|fetched|exported|in set|x \d+ columns)\b.*)?[)\]]?\.?[,;|\t]*$"
 )
-_ASIDE = re.compile(rf'"?(?:{COMMENT}|(?=.{{,2000}}$){_RULE}|{_ROW_COUNT}|sep=."?$|```\w*$|\x1a|\\\.$)', re.IGNORECASE)
+_ASIDE = re.compile(
+    rf'"?(?:{COMMENT}|#[a-z][\w-]*[:= ]|(?=.{{,2000}}$){_RULE}|{_ROW_COUNT}|sep=."?$|```\w*$|\x1a|\\\.$)', re.IGNORECASE
+)
 _NOTE = re.compile(
     r"[*†©]|\(c\)|(?:notes?|sources?|quelle|fuente|remarks?|legend|注|备注|数据来源|来源)\s*[:\uff1a]"
     r"|end( of .*)?$|eof$|(?:(?:report|file|data) )?(?:generated|exported|created|printed|downloaded|extracted"
@@ -90,8 +92,8 @@ def _describes(header: Sequence[str], row: Sequence[str], below: Rows) -> bool:
     # A column that has other words, as one of sizes has M among 38 and 40, proves nothing.
     repeated = {_as_written(other) for other in (header, *below[:2])}
     rest = [other for other in below[:-5] if _as_written(other) not in repeated and not may_be_no_row(other)]
-    rest = without_missing(rest)
-    pure = [place for place in typed if all(is_value(other[place]) for other in rest if other[place])]
+    filled = without_missing(rest)
+    pure = [place for place in typed if all(is_value(other[place]) for other in filled if other[place])]
     words = {place: row[place] for place in pure if row[place]}
     for place, word in words.items():
         names_column = len(header[place]) > 2 and folded(header[place]) in folded(word)
