@@ -47,6 +47,13 @@ def test_a_users_files_may_have_the_names_of_a_run(save, tmp_path):
     assert names(tmp_path) == ["b.csv", "c.csv", "a.csv", "trials.csv"]
 
 
+def test_a_further_column_does_not_make_a_file_predictions(save, tmp_path):
+    save(ROWS, "a.csv")
+    save("a,y,rain_probability\np,0,0.5\n", "b.csv")
+    save("a,y,prediction,scores\np,0,[1],[0.5]\n", "c.csv")
+    assert names(tmp_path) == ["a.csv", "b.csv"]
+
+
 def test_a_table_that_is_left_out_is_named(save, tmp_path, capsys):
     for name in "a.csv", "_b.csv", "_temporary/c.csv":
         save(ROWS, name)
@@ -64,10 +71,11 @@ def test_a_delta_table_with_deleted_rows_is_refused(save, tmp_path):
         names(tmp_path)
 
 
-def checked(folder, options=None, **splits):
-    options = Reading(**options or {})
-    opened = {split: open_sources([folder / name for name in given], split, options) for split, given in splits.items()}
-    return [source.place.name for source in checked_splits(options, opened)["train"]]
+def checked(folder, **splits):
+    opened = {
+        split: open_sources([folder / name for name in given], split, Reading()) for split, given in splits.items()
+    }
+    return [source.place.name for source in checked_splits(opened)["train"]]
 
 
 def test_no_file_counts_twice(save, tmp_path):
@@ -79,13 +87,3 @@ def test_no_file_counts_twice(save, tmp_path):
     with pytest.raises(InputError, match=r"b\.csv is in both data\.train and data\.test"):
         checked(tmp_path, train=["data/a.csv", "data/b.csv"], test=["link.csv"])
     assert checked(tmp_path, train=["data"], valid=["data/b.csv"]) == ["a.csv"]
-
-
-@pytest.mark.parametrize(
-    "key",
-    [{"delimiter": ";"}, {"quotes": False}, {"encoding": "gbk"}, {"decimal": ","}, {"header_line": 1}, {"sheet": 1}],
-)
-def test_a_key_on_reading_needs_a_file_to_act_on(key, tmp_path):
-    pq.write_table(pa.table({"a": [1]}), tmp_path / "a.parquet")
-    with pytest.raises(InputError, match=rf"data\.{next(iter(key))} has no effect"):
-        checked(tmp_path, key, train=["a.parquet"])

@@ -1,4 +1,4 @@
-"""Whether a job's files agree with the job: none counts twice, and every key on reading has a file to act on."""
+"""No file counts twice, within a split or across splits."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,16 +6,12 @@ from collections.abc import Mapping, Sequence
 from scarabs.console import warn_once
 from scarabs.data.formats.file import File
 from scarabs.data.formats.image_files import ImageFiles
-from scarabs.data.formats.text import TextFile
-from scarabs.data.formats.workbook import Sheet
-from scarabs.data.source import Source, every_source
+from scarabs.data.source import Source
 from scarabs.errors import InputError, listed
-from scarabs.job import Reading
 
 
-def checked_splits(options: Reading, splits: Mapping[str, list[Source]]) -> dict[str, list[Source]]:
+def checked_splits(splits: Mapping[str, list[Source]]) -> dict[str, list[Source]]:
     """The splits, with the files of validation and test taken out of a folder or glob of training files."""
-    _refuse_idle_keys(options, every_source(splits))
     for split, sources in splits.items():
         _refuse_repeats(split, sources)
     train = splits["train"]
@@ -55,20 +51,3 @@ def _without(train: list[Source], held_out: Sequence[Source], split: str) -> lis
         )
     warn_once(f"Leaving the files of data.{split} out of data.train: {listed((source.name for source in shared), 3)}.")
     return kept
-
-
-def _refuse_idle_keys(options: Reading, sources: Sequence[Source]) -> None:
-    sheets = [source for source in sources if isinstance(source, Sheet)]
-    texts = [source for source in sources if isinstance(source, TextFile) and not isinstance(source, Sheet)]
-    delimited = [source for source in texts if source.is_delimited]
-    acts_on: dict[str, tuple[str, Sequence[Source]]] = {
-        "encoding": ("text files", texts),
-        "sheet": ("workbooks", sheets),
-        **dict.fromkeys(("delimiter", "quotes"), ("CSV and TSV files", delimited)),
-        **dict.fromkeys(("decimal", "column_names", "header_line"), ("CSV files and workbooks", [*delimited, *sheets])),
-    }
-    for key, (what, concerned) in acts_on.items():
-        if getattr(options, key) is not None and not concerned:
-            raise InputError(f"data.{key} has no effect: it is for {what}, and the job has none. Remove it.")
-    if options.format != "auto" and not any(isinstance(source, File) for source in sources):
-        raise InputError("data.format has no effect: it is for files, and the job has none. Remove it.")

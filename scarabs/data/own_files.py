@@ -6,6 +6,7 @@ It is known by what lies beside it, not by the job's `output_dir`, so that this 
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import takewhile
 
 from scarabs.data.source import Source
 from scarabs.run_folder import PREPROCESSING_FILE
@@ -18,7 +19,7 @@ _IN_A_RUN = re.compile(
 )
 # A run that was killed early has nothing else to show whose these are.
 _ANYWHERE = re.compile(r"(^|/)(ray\.log$|[0-9a-f]{16}-[0-9a-f]{8}/([^/]*\.rows$|manifest\.json$|preprocessing/))")
-_PREDICTED = re.compile(r"(.+_)?(prediction|probabilit(y|ies))(_.+)?")
+_PREDICTED = re.compile(r"(.+_)?(prediction|probabilit(y|ies)|scores)(_.+)?")
 
 
 class OwnFiles:
@@ -69,10 +70,15 @@ def _folders_above(name: str) -> list[str]:
 
 def earlier_predictions(sources: Sequence[Source]) -> list[Source]:
     """Those with the columns that `predict` adds, after columns that another of the files has without them."""
-    inputs = [set(source.header) for source in sources if not _PREDICTED.fullmatch(source.header[-1])]
+    scored = [source for source in sources if _ends_with_predictions(source.header)]
+    inputs = [set(source.header) for source in sources if not _ends_with_predictions(source.header)]
     found = []
-    for source in (source for source in sources if _PREDICTED.fullmatch(source.header[-1])):
+    for source in scored:
         rest = {name for name in source.header if not _PREDICTED.fullmatch(name)}
         if any(rest <= columns and not columns.issuperset(source.header) for columns in inputs):
             found.append(source)
     return found
+
+
+def _ends_with_predictions(header: Sequence[str]) -> bool:
+    return any(name.endswith("prediction") for name in takewhile(_PREDICTED.fullmatch, reversed(header)))
