@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
@@ -13,16 +14,8 @@ from scarabs.run_folder import PREPROCESSING_FILE
 from scarabs.storage import Place
 
 _RUN_MARKERS = ("run.json", "sweep.json")
-_RUN_ENTRIES = (
-    "model",
-    "checkpoints",
-    "cache",
-    "tensorboard",
-    "trials",
-    "final",
-    "base",
-    "metrics.jsonl",
-    "trials.csv",
+_RUN_ENTRY = re.compile(
+    r"model|checkpoints|cache|tensorboard|trials|final|base|origin|metrics\.jsonl|trials\.csv|choices(-.+)?\.parquet"
 )
 
 
@@ -62,8 +55,7 @@ def _files_at(place: Place) -> list[Place]:
 
 def _belongs_to_a_run(place: Place) -> bool:
     while (folder := place.parent).path not in ("/", place.path):
-        is_written_by_runs = place.name in _RUN_ENTRIES or fnmatchcase(place.name, "choices*.parquet")
-        if is_written_by_runs and any((folder / marker).exists() for marker in _RUN_MARKERS):
+        if _RUN_ENTRY.fullmatch(place.name) and any((folder / marker).exists() for marker in _RUN_MARKERS):
             return True
         if place.name in ("vocabularies", "catalogue.parquet") and (folder / PREPROCESSING_FILE).exists():
             return True
