@@ -32,6 +32,7 @@ from scarabs.sweep.idle import refuse_idle_search
 from scarabs.sweep.preparing import prepared_once
 from scarabs.sweep.space import read_space
 from tests import language, tasks
+from tests.test_formats import save_workbook
 
 pytestmark = pytest.mark.usefixtures("registry")
 
@@ -50,6 +51,8 @@ COSMETIC = {
     **dict.fromkeys(("tune.scheduler", "tune.concurrent", "tune.gpus_per_trial"), _SEARCH),
 }
 
+ALWAYS_REFUSED = ["text.normalize"]  # see IDLE
+
 # A scene is a job's task, and the overrides that set it up. Paths are relative to the fixture `folder`.
 _TABLE = "data.train=train.parquet data.valid=valid.parquet train.max_steps=4 train.batch_size=16"
 _CTR = f"{_TABLE} data.labels=click model.config.hidden_units=[4] model.config.embedding_size=2"
@@ -62,7 +65,7 @@ SCENES = {
     "two labels": ("ctr", f"{_CTR} data.labels=[click,position]"),
     "history": ("ctr", f"{_CTR} data.features.item_history=sequence data.features.item_history.share=item"),
     "csv": ("ctr", f"{_CTR} data.train=train.csv data.valid=null"),
-    "next day": ("ctr", f"{_CTR} data.train=valid.parquet model.name=monday/model"),
+    "next day": ("ctr", f"{_CTR} data.train=later.parquet model.name=monday/model"),
     "retrieval": ("retrieval", f"{_TABLE} model.config.embedding_size=2"),
     "pretrain": ("pretrain", "model.name=llama model.tokenizer.vocab_size=280 data.train=[stories.jsonl,texts.jsonl]"),
     "sft": ("sft", ""),
@@ -76,8 +79,25 @@ SCENES = {
 
 
 def feature(column, kind, key, value, *more):
+    """Each column lies in a file of its own, with `topic` and the label."""
     at = f"data.features.{column}"
-    return ("ctr", f"{at}.{key}={value}", " ".join([f"{at}.kind={kind}", *(f"{at}.{other}" for other in more)]))
+    both = [f"data.train={column}.parquet", f"{at}.kind={kind}", *(f"{at}.{other}" for other in more)]
+    return "no validation", f"{at}.{key}={value}", " ".join(both)
+
+
+def of_ids(kind, column):
+    changes = {"min_count": 30, "max_size": 2, "hash_buckets": 3, "share": "topic"}
+    cases = {key: feature(column, kind, key, value) for key, value in changes.items()}
+    if kind != "text":
+        cases["normalize"] = feature(column if kind == "object" else "spelt", kind, "normalize", "false")
+    return {f"{kind}.{key}": case for key, case in cases.items()}
+
+
+def of_quantities(kind):
+    changes = {"bins": ("position", 2), "decimal": ("sum", ","), "words": ("age", "[secret,private]")}
+    cases = {key: feature(column, kind, key, value) for key, (column, value) in changes.items()}
+    cases["unit"] = feature("weight", kind, "unit", "kg", "unit=lb")
+    return {f"{kind}.{key}": case for key, case in cases.items()}
 
 
 _OWN_METRIC = "code=my_keys.py train.metrics=[against]"
@@ -86,16 +106,17 @@ CHANGES = {
     "task": ("ctr", "task=tabular_regression"),
     "seed": ("ctr", "seed=1"),
     "code": ("ctr", "code=my_keys.py", "train.metrics=[spread]"),
-    "data.train": ("ctr", "data.train=valid.parquet"),
-    "data.valid": ("ctr", "data.valid=train.parquet"),
-    "data.test": ("ctr", "data.test=valid.parquet"),
+    "data.train": ("ctr", "data.train=later.parquet"),
+    "data.valid": ("ctr", "data.valid=copy.parquet"),
+    "data.test": ("ctr", "data.test=later.parquet"),
     "data.format": ("pretrain", "data.format=text"),
     "data.delimiter": ("csv", "data.delimiter=;", "data.train=two_marks.csv"),
     "data.encoding": ("csv", "data.encoding=cp1252"),
     "data.decimal": ("csv", "data.decimal=,", "data.train=thousands.csv data.features.size=number"),
     "data.quotes": ("csv", "data.quotes=false"),
     "data.column_names": ("csv", "data.column_names=[click,word]", "data.train=no_header.csv"),
-    "data.header_line": ("csv", "data.header_line=2", "data.train=two_headers.csv"),
+    "data.header_line": ("csv", "data.header_line=3", "data.train=two_headers.csv"),
+    "data.sheet": ("csv", "data.sheet=b", "data.train=book.xlsx"),
     "data.day_first": ("csv", "data.day_first=true", "data.train=dates.csv"),
     "data.partitions": ("ctr", "data.partitions=false", "data.train=sites data.valid=null"),
     "data.top_k": ("retrieval", "data.top_k=2"),
@@ -121,32 +142,36 @@ CHANGES = {
     "data.min_count": ("ctr", "data.min_count=5"),
     "data.valid_fraction": ("held out", "data.valid_fraction=0.3"),
     "data.split_by": ("held out", "data.split_by=position"),
+    "train.refit": ("held out", "train.refit=true"),
+    "train.calibrate": ("ctr", "train.calibrate=false"),
     "data.grow_vocabulary": ("next day", "data.grow_vocabulary=true"),
-    "data.retire_after": ("next day", "data.retire_after=1", "data.grow_vocabulary=true"),
-    "category.min_count": feature("user_id", "category", "min_count", 5),
-    "category.max_size": feature("item", "category", "max_size", 3),
-    "category.hash_buckets": feature("item", "category", "hash_buckets", 3),
-    "category.share": feature("device", "category", "share", "topic"),
-    "sequence.min_count": feature("item_history", "sequence", "min_count", 20),
-    "sequence.max_size": feature("item_history", "sequence", "max_size", 3),
-    "sequence.hash_buckets": feature("item_history", "sequence", "hash_buckets", 3),
-    "sequence.share": feature("item_history", "sequence", "share", "item"),
+    "data.retire_after": ("next day", "data.retire_after=1", "data.grow_vocabulary=true data.train=few.parquet"),
+    **of_ids("category", "user_id"),
+    **of_ids("sequence", "item_history"),
+    **of_ids("text", "title"),
+    **of_ids("object", "about"),
     "sequence.length": feature("item_history", "sequence", "length", 2),
     "sequence.keep": feature("item_history", "sequence", "keep", "first", "length=2"),
     "sequence.pooling": feature("item_history", "sequence", "pooling", "sum"),
-    "sequence.separator": feature("item", "sequence", "separator", "m"),
-    "number.bins": feature("price", "number", "bins", 2),
-    "integer.bins": feature("position", "integer", "bins", 2),
-    "integer.min_count": feature("position", "integer", "min_count", 1),
+    "sequence.separator": feature("pair", "sequence", "separator", "x"),
+    "sequence.wrapped": feature("tuple", "sequence", "wrapped", "false"),
+    "text.length": feature("title", "text", "length", 1),
+    "object.length": feature("about", "object", "length", 1),
+    "object.numbers": feature("about", "object", "numbers", "[]"),
+    **of_quantities("number"),
+    **of_quantities("integer"),
+    **of_quantities("bucket"),
+    "integer.min_count": feature("position", "integer", "min_count", 3),
     "integer.max_size": feature("position", "integer", "max_size", 2, "min_count=1"),
-    "bucket.bins": feature("price", "bucket", "bins", 2),
     "bucket.boundaries": feature("price", "bucket", "boundaries", "[10,20]"),
     "timestamp.parts": feature("seen", "timestamp", "parts", "[month]", "day_first=true"),
+    "timestamp.timeline": feature("seen", "timestamp", "timeline", "false", "day_first=true"),
     "timestamp.format": feature("seen", "timestamp", "format", "%m/%d/%Y"),
     "timestamp.day_first": feature("seen", "timestamp", "day_first", "true"),
     "timestamp.serial_days": feature("serial", "timestamp", "serial_days", "true"),
     "vector.size": feature("blank", "vector", "size", 3),
     "vector.separator": feature("pair", "vector", "separator", "x"),
+    "vector.wrapped": feature("tuple", "vector", "wrapped", "true", "wrapped=false"),
     "model.name": ("ctr", "model.name=dnn"),
     "model.config": ("sft", "model.config.rms_norm_eps=0.5"),
     "model.tokenizer": ("pretrain", "model.tokenizer=./bases/llama"),
@@ -176,11 +201,11 @@ CHANGES = {
     "train.plateau_factor": ("stale", "train.plateau_factor=0.5"),
     "train.plateau_patience": ("stale", "train.plateau_patience=3"),
     "train.early_stopping": ("stale", "train.early_stopping=1"),
-    "train.min_gain": ("stale", "train.min_gain=0", "data.valid=train.parquet train.metric=log_loss"),
+    "train.min_gain": ("stale", "train.min_gain=0", "data.valid=copy.parquet train.metric=log_loss"),
     "train.metric": (
         "stale",
         "train.metric=against",
-        "code=my_keys.py train.metrics=[against] data.valid=train.parquet",
+        "code=my_keys.py train.metrics=[against] data.valid=copy.parquet",
     ),
     "train.metrics": ("ctr", "train.metrics=[spread]", "code=my_keys.py"),
     "train.callbacks": ("ctr", "train.callbacks=[at_once]", "code=my_keys.py"),
@@ -219,13 +244,21 @@ IDLE = [
     ("next day", "data.features.item.max_size=3 data.features.item.kind=category"),
     ("ctr", "data.delimiter=;"),
     ("ctr", "data.encoding=gbk"),
+    ("ctr", "data.decimal=,"),
+    ("csv", "data.sheet=2"),
+    ("text", "data.day_first=false"),
     ("ctr", "data.column_names=[a,b]"),
     ("pretrain", "data.header_line=2"),
     ("pretrain", "data.quotes=true"),
     ("pretrain", "data.mix=[2] data.train=[stories.jsonl]"),
     ("text", "data.format=csv"),
     ("pairs", "data.columns.score=label data.columns.label=sentence2"),
-    ("ctr", "data.features.seen.day_first=true data.features.seen.kind=timestamp data.features.seen.format=%m/%d/%Y"),
+    (
+        "no validation",
+        "data.features.seen.day_first=true data.features.seen.kind=timestamp data.features.seen.format=%m/%d/%Y "
+        "data.train=seen.parquet",
+    ),
+    ("no validation", "data.features.title.normalize=false data.features.title.kind=text data.train=title.parquet"),
     ("history", "data.features.item_history.pooling=sum model.name=din"),
     ("ctr", "model.config.dropout=0.5 model.config.hidden_units=[]"),
     ("ctr", "model.config.experts=2 model.name=dcnv2"),
@@ -263,14 +296,29 @@ class AtOnce(scarabs.Callback):
 def write_tables(folder):
     rows = click_log(120, seed=1, users=20, items=12).drop_columns("time")
     numbers = range(len(rows))
+    spellings = ["a b", "a\xa0b", "\uff41 b", "c"]
     more = {
+        **{name: rows[name].to_pylist() for name in ("user_id", "item_history", "position", "price")},
+        "spelt": [spellings[row % 4] for row in numbers],
+        "title": [f"{spellings[row % 4]} w{row % 7}" for row in numbers],
+        "about": [json.dumps({"name": spellings[row % 4], "size": row % 7, "code": f"c{row % 7}"}) for row in numbers],
+        "tuple": [f"({row % 3}, {row % 5})" for row in numbers],
+        "weight": [f"{row % 9} kg" for row in numbers],
+        "sum": [f"{1 + row % 9},{row:03}" if row % 2 else str(row) for row in numbers],
+        "age": [str(20 + row % 40) if row % 9 else "secret" for row in numbers],
         "seen": [f"{1 + row % 12}/{1 + row % 5}/2025" for row in numbers],
         "serial": [45688 + row % 9 for row in numbers],
         "blank": pa.nulls(len(rows), pa.list_(pa.float32())),
         "pair": [f"{row % 3}x{row % 5}" for row in numbers],
     }
     for name, values in more.items():
-        rows = rows.append_column(name, pa.array(values))
+        pq.write_table(
+            rows.select(["topic", "click"]).append_column(name, pa.array(values)), folder / f"{name}.parquet"
+        )
+    save_workbook(folder / "book.xlsx", **{name: [["click", name], *[[0, 1], [1, 2]] * 9] for name in ("a", "b")})
+    pq.write_table(rows[:80], folder / "copy.parquet")
+    pq.write_table(rows[100:], folder / "few.parquet")
+    pq.write_table(rows[20:], folder / "later.parquet")
     pq.write_table(rows[:80], folder / "train.parquet")
     pq.write_table(rows[80:], folder / "valid.parquet")
     pq.write_table(rows.select(["price", "click"]), folder / "numbers.parquet")
@@ -283,7 +331,7 @@ def write_tables(folder):
         "two_marks": ("click;size,word", "{click};{three},{five}"),
         "thousands": ("click;size", "{click};{three},{five}00"),
         "no_header": ("0,w0", "{click},w{three}"),
-        "two_headers": ("click,size\nclick,word", "{click},w{three}"),
+        "two_headers": ("click,size\n1,w9\nclick,word", "{click},w{three}"),
         "dates": ("click,seen", "{click},{three}/{five}/2025"),
     }.items():
         lines = (line.format(click=row % 2, three=1 + row % 3, five=1 + row % 5) for row in range(40))
@@ -315,7 +363,7 @@ def job_of(folder, scene, overrides=""):
     else:
         keys = tasks.job("", task, folder / "bases", 12, max_steps=2)
     if task == "pretrain":
-        keys["model"]["config"], keys["data"]["valid"] = language.GROUPED, "stories.jsonl"
+        keys["model"]["config"], keys["data"]["valid"] = language.GROUPED, [{"text": language.story(99)}]
     name = hashlib.sha256(f"{scene} {overrides}".encode()).hexdigest()[:12]
     small_vit = json.dumps(tasks.BERT | {"patch_size": 8})
     given = [f"output_dir=runs/{name}", *setting.split(), *overrides.split()]
@@ -349,7 +397,7 @@ def every_key():
 
 
 def test_each_key_is_either_tried_or_declared_cosmetic():
-    assert sorted([*CHANGES, *COSMETIC]) == sorted(every_key())
+    assert sorted([*CHANGES, *COSMETIC, *ALWAYS_REFUSED]) == sorted(every_key())
 
 
 def test_the_same_job_has_the_same_outcome(folder):

@@ -20,7 +20,15 @@ from tests.helpers import labelled, losses, train, weights
 from tests.processes import torchrun
 
 USER = ["user_id", "item_history", "time", "position", "device"]
-FEATURES = {"position": "integer", "price": "number", "size": "bucket", "look": "vector"}
+ITEM = ["topic", "price", "size", "look", "title", "about"]
+FEATURES = {
+    "position": "integer",
+    "price": "number",
+    "size": "bucket",
+    "look": "vector",
+    "title": "text",
+    "about": "object",
+}
 every_model = pytest.mark.parametrize("name", ZOO)
 
 
@@ -29,6 +37,10 @@ def folder(clicks, tmp_path_factory):
     folder, random = tmp_path_factory.mktemp("zoo"), np.random.default_rng(0)
     rows = clicks[:400].append_column("size", pa.array(random.random(400)))
     rows = rows.append_column("look", pa.array(random.random((400, 3)).tolist()))
+    colours = random.choice(["red", "green", "blue"], 400).tolist()
+    rows = rows.append_column("title", pa.array([f"{colour} shoes {row % 4}" for row, colour in enumerate(colours)]))
+    about = [json.dumps({"colour": colour, "weight": row % 7 / 2}) for row, colour in enumerate(colours)]
+    rows = rows.append_column("about", pa.array(about))
     rows = rows.append_column("buy", pc.multiply(rows["click"], pa.array(random.integers(2, size=400))))
     pq.write_table(rows[:121], folder / "first.parquet")
     pq.write_table(rows[121:], folder / "second.parquet")
@@ -38,7 +50,7 @@ def folder(clicks, tmp_path_factory):
 def job_for(name, folder, output):
     data = {"train": str(folder / "first.parquet"), "valid_fraction": 0, "cache_dir": str(folder / "cache")}
     if ZOO[name].group == "retrieval":
-        task, data = "retrieval", data | {"user_features": USER, "item_features": ["topic", "price", "size", "look"]}
+        task, data = "retrieval", data | {"user_features": USER, "item_features": ITEM}
     else:
         task, data = (
             "ctr",

@@ -7,17 +7,18 @@ A value that asks for what happens anyway, such as a default or `train.id_dropou
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from scarabs import plugins
 from scarabs.console import warn
 from scarabs.data.formats.file import File
-from scarabs.data.formats.json_lines import JsonFile
-from scarabs.data.formats.parquet import ParquetFile
-from scarabs.data.formats.plain import PlainFile
+from scarabs.data.formats.text import TextFile
+from scarabs.data.formats.workbook import Sheet
 from scarabs.data.source import Source, every_source
 from scarabs.errors import InputError, quoted
-from scarabs.job import Job
+from scarabs.job import Job, Reading
+from scarabs.pretrained.heads import ENCODER
 from scarabs.pretrained.idle import idle_entries
 from scarabs.settings import features
 from scarabs.tasks.loading import task_class
@@ -64,7 +65,9 @@ def idle_keys(job: Job, sources: Sources, origin: Origin | None, settled: Job | 
         idle |= _of_the_features(job, origin, settled)
         idle |= _of_a_table_model(job, origin, settled)
     elif job.model.config and not origin and issubclass(kind := task_class(job.task), PretrainedTask):
-        entries = idle_entries(kind.named(settled or job), kind.model_of(job)[1])
+        named = kind.named(settled or job)
+        has_towers = job.model.two_towers or job.model.pooling or job.train.loss
+        entries = idle_entries(replace(named, head=ENCODER) if has_towers else named, kind.model_of(job)[1])
         idle |= {f"model.config.{key}": reason for key, reason in entries}
     return idle
 
@@ -81,7 +84,9 @@ def _is_stated(job: Job, key: str) -> bool:
     if section == "train" and job.task in plugins.TASKS:
         default = plugins.TASKS[job.task].defaults.get(name, default)
     is_filled_in = key in _FILLED_IN and is_written_out(job)
-    return bool(value := getattr(settings, name)) and value != default and not is_filled_in
+    value = getattr(settings, name)
+    is_off = not value and name not in Reading.model_fields
+    return value != default and not is_off and not is_filled_in
 
 
 def _of_the_loop(job: Job, steps: int) -> Reasons:
@@ -108,20 +113,27 @@ def _of_the_rows(job: Job, origin: Origin | None) -> Reasons:
         yield "data.valid_fraction", "the validation rows are those of data.valid"
     if not origin:
         yield "data.grow_vocabulary", "it appends to a trained model's vocabularies, and model.name names none"
+    if job.task not in _TABLE_TASKS and not data.split_by:
+        yield "data.day_first", "the job reads no column as a time"
     if data.mix and len(data.mix) == 1:
         yield "data.mix", "data.train has only one entry"
 
 
 def _of_the_files(sources: Sources) -> Reasons:
-    everything = every_source(sources)
-    files = [source for source in everything if isinstance(source, File)]
-    if all(isinstance(file, ParquetFile | JsonFile | PlainFile) for file in files):
-        for key in ("delimiter", "quotes", "column_names", "header_line"):
-            yield f"data.{key}", "none of the job's rows come from a CSV or TSV file"
-    if all(isinstance(file, ParquetFile) for file in files):
-        yield "data.encoding", "none of the job's rows come from a text file"
-    if not files:
-        yield "data.format", "the job's rows are given in memory"
+    files = [source for source in every_source(sources) if isinstance(source, File)]
+    sheets = [file for file in files if isinstance(file, Sheet)]
+    texts = [file for file in files if isinstance(file, TextFile) and not isinstance(file, Sheet)]
+    delimited = [file for file in texts if file.is_delimited]
+    acts_on: dict[str, tuple[str, Sequence[Source]]] = {
+        "format": ("files", files),
+        "encoding": ("text files", texts),
+        "sheet": ("workbooks", sheets),
+        **dict.fromkeys(("delimiter", "quotes"), ("CSV and TSV files", delimited)),
+        **dict.fromkeys(("decimal", "column_names", "header_line"), ("CSV files and workbooks", [*delimited, *sheets])),
+    }
+    for key, (what, concerned) in acts_on.items():
+        if not concerned:
+            yield f"data.{key}", f"it is for {what}, and the job has none"
 
 
 def _of_the_columns(job: Job) -> Reasons:
@@ -150,6 +162,8 @@ def _of_the_features(job: Job, origin: Origin | None, settled: Job | None) -> Re
             for key in ("day_first", "serial_days"):
                 if stated.get(key):
                     yield f"data.features.{name}.{key}", "its format says how a time is read"
+        if isinstance(feature, features.Text) and feature.normalize is False:
+            yield f"data.features.{name}.normalize", "a text's words are always read in one spelling"
         if origin and settled and (inherited := settled.data.features.get(name)):
             for key in ("min_count", "max_size"):
                 if key in stated and stated[key] != getattr(inherited, key, None):
@@ -165,7 +179,7 @@ def _of_a_table_model(job: Job, origin: Origin | None, settled: Job | None) -> R
     config, defaults = complete_config(name, (settled or job).model.config), complete_config(name, {})
     idle = idle_settings(name, config)
     columns = settled.data.features if settled else {}
-    if name == "dlrm" and columns and all(one.kind in ("category", "sequence", "bucket") for one in columns.values()):
+    if name == "dlrm" and columns and not any(map(_has_dense_values, columns.values())):
         idle["bottom_units"] = "no column has numbers for the bottom network to read"
         if not config["hidden_units"]:
             idle |= dict.fromkeys(("dropout", "batch_norm"), "the model has no hidden layer")
@@ -174,6 +188,14 @@ def _of_a_table_model(job: Job, origin: Origin | None, settled: Job | None) -> R
             yield f"model.config.{key}", reason
     if ZOO[name].group == "sequence":
         yield from _pooling_of_histories(job, columns, name, config)
+
+
+def _has_dense_values(feature: features.Feature) -> bool:
+    if isinstance(feature, features.Timestamp):
+        return bool(feature.timeline)
+    if isinstance(feature, features.Object):
+        return bool(feature.numbers)
+    return isinstance(feature, features.Number | features.Integer | features.Vector)
 
 
 def _pooling_of_histories(job: Job, columns: Mapping[str, Any], model: str, config: Mapping[str, Any]) -> Reasons:
