@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from scarabs.data import values
 from scarabs.data.histogram import Histogram
 from scarabs.features import scales
-from scarabs.features.evidence import are_decisive_ids
+from scarabs.features.evidence import are_decisive_ids, words_are_noise
 from scarabs.features.objects import read_entries
 from scarabs.features.profile import TIMES, Profile
 from scarabs.features.reading import read_items, read_quantities, read_times, read_vectors
@@ -131,10 +131,18 @@ class SequenceColumn(ItemsColumn):
 
 
 class TextColumn(ItemsColumn):
+    SHORT: ClassVar[int] = 64  # words. The sum of a longer text is divided by the root of their number.
+
+    def __init__(self, name: str, feature: settings.Text, fitted: dict[str, Any]) -> None:
+        super().__init__(name, feature, fitted)
+        self.pooling = fitted["pooling"]
+
     @staticmethod
     def fit(feature: settings.Text, profile: Profile) -> dict[str, Any]:
-        # A word is one of many in a mean, so the penalty that suits an id would leave nothing of it.
-        return {"penalty": 0.0}
+        if words_are_noise(profile):  # unchecked, they would memorise the labels before other columns are learnt
+            return {"pooling": "mean"}
+        # A word is one of many, so a mean and the penalty that suits an id would leave little of it.
+        return {"pooling": "sum" if (feature.length or 1) <= TextColumn.SHORT else "root", "penalty": 0.0}
 
 
 class ObjectColumn(ItemsColumn):

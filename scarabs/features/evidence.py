@@ -1,4 +1,4 @@
-"""What the labels show of whole numbers that are each too rare to tell: whether they are ids."""
+"""What the labels show of values that are each too rare to tell: whether numbers are ids, and whether words matter."""
 
 import numpy as np
 
@@ -10,6 +10,7 @@ _NEIGHBOURS = 24  # at least so many numbers in a row share a rate of positive l
 _DEVIATIONS = 3  # from what chance gives
 _STRONG_CORRELATION = 0.15
 _MANY_IDS = 200
+_WORD_MIN_COUNT = 5
 
 
 def _rare_numbers(profile: Profile) -> tuple[np.ndarray, np.ndarray]:
@@ -62,3 +63,14 @@ def are_decisive_ids(profile: Profile) -> bool:
     counts = _rare_numbers(profile)[0]
     are_many = len(counts) >= _MANY_IDS and counts.sum() >= profile.tally["rows"] / 4
     return bool(are_many) and _label_correlation(profile) > _STRONG_CORRELATION and not _order_matters(profile)
+
+
+def words_are_noise(profile: Profile) -> bool:
+    """Whether the rates of positive labels differ among the words no more than by chance, as for people's names."""
+    frequent = profile.counts.counts() >= _WORD_MIN_COUNT
+    counts, positives = profile.counts.counts()[frequent], profile.counts.positives()[frequent]
+    if not 0 < positives.sum() < counts.sum():
+        return False
+    rate = positives.sum() / counts.sum()
+    chi_squared = ((positives - counts * rate) ** 2 / (counts * rate * (1 - rate))).sum()
+    return bool(chi_squared < len(counts) + _DEVIATIONS * (2 * len(counts)) ** 0.5)

@@ -9,7 +9,8 @@ from scarabs.data.histogram import Histogram
 
 KNOTS = 64
 LARGEST = float(np.finfo(np.float32).max)
-_MOST_MAGNITUDE = 20.0
+# In deviations. Under a long tail they are widened to keep to this, or a few rows would sway the whole model.
+_MOST_MAGNITUDE = 4.0
 _DETACHED = 10.0  # how many times further from the median than the number before it an outlier lies
 
 

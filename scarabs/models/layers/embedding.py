@@ -53,6 +53,7 @@ class FieldEmbedding(nn.Module):
     slot_fields: Tensor
     field_starts: Tensor
     averaged: Tensor
+    rooted: Tensor
     dense_fields: Tensor
 
     def __init__(self, tables: list[dict[str, Any]], fields: list[dict[str, Any]], width: int) -> None:
@@ -80,6 +81,7 @@ class FieldEmbedding(nn.Module):
             "slot_fields": torch.tensor([index for index, tables in enumerate(slots) for _ in tables]),
             "field_starts": torch.tensor(self.slots[:-1]),
             "averaged": torch.tensor([field.get("pooling") == "mean" for field in self.fields]),
+            "rooted": torch.tensor([field.get("pooling") == "root" for field in self.fields]),
             "dense_fields": torch.tensor([index for index, size in enumerate(sizes) for _ in range(size)]).long(),
         }
 
@@ -128,5 +130,6 @@ class FieldEmbedding(nn.Module):
             counts = weights @ F.one_hot(slot_fields, len(self.fields)).to(weights.dtype)
         else:
             counts = weights.new_zeros(len(rows), len(self.fields)).index_add_(1, slot_fields, weights)
-        divisors = torch.where(self.averaged, counts.clamp(min=1), 1)
+        counts = counts.clamp(min=1)
+        divisors = torch.where(self.averaged, counts, torch.where(self.rooted, counts.sqrt(), 1))
         return rows * present, (weights / divisors.index_select(1, slot_fields)).flatten()
