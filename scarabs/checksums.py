@@ -80,8 +80,15 @@ def damaged_file(folder: Place, with_weights: bool = True) -> Place | None:
 def verify(folder: Place, with_weights: bool = True) -> None:
     """Refuse a model's folder unless its files are those that were saved together."""
     if file := damaged_file(folder, with_weights):
-        problem = "is damaged, or belongs to another model" if file.exists() else "is missing"
-        raise InputError(
-            f"{file} {problem}. Copy the whole folder again, or repeat the command that trained it. If you changed "
-            f"the folder on purpose, delete its {CHECKSUMS_FILE}."
-        )
+        raise refusal(file)
+
+
+def problem_with(file: Place) -> str:
+    return f"{file} is damaged, or belongs to another model" if file.exists() else f"{file} is missing"
+
+
+def refusal(file: Place) -> InputError:
+    return InputError(
+        f"{problem_with(file)}. Copy the whole folder again, or repeat the command that trained it. If you changed the "
+        f"folder on purpose, delete its {CHECKSUMS_FILE}."
+    )

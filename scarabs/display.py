@@ -10,11 +10,10 @@ from typing import Any
 from rich import progress as bars
 
 from scarabs.console import console, say, show_table, warn
-from scarabs.errors import counted
+from scarabs.errors import counted, listed, quoted
 from scarabs.run_folder import RunFolder
 from scarabs.signals import StopRequest
-from scarabs.tasks.preparation import Prepared
-from scarabs.training.plan import Plan
+from scarabs.training.plan import Outcome, Plan
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -26,11 +25,20 @@ def _metrics_text(metrics: dict[str, Any], names: Iterable[str]) -> str:
     return ", ".join(f"{name} {shown(metrics[name])}" for name in names)
 
 
-def show_data(prepared: Prepared, seconds: float | None) -> None:
+def show_data(plan: Plan, seconds: float | None) -> None:
+    prepared, account = plan.prepared, plan.prepared.account
     header, *rows = prepared.findings.table
     show_table(header, rows)
     sizes = ", ".join(f"{len(split):,} {name}" for name, split in prepared.splits.items())
     say(f"Rows: {sizes} ({'from the cache' if seconds is None else f'prepared in {seconds:.1f} s'}).")
+    if account.latest_by:
+        then = " A second run then learns them too (train.refit)." if plan.job.train.refit else ""
+        say(f"The latest rows by {quoted(account.latest_by)} are held out (data.split_by).{then}")
+    if account.rows["skipped"]:
+        counts = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in account.rows.items())
+        say(f"Rows of data.train: {counts}.")
+    if account.columns["not_used"]:
+        say(f"Columns not used: {listed(account.columns['not_used'])}.")
     for message in prepared.findings.notes:
         say(message)
     for message in prepared.findings.warnings:
@@ -51,9 +59,18 @@ def show_summary(report: dict[str, Any], folder: RunFolder) -> None:
             say(f"  {split:<5}  {_metrics_text(metrics, names[:2])} ({metrics['rows']:,} rows)", "bold")
             for line in textwrap.wrap(_metrics_text(metrics, names[2:]).replace(" ", "\0").replace(",\0", ", "), 100):
                 say(" " * 9 + line.replace("\0", " "))
-    say(f"  model  {folder.model} (from step {report['best_step']:,})")
+    for rival in ("baseline", "start"):
+        if rival in report:
+            names = [name for name in report["valid"] if name in report[rival] and name != "rows"]
+            say(f"  {rival:<5}  {_metrics_text(report[rival], names[:2])}")
+    if "refit" in report:
+        say(f"  model  {folder.model} (trained again on all {report['refit']['rows']:,} rows)")
+    else:
+        say(f"  model  {folder.model} (from step {report['best_step']:,})")
     if folder.report.exists():
         say(f"  report {folder.report}")
+    for remark in report.get("remarks", ()):
+        warn(remark)
 
 
 class Display:
@@ -67,6 +84,7 @@ class Display:
         )
         self._line = self._bar.add_task("")
         self._told_of_stop = self._told_of_undefined = False
+        self._outcome: Outcome | None = None
 
     def send(self, event: str, **details: Any) -> None:
         getattr(self, f"_{event}")(**details)
@@ -83,16 +101,26 @@ class Display:
         if console.is_terminal:
             self._bar.stop()
 
+    def take_outcome(self) -> Outcome | None:
+        """Of the run that has just ended. Another may follow."""
+        outcome, self._outcome = self._outcome, None
+        self.close()
+        return outcome
+
+    def _finished(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+
     def _started(self, plan: Plan, step: int, workers: int, device: str, threads: int) -> None:
         job, self._total = plan.job, plan.total_steps
         if self.stop.can_wait:
             say("Workers were lost or added, so Ray Train has started them again.")
-        self._may_stop_early, self._metric = bool(job.train.early_stopping), str(job.train.metric)
+        self._may_stop_early, self._metric = bool(job.train.early_stopping and not plan.replay), str(job.train.metric)
         where = counted(workers, "GPU")
         if device == "cpu":
             where = f"{counted(workers, 'worker')} with {counted(threads, 'thread')}"
         say(
-            f"Training {job.model.name or job.task} on {where}, in {job.train.precision}: "
+            f"Training {job.model.name or job.task}{' again, with the held-out rows,' if plan.replay else ''} "
+            f"on {where}, in {job.train.precision}: "
             f"{'up to ' * self._may_stop_early}"
             f"{self._total:,} steps of {plan.order.batch_size:,} examples, {plan.order.steps_per_epoch:,} an epoch."
         )

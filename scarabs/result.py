@@ -15,6 +15,8 @@ class Result:
     train_seconds: float
     examples_per_second: float
     skipped_rows: dict[str, int] = field(default_factory=dict)  # in each split, with data.skip_bad_rows
+    baseline: dict[str, Any] | None = None  # the validation metrics of a trivial predictor
+    start: dict[str, Any] | None = None  # those of the trained model that the run started from
 
 
 @dataclass(frozen=True)

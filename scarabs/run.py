@@ -1,51 +1,33 @@
 """The driver: from a job to a finished run. Nothing in the run's folder changes until every check has passed."""
 
 import os
-import time
-import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from dataclasses import replace
 from typing import Any
 
-from scarabs.cluster.backends import Backend, Shared, backend_for
+from scarabs import checksums
+from scarabs.cluster.backends import Backend, backend_for
 from scarabs.console import say, warn
-from scarabs.data.formats.file import File
-from scarabs.data.known import Known
-from scarabs.data.source import Source, every_source
-from scarabs.data.splits import open_splits
 from scarabs.display import Display, show_data, show_summary
-from scarabs.errors import InputError, disk_errors
-from scarabs.hashing import fingerprint
+from scarabs.errors import InputError, Mishap, disk_errors
 from scarabs.job import Job
 from scarabs.job_file import load_job
-from scarabs.reporting.tracker import imported_mlflow, tracked
+from scarabs.model_folder import PREPROCESSING_FILE, copy_if_other, facts_of, own_files, publish_model
+from scarabs.planning import Inputs, forget_rows, open_inputs, plan_run, shared_places
+from scarabs.pretrained.kept import remove_unused
+from scarabs.refit import plan_refit, with_replay
+from scarabs.reporting.tracker import tracked
 from scarabs.result import Result
-from scarabs.run_folder import RunFolder, defining_keys, naming_keys
+from scarabs.run_folder import RunFolder
 from scarabs.signals import Interrupted, StopRequest
-from scarabs.storage import Place, refuse_file_as_folder
-from scarabs.submitted import earlier_output, lasting_output, within_working_copy
+from scarabs.storage import Place
+from scarabs.tasks.idle import refuse_idle_keys
 from scarabs.tasks.loading import task_class
-from scarabs.tasks.origin import Origin, open_origin, refuse_as_output
-from scarabs.tasks.preparation import Prepared, cache_key, find_prepared, prepare
-from scarabs.tasks.rules import COLUMNS
-from scarabs.training.plan import Plan, check_validation_is_there, with_loop_defaults
-
-WORTH_RAY_DATA = 32 << 20  # bytes of input
-
-
-@dataclass(frozen=True)
-class Inputs:
-    job: Job
-    sources: dict[str, list[Source]]
-    origin: Origin | None
-
-    def are_small(self) -> bool:
-        if task_class(self.job.task).reads == "images":  # a short table may name any number of them
-            return False
-        # Each size may be a request to an object store.
-        return all(total < WORTH_RAY_DATA for total in accumulate(one.size() for one in every_source(self.sources)))
+from scarabs.tasks.preparation import unchanged
+from scarabs.training.card import write_card
+from scarabs.training.plan import Outcome, Plan, check_validation_is_there
+from scarabs.training.verdict import full_report
 
 
 def train(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Result:
@@ -62,8 +44,6 @@ def train(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Result:
             inputs = open_inputs(job)
             folder = RunFolder(Place.of(str(inputs.job.output_dir)))
             with disk_errors(folder), folder.claimed():
-                if changes := folder.first_reading(inputs.job):
-                    inputs = open_inputs(job.updated(output_dir=inputs.job.output_dir, data=changes))
                 report = run_in(folder, inputs, backend, stop, Display(stop))
         except Exception as error:
             backend.announce(error)
@@ -73,99 +53,89 @@ def train(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Result:
     return result
 
 
-def open_inputs(job: Job, kind: str = "", *more: Any) -> Inputs:
-    """Also settles where the output goes, and puts a note in the job in place of each table in memory.
-
-    `kind` and `more` go into the name of a folder that the job leaves open.
-    """
-    if job.starts_from_folder:
-        job = job.updated(model={"name": earlier_output(str(job.model.name))})
-    if job.train.mlflow:
-        imported_mlflow()
-    origin = open_origin(job)
-    roles = [role for role in COLUMNS.get(job.task, ()) if role not in job.data.columns]
-    sources = open_splits(job, task_class(job.task).reads, origin.task.known() if origin else Known(roles))
-    in_memory = [split for split, opened in sources.items() if not isinstance(opened[0], File)]
-    output = job.output_dir
-    if output is None:
-        # Named by the job, so that the same command continues its run and another job does not collide with it.
-        paths = {split: str(getattr(job.data, split)) for split in sources if split not in in_memory}
-        data = {split: within_working_copy(path) or path for split, path in paths.items()}
-        data |= {split: sources[split][0].stamp() for split in in_memory}
-        output = os.path.abspath(
-            f"runs/{job.task}-{kind and f'{kind}-'}{fingerprint([naming_keys(job), data, *more])[:8]}"
-        )
-    cache = job.data.cache_dir and lasting_output(job.data.cache_dir, "data.cache_dir")
-    notes = dict.fromkeys(in_memory, "(given in memory)")
-    job = job.updated(output_dir=lasting_output(output, "output_dir"), data={**notes, "cache_dir": cache})
-    if origin and not origin.stands_in_for:
-        refuse_as_output(origin.folder, Place.of(str(job.output_dir)))
-    (origin.task if origin else task_class(job.task)).check_input(job, sources, origin)
-    return Inputs(job, sources, origin)
-
-
-def shared_places(inputs: Inputs, folder: RunFolder) -> Shared:
-    cache, origin = inputs.job.data.cache_dir, inputs.origin
-    read = {
-        f"data.{split}": [source.place for source in opened if isinstance(source, File)]
-        for split, opened in inputs.sources.items()
-    }
-    if inputs.job.starts_from_folder:
-        read["model.name"] = [origin.folder / "config.json" if origin else Place.of(str(inputs.job.model.name))]
-    written = {"output_dir": folder.place} | ({"data.cache_dir": Place.of(cache)} if cache else {})
-    return Shared(read, written)
-
-
 def run_in(
     folder: RunFolder,
     inputs: Inputs,
     backend: Backend,
     stop: StopRequest,
     display: Display,
-    scores_test: bool = True,
-    reports: bool = True,
+    is_trial: bool = False,
+    in_sweep: bool = False,
 ) -> dict[str, Any]:
-    """Prepare, train and report, in a folder that the caller has claimed."""
-    job, sources, origin, shared = inputs.job, inputs.sources, inputs.origin, shared_places(inputs, folder)
-    earlier = None if job.overwrite else folder.earlier_run()
-    if earlier:  # what the job states can be compared before any data is read
-        stated = {key: value for key, value in defining_keys(job).items() if value not in (None, "auto", {})}
-        if origin:  # its features come from the earlier model, whatever defaults the job's own have
-            stated = {key: value for key, value in stated.items() if not key.startswith("data.features.")}
-        folder.refuse_other_job(earlier, stated, {})
-    cache = Place.of(job.data.cache_dir) if job.data.cache_dir else folder.cache
-    refuse_file_as_folder(cache, "data.cache_dir")
-    key, started = cache_key(job, sources, origin), time.perf_counter()
-    cached = find_prepared(job, cache, key)
-    prepared = cached or prepare(job, sources, origin, cache, key, backend.mapper(shared, inputs.are_small()))
-    try:
-        seconds = None if cached else time.perf_counter() - started
-        plan = replace(make_plan(inputs, prepared, folder, earlier), scores_test=scores_test)
-        if earlier and (report := _finished(plan)):
-            folder.tidy(prepared.folder)
-            if reports and not folder.report.exists():
-                write_report(plan, inputs, folder)
-            return report
-        backend.start(shared)
-    except InputError:
-        if not cached and not job.data.cache_dir:
-            prepared.folder.remove()
-        raise
-
-    show_data(prepared, seconds)
-    if not folder.record.exists():  # marks the folder as ours
-        plan.record()
-    elif earlier and job.train.schedule in ("linear", "cosine") and earlier["total_steps"] != plan.total_steps:
-        say(f"The {job.train.schedule} schedule now follows the new length of {plan.total_steps:,} steps.")
-    folder.tidy(prepared.folder)
-    with closing(display), tracked(plan) if job.train.mlflow else nullcontext():
+    """Prepare, train and report, in a folder that the caller has claimed. A sweep checks keys and reports by itself."""
+    job, sources, origin = inputs.job, inputs.sources, inputs.origin
+    if not in_sweep:
+        refuse_idle_keys(job, sources, origin, continues=not job.overwrite and bool(folder.earlier_run()))
+    with unchanged(sources):
+        plan, seconds = plan_run(inputs, folder, backend)
+        plan = replace(plan, is_trial=is_trial)
         try:
-            backend.fit(plan, display)
-        except Interrupted as stopped:
-            raise Interrupted(stop.signal_number or stopped.signal_number, stopped.saved_step) from None
-    if reports:
+            if not in_sweep:
+                refuse_idle_keys(job, sources, origin, plan.continues, plan.job, plan.total_steps)
+            finished = _finished(plan) if plan.continues else None
+            refit = None
+            if not finished:
+                backend.start(shared_places(inputs, folder))
+                refit = plan_refit(inputs, plan, backend) if plan.awaits_refit else None
+        except InputError:
+            forget_rows(job, plan.prepared, seconds)
+            raise
+    if finished:
+        folder.tidy(plan.prepared.folder)
+        if not in_sweep and not folder.report.exists():
+            write_report(plan, inputs, folder)
+        return finished
+
+    show_data(plan, seconds)
+    is_decaying = plan.job.train.schedule in ("linear", "cosine")
+    if plan.continues and is_decaying and plan.began.total_steps != plan.total_steps:
+        say(f"The {plan.job.train.schedule} schedule now follows the new length of {plan.total_steps:,} steps.")
+    with closing(display), tracked(plan) if job.train.mlflow else nullcontext():
+        outcome, refitted = _fit(plan, backend, stop, display), None
+        plan = plan.with_precision(outcome.precision)
+        if refit:
+            refit = with_replay(refit.with_precision(outcome.precision), plan, outcome)
+            refitted = _fit(refit, backend, stop, display)
+        report = full_report(plan, outcome, refit, refitted)
+        _conclude(plan, refit, report)
+    if not in_sweep:
         write_report(plan, inputs, folder)
-    return folder.result.read_json()
+    return folder.finished_result() or report
+
+
+def _fit(plan: Plan, backend: Backend, stop: StopRequest, display: Display) -> Outcome:
+    folder = plan.folder
+    if not folder.run_id():  # marks the folder as ours
+        plan.record()
+    folder.tidy(plan.prepared.folder)
+    _keep_what_the_model_needs(plan)
+    try:
+        if stop.signal_number:  # it came as an earlier run ended
+            raise Interrupted
+        backend.fit(plan, display)
+    except Interrupted as stopped:
+        raise Interrupted(stop.signal_number or stopped.signal_number, stopped.saved_step) from None
+    if not (outcome := display.take_outcome()):
+        raise Mishap("The workers ended without a result. Run the same command to continue.")
+    return outcome
+
+
+def _keep_what_the_model_needs(plan: Plan) -> None:
+    task_class(plan.job.task).keep_start(plan.job, plan.identity)
+    for name in plan.prepared.private_files:
+        copy_if_other(plan.prepared.folder / name, plan.folder.place / name)
+
+
+def _conclude(plan: Plan, refit: Plan | None, report: dict[str, Any]) -> None:
+    """`result.json` comes last, and marks the run as finished."""
+    folder = plan.folder
+    write_card(refit or plan, report, folder)
+    folder.keep_choices([*plan.prepared.private_files, *facts_of(folder.model).get("beside", ())])
+    if not refit and folder.final.run_id():  # of the run that this one replaced
+        folder.final.remove()
+    remove_unused(folder)
+    folder.write_result(report)
+    plan.record(is_finished=True)
 
 
 def write_report(plan: Plan, inputs: Inputs, into: RunFolder, trials: Sequence[dict[str, Any]] = ()) -> None:
@@ -181,30 +151,55 @@ def write_report(plan: Plan, inputs: Inputs, into: RunFolder, trials: Sequence[d
         warn(f"{into.report} was not written: {type(error).__name__}: {str(error).partition(chr(10))[0]}")
 
 
-def make_plan(inputs: Inputs, prepared: Prepared, folder: RunFolder, earlier: dict[str, Any] | None) -> Plan:
-    task, origin = prepared.task(), inputs.origin
-    job = task.settle(inputs.job, len(prepared.splits["train"]), origin)
-    job = with_loop_defaults(job, prepared, next(iter(task.metric_signs)), earlier["job"] if earlier else {})
-    identity = prepared.identity | ({"origin": origin.identity()} if origin else task.starting_point(job))
-    if earlier:
-        folder.refuse_other_job(earlier, defining_keys(job), identity)
-    run_id = earlier["run_id"] if earlier else uuid.uuid4().hex
-    return Plan(job, prepared, folder, identity, origin.folder if origin else None, run_id, task.window_rows())
-
-
 def _finished(plan: Plan) -> dict[str, Any] | None:
-    """The result of the run in the folder, unless the job asks for more steps than it took."""
+    """The result of the run in the folder, unless there is more to do."""
     folder = plan.folder
     report = folder.finished_result()
-    if report and plan.scores_test and "test" in plan.prepared.splits and "test" not in report:
-        return None
-    if report and (report["stopped_early"] or report["steps"] >= plan.total_steps):
-        more = "" if report["stopped_early"] else "Raise train.epochs or train.max_steps to extend it. "
-        say(f"The run in {folder} is already finished. {more}Pass overwrite=true to train it again.")
-        return report
-    if folder.has_model() and not folder.checkpoint_steps():
+    is_tested = report and (plan.is_trial or "test" not in plan.prepared.splits or "test" in report)
+    if report and is_tested and (not plan.awaits_refit or "refit" in report):
+        is_long_enough = report["stopped_early"] or report["steps"] >= plan.total_steps
+        if is_long_enough and _has_whole_model(plan, report):
+            more = "" if report["stopped_early"] else "Raise train.epochs or train.max_steps to extend it. "
+            say(f"The run in {folder} is already finished. {more}Pass overwrite=true to train it again.")
+            return report
+    if (report or folder.has_model()) and not plan.began.keeps_older_model and not folder.checkpoint_steps():
+        if damaged := _damage_in_model(folder, None):
+            raise InputError(
+                f"{checksums.problem_with(damaged)}, and no checkpoint is left to restore it from. Restore it, or "
+                "start again with overwrite=true."
+            )
+        cause = "" if report else f"{checksums.problem_with(folder.result)}, and "
         raise InputError(
-            f"{folder} has no checkpoint left to continue from. Start from its model, with model.name={folder.model} "
-            "and another output_dir."
+            f"{cause}{folder} has no checkpoint left to continue from. Start from its model, with "
+            f"model.name={folder.model} and another output_dir."
         )
+    return None
+
+
+def _has_whole_model(plan: Plan, report: dict[str, Any]) -> bool:
+    """A damaged one is restored from the checkpoint that it is a copy of, if that is whole."""
+    folder = plan.folder
+    source = folder.final.best(report["refit"]["steps"]) if "refit" in report else folder.best(report["best_step"])
+    _keep_what_the_model_needs(plan)
+    if damaged := _damage_in_model(folder, source):
+        if not (source / PREPROCESSING_FILE).exists() or checksums.damaged_file(source):
+            return False
+        problem = checksums.problem_with(damaged)
+        publish_model(source, folder.model, **({"is_refitted": True} if "refit" in report else {}))
+        if _damage_in_model(folder, source):
+            return False
+        warn(f"{problem}, so the model has been restored from {source}.")
+    return True
+
+
+def _damage_in_model(folder: RunFolder, source: Place | None) -> Place | None:
+    model = folder.model
+    if damaged := checksums.damaged_file(model) or (None if folder.has_model() else model / PREPROCESSING_FILE):
+        return damaged
+    for name, expected in facts_of(model).get("beside", {}).items():
+        if not (file := folder.place / name).exists() or checksums.file_checksum(file) != expected:
+            return file
+    if source and not any((place / checksums.CHECKSUMS_FILE).exists() for place in (model, source)):
+        sizes, expected = model.sizes(), source.sizes()  # of 0.2.0, which noted no checksums
+        return next((model / name for name in own_files(source) if sizes.get(name, -1) < expected[name]), None)
     return None

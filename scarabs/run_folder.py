@@ -1,65 +1,36 @@
-"""A run's folder: what lies where, who may write to it, and whether a job continues the run in it."""
+"""A run's folder: what lies where, and who may write to it."""
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
 from typing import Any
 
-from scarabs.errors import InputError, check_version, quoted
-from scarabs.job import SPLITS, Job
-from scarabs.job_file import job_text, parse_job_text
+from scarabs.checksums import read_record, write_record
+from scarabs.errors import InputError, quoted
+from scarabs.job import Job
+from scarabs.job_file import job_text
 from scarabs.lock import locked
+from scarabs.model_folder import (
+    OPTIMIZER_FILE,
+    PREPROCESSING_FILE,
+    STATE_FILE,
+    TOKENIZER_FILE,
+    own_files,
+    remove_model,
+)
 from scarabs.result import Result
-from scarabs.settings.base import flatten
+from scarabs.run_record import Record, defining_keys, naming_keys
 from scarabs.storage import Place, is_partial, refuse_file_as_folder
 
-FORMAT_VERSION = 1
-PREPROCESSING_FILE = "preprocessing.json"  # written last and removed first, so it marks a model as whole
+__all__ = ["OPTIMIZER_FILE", "PREPROCESSING_FILE", "TOKENIZER_FILE", "defining_keys", "naming_keys"]  # TEMPORARY
+
+FORMAT_VERSION = 2
 CARD_FILE, CARD_SIGNATURE = "README.md", "<!-- Written by scarabs. Remove this line to keep your own changes. -->"
-STATE_FILE = "state.json"
 REPORT_SIGNATURE = '<meta name="generator" content="scarabs">'
-OPTIMIZER_FILE = "optimizer.safetensors"
-# Keys that may differ when a run continues. The data is compared by its content, not by its paths.
-_MAY_CHANGE = re.compile(
-    r"output_dir|overwrite|cluster\..*|data\.(train|valid|test|cache_dir|format|delimiter|encoding|decimal|quotes)"
-    r"|train\.(epochs|max_steps|micro_batch_size|engine|log_every|eval_every|save_every|keep_checkpoints)"
-    r"|train\.(gradient_checkpointing|zero_stage|offload|deepspeed(\..*)?)|model\.trust_remote_code"
-    r"|tune(\..*)?|code|train\.(callbacks|metrics|report|mlflow)"
-)
-TOKENIZER_FILE = re.compile(
-    r"(tokenizer(_config)?|special_tokens_map|added_tokens|(target_)?vocab)\.json|chat_template\.jinja"
-    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(source|target)\.spm"
-)
-_MODEL_FILE = re.compile(
-    r"(adapter_|generation_|preprocessor_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors.*"
-    rf"|preprocessing\.json|(catalogue|choices|vocabularies/\d+)\.parquet|{TOKENIZER_FILE.pattern}"
-)
-_ADDED_KEYS = {
-    *(f"data.{key}" for key in ("prefix", "max_target_length", "beams", "image_size", "augment", "skip_bad_rows")),
-    *("data.header_line", "data.day_first", "data.partitions"),
-    *("model.two_towers", "model.pooling", "train.loss", "train.class_weights", "train.label_smoothing"),
-}
 _CACHE_ENTRY = re.compile(r"[0-9a-f]{16}-[0-9a-f]{8}")
-
-
-def defining_keys(job: Job) -> dict[str, Any]:
-    """The settings that make a job this job and no other."""
-    keys = job.to_dict()
-    keys["data"] = {key: value for key, value in keys["data"].items() if key not in SPLITS}
-    if job.starts_from_folder:  # compared by content too
-        keys["model"]["name"] = "a trained model"
-    return {key: value for key, value in flatten(keys).items() if not _MAY_CHANGE.fullmatch(key)}
-
-
-def naming_keys(job: Job) -> dict[str, Any]:
-    """Those that name a folder. A key that is added later counts only when it is set, so that old runs are found."""
-    keys = defining_keys(job)
-    return {key: value for key, value in keys.items() if key not in _ADDED_KEYS or not _is_unset(key, value)}
-
-
-def _is_unset(key: str, value: Any) -> bool:
-    return value in (None, "") or (key == "data.skip_bad_rows" and not value)
+_CHOICES = re.compile(r"choices-[0-9a-f]{8}\.parquet")
 
 
 class RunFolder:
@@ -69,6 +40,13 @@ class RunFolder:
         self.job, self.record, self.result = place / "job.yaml", place / "run.json", place / "result.json"
         self.metrics, self.tensorboard = place / "metrics.jsonl", place / "tensorboard"
         self.ray_log, self.report = place / "ray.log", place / "report.html"
+        self.start = self.checkpoints / "start"  # the model that the run began with, for as long as it is the best
+        self.base = place / "base"  # the trained models that an adapter or DPO's rewards depend on
+
+    @property
+    def final(self) -> "RunFolder":
+        """Of the second run, which learns the held-out rows too."""
+        return RunFolder(self.place / "final")
 
     def __str__(self) -> str:
         return str(self.place)
@@ -96,7 +74,7 @@ class RunFolder:
 
     def _refuse_foreign_files(self) -> None:
         has_our_job = self.job.exists() and self.job.read_bytes().startswith(b"format_version:")
-        is_ours = self.record.exists() and (self.run_id() or has_our_job)
+        is_ours = self.run_id() or (has_our_job and (self.record.exists() or self.checkpoint_steps()))
         for place in () if is_ours else (self.record, self.job, *self._outputs()):
             if place.exists():
                 raise InputError(
@@ -110,32 +88,36 @@ class RunFolder:
     def checkpoint(self, step: int) -> Place:
         return self.checkpoints / f"step-{step}"
 
+    def best(self, step: int) -> Place:
+        """The folder that has the model of this step."""
+        return self.start if step == 0 and self.start.exists() else self.checkpoint(step)
+
     def checkpoint_steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", place.name) for place in self.checkpoints.children())
-        return sorted(int(name[1]) for name in names if name)
+        """Whole or not. A folder in which only a user's files are left is no checkpoint."""
+        steps = []
+        for place in self.checkpoints.children():
+            if name := re.fullmatch(r"step-(\d+)", place.name):
+                with suppress(FileNotFoundError):  # another process has just removed it
+                    if (place / STATE_FILE).exists() or own_files(place):
+                        steps.append(int(name[1]))
+        return sorted(steps)
 
-    def earlier_run(self) -> dict[str, Any] | None:
+    def read_record(self) -> Record | None:
+        """`None` if it is missing or damaged."""
+        stored = read_record(self.record, FORMAT_VERSION) or {}
+        stored.pop("format_version", None)
+        with suppress(TypeError):
+            return Record(**stored)
+        return None
+
+    def earlier_run(self) -> Record | None:
         """The record of the run in this folder, if it has saved anything that could be lost."""
-        if not self.record.exists() or not (self.checkpoint_steps() or self.has_model()):
+        if not (self.checkpoint_steps() or (self.record.exists() and self.has_model())):
             return None
-        try:
-            record = self.record.read_json()
-            check_version(record["format_version"], FORMAT_VERSION, self.record)
-        except InputError:
-            raise
-        except (ValueError, KeyError, TypeError):
-            raise InputError(f"{self.record} is damaged. Restore it, or start again with overwrite=true.") from None
-        return record
-
-    def first_reading(self, job: Job) -> dict[str, Any]:
-        """Keys of `data` that keep a run as it began, if that was before partitions and local dates were read."""
-        earlier = None if job.overwrite or job.data.partitions else self.earlier_run()
-        if not earlier or earlier["job"].get("data.partitions", False) is not False or not self.job.exists():
-            return {}
-        began = parse_job_text(self.job.read_bytes(), self.job)["data"]
-        features = {name: kind for name, kind in began["features"].items() if kind["kind"] in ("category", "timestamp")}
-        features = {} if job.starts_from_folder else features
-        return {"partitions": False, "features": features | job.to_dict()["data"]["features"]}
+        if record := self.read_record():
+            return record
+        problem = "damaged" if self.record.exists() else "missing"
+        raise InputError(f"{self.record} is {problem}. Restore it, or start again with overwrite=true.")
 
     def run_id(self) -> str | None:
         with suppress(FileNotFoundError, ValueError, TypeError, KeyError):
@@ -143,43 +125,19 @@ class RunFolder:
             return record["format_version"] and record["run_id"]
         return None
 
-    def refuse_other_job(self, earlier: dict[str, Any], keys: dict[str, Any], identity: dict[str, str]) -> None:
-        """Compare as far as `keys` and `identity` go. A key that one release lacks says nothing."""
-        before, content = earlier["job"], earlier["content"]
-        changes = [
-            f"{key} was {quoted(before[key])} and is now {quoted(value)}"
-            for key, value in keys.items()
-            if key in before and before[key] != value
-        ]
-        # Other settings make another encoding too, so the content is blamed only if no stated one explains it.
-        stated = [change for change in changes if not change.startswith("data.features.")]
-        if identity and not any(change.startswith(("data.", "seed", "model.name")) for change in stated):
-            differing = [key for key in {**content, **identity} if content.get(key) != identity.get(key)]
-            splits = ["train"] if "preprocessing" in differing else [key for key in differing if key in SPLITS]
-            if "origin" in differing:
-                changes.insert(0, "the model that model.name names has changed")
-            elif splits:
-                named = " and ".join(f"data.{split}" for split in splits)
-                changes.insert(0, f"the rows of {named}, or their encoding, have changed")
-        if changes:
-            more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
-            raise InputError(
-                f"{self} holds a different job: {'; '.join(changes[:3])}{more}. Choose another output_dir, or "
-                "pass overwrite=true to replace it."
-            )
-
     def finished_result(self) -> dict[str, Any] | None:
-        with suppress(FileNotFoundError, ValueError):
-            return self.result.read_json() if self.has_model() else None
-        return None
+        return read_record(self.result, FORMAT_VERSION)
+
+    def write_result(self, report: dict[str, Any]) -> None:
+        write_record(self.result, report | {"format_version": FORMAT_VERSION})
 
     def clear(self) -> None:
-        """Remove an earlier run, and leave whatever else the user keeps here."""
+        """Give up an earlier run. Its model stays until another is written, and the user's own files for good."""
         self.result.remove()
         # Newest first, so that an interrupted clearing leaves a run that can still continue.
         for step in reversed(self.checkpoint_steps()):
             self.remove_checkpoint(step)
-        self.clear_model()
+        remove_model(self.start)
         self.metrics.remove()
         if self.may_write_report():
             self.report.remove()
@@ -188,13 +146,16 @@ class RunFolder:
             if place.name.startswith("events.out.tfevents."):
                 place.remove()
 
-    def clear_model(self) -> None:
-        own = [self.model / name for name in self.model.sizes() if _MODEL_FILE.fullmatch(name)]
-        own += [self.model / CARD_FILE] * self.may_write_card()
-        for place in (self.model / PREPROCESSING_FILE, *own):
+    def remove(self) -> None:
+        """All that scarabs wrote for a run whose model lies elsewhere."""
+        self.clear()
+        self.tidy()
+        self.keep_choices(())
+        remove_model(self.place / "origin")
+        for place in (self.job, self.record):
             place.remove()
-        if not self.model.sizes():
-            self.model.remove()
+        for place in (self.checkpoints, self.tensorboard, self.cache, self.place):
+            _remove_if_empty(place)
 
     def may_write_card(self) -> bool:
         """Earlier releases wrote neither a card nor a report, so a file of that name may be the user's."""
@@ -208,27 +169,33 @@ class RunFolder:
         return (self.model / PREPROCESSING_FILE).exists()
 
     def remove_checkpoint(self, step: int) -> None:
-        self.checkpoint(step).withdraw(last=STATE_FILE)
+        remove_model(self.checkpoint(step))
 
-    def tidy(self, cache_in_use: Place) -> None:
+    def tidy(self, cache_in_use: Place | None = None) -> None:
         """Remove what a killed run left half-written, and data that was prepared for an earlier job."""
         for place in (*self.place.children(), *self.checkpoints.children(), *self.model.children()):
             if is_partial(place.name):
                 place.remove()
         for place in self.cache.children():
-            if _CACHE_ENTRY.fullmatch(place.name) and place.path != cache_in_use.path:
+            if _CACHE_ENTRY.fullmatch(place.name) and not (cache_in_use and place.path == cache_in_use.path):
                 place.remove()
 
-    def write_job(self, job: Job, identity: dict[str, str], total_steps: int, run_id: str) -> None:
-        record = {"run_id": run_id, "job": defining_keys(job), "content": identity, "total_steps": total_steps}
-        self.record.write_json({"format_version": FORMAT_VERSION, **record})
+    def keep_choices(self, names: Collection[str]) -> None:
+        """Those of a retrieval model that has been replaced are removed."""
+        for place in self.place.children():
+            if _CHOICES.fullmatch(place.name) and place.name not in names:
+                place.remove()
+
+    def write_job(self, job: Job, record: Record) -> None:
+        write_record(self.record, {"format_version": FORMAT_VERSION, **asdict(record)})
         self.job.write_bytes(job_text(job).encode())
 
     def to_result(self, report: dict[str, Any]) -> Result:
         names = ("steps", "best_step", "resumed_from_step", "train_seconds", "examples_per_second")
         metrics: dict[str, Any] = {split: report[split] for split in ("valid", "test") if split in report}
         figures = {name: report[name] for name in names}
-        return Result(str(self), str(self.model), metrics, **figures, skipped_rows=report.get("skipped_rows", {}))
+        figures |= {name: report[name] for name in ("skipped_rows", "baseline", "start") if name in report}
+        return Result(str(self), str(self.model), metrics, **figures)
 
 
 def _remove_if_empty(folder: Place) -> None:

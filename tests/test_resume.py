@@ -10,8 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import scarabs
-from scarabs import InputError, TrainingError, lock, run
-from scarabs.cluster.backends import InProcess
+from scarabs import InputError, TrainingError, lock
 from scarabs.storage import Place
 from scarabs.training import loop
 from tests.helpers import assert_same_weights, command, job, last_checkpoint, logged, losses, snapshot, train, write_job
@@ -127,7 +126,7 @@ def test_a_truncated_checkpoint_gives_way_to_the_one_before(files, unbroken, tmp
     (tmp_path / "result.json").unlink()
     os.truncate(last_checkpoint(tmp_path) / file, 50)
     result = scarabs.train(keys_for(tmp_path, files))
-    assert "step-95 is damaged" in capsys.readouterr().err
+    assert f"step-95/{file} is damaged" in capsys.readouterr().err
     assert result.resumed_from_step == 91
     assert_same_run(result, unbroken)
 
@@ -250,8 +249,9 @@ def test_a_damaged_best_checkpoint_does_not_cost_the_best_model(files, unbroken,
     assert (result.best_step, result.metrics) == (unbroken.best_step, unbroken.metrics)
 
 
-def test_an_elastic_run_also_saves_by_the_clock(files, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "ELASTIC_SAVE_SECONDS", 0)
-    monkeypatch.setattr(run, "backend_for", InProcess)
-    train(tmp_path, files, workers=[1, 2], max_steps=3, keep_checkpoints=9)
-    assert len(list((tmp_path / "checkpoints").iterdir())) == 3
+@pytest.mark.parametrize(("seconds", "work_per_save", "saved"), [(0, 0, 3), (0, 10**6, 2), (60, 50, 1)])
+def test_a_run_saves_by_the_clock_unless_that_is_slow(files, tmp_path, monkeypatch, seconds, work_per_save, saved):
+    monkeypatch.setattr(loop, "SAVE_SECONDS", seconds)
+    monkeypatch.setattr(loop, "WORK_PER_SAVE", work_per_save)
+    train(tmp_path, files, max_steps=3, keep_checkpoints=9)
+    assert len(list((tmp_path / "checkpoints").iterdir())) == saved

@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -159,7 +160,9 @@ def test_split_by_holds_out_the_latest_rows(tmp_path, written):
     days = np.random.default_rng(0).permutation(np.arange(400) // 20 + 1)
     table = labelled(day=[written(day) for day in days], a=[f"d{day}" for day in days])
     result = train(tmp_path, {"train": table, "labels": ["y"], "split_by": "day", "ignore": ["day"]})
-    assert vocabulary_of(result, "a") == {f"d{day}" for day in range(1, 19)}
+    validated = SimpleNamespace(model_dir=f"{result.output_dir}/checkpoints/step-{result.best_step}")
+    assert vocabulary_of(validated, "a") == {f"d{day}" for day in range(1, 19)}
+    assert vocabulary_of(result, "a") == {f"d{day}" for day in range(1, 21)}
     assert result.metrics["valid"]["rows"] == 40
 
 

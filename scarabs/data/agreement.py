@@ -42,6 +42,9 @@ def _without(train: list[Source], held_out: Sequence[Source], split: str) -> lis
     shared = [source for source in train if held.intersection(_files(source))]
     if not shared:
         return train
+    if held == {file for source in train for file in _files(source)}:  # as in a check that a model can learn at all
+        warn_once(f"data.{split} is data.train, so its scores show only how well the model remembers its rows.")
+        return train
     kept = [source for source in train if not held.intersection(_files(source))]
     entries = {source.entry for source in kept}
     if lost := [source for source in shared if source.entry not in entries]:

@@ -1,20 +1,23 @@
 """Encoded rows, in files that a worker reads by position.
 
-A part holds an Arrow schema, small record batches, and then the offset of each batch and of the offsets themselves.
-Arrow's own file reader would make two requests of an object store for every batch.
+A part holds an Arrow schema, small record batches, and then an index: the offset of each batch and of the index itself,
+and the checksum of each batch. Arrow's own file reader would make two requests of an object store for every batch.
 """
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from xxhash import xxh3_64_intdigest
 
+from scarabs.errors import Mishap
 from scarabs.hashing import mix, seeded
 from scarabs.storage import Place
 
@@ -23,6 +26,14 @@ BATCH_BYTES = 16 << 10
 REQUESTS_AT_ONCE = 32
 _WORD = 1 << 64
 _BASE = 0x2545F4914F6CDD1D
+
+
+class DamagedCache(Mishap):
+    def __init__(self, file: object) -> None:
+        super().__init__(str(file))
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} is damaged. Run the same command again: it prepares the rows anew, and continues."
 
 
 def matrix_column(matrix: np.ndarray) -> pa.Array:
@@ -42,6 +53,7 @@ class Part:
     batch_rows: int
     size: int
     digest: int
+    checksum: int  # of its schema and its index
     entry: int = 0  # its source's place in the split's list of paths
 
     @property
@@ -56,9 +68,11 @@ def write_part(folder: Place, file: str, table: pa.Table, entry: int = 0) -> Par
         *(batch.serialize() for batch in table.combine_chunks().to_batches(batch_rows)),
     ]
     offsets = np.cumsum([message.size for message in messages], dtype="<i8")
+    index = offsets.tobytes() + np.array(list(map(xxh3_64_intdigest, messages[1:])), "<u8").tobytes()
     with (folder / file).writing() as stream:
-        stream.writelines([*messages, offsets.tobytes()])
-    return Part(file, len(table), batch_rows, int(offsets[-1]) + offsets.nbytes, _digest(table), entry)
+        stream.writelines([*messages, index])
+    size, checksum = int(offsets[-1]) + len(index), xxh3_64_intdigest(messages[0].to_pybytes() + index)
+    return Part(file, len(table), batch_rows, size, _digest(table), checksum, entry)
 
 
 def _digest(table: pa.Table) -> int:
@@ -93,6 +107,7 @@ class _Run(NamedTuple):
     place: Place
     schema: pa.Schema
     offsets: np.ndarray
+    checksums: np.ndarray
 
 
 class Split:
@@ -103,7 +118,7 @@ class Split:
         self._starts = np.cumsum([0, *(part.rows for part in parts)])
         self._batch_rows = np.array([part.batch_rows for part in parts])
         self._first_batches = np.cumsum([0, *(part.batches for part in parts)])
-        self._layouts: dict[int, tuple[pa.Schema, np.ndarray]] = {}
+        self._layouts: dict[int, _Run] = {}
         self.bytes_read = 0
 
     def __len__(self) -> int:
@@ -122,6 +137,20 @@ class Split:
         needed, which = np.unique(batch, return_inverse=True)
         table, starts = self._read(needed)
         return table.take(starts[which] + within)
+
+    def sample(self, most: int) -> pa.Table:
+        """At most so many rows, in runs that are spread evenly, so that few batches are read."""
+        if len(self) <= most:
+            return self.take(np.arange(len(self)))
+        runs = min(most, 256)
+        starts = np.arange(runs) * len(self) // runs
+        return self.take((starts[:, None] + np.arange(most // runs)).ravel())
+
+    def verify(self) -> None:
+        """Raises `DamagedCache` now, where reading would raise it later."""
+        for index in range(len(self.parts)):
+            for _ in _checked_batches(self._whole(index)):
+                pass
 
     def take_runs(self, starts: np.ndarray, ends: np.ndarray) -> list[np.ndarray]:
         """The only column's matrix for each run of rows."""
@@ -150,21 +179,53 @@ class Split:
         self.bytes_read += sum(int(run.offsets[-1] - run.offsets[0]) for run in runs)
         return pa.Table.from_batches(batches).combine_chunks(), np.cumsum([0, *map(len, batches)])
 
-    def _runs(self, index: int, numbers: np.ndarray) -> list[_Run]:
-        part, place = self.parts[index], self.folder / self.parts[index].file
+    def _whole(self, index: int) -> _Run:
         if index not in self._layouts:
-            with place.open() as file:
-                size = 8 * (part.batches + 1)
-                offsets = np.frombuffer(file.read_at(size, part.size - size), "<i8")
-                self._layouts[index] = pa.ipc.read_schema(pa.py_buffer(file.read_at(int(offsets[0]), 0))), offsets
-        schema, offsets = self._layouts[index]
+            self._layouts[index] = _read_index(self.folder / self.parts[index].file, self.parts[index])
+        return self._layouts[index]
+
+    def _runs(self, index: int, numbers: np.ndarray) -> list[_Run]:
+        place, schema, offsets, checksums = self._whole(index)
         runs = np.split(numbers, np.flatnonzero(np.diff(numbers) > 1) + 1)
-        return [_Run(place, schema, offsets[run[0] : run[-1] + 2]) for run in runs]
+        return [_Run(place, schema, offsets[run[0] : run[-1] + 2], checksums[run[0] : run[-1] + 1]) for run in runs]
 
 
-def _read_run(run: _Run) -> list[pa.RecordBatch]:
-    with run.place.open() as file:
+@contextmanager
+def _opened(place: Place) -> Iterator[pa.NativeFile]:
+    try:
+        with place.open() as file:
+            yield file
+    except FileNotFoundError:
+        raise DamagedCache(place) from None
+
+
+def _read_index(place: Place, part: Part) -> _Run:
+    size = 8 * (2 * part.batches + 1)
+    with _opened(place) as file:
+        if file.size() != part.size:
+            raise DamagedCache(place)
+        index = file.read_at(size, part.size - size)
+        offsets = np.frombuffer(index, "<i8", part.batches + 1)
+        schema = file.read_at(int(offsets[0].clip(0, part.size)), 0)
+    if xxh3_64_intdigest(schema + index) != part.checksum:
+        raise DamagedCache(place)
+    checksums = np.frombuffer(index, "<u8", offset=offsets.nbytes)
+    return _Run(place, pa.ipc.read_schema(pa.py_buffer(schema)), offsets, checksums)
+
+
+def _checked_batches(run: _Run) -> Iterator[pa.Buffer]:
+    with _opened(run.place) as file:
+        if file.size() < run.offsets[-1]:
+            raise DamagedCache(run.place)
         file.seek(int(run.offsets[0]))
         content = file.read_buffer(int(run.offsets[-1] - run.offsets[0]))
     edges = pairwise((run.offsets - run.offsets[0]).tolist())
-    return [pa.ipc.read_record_batch(content.slice(start, end - start), run.schema) for start, end in edges]
+    for (start, end), expected in zip(edges, run.checksums.tolist(), strict=True):
+        batch = content.slice(start, end - start)
+        if xxh3_64_intdigest(batch) != expected:
+            raise DamagedCache(run.place)
+        yield batch
+
+
+def _read_run(run: _Run) -> list[pa.RecordBatch]:
+    return [pa.ipc.read_record_batch(batch, run.schema) for batch in _checked_batches(run)]

@@ -17,36 +17,53 @@ from scarabs.storage import Place
 
 
 class Catalogue:
-    def __init__(self, names: pa.Array, counts: np.ndarray, ids: np.ndarray, dense: np.ndarray, is_text: bool) -> None:
-        """`counts` are of the rows that chose each item. Unless `is_text`, numeric names are given as numbers."""
-        self.is_text = is_text
+    def __init__(
+        self,
+        names: pa.Array,
+        counts: np.ndarray,
+        ids: np.ndarray,
+        dense: np.ndarray,
+        is_text: bool,
+        normalize: bool = False,
+    ) -> None:
+        """`counts` are of the rows that chose each item. Unless `is_text`, numeric names are given as numbers.
+
+        With `normalize`, an item is found in any spelling that looks the same, and is given as it was written.
+        """
+        self.is_text, self.normalize = is_text, normalize
         self.names, self.counts, self.ids, self.dense = names.cast(pa.large_string()), counts, ids, dense
+
+    def _keys(self, texts: pa.Array) -> pa.Array:
+        return values.normalized(texts) if self.normalize else texts
 
     def __len__(self) -> int:
         return len(self.names)
 
     def take(self, rows: np.ndarray) -> "Catalogue":
-        return Catalogue(self.names.take(rows), self.counts[rows], self.ids[rows], self.dense[rows], self.is_text)
+        columns = self.names.take(rows), self.counts[rows], self.ids[rows], self.dense[rows]
+        return Catalogue(*columns, self.is_text, self.normalize)
 
     @staticmethod
     def merged(parts: Sequence["Catalogue"]) -> "Catalogue":
         """Each item once, in the order of the names, with the features of its last mention."""
-        names = pa.concat_arrays([part.names for part in parts]).dictionary_encode()
-        codes, size = names.indices.to_numpy(), len(names.dictionary)
+        names = pa.concat_arrays([part.names for part in parts])
+        keys = parts[0]._keys(names).dictionary_encode()
+        codes, size = keys.indices.to_numpy(), len(keys.dictionary)
         last = np.zeros(size, np.intp)
         np.maximum.at(last, codes, np.arange(len(codes)))
         counts, ids, dense = (np.concatenate([vars(part)[key] for part in parts]) for key in ("counts", "ids", "dense"))
         counts, is_text = np.bincount(codes, counts, size).astype(np.int64), any(part.is_text for part in parts)
-        whole = Catalogue(names.dictionary, counts, ids[last], dense[last], is_text)
+        whole = Catalogue(names.take(last), counts, ids[last], dense[last], is_text, parts[0].normalize)
         return whole.take(pc.sort_indices(whole.names).to_numpy())
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        return Vocabulary(pa.table({"value": self.names, "count": self.counts, "idle_runs": self.counts * 0}))
+        keys = self._keys(self.names)
+        return Vocabulary(pa.table({"value": keys, "count": self.counts, "idle_runs": self.counts * 0}))
 
     def numbers(self, texts: pa.Array) -> np.ndarray:
         """Each item's place in the catalogue, or -1."""
-        return self.vocabulary.lookup(texts) - 1
+        return self.vocabulary.lookup(self._keys(texts)) - 1
 
     @cached_property
     def typed_names(self) -> pa.Array:
@@ -62,11 +79,11 @@ class Catalogue:
             pq.write_table(table, stream, write_page_checksum=True)
 
     @staticmethod
-    def load(place: Place) -> "Catalogue":
+    def load(place: Place, normalize: bool) -> "Catalogue":
         with place.open() as stream:
             table = pq.ParquetFile(stream, page_checksum_verification=True).read()
         has_dense = "values" in table.column_names
         dense = column_matrix(table, "values") if has_dense else np.zeros((len(table), 0), np.float32)
         names = values.keys(column_of(table, "item"))
         counts, is_text = table["count"].to_numpy(), table["item"].type == pa.string()
-        return Catalogue(names.texts.take(names.codes), counts, column_matrix(table, "ids"), dense, is_text)
+        return Catalogue(names.texts.take(names.codes), counts, column_matrix(table, "ids"), dense, is_text, normalize)

@@ -20,6 +20,7 @@ from scarabs.features.encoder import TableEncoder
 from scarabs.features.vocabulary import UNKNOWN
 from scarabs.hashing import hash_text
 from scarabs.job import Data
+from scarabs.labels.binary import sides
 from scarabs.labels.targets import hashed_keys
 
 
@@ -66,6 +67,13 @@ class Interactions:
         columns, owner = self.encoder.columns, self.encoder.columns[self.user_fields].owner
         return [own for own in columns[: self.user_fields] if isinstance(own, SequenceColumn) and own.owner == owner]
 
+    def normalizes(self, name: str | None) -> bool:
+        """Whether spellings that look the same are one value of this column."""
+        return any(own.name == name and getattr(own.feature, "normalize", None) for own in self.encoder.columns)
+
+    def user_keys(self, table: pa.Table) -> np.ndarray:
+        return hashed_keys(table, self.user, self.normalizes(self.user))
+
     def item_names(self, table: pa.Table) -> pa.Array:
         with in_column(self.item):
             found = values.keys(column_of(table, self.item))
@@ -86,10 +94,13 @@ class Interactions:
                 parts = [Catalogue.merged(parts)]
         return Catalogue.merged(parts)
 
-    def choices(self, shares: Sequence[Share], mapper: Mapper, catalogue: Catalogue) -> tuple[Choices, int]:
-        """Also gives the number of rows that made them."""
-        parts = [part for found in mapper(partial(_choices_of, self, catalogue), shares) for part in found]
-        return Choices.merged(parts), sum(map(len, parts))
+    def choices(
+        self, shares: Sequence[Share], mapper: Mapper, catalogue: Catalogue, label: str | None
+    ) -> tuple[Choices, Choices, int]:
+        """Those of the training rows and of the held-out rows, and the number of training rows that made the former."""
+        parts = [part for found in mapper(partial(_choices_of, self, catalogue, label), shares) for part in found]
+        trained, held_out = ([part for name, part in parts if name == split] for split in ("train", "valid"))
+        return Choices.merged(trained), Choices.merged(held_out), sum(map(len, trained))
 
     def carried(self, catalogue: Catalogue, old: TableEncoder, retires: bool) -> Catalogue:
         """An earlier catalogue in this encoder's ids. If the run `retires`, without the items that have no row."""
@@ -101,7 +112,8 @@ class Interactions:
             if (rows := growth.rows_in(self.encoder, old, tables[table])) is not None:
                 own = np.equal(slots, table)
                 ids[:, own] = np.append(rows, -1)[ids[:, own]]  # padding stays -1
-        whole = Catalogue(catalogue.names, catalogue.counts * 0, ids, catalogue.dense, catalogue.is_text)
+        counts = catalogue.counts * 0
+        whole = Catalogue(catalogue.names, counts, ids, catalogue.dense, catalogue.is_text, catalogue.normalize)
         return whole.take(np.flatnonzero(ids[:, 0] != UNKNOWN)) if retires else whole
 
     def carried_choices(self, choices: Choices, old: Catalogue, new: Catalogue, retires: bool) -> Choices:
@@ -118,14 +130,23 @@ def _items_of(interactions: Interactions, share: Share) -> list[Catalogue]:
                 names = interactions.item_names(chunk.table)
                 ids, dense = interactions.encoder.encode(chunk.table, interactions.sides["item"])
             is_text = chunk.is_text(column_of(chunk.table, interactions.item))
-            parts.append(Catalogue.merged([Catalogue(names, np.ones(len(names)), ids, dense, is_text)]))
+            normalize = interactions.normalizes(interactions.item)
+            parts.append(Catalogue.merged([Catalogue(names, np.ones(len(names)), ids, dense, is_text, normalize)]))
     return parts
 
 
-def _choices_of(interactions: Interactions, catalogue: Catalogue, share: Share) -> list[Choices]:
+def _choices_of(
+    interactions: Interactions, catalogue: Catalogue, label: str | None, share: Share
+) -> list[tuple[str, Choices]]:
     parts = []
-    for split, chunk in share.chunks([str(interactions.user), interactions.item]):
-        if split == "train":
-            users, items = hashed_keys(chunk.table, interactions.user), interactions.item_names(chunk.table)
-            parts.append(Choices(users[users != 0], catalogue.numbers(items)[users != 0]))
+    for split, chunk in share.chunks([str(interactions.user), interactions.item, *filter(None, [label])]):
+        if split == "train" or not share.learns_held_out:
+            with chunk.blame():
+                users = interactions.user_keys(chunk.table)
+                items = catalogue.numbers(interactions.item_names(chunk.table))
+                kept = (users != 0) & (items >= 0)
+                if label:
+                    with in_column(label):
+                        kept &= sides(values.keys(column_of(chunk.table, label))) == 1
+            parts.append((split, Choices(users[kept], items[kept])))
     return parts

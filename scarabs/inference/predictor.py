@@ -23,11 +23,10 @@ Scored = tuple[pa.Table, pa.Table, dict[str, Any]]  # rows, their predictions, a
 class Predictor:
     def __init__(self, folder: Place, task: Task) -> None:
         from scarabs.training.hardware import choose_device
+        from scarabs.training.scoring import load_for_scoring
 
         self._task = task
-        with folder.on_disk() as local:
-            self.model = task.load_model(local).to(choose_device("auto")).eval()
-        task.meet(self.model, None)
+        self.model = load_for_scoring(task, folder, choose_device("auto"))
 
     def predict(self, rows: Any, **options: Any) -> list[dict[str, Any]]:
         """One dict for each row, in order: its own columns, then the predictions.
@@ -39,6 +38,8 @@ class Predictor:
             return []
         if not options and (few := encoded_few(self._task, rows)) is not None:
             inputs, added = rows, self.predicted(few).to_pylist()
+            if counted := tally_of(few):
+                _remark(self._task, Counter(counted), Findings([], []))
         else:
             task, sources = open_input(self._task, rows, options, labelled=False)
             scored, inputs = list(self._with(task).scored(sources)), rows

@@ -2,6 +2,7 @@
 
 import math
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -44,7 +45,7 @@ class ClassLabel(Label):
 
     @classmethod
     def fit(cls, name: str, profile: LabelProfile, pieces: Sequence[Piece]) -> Self:
-        spellings = profile.spellings()
+        spellings = _without_lookalikes(profile.spellings())
         texts = pa.array(
             sorted(spellings.keys() - {values.GAP}, key=lambda text: (text.casefold(), text)), pa.large_string()
         )
@@ -61,7 +62,8 @@ class ClassLabel(Label):
 
     def numbers_of(self, texts: pa.Array) -> np.ndarray:
         known = pa.array(self.classes, texts.type)
-        numbers = pc.index_in(texts, known).fill_null(UNSEEN).to_numpy().astype(np.float32)
+        alike = pc.index_in(values.normalized(texts), values.normalized(known))
+        numbers = pc.coalesce(pc.index_in(texts, known), alike).fill_null(UNSEEN).to_numpy().astype(np.float32)
         has_words = values.parse_numbers(known)[1].any()
         is_gap = values.flags(pc.equal(texts, values.GAP)) if has_words else values.gap_words(texts)
         return np.where(is_gap & (numbers == UNSEEN), np.float32(np.nan), numbers)
@@ -134,3 +136,12 @@ class ClassLabel(Label):
 
     def summary(self) -> str:
         return f"{len(self.classes):,} classes" + f", {quoted(self.classes[1])} the positive" * (len(self.classes) == 2)
+
+
+def _without_lookalikes(spellings: Counter[str]) -> Counter[str]:
+    """Spellings that differ only in such things as a no-break space are one class, under the commonest of them."""
+    texts = sorted(spellings, key=lambda text: (-spellings[text], text))
+    joined, commonest = Counter[str](), {values.GAP: values.GAP}
+    for text, key in zip(texts, values.normalized(pa.array(texts, pa.large_string())).to_pylist(), strict=True):
+        joined[commonest.setdefault(key, text)] += spellings[text]
+    return joined

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scarabs import metrics
 from scarabs.data import values
 from scarabs.data.source import column_of, in_column
 from scarabs.hashing import hash_text
@@ -26,6 +27,7 @@ class Targets:
     # Of two binary labels: the rows that have the second without the first, and else its logit given the first.
     second_alone: int = 0
     second_start: float | None = None
+    kept_negatives: float = 1.0  # the share of them that the training rows have
 
     @property
     def optional_columns(self) -> list[str]:
@@ -50,6 +52,25 @@ class Targets:
         if self.group_by:
             encoded["groups"] = hashed_keys(table, self.group_by)[:, None].view(np.int32)
         return encoded
+
+    def training_weights(self, labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+        """What each training row stands for among all rows."""
+        weights = np.ones(len(labels)) if weights is None else weights[:, 0].astype(np.float64)
+        return np.where(labels[:, 0] == 0, weights / self.kept_negatives, weights)
+
+    def constant_logits(self, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The best prediction for rows of which nothing is known: the mean, or each class's share."""
+        logits: list[float] = []
+        for label, own in zip(self.labels, labels.T, strict=True):
+            head = label.head()
+            known = ~np.isnan(own) if head["kind"] == "number" else own >= 0
+            if head["kind"] == "number":
+                logits.append(metrics.mean(own[known], weights[known]) or 0.0)
+                continue
+            sums = np.bincount(own[known].astype(np.intp), weights[known], max(head["size"], 2))
+            logs = np.log(np.maximum(sums / max(sums.sum(), 1e-12), 1e-9))
+            logits += [logs[1] - logs[0]] if head["kind"] == "binary" else logs.tolist()
+        return np.array(logits, np.float32)
 
     def observe(self, logits: np.ndarray, labels: np.ndarray | None) -> dict[str, np.ndarray]:
         observed, edges = dict[str, np.ndarray](), np.cumsum([label.head()["size"] for label in self.labels])
@@ -110,10 +131,10 @@ def _own(observed: Observed, at: int) -> dict[str, np.ndarray]:
     return {key.removeprefix(f"{at}/"): rows for key, rows in observed.items() if key.startswith(f"{at}/")}
 
 
-def hashed_keys(table: pa.Table, name: str | None) -> np.ndarray:
+def hashed_keys(table: pa.Table, name: str | None, normalize: bool = False) -> np.ndarray:
     """A 64-bit hash of each row's value, and 0 for a row without one."""
     if name is None or name not in table.column_names:
         return np.zeros(len(table), np.uint64)
     with in_column(name):
-        found = values.keys(column_of(table, name))
+        found = values.keys(column_of(table, name), normalize)
     return np.where(values.flags(pc.equal(found.texts, values.GAP)), 0, hash_text(found.texts))[found.codes]

@@ -22,7 +22,8 @@ class TabularConfig(PreTrainedConfig):
     `tables` gives the `rows` of each embedding table. `fields` gives, for each input field, the indices of its
     `tables`, its `dense_size` if it has dense values, and for a sequence its `length` and `pooling`. `targets` gives
     each label's `kind` and its number of logits, `size`; without it there is one binary label. For retrieval, the
-    first `user_fields` fields are the user's and the rest the item's.
+    first `user_fields` fields are the user's and the rest the item's. `calibration` gives a scale and a shift for
+    each logit, which apply outside training.
     """
 
     model_type: ClassVar[str]
@@ -31,6 +32,7 @@ class TabularConfig(PreTrainedConfig):
     targets: list[dict[str, Any]] | None = None
     initial_logit: float | list[float] = 0.0
     user_fields: int | None = None
+    calibration: list[list[float]] | None = None
 
     def __post_init__(self, **keys: Any) -> None:
         check_version(keys.setdefault("format_version", FORMAT_VERSION), FORMAT_VERSION, "The model's config.json")
@@ -105,6 +107,13 @@ class TabularModel(PreTrainedModel):
         """The labels as this model's logits mean them."""
         return labels
 
+    def calibrated(self, logits: Tensor) -> Tensor:
+        scales, shifts = logits.new_tensor(self.config.calibration).unbind(1)
+        logits = logits * scales + shifts
+        if self.is_funnel:  # both events together are no likelier than the first
+            return torch.stack([logits[:, 0], torch.minimum(logits[:, 0], logits[:, 1])], 1)
+        return logits
+
     def note_new_rows(self, is_new: Tensor) -> None:
         """Called after the table has grown."""
 
@@ -122,6 +131,8 @@ class TabularModel(PreTrainedModel):
         """
         logits, own_loss = self.run(ids, values, labels is not None)
         logits = logits.float()
+        if self.config.calibration and not self.training:
+            logits = self.calibrated(logits)
         if labels is None:
             return SequenceClassifierOutput(logits=logits)
         labels = self.completed(labels.view(len(logits), -1).float())

@@ -52,6 +52,12 @@ class Train(Settings):
     """A gain must be larger than this, for early stopping and `plateau`."""
     metric: str | None = None
     """The metric that chooses the best model, and says what a gain is. Unset: the task's headline."""
+    refit: bool | None = None
+    """[Trains again on all rows](validation.md#learning-the-held-out-rows), the held-out ones too, for the model that
+    is delivered. Unset: on for tables whose latest rows are held out."""
+    calibrate: bool | None = None
+    """[Fits a binary label's probabilities](validation.md#calibration) to the validation rows. Unset: on where there
+    are such a label and such rows."""
     metrics: Names = Field(default_factory=list)
     """[Your own metrics](extending.md#a-metric-and-a-callback), by name. Not for language models or `retrieval`."""
     callbacks: Names = Field(default_factory=list)
@@ -80,7 +86,8 @@ class Train(Settings):
     eval_every: Interval = "epoch"
     """Steps between evaluations."""
     save_every: Interval = "epoch"
-    """Steps between [checkpoints](resuming.md#checkpoints). A new best is always saved."""
+    """Steps between [checkpoints](resuming.md#checkpoints). A new best is always saved, and the run also saves by the
+    clock."""
     keep_checkpoints: Count = 2
     """How many of the newest checkpoints are kept, beside the best."""
     report: bool = True

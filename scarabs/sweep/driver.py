@@ -12,10 +12,12 @@ from unittest.mock import patch
 import ray
 from ray import tune as ray_tune
 
+from scarabs.checksums import damaged_file
 from scarabs.cluster import own_code
 from scarabs.cluster.backends import InProcess
 from scarabs.cluster.mailbox import Mailbox
 from scarabs.cluster.on_ray import OnRay
+from scarabs.cluster.tune_state import without_tune_state
 from scarabs.console import console, say
 from scarabs.data.splits import map_in_threads
 from scarabs.display import Display, show_data, show_summary
@@ -23,13 +25,15 @@ from scarabs.errors import InputError, Mishap, TrainingError, counted, disk_erro
 from scarabs.hashing import fingerprint
 from scarabs.job import SPLITS, Job
 from scarabs.job_file import load_job
+from scarabs.planning import Inputs, make_plan, open_inputs, plan_run, shared_places
 from scarabs.plugins import METRICS
 from scarabs.result import SweepResult
-from scarabs.run import Inputs, make_plan, open_inputs, run_in, shared_places, write_report
-from scarabs.run_folder import defining_keys
+from scarabs.run import run_in, write_report
+from scarabs.run_record import defining_keys
 from scarabs.signals import Interrupted, StopRequest
 from scarabs.storage import Place, partial_name
 from scarabs.sweep import space as spaces
+from scarabs.sweep.idle import refuse_idle_search
 from scarabs.sweep.ledger import Ledger, Trial
 from scarabs.sweep.preparing import prepared_once
 from scarabs.sweep.search import Proposer, aimed_scheduler, aimed_searcher, check_searcher, chosen_scheduler, packing
@@ -81,13 +85,20 @@ class _Sweep:
         held = {
             split: rows.materialize() for split in SPLITS if hasattr(rows := getattr(job.data, split), "materialize")
         }
-        settled = open_inputs(job.updated(data=held), "sweep", spaces.described(self.space)).job
+        self.inputs = open_inputs(job.updated(data=held), "sweep", spaces.described(self.space))
+        settled = self.inputs.job
         self.ledger, self.overwrite = Ledger(Place.of(str(settled.output_dir))), job.overwrite
         cache = settled.data.cache_dir or str(self.ledger.run.cache)
         self.given = job
         self.job = job.updated(
-            overwrite=False, output_dir=settled.output_dir, data={**held, "cache_dir": cache}, tune={"space": None}
+            overwrite=False,
+            output_dir=settled.output_dir,
+            data={**held, "cache_dir": cache},
+            tune={"space": spaces.locations_in(self.space)},
         )
+        self.stated = defining_keys(self.job)
+        if not self.overwrite and self.ledger.is_of_first_format():
+            self.job = _as_first_format_trained(self.job)
 
     def _inputs(self, settings: spaces.Settings) -> Inputs:
         return open_inputs(spaces.with_settings(self.job, settings))
@@ -124,20 +135,22 @@ class _Sweep:
         total = grid * (options.trials or (1 if grid > 1 else sys.maxsize if options.minutes else DEFAULT_TRIALS))
         plans = self._prepare_ahead(total)
         plan = next(iter(plans.values()))
+        if options.space is not None and (self.overwrite or not ledger.file.exists()):
+            refuse_idle_search(self.job, self.space, self.inputs, plan)
         metric = str(plan.job.train.metric)
         sign = METRICS[metric].sign if metric in plan.job.train.metrics else plan.prepared.task().metric_signs[metric]
         lengths = {f"train.{key}": getattr(self.job.train, key) for key in ("epochs", "max_steps", "eval_every")}
         search = {
-            "job": defining_keys(self.job) | lengths,
+            "job": self.stated | lengths,
             "the space": [spaces.described(self.space)],
             "the data": {key: fingerprint(one.identity) for key, one in plans.items()},
         }
         mode = "max" if sign > 0 else "min"
         searcher = aimed_searcher(self.searcher, self.space, self.job.seed, metric, mode)
         self.job, concurrent = packing(self.job, total, self.cluster.is_embedded)
-        ledger.open(spaces.plain(search), metric, sign, self.overwrite)
+        ledger.open(spaces.plain(search), metric, sign, self.overwrite, self._refuse_other_rows)
         self.cluster.log.keep_at(ledger.run.ray_log)
-        show_data(plan.prepared, None)
+        show_data(plan, None)
 
         is_late = ledger.is_late(options.minutes)
         if any(trial.status == "running" for trial in ledger.trials) or (len(ledger.trials) < total and not is_late):
@@ -148,6 +161,12 @@ class _Sweep:
             scheduler = aimed_scheduler(chosen_scheduler(self.scheduler, evaluations), metric, mode)
             self._search(Proposer(ledger, self.job, self.space, total, searcher), scheduler, concurrent)
         return self._crown()
+
+    def _refuse_other_rows(self, trial: Trial) -> None:
+        """By the trial's own preprocessing, since this release may encode the same rows otherwise."""
+        folder = self.ledger.folder_of(trial)
+        job = spaces.with_settings(self.job, trial.settings).updated(output_dir=str(folder))
+        plan_run(open_inputs(job), folder, InProcess(job.cluster))
 
     def _search(self, proposer: Proposer, scheduler: Any, concurrent: int) -> None:
         switch = Mailbox.remote()  # type: ignore[attr-defined]
@@ -179,6 +198,7 @@ class _Sweep:
         try:
             with (
                 self.cluster.log.capturing(),
+                without_tune_state(),
                 patch.dict(os.environ, environment),
                 watch.live if console.is_terminal else nullcontext(),
             ):
@@ -229,11 +249,14 @@ class _Sweep:
         raise (InputError if first.is_bad_input else TrainingError)(f"Every trial failed. The first: {first.error}")
 
     def _complete(self, winner: Trial) -> dict[str, Any]:
-        """Its run is continued: to its end if time ran out, and to score the test rows."""
+        """Its run is continued: to its end if time ran out, to be refitted, and to score the test rows."""
         folder = self.ledger.folder_of(winner)
         job = spaces.with_settings(self.job, winner.settings).updated(output_dir=str(folder))
         report = folder.finished_result()
-        if report and (job.data.test is None or "test" in report):
+        record = folder.read_record()
+        is_refitted = not (record and record.job.get("train.refit")) or "refit" in (report or {})
+        is_whole = folder.has_model() and not damaged_file(folder.model)
+        if report and is_refitted and is_whole and (job.data.test is None or "test" in report):
             return report
         is_here = is_small(job) and job.cluster.device == "cpu"
         on_ray = job.updated(cluster={"workers": job.cluster.workers or 1}).cluster
@@ -242,7 +265,13 @@ class _Sweep:
             folder.claimed(),
             patch.object(console, "quiet", console.quiet or bool(report)),
         ):
-            ended = run_in(folder, open_inputs(job), backend, self.stop, Display(self.stop), reports=False)
+            ended = run_in(folder, open_inputs(job), backend, self.stop, Display(self.stop), in_sweep=True)
         ended |= {"resumed_from_step": report["resumed_from_step"]} if report else {}
-        folder.result.write_json(ended)
+        folder.write_result(ended)
         return ended
+
+
+def _as_first_format_trained(job: Job) -> Job:
+    """Later trials of such a sweep must be scored as its first ones were: on seeded rows, and uncalibrated."""
+    split = {"split_by": False} if job.data.holds_out and not job.data.split_by else {}
+    return job.updated(data=split, train=job.train.unset_among({"refit": False, "calibrate": False}))

@@ -1,22 +1,28 @@
 """A sweep's folder, and the record of its trials. It continues from this alone, never from Tune's pickles."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import pyarrow as pa
 
-from scarabs.errors import InputError, check_version, quoted
+import scarabs
+from scarabs import checksums
+from scarabs.errors import InputError, quoted
 from scarabs.inference.output import write_delimited
 from scarabs.inference.schema import as_json
 from scarabs.job import Job
 from scarabs.job_file import job_text, parse_job_text
+from scarabs.location import with_locations
 from scarabs.lock import InUse, locked
-from scarabs.run_folder import CARD_FILE, PREPROCESSING_FILE, RunFolder
+from scarabs.model_folder import facts_of, publish_model
+from scarabs.pretrained.kept import keep_start_of, remove_unused
+from scarabs.run_folder import CARD_FILE, RunFolder
 from scarabs.settings.base import flatten, keys_of
 from scarabs.storage import Place
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass
@@ -43,6 +49,7 @@ class Ledger:
         self.file, self.table = place / "sweep.json", place / "trials.csv"
         self.trials, self.search, self.seconds = list[Trial](), dict[str, Any](), 0.0
         self.metric, self.sign = "", 1
+        self.release: str | None = scarabs.__version__  # that began the sweep. 0.2.0 did not note it
 
     def folder_of(self, trial: Trial) -> RunFolder:
         return RunFolder(self.place / "trials" / f"{trial.number:03d}")
@@ -58,25 +65,39 @@ class Ledger:
                 f"{self.place} holds {quoted(found.name)}, which is not from a sweep. Choose another output_dir."
             )
 
-    def open(self, search: dict[str, Any], metric: str, sign: int, overwrite: bool) -> None:
+    def is_of_first_format(self) -> bool:
+        with suppress(FileNotFoundError, ValueError, AttributeError):
+            return self.file.read_json().get("release") is None
+        return False
+
+    def open(
+        self,
+        search: dict[str, Any],
+        metric: str,
+        sign: int,
+        overwrite: bool,
+        refuse_other_rows: Callable[[Trial], None] = lambda trial: None,
+    ) -> None:
         """`search` holds all that must stay the same when the sweep continues."""
         self.search, self.metric, self.sign = flatten(search), metric, sign
         if overwrite:
             self.withdraw_winner()
             (self.place / "trials").remove()
         elif self.file.exists():
-            self._continue()
+            self._continue(refuse_other_rows)
         self.save()
 
-    def _continue(self) -> None:
+    def _continue(self, refuse_other_rows: Callable[[Trial], None]) -> None:
+        earlier = checksums.read_record(self.file, FORMAT_VERSION) or {}
         try:
-            earlier = self.file.read_json()
-            check_version(earlier["format_version"], FORMAT_VERSION, self.file)
-            trials, before = [Trial(**trial) for trial in earlier["trials"]], earlier["search"]
-        except InputError:
-            raise
-        except (ValueError, KeyError, TypeError):
+            trials, before = [Trial(**trial) for trial in earlier["trials"]], with_locations(earlier["search"])
+        except (KeyError, TypeError):
             raise InputError(f"{self.file} is damaged. Restore it, or start again with overwrite=true.") from None
+        if earlier.get("release") != scarabs.__version__:  # its digests of the data are of another encoding
+            before = {key: value for key, value in before.items() if not key.startswith("the data.")}
+            kept = [trial for trial in trials if self.folder_of(trial).checkpoint_steps()]
+            if kept and not self._changed(before):
+                refuse_other_rows(kept[0])
         changed = self._changed(before)
         is_worthless = not any(trial.history or self.folder_of(trial).checkpoint_steps() for trial in trials)
         if is_worthless and (changed or all(trial.status == "failed" for trial in trials)):
@@ -91,6 +112,7 @@ class Ledger:
             if trial.is_mishap:
                 trial.status, trial.error, trial.is_mishap = "running", None, False
         self.trials, self.seconds, self.search = trials, earlier["seconds"], before | self.search
+        self.release = earlier.get("release")
 
     def _changed(self, before: dict[str, Any]) -> str | None:
         """A setting that one release lacks says nothing, and nor does data that one command did not prepare."""
@@ -137,9 +159,8 @@ class Ledger:
 
     def save(self) -> None:
         trials = list(map(asdict, self.trials))
-        self.file.write_json(
-            {"format_version": FORMAT_VERSION, "search": self.search, "seconds": self.seconds, "trials": trials}
-        )
+        record = {"release": self.release, "search": self.search, "seconds": self.seconds, "trials": trials}
+        checksums.write_record(self.file, {"format_version": FORMAT_VERSION, **record})
 
     def write_table(self) -> None:
         if rows := self.rows():
@@ -167,6 +188,8 @@ class Ledger:
                         continue
                     folder.checkpoints.remove()
                     folder.model.remove()
+                    folder.keep_choices(())
+                    remove_unused(folder)
             except InUse:
                 kept.append(trial)
             except FileNotFoundError:
@@ -176,20 +199,24 @@ class Ledger:
     def publish(self, winner: Trial, report: dict[str, Any]) -> None:
         run, folder = self.run, self.folder_of(winner)
         report = report | {"best_trial": winner.number, "settings": winner.settings}
-        if run.finished_result() != report:
+        published = (run.finished_result() or {}) | {"format_version": report["format_version"]}
+        if published != report or not run.has_model() or checksums.damaged_file(run.model):
             self.withdraw_winner()
-            for name in sorted(folder.model.sizes(), key=lambda name: name == PREPROCESSING_FILE):
-                if name != CARD_FILE or run.may_write_card():
-                    (folder.model / name).copy_to(run.model / name)
+            keep_start_of(folder.model, run.place)
+            publish_model(folder.model, run.model)
+            remove_unused(run)
+            run.keep_choices(facts_of(run.model).get("beside", ()))
+            if (folder.model / CARD_FILE).exists() and run.may_write_card():
+                (folder.model / CARD_FILE).copy_to(run.model / CARD_FILE)
             folder.metrics.copy_to(run.metrics)
             job = Job(**parse_job_text(folder.job.read_bytes(), folder.job))
             run.job.write_bytes(job_text(job.updated(output_dir=str(self.place / f"again-{winner.number}"))).encode())
-            run.result.write_json(report)
+            run.write_result(report)
         self.write_table()
 
     def withdraw_winner(self) -> None:
+        """Its model stays until another is written."""
         for place in (self.run.result, self.run.job, self.run.metrics, self.table):
             place.remove()
-        self.run.clear_model()
         if self.run.may_write_report():
             self.run.report.remove()

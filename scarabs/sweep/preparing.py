@@ -2,7 +2,7 @@
 
 from scarabs.data.splits import Mapper
 from scarabs.lock import in_turn
-from scarabs.run import Inputs
+from scarabs.planning import Inputs
 from scarabs.storage import Place
 from scarabs.tasks.preparation import Prepared, cache_key, find_prepared, prepare
 

@@ -16,6 +16,7 @@ from scarabs.errors import InputError, nearest, quoted
 from scarabs.job import Job
 from scarabs.job_file import load_job
 from scarabs.job_paths import LISTING_KINDS, anchored_value
+from scarabs.location import Location
 from scarabs.zoo import ZOO
 
 Space = dict[str, Any]
@@ -133,8 +134,30 @@ def draws(space: Space, seed: int) -> Iterator[Settings]:
         yield from (plain(settings) for _, settings in generate_variants(space, random_state=random))
 
 
+def locations_in(space: Space) -> dict[str, list[Location]]:
+    """The URIs with secrets that a space lists. A trial's settings are stored, and so hold them without."""
+
+    def found(spec: Any) -> list[Location]:
+        if isinstance(spec, sample.Categorical):
+            return found(spec.categories)
+        if isinstance(spec, Mapping):
+            return found(list(spec.values()))
+        if isinstance(spec, list | tuple):
+            return [location for item in spec for location in found(item)]
+        return [spec] if isinstance(spec, Location) else []
+
+    return {key: found(spec) for key, spec in space.items()}
+
+
 def with_settings(job: Job, settings: Settings) -> Job:
-    return load_job(job, [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()])
+    known = {one: one.with_secrets for listed in locations_in(job.tune.space or {}).values() for one in listed}
+
+    def opened(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: opened(item) for key, item in value.items()}
+        return list(map(opened, value)) if isinstance(value, list) else known.get(value, value)
+
+    return load_job(job, [f"{key}={json.dumps(opened(value), ensure_ascii=False)}" for key, value in settings.items()])
 
 
 def _extremes(key: str, spec: Any) -> list[Any]:

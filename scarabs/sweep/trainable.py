@@ -23,7 +23,8 @@ from scarabs.display import Display
 from scarabs.errors import InputError, Mishap, TrainingError, disk_errors
 from scarabs.job import Job
 from scarabs.lock import InUse, in_turn
-from scarabs.run import open_inputs, run_in
+from scarabs.planning import open_inputs
+from scarabs.run import run_in
 from scarabs.run_folder import RunFolder
 from scarabs.signals import Interrupted, StopRequest
 from scarabs.storage import Place
@@ -56,7 +57,8 @@ class _Watcher(Display):
         self.results = results
 
     def _validated(self, step: int, epoch: float, metrics: dict[str, Any], is_best: bool) -> None:
-        self.results.put({"line": {"step": step, "epoch": epoch, **metrics}})
+        if step:  # every trial starts from the same model, so a scheduler could tell none apart by it
+            self.results.put({"line": {"step": step, "epoch": epoch, **metrics}})
 
 
 class TrialRun(tune.Trainable):
@@ -121,15 +123,8 @@ class TrialRun(tune.Trainable):
                     pass
             with closing(backend_of(job)) as backend, disk_errors(folder), folder.claimed():
                 prepared_once(inputs, map_in_threads)  # Ray Data would wait for the cores that trials hold
-                report = run_in(
-                    folder,
-                    inputs,
-                    backend,
-                    self.request,
-                    _Watcher(self.request, self.results),
-                    scores_test=False,
-                    reports=False,
-                )
+                watcher = _Watcher(self.request, self.results)
+                report = run_in(folder, inputs, backend, self.request, watcher, is_trial=True, in_sweep=True)
             ending["report"] = report
         except (Interrupted, InUse):
             pass

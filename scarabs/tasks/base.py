@@ -25,7 +25,7 @@ from scarabs.data.source import Chunk, Source
 from scarabs.data.splits import Mapper, Sampler, Share
 from scarabs.errors import InputError
 from scarabs.job import Job
-from scarabs.run_folder import PREPROCESSING_FILE
+from scarabs.model_folder import PREPROCESSING_FILE
 from scarabs.storage import Place
 
 if TYPE_CHECKING:
@@ -39,9 +39,12 @@ if TYPE_CHECKING:
     Batch = dict[str, Any]  # tensors go to the device, and anything else stays as it is
     # From a parameter's name and one of the optimizer's tensors for it, to that tensor for the new model.
     Carry = Callable[[str, torch.Tensor], torch.Tensor]
+    # From a model, what it made of the validation rows and any calibration of an earlier run to build on: the same
+    # observations once the model is calibrated, and its calibration as JSON values.
+    Calibrator = Callable[[Any, dict[str, np.ndarray], Any], tuple[dict[str, np.ndarray], Any]]
 
 Use = Literal["train", "score", "predict"]
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TRAINED_WITH = "which the model is trained with"
 
 
@@ -106,6 +109,11 @@ class Task(ABC):
     def starting_point(cls, job: Job) -> dict[str, str]:
         """Digests of a first model that is no `Origin`, which must stay the same when the run continues."""
         return {}
+
+    @classmethod
+    def keep_start(cls, job: Job, identity: Mapping[str, str]) -> None:
+        """Put into the run's folder any model that the trained one will need. `identity` has the `starting_point`."""
+        return
 
     @classmethod
     def sampler(cls, job: Job) -> Sampler | None:
@@ -206,6 +214,13 @@ class Task(ABC):
         }
         (folder / PREPROCESSING_FILE).write_json(described)
 
+    def private_files(self) -> list[str]:
+        """The names of files that tell of single rows. They lie beside a model's folder, so that it can be shared."""
+        return []
+
+    def save_private_files(self, folder: Place) -> None:
+        return
+
     # Training
 
     @abstractmethod
@@ -268,6 +283,23 @@ class Task(ABC):
     @abstractmethod
     def observe(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
         """The few values for each example that metrics and predictions are made from."""
+
+    def probe(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
+        """What the proof of a saved model compares, for each example."""
+        if self.needs_reference:  # `observe` would load a second model
+            return {"scores": self.observe_reference(model, batch)}
+        return self.observe(model, batch)
+
+    def can_calibrate(self) -> bool:
+        return False
+
+    def calibrator(self, alike: Split | None) -> Calibrator:
+        """`alike` holds the training rows, if the validation rows are a random draw from the same ones."""
+        raise NotImplementedError
+
+    def drop_calibration(self, model: Any) -> None:
+        """Called before each step, since a calibration suits only the weights that it was fitted to."""
+        return
 
     def observe_reference(self, model: PreTrainedModel, batch: Batch) -> np.ndarray:
         raise NotImplementedError

@@ -1,11 +1,12 @@
 """Finding a task: its class by a job's name for it, and its fitted preprocessing in a model's folder."""
 
+import json
 import os
 from contextlib import suppress
 
-from scarabs import plugins
+from scarabs import checksums, plugins
 from scarabs.errors import InputError, check_version, quoted
-from scarabs.run_folder import PREPROCESSING_FILE
+from scarabs.model_folder import PREPROCESSING_FILE
 from scarabs.storage import Place
 from scarabs.task_registry import OLD_FORMAT, OLD_TASK, TASKS, USERS_TASK, imported
 from scarabs.tasks.base import FORMAT_VERSION, Task
@@ -25,10 +26,17 @@ def _is_in_old_format(folder: Place) -> bool:
 
 
 def find_model(location: str | os.PathLike[str]) -> Place:
-    """A model or checkpoint folder. A run's folder stands for its model."""
+    """A model or checkpoint folder. A run's folder stands for its model.
+
+    Its files are checked, except for weights in an object store, which are checked once they have been downloaded.
+    """
     folder = Place.of(location)
     for candidate in (folder, folder / "model") if folder.is_folder() else ():
-        if (candidate / PREPROCESSING_FILE).exists():
+        if (candidate / PREPROCESSING_FILE).exists() or (candidate / checksums.CHECKSUMS_FILE).exists():
+            with suppress(OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError):  # damage is named below
+                file = candidate / PREPROCESSING_FILE
+                check_version(file.read_json()["format_version"], FORMAT_VERSION, file)
+            checksums.verify(candidate, with_weights=candidate.is_local)
             return candidate
         if (candidate / "model.safetensors").exists() and _is_in_old_format(candidate):
             return candidate

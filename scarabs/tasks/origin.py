@@ -48,14 +48,15 @@ def open_origin(job: Job) -> Origin | None:
     kind, is_gone = task_class(job.task), not Place.of(str(job.model.name)).exists()
     if is_gone and job.output_dir and not job.overwrite and kind.outlives_its_start(job):
         run = RunFolder(Place.of(earlier_output(job.output_dir)))
-        identity = (run.earlier_run() or {}).get("content", {}).get("origin") if run.run_id() else None
+        earlier = run.earlier_run() if run.run_id() else None
+        identity = earlier.content.get("origin") if earlier else None
         for step in reversed(run.checkpoint_steps()) if identity else ():
             with suppress(InputError):
-                return replace(_open(job, run.checkpoint(step)), stands_in_for=identity)
-    return _open(job, find_model(str(job.model.name))) if kind.inherits else None
+                return replace(open_model(job, find_model(str(run.checkpoint(step)))), stands_in_for=identity)
+    return open_model(job, find_model(str(job.model.name))) if kind.inherits else None
 
 
-def _open(job: Job, folder: Place) -> Origin:
+def open_model(job: Job, folder: Place) -> Origin:
     task = load_task(folder)
     if task.name != job.task:
         raise InputError(f"{folder} was trained for the task {task.name}, not {job.task}. Name another model.")

@@ -12,14 +12,15 @@ import numpy as np
 import pyarrow as pa
 
 from scarabs import metrics
+from scarabs.data.cache import Split
 from scarabs.data.inputs import require_columns
-from scarabs.data.loader import Examples
+from scarabs.data.loader import Examples, evaluation_batches
 from scarabs.data.source import Source, every_source
 from scarabs.data.splits import Mapper, Sampler, Share
 from scarabs.errors import InputError, listed, quoted
-from scarabs.features import diagnostics
+from scarabs.features import coverage, diagnostics
 from scarabs.features.catalogue import Catalogue
-from scarabs.features.choices import Choices
+from scarabs.features.choices import Choices, Earlier
 from scarabs.features.encoder import TableEncoder
 from scarabs.features.fitting import fit_table, left_out, require_ignored
 from scarabs.features.interactions import Interactions, id_column, side_columns
@@ -30,7 +31,7 @@ from scarabs.job import Job, Ranking
 from scarabs.labels.binary import BinaryLabel
 from scarabs.labels.sampling import NegativeSampler
 from scarabs.labels.scan import LabelFindings, LabelScan
-from scarabs.labels.targets import Targets, hashed_keys
+from scarabs.labels.targets import Targets
 from scarabs.settings import features as settings
 from scarabs.settings.base import parse
 from scarabs.storage import Place
@@ -61,7 +62,7 @@ class RetrievalTask(TableTask):
     targets: Targets  # with a label, only its positive rows are choices
     rows: Interactions
     catalogue: Catalogue
-    choices: Choices
+    choices: Earlier
     ranking: Ranking
 
     def __post_init__(self) -> None:
@@ -115,18 +116,19 @@ class RetrievalTask(TableTask):
         data = job.data.model_copy(update={"features": ids | job.data.features})
         fitted = fit_table(data, LabelScan({}, data.weight), shares, mapper, only=users + items)
         rows = Interactions(fitted.encoder, len(users), user)
-        catalogue, choices, excludes = rows.catalogue(shares, mapper), Choices.merged([]), data.exclude_history
+        catalogue, choices, excludes = rows.catalogue(shares, mapper), Earlier.of(), data.exclude_history
         notes = [f"The catalogue has {len(catalogue):,} items."]
         if user and (excludes or (excludes is None and catalogue.counts.sum() <= MOST_CHOICES_UNASKED)):
-            choices, made = rows.choices(shares, mapper, catalogue)
-            if excludes is None and (excludes := len(choices) > (1 - FEW_REPEATS) * made):
+            trained, held_out, made = rows.choices(shares, mapper, catalogue, _label(job))
+            choices = Earlier.of(trained, held_out)
+            if excludes is None and (excludes := len(trained) > (1 - FEW_REPEATS) * made):
                 notes.append(
                     "Users hardly choose an item twice, so earlier choices are passed over (data.exclude_history)."
                 )
         if unused := [name for name in source.columns if name not in (*users, *items, *left_out(data, [source]))]:
             notes.append(f"Not used: {listed(unused)}. data.user_features and data.item_features add columns.")
         ranking = Ranking(top_k=data.top_k or DEFAULT_TOP_K, exclude_history=bool(excludes))
-        task = cls(_targets(job, fitted.labels), rows, catalogue, choices if excludes else Choices.merged([]), ranking)
+        task = cls(_targets(job, fitted.labels), rows, catalogue, choices if excludes else Earlier.of(), ranking)
         warnings = diagnostics.warnings(fitted.encoder, fitted.profiles, stated | set(ids))
         return task, Findings(diagnostics.overview(fitted.encoder, stated), warnings, notes)
 
@@ -138,16 +140,27 @@ class RetrievalTask(TableTask):
             _ranking(data, self.ranking),
             bool(data.retire_after),
         )
-        catalogue, parts = rows.catalogue(shares, mapper, [rows.carried(self.catalogue, self.encoder, retires)]), []
+        catalogue = rows.catalogue(shares, mapper, [rows.carried(self.catalogue, self.encoder, retires)])
+        choices = Earlier.of()
         if ranking.exclude_history and rows.user:
-            parts = [rows.carried_choices(self.choices, self.catalogue, catalogue, retires)]
-            parts.append(rows.choices(shares, mapper, catalogue)[0])
+            self._require_choices()
+            before = Choices.merged([self.choices.trained, self.choices.held_out])
+            carried = rows.carried_choices(before, self.catalogue, catalogue, retires)
+            trained, held_out, _ = rows.choices(shares, mapper, catalogue, _label(job))
+            choices = Earlier.of(Choices.merged([carried, trained]), held_out)
         findings.notes.append(f"The catalogue: {len(self.catalogue):,} -> {len(catalogue):,} items.")
         if not data.grow_vocabulary and (unknown := np.count_nonzero(catalogue.ids[:, 0] == UNKNOWN)):
             findings.warnings.append(
                 f"{unknown:,} items share the unknown row. data.grow_vocabulary=true gives each its own."
             )
-        return type(self)(targets, rows, catalogue, Choices.merged(parts), ranking), findings
+        return type(self)(targets, rows, catalogue, choices, ranking), findings
+
+    def _require_choices(self) -> None:
+        if self.choices.is_absent:
+            raise InputError(
+                f"This model passes over what its users chose before, which is in {self.choices.file_name} in its "
+                "run's folder. Copy that file beside the model's folder, or set exclude_history=false."
+            )
 
     def with_options(self, options: dict[str, Any]) -> Self:
         given = parse(Ranking, {key: options.pop(key) for key in Ranking.model_fields if key in options}, "data")
@@ -164,19 +177,26 @@ class RetrievalTask(TableTask):
         ids, dense = self.encoder.encode(table, slice(None) if labelled else self.rows.sides["user"])
         matrices = {"ids": ids, "values": dense}
         if self.ranking.exclude_history:
-            matrices["users"] = hashed_keys(table, self.rows.user)[:, None].view(np.int32)
+            self._require_choices()
+            matrices["users"] = self.rows.user_keys(table)[:, None].view(np.int32)
             matrices["earlier"] = self.rows.earlier_items(table, self.catalogue)
         if not labelled:
-            return matrix_table(matrices)
+            return with_tally(matrix_table(matrices), coverage.count(self.encoder, ids, self.rows.sides["user"]))
         matrices |= self.targets.encode(table) | {
             "numbers": self.catalogue.numbers(self.rows.item_names(table))[:, None]
         }
         chosen = matrices.pop("labels", np.ones((len(table), 1)))[:, 0] == 1
         weight = float(matrices["weights"][chosen].sum() if self.targets.weight else chosen.sum())
-        return with_tally(matrix_table({name: matrix[chosen] for name, matrix in matrices.items()}), {"weight": weight})
+        tally = {"weight": weight, "rows_skipped": int(np.count_nonzero(~chosen))}
+        return with_tally(
+            matrix_table({name: matrix[chosen] for name, matrix in matrices.items()}),
+            tally | coverage.count(self.encoder, ids[chosen]),
+        )
 
     def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
-        if empty := [split for split, tally in tallies.items() if not tally["weight"]]:
+        self.note_coverage(tallies, findings)
+        labelled = {split: tally for split, tally in tallies.items() if split != "given" or "weight" in tally}
+        if empty := [split for split, tally in labelled.items() if not tally["weight"]]:
             raise InputError(f"None of the {empty[0]} rows is a choice with a weight above 0. Check their labels.")
 
     def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
@@ -188,12 +208,19 @@ class RetrievalTask(TableTask):
     def describe(self, folder: Place) -> dict[str, Any]:
         self.encoder.save_vocabularies(folder)
         self.catalogue.save(folder / CATALOGUE_FILE)
-        self.choices.save(folder / CHOICES_FILE)
-        return self._described()
+        return self._described() | {"seen": self.seen._asdict()}
+
+    def private_files(self) -> list[str]:
+        return [self.choices.file_name] if self.choices else []
+
+    def save_private_files(self, folder: Place) -> None:
+        if self.choices:
+            self._require_choices()
+            self.choices.save(folder)
 
     def _described(self) -> dict[str, Any]:
         sides = {"features": self.encoder.describe(), "user_fields": self.rows.user_fields, "user": self.rows.user}
-        digests = {CATALOGUE_FILE: self.catalogue.digest(), CHOICES_FILE: self.choices.digest()}
+        digests = {CATALOGUE_FILE: self.catalogue.digest(), CHOICES_FILE: self.choices.digest}
         return self.targets.describe() | sides | {"ranking": self.ranking.model_dump(), "digests": digests}
 
     @classmethod
@@ -201,10 +228,13 @@ class RetrievalTask(TableTask):
         rows = Interactions(
             TableEncoder.load(described["features"], folder), described["user_fields"], described["user"]
         )
-        catalogue, choices = Catalogue.load(folder / CATALOGUE_FILE), Choices.load(folder / CHOICES_FILE)
-        if described["digests"] != {CATALOGUE_FILE: catalogue.digest(), CHOICES_FILE: choices.digest()}:
-            raise ValueError(f"{CATALOGUE_FILE} or {CHOICES_FILE} is of another model")
-        return cls(Targets.restore(described), rows, catalogue, choices, Ranking(**described["ranking"]))
+        catalogue, digests = Catalogue.load(folder / CATALOGUE_FILE, rows.normalizes(rows.item)), described["digests"]
+        if digests[CATALOGUE_FILE] != catalogue.digest():
+            raise ValueError(f"{CATALOGUE_FILE} is of another model")
+        choices = Earlier.load(folder, digests[CHOICES_FILE])
+        task = cls(Targets.restore(described), rows, catalogue, choices, Ranking(**described["ranking"]))
+        task.seen = coverage.Seen(**described.get("seen", {}))
+        return task
 
     def identity(self) -> str:
         return fingerprint([self._described(), self.vocabulary_digests()])
@@ -243,11 +273,33 @@ class RetrievalTask(TableTask):
     def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
         return model(**batch).loss * len(batch["own"])
 
-    def observe(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
+    def _best_items(self, model: PreTrainedModel, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         from scarabs.tasks.search import best_items
 
         users = model.split(batch["ids"], batch.get("values"))[0]
-        scores, numbers = best_items(model, self.catalogue, users, self.ranking.top_k or 1, self._barred(batch))
+        return best_items(model, self.catalogue, users, self.ranking.top_k or 1, self._barred(batch))
+
+    def probe(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
+        return {"scores": self._best_items(model, batch)[0].cpu().numpy()} | self.observe(model, batch)
+
+    def baseline(self, train: Split, valid: Split) -> dict[str, float | None]:
+        """Every user is given the most popular items, less those that are passed over."""
+        places, parts = np.argsort(np.argsort(-self.catalogue.counts, kind="stable")), []
+        for examples in evaluation_batches(valid, self.scoring_batch_size, 0, 1):
+            batch = self.collate(examples.table)
+            chosen = batch["numbers"][:, 0].numpy()
+            ranks = np.where(chosen >= 0, places[chosen], np.inf)
+            if barred := self._barred(batch):
+                rows, items = (side[barred[1] >= 0] for side in barred)
+                rows, items = np.divmod(np.unique(rows * len(places) + items), len(places))
+                ranks -= np.bincount(rows, places[items] < ranks[rows], len(ranks))
+                ranks[rows[items == chosen[rows]]] = np.inf
+            gain = np.where(ranks < (self.ranking.top_k or 1), 1 / np.log2(ranks + 2), 0)
+            parts.append({"gain": gain} | ({"weights": batch["weights"][:, 0].numpy()} if "weights" in batch else {}))
+        return self.metrics({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+
+    def observe(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
+        scores, numbers = self._best_items(model, batch)
         if "numbers" not in batch:
             return {"scores": scores.cpu().numpy(), "numbers": numbers.cpu().numpy()}
         hits = ((numbers == batch["numbers"]) & (scores > -np.inf)).cpu().numpy()
@@ -262,7 +314,8 @@ class RetrievalTask(TableTask):
     def _barred(self, batch: Batch) -> tuple[np.ndarray, np.ndarray] | None:
         if "users" not in batch:
             return None
-        rows, items = self.choices.of(batch["users"].cpu().numpy().view(np.uint64)[:, 0])
+        chosen = batch["numbers"][:, 0].cpu().numpy() if "numbers" in batch else None
+        rows, items = self.choices.barred(batch["users"].cpu().numpy().view(np.uint64)[:, 0], chosen)
         if "earlier" not in batch:
             return rows, items
         earlier = batch["earlier"].cpu().numpy()
@@ -279,6 +332,10 @@ class RetrievalTask(TableTask):
         items, scores = self.catalogue.typed_names.take(observed["numbers"][kept]), observed["scores"][kept]
         columns = {"prediction": items, "scores": pa.array(scores)}
         return pa.table({name: pa.ListArray.from_arrays(offsets, flat) for name, flat in columns.items()})
+
+
+def _label(job: Job) -> str | None:
+    return next(iter(job.data.labels), None)
 
 
 def _targets(job: Job, found: LabelFindings) -> Targets:

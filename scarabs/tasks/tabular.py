@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pyarrow as pa
 
+from scarabs.data.cache import Split
 from scarabs.data.inputs import require_columns
 from scarabs.data.loader import Examples
 from scarabs.data.source import BadValue, Source, every_source
 from scarabs.data.splits import Mapper, Sampler, Share
 from scarabs.errors import InputError, listed, quoted
-from scarabs.features import diagnostics
+from scarabs.features import coverage, diagnostics
 from scarabs.features.encoder import TableEncoder
 from scarabs.features.fitting import feature_columns, fit_table, left_out, require_ignored
 from scarabs.features.scan import scan
@@ -31,6 +32,7 @@ from scarabs.labels.scan import LabelFindings, LabelScan
 from scarabs.labels.targets import Targets
 from scarabs.storage import Place
 from scarabs.tasks.base import Findings, Graph, with_tally
+from scarabs.tasks.base_rates import TableCalibrator, observe_constant
 from scarabs.tasks.rules import LABEL_KINDS, check_metric
 from scarabs.tasks.table import TableTask, architecture, matrix_table
 
@@ -38,7 +40,7 @@ if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedModel
 
-    from scarabs.tasks.base import Batch
+    from scarabs.tasks.base import Batch, Calibrator
     from scarabs.tasks.origin import Origin
 
 
@@ -124,17 +126,25 @@ class TabularTask(TableTask):
     def encode(self, table: pa.Table, labelled: bool) -> pa.Table:
         matrices = self.targets.encode(table) if labelled else {}
         matrices["ids"], matrices["values"] = self.encoder.encode(table)
-        encoded = matrix_table(matrices)
-        return with_tally(encoded, tally.count(self.targets, table, matrices)) if labelled else encoded
+        counted = coverage.count(self.encoder, matrices["ids"])
+        if labelled:
+            counted |= tally.count(self.targets, table, matrices)
+        return with_tally(matrix_table(matrices), counted)
 
     def encode_few(self, rows: Sequence[Mapping[str, Any]]) -> pa.Table | None:
         with suppress(KeyError, BadValue):
-            return matrix_table(dict(zip(("ids", "values"), self.encoder.encode_few(rows), strict=True)))
+            ids, dense = self.encoder.encode_few(rows)
+            encoded = matrix_table({"ids": ids, "values": dense})
+            return (
+                encoded if len(rows) < coverage.FEWEST_ROWS else with_tally(encoded, coverage.count(self.encoder, ids))
+            )
         return None
 
     def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
         for split, counted in tallies.items():
-            findings.warnings.extend(tally.doubts(self.targets, split, counted))
+            if split != "given" or "0/weight" in counted:  # rows to predict have no labels
+                findings.warnings.extend(tally.doubts(self.targets, split, counted))
+        self.note_coverage(tallies, findings)
         if "train" in tallies:
             self.targets = tally.concluded(self.targets, tallies)
 
@@ -159,11 +169,13 @@ class TabularTask(TableTask):
 
     def describe(self, folder: Place) -> dict[str, Any]:
         self.encoder.save_vocabularies(folder)
-        return {**self.targets.describe(), "features": self.encoder.describe()}
+        return {**self.targets.describe(), "features": self.encoder.describe(), "seen": self.seen._asdict()}
 
     @classmethod
     def restore(cls, described: dict[str, Any], folder: Place) -> Self:
-        return cls(TableEncoder.load(described["features"], folder), Targets.restore(described))
+        task = cls(TableEncoder.load(described["features"], folder), Targets.restore(described))
+        task.seen = coverage.Seen(**described.get("seen", {}))
+        return task
 
     def identity(self) -> str:
         described = self.targets.describe()
@@ -214,6 +226,19 @@ class TabularTask(TableTask):
     def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
         return self.targets.metrics(observed, LABEL_KINDS[self.name])
 
+    def baseline(self, train: Split, valid: Split) -> dict[str, float | None]:
+        return self.metrics(observe_constant(self.targets, train, valid, self.scoring_batch_size))
+
+    def can_calibrate(self) -> bool:
+        return any(head["kind"] == BinaryLabel.kind for head in self.heads())
+
+    def calibrator(self, alike: Split | None) -> Calibrator:
+        return TableCalibrator(self.targets, alike)
+
+    def drop_calibration(self, model: Any) -> None:
+        if model.config.calibration:
+            model.config.calibration = None
+
     def truths(self, observed: Mapping[str, np.ndarray]) -> dict[str, Any]:
         labels = enumerate(self.targets.labels)
         return {f"{self.targets.prefix(label)}label": label.decode(observed["labels"][:, at]) for at, label in labels}
@@ -261,4 +286,4 @@ class RegressionTask(TabularTask):
 def _with_row_columns(targets: Targets, job: Job, found: LabelFindings) -> Targets:
     weight = job.data.weight
     mean_weight = found.mean_weight(weight) if weight else 1.0
-    return Targets(targets.labels, weight, mean_weight, job.data.group_by)
+    return Targets(targets.labels, weight, mean_weight, job.data.group_by, kept_negatives=job.data.keep_negatives)

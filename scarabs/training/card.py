@@ -7,7 +7,7 @@ from typing import Any
 
 import scarabs
 from scarabs.job import is_path
-from scarabs.run_folder import CARD_FILE, CARD_SIGNATURE
+from scarabs.run_folder import CARD_FILE, CARD_SIGNATURE, RunFolder
 from scarabs.training.plan import Plan
 
 _PIPELINES = {
@@ -45,9 +45,12 @@ def metrics_table(report: dict[str, Any]) -> list[list[str]]:
     def shown(value: Any) -> str:
         return "undefined" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
 
-    splits = [split for split in ("valid", "test") if split in report]
-    names = dict.fromkeys(name for split in splits for name in report[split])
-    return [["Metric", *splits], *([name, *(shown(report[split].get(name)) for split in splits)] for name in names)]
+    columns = {key: report[key] for key in ("valid", "test", "baseline", "start") if key in report}
+    names = dict.fromkeys(name for metrics in columns.values() for name in metrics)
+    rows = (
+        [name, *(shown(metrics[name]) if name in metrics else "" for metrics in columns.values())] for name in names
+    )
+    return [["Metric", *columns], *rows]
 
 
 def model_of(plan: Plan) -> str:
@@ -55,24 +58,28 @@ def model_of(plan: Plan) -> str:
     return "an earlier model" if is_path(name := plan.job.model.name or plan.job.task) else name
 
 
-def write_card(plan: Plan, report: dict[str, Any]) -> None:
+def write_card(plan: Plan, report: dict[str, Any], folder: RunFolder) -> None:
+    """`plan` is that of the run whose model is delivered."""
     job, name, (header, *columns) = plan.job, model_of(plan), plan.prepared.findings.table
     front = {"library_name": "scarabs", "tags": ["scarabs", job.task], "pipeline_tag": _PIPELINES.get(job.task)}
     front["base_model"] = name if "/" in name else None
     columns = [[name if is_path(cell) and cell == job.model.name else cell for cell in row] for row in columns]
     metrics = metrics_table(report)
     settings = [[key, getattr(job.train, key)] for key in _SETTINGS] + [["seed", job.seed]]
+    weights = f"These are the weights of step {report['best_step']:,} of {report['steps']:,}."
+    if "refit" in report:
+        weights = "Its validation scores are those of a first model, which had not learnt the held-out rows."
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items() if value), "---"]),
         CARD_SIGNATURE,
         f"# {_inert(job.task)}: {_inert(name)}",
-        f"Trained with scarabs {scarabs.__version__} on {len(plan.prepared.splits['train']):,} examples. These are the "
-        f"weights of step {report['best_step']:,} of {report['steps']:,}.",
+        f"Trained with scarabs {scarabs.__version__} on {len(plan.prepared.splits['train']):,} examples. {weights}",
         "## Use",
         "```python\nimport scarabs\n\nscarabs.load(FOLDER).predict(rows)  # dicts, a DataFrame or files\n```",
         *["It is an adapter, and needs the model that it was trained on."] * bool(job.model.lora),
         *["It needs the code that registered its task or model."] * bool(job.needs_code),
         *(["## Results", _table(metrics[0], metrics[1:])] if metrics[1:] else []),
+        *map(_inert, report["remarks"]),
         "## Data",
         _table(header, columns[:_MOST_ROWS]),
         "## Training",
@@ -81,5 +88,5 @@ def write_card(plan: Plan, report: dict[str, Any]) -> None:
         "The figures hold for rows like those that were scored. The folder's vocabularies and weights may reveal "
         "values of the training data.",
     ]
-    if plan.folder.may_write_card():
-        (plan.folder.model / CARD_FILE).write_bytes("\n\n".join(parts).encode(errors="replace") + b"\n")
+    if folder.may_write_card():
+        (folder.model / CARD_FILE).write_bytes("\n\n".join(parts).encode(errors="replace") + b"\n")

@@ -9,98 +9,172 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from scarabs.errors import InputError, check_version
+from scarabs import checksums
+from scarabs.checksums import CHECKSUMS_FILE
+from scarabs.data.cache import DamagedCache
+from scarabs.errors import InputError
+from scarabs.model_folder import OPTIMIZER_FILE, PREPROCESSING_FILE, STATE_FILE, facts_of, publish_model, remove_model
 from scarabs.models.loading import save_model
-from scarabs.run_folder import OPTIMIZER_FILE, PREPROCESSING_FILE, STATE_FILE, RunFolder
 from scarabs.storage import Place
+from scarabs.tasks.preparation import PREPROCESSING
 from scarabs.training.engine import Engine, Snapshot
+from scarabs.training.plan import Plan
 from scarabs.training.progress import Progress
 
 if TYPE_CHECKING:
     from scarabs.tasks.base import Carry
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Checkpoints:
-    def __init__(self, folder: RunFolder, preprocessing: Place, keep: int) -> None:
-        self.folder, self.preprocessing, self.keep = folder, preprocessing, keep
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.folder = plan, plan.folder
 
     def save(self, snapshot: Snapshot, progress: Progress) -> None:
-        place = self.folder.checkpoint(progress.step)
-        with place.publishing(last=STATE_FILE) as new:
+        with self.folder.checkpoint(progress.step).publishing(last=STATE_FILE) as path:
+            new = Place.of(path)
+            self._write_model(snapshot, progress.step, new)
             try:
-                save_model(snapshot.model, new, snapshot.weights)
-                save_file(snapshot.optimizer, new / OPTIMIZER_FILE)
+                save_file(snapshot.optimizer, path / OPTIMIZER_FILE)
             except SafetensorError as error:
                 raise OSError(str(error)) from None
-            for name in self.preprocessing.sizes():
-                (self.preprocessing / name).copy_to(Place.of(new) / name)
-            state = {"format_version": FORMAT_VERSION, "progress": asdict(progress), "files": Place.of(new).sizes()}
-            (Place.of(new) / STATE_FILE).write_json(state)
-        self._prune()
+            state = {"progress": asdict(progress), "files": new.sizes()}
+            state["checksums"] = {
+                name: checksums.file_checksum(new / name) for name in (OPTIMIZER_FILE, CHECKSUMS_FILE)
+            }
+            checksums.write_record(new / STATE_FILE, {"format_version": FORMAT_VERSION, **state})
+        self._prune(progress.step)
 
-    def _prune(self) -> None:
-        steps = self.folder.checkpoint_steps()
-        newest = steps[-self.keep :]
+    def save_start(self, snapshot: Snapshot) -> None:
+        with self.folder.start.publishing(last=PREPROCESSING_FILE) as path:
+            self._write_model(snapshot, 0, Place.of(path))
+
+    def _write_model(self, snapshot: Snapshot, step: int, new: Place) -> None:
+        prepared = self.plan.prepared
+        try:
+            save_model(snapshot.model, Path(new.path), snapshot.weights)
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+        # Damage to the cache must not be copied and then vouched for.
+        if not (listed := checksums.read_checksums(prepared.folder)):
+            raise DamagedCache(prepared.folder / CHECKSUMS_FILE)
+        for path, expected in listed["files"].items():
+            if (name := path.removeprefix(f"{PREPROCESSING}/")) != path:
+                if (source := prepared.preprocessing / name).exists():
+                    source.copy_to(new / name)
+                if not (new / name).exists() or checksums.file_checksum(new / name) != expected:
+                    raise DamagedCache(source)
+        beside = {name: listed["files"][name] for name in prepared.private_files}
+        facts = {"step": step, "inputs": list(self.plan.inputs), "beside": beside}
+        checksums.write_checksums(new, new.sizes(), **facts)
+
+    def _prune(self, current: int) -> None:
+        """Later checkpoints were passed over as damaged. They stay until the run has left them behind."""
+        steps = [step for step in self.folder.checkpoint_steps() if step <= current]
+        states = {step: state for step in steps if (state := _state_if_complete(self.folder.checkpoint(step)))}
+        newest = list(states)[-self.plan.job.train.keep_checkpoints :]
         # Should the newest be damaged, the one before it needs its own best too.
-        states = filter(None, (read_state(self.folder.checkpoint(step)) for step in newest))
-        kept = {*newest, *(state["progress"]["best_step"] for state in states)}
+        kept = {*newest, *(states[step]["progress"]["best_step"] for step in newest)}
         for step in steps:
             if step not in kept:
                 self.folder.remove_checkpoint(step)
+        if 0 not in kept and self.folder.start.exists():
+            remove_model(self.folder.start)
 
     def find_newest(self) -> tuple[Progress | None, list[str]]:
-        """The newest whole checkpoint, and warnings about the damaged ones that were passed over."""
-        warnings = []
+        """The newest checkpoint that the run can continue from, and warnings about those that were passed over."""
+        damaged, whole_weights = list[Place](), list[Place]()
         for step in reversed(self.folder.checkpoint_steps()):
             place = self.folder.checkpoint(step)
-            if not (state := read_state(place)):
-                warnings.append(f"The checkpoint {place} is damaged, so the run continues from before it.")
-                self.folder.remove_checkpoint(step)
+            in_weights = damage_in_weights(place)
+            whole_weights += [] if in_weights else [place]
+            if file := in_weights or damage_in_state(place):
+                damaged.append(file)
                 continue
-            progress = Progress(**state["progress"])
-            if progress.best_step is not None and not self._secure_best(progress.best_step):
-                best = self.folder.checkpoint(progress.best_step)
-                warnings.append(f"The best checkpoint {best} is damaged or gone, so a later one takes its place.")
-                progress.best_step = progress.best_score = progress.evaluated_step = None
-            return progress, warnings
-        return None, warnings
+            progress = Progress(**(read_state(place) or {})["progress"])
+            warnings = [f"{checksums.problem_with(file)}, so the run continues from step {step:,}." for file in damaged]
+            if progress.best_step in (None, step) or not (file := self._secure_best(progress.best_step)):
+                return progress, warnings[:1]
+            best = self.folder.best(progress.best_step)
+            if best.exists() or self._has_own_model():  # an earlier checkpoint would make it again
+                damaged.append(file)
+                continue
+            progress.best_step = progress.best_score = progress.evaluated_step = None
+            return progress, [*warnings[:1], f"The best checkpoint {best} is gone, so a later one takes its place."]
+        if damaged and not self.plan.job.overwrite and (whole_weights or self._has_own_model()):
+            start = self.folder.model if self._has_own_model() else whole_weights[0]
+            raise InputError(
+                f"{checksums.problem_with(damaged[0])}, so the run in {self.folder} cannot continue. Restore it, or "
+                f"go on from the weights with model.name={start} and another output_dir, or start again with "
+                "overwrite=true."
+            )
+        return None, [f"{checksums.problem_with(file)}, so the run starts again." for file in damaged[:1]]
 
-    def _secure_best(self, step: int) -> bool:
-        """Whether the best weights are there. The run's finished model can replace a lost copy of them."""
-        place, result = self.folder.checkpoint(step), self.folder.finished_result()
-        if read_state(place, spare=OPTIMIZER_FILE):
-            return True
-        if not result or result["best_step"] != step:
-            return False
-        with place.publishing(last=STATE_FILE) as new:
-            for name in self.folder.model.sizes():
-                (self.folder.model / name).copy_to(Place.of(new) / name)
-            files = Place.of(new).sizes() | {OPTIMIZER_FILE: -1}  # no run can continue from here
-            (Place.of(new) / STATE_FILE).write_json({"format_version": FORMAT_VERSION, "files": files})
-        return True
+    def _has_own_model(self) -> bool:
+        return self.folder.has_model() and not self.plan.began.keeps_older_model
 
-    def export(self, step: int) -> None:
-        """Make one checkpoint the run's model. Within a run only the weights differ, so files go one by one."""
-        source = self.folder.checkpoint(step)
-        if "model.safetensors.index.json" in source.sizes():  # half-replaced shards must not pass for a model
-            (self.folder.model / PREPROCESSING_FILE).remove()
-        for name in sorted(source.sizes(), key=lambda name: name == PREPROCESSING_FILE):
-            if name not in (STATE_FILE, OPTIMIZER_FILE):
-                (source / name).copy_to(self.folder.model / name)
-
-
-def read_state(checkpoint: Place, spare: str = "") -> dict[str, Any] | None:
-    """`None` unless every file but `spare` is there at its full size."""
-    try:
-        state = (checkpoint / STATE_FILE).read_json()
-        version, files = state["format_version"], state["files"]
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
+    def _secure_best(self, step: int) -> Place | None:
+        """The file that is wrong with the best weights, unless the run's model can replace them."""
+        best, model = self.folder.best(step), self.folder.model
+        if not (file := damage_in_weights(best)):
+            return None
+        facts, result = facts_of(model), self.folder.finished_result() or {}
+        is_a_copy = facts.get("step", result.get("best_step")) == step and not facts.get("is_refitted")
+        if not (self._has_own_model() and is_a_copy) or checksums.damaged_file(model):
+            return file
+        publish_model(model, self.folder.start if step == 0 else best)
         return None
-    check_version(version, FORMAT_VERSION, checkpoint)
-    sizes = checkpoint.sizes()
-    return state if all(sizes.get(name) == size for name, size in files.items() if name != spare) else None
+
+    def export(self, step: int, is_final: bool) -> None:
+        """Make one checkpoint the run's model. Short of the end it replaces no model that may be a better one."""
+        plan, source = self.plan, self.folder.best(step)
+        if not is_final:
+            is_refitted = facts_of(self.folder.model).get("is_refitted")
+            if plan.replay or (self.folder.has_model() and (plan.began.keeps_older_model or is_refitted)):
+                return
+            checksums.verify(source)
+        facts = {"step": step, "inputs": list(plan.inputs)}
+        if plan.replay:
+            publish_model(source, plan.replay.model, **facts, is_refitted=True)
+        else:
+            publish_model(source, self.folder.model, **facts)
+
+
+def read_state(checkpoint: Place) -> dict[str, Any] | None:
+    return checksums.read_record(checkpoint / STATE_FILE, FORMAT_VERSION)
+
+
+def _state_if_complete(checkpoint: Place) -> dict[str, Any] | None:
+    """By sizes alone, which is quick."""
+    state, sizes = read_state(checkpoint), checkpoint.sizes()
+    is_complete = state and "progress" in state and all(sizes.get(name) == n for name, n in state["files"].items())
+    return state if is_complete else None
+
+
+def damage_in_weights(checkpoint: Place) -> Place | None:
+    """The first file of its model that is missing or damaged."""
+    if (checkpoint / CHECKSUMS_FILE).exists():
+        return checksums.damaged_file(checkpoint)
+    state = read_state(checkpoint)
+    if not state or state["format_version"] > 1:
+        return checkpoint / (CHECKSUMS_FILE if state or not (checkpoint / STATE_FILE).exists() else STATE_FILE)
+    sizes = checkpoint.sizes()  # all that version 1 noted
+    wrong = (name for name, size in state["files"].items() if sizes.get(name) != size and name != OPTIMIZER_FILE)
+    return next((checkpoint / name for name in wrong), None)
+
+
+def damage_in_state(checkpoint: Place) -> Place | None:
+    """The same for what a run needs beside the model to continue."""
+    state, optimizer = read_state(checkpoint), checkpoint / OPTIMIZER_FILE
+    if not state or "progress" not in state:
+        return checkpoint / STATE_FILE
+    if not optimizer.exists() or optimizer.info().size != state["files"].get(OPTIMIZER_FILE):
+        return optimizer
+    for name, expected in state.get("checksums", {}).items():
+        if (checkpoint / name).exists() and checksums.file_checksum(checkpoint / name) != expected:
+            return checkpoint / name
+    return None
 
 
 @torch.no_grad()

@@ -22,15 +22,16 @@ from scarabs.training.callbacks import Callbacks
 from scarabs.training.engine import Engine
 from scarabs.training.plan import Channel, Plan
 from scarabs.training.progress import Progress
+from scarabs.training.proof import own_figures
 from scarabs.training.recorder import Recorder
 from scarabs.training.schedules import learning_rate
-from scarabs.training.scoring import metrics_of, observe_split
+from scarabs.training.scoring import Observed, metrics_of, observe_split
 from scarabs.world import on_device
 
 # Reading a loss makes the host wait for its device and for the other workers, so several are read at once.
 LOSSES_READ_TOGETHER = 10
-# An elastic run restarts from its newest checkpoint whenever workers come or go, and gets no notice of it.
-ELASTIC_SAVE_SECONDS = 300
+# Whatever `train.save_every` says, a kill costs a minute's work. Where saves are slow, they take 2% of the time.
+SAVE_SECONDS, WORK_PER_SAVE = 60, 50
 
 
 class Loop:
@@ -49,7 +50,10 @@ class Loop:
         self.callbacks = Callbacks(self.train.callbacks, engine, progress, str(plan.folder))
         self._unread: list[tuple[Tensor, int]] = []  # each step's share of the mean loss, and the batch's terms
         self._logged = progress.examples, progress.tokens, progress.train_seconds
-        self._saved_at = time.monotonic()
+        is_drawn_alike = plan.job.data.holds_out and not plan.prepared.account.latest_by
+        alike = plan.prepared.splits["train"] if is_drawn_alike else None
+        self.calibrate = task.calibrator(alike) if self.train.calibrate else None
+        self._next_save = time.monotonic() + SAVE_SECONDS
 
     @property
     def finished(self) -> bool:
@@ -69,15 +73,17 @@ class Loop:
         with closing(batches):
             is_unscored = "valid" in self.plan.prepared.splits and progress.evaluated_step != progress.step
             if self.finished and (is_unscored or not progress.step):
-                self.validate(is_regular=False)  # no step is left, as when the run's length was lowered
+                if is_unscored:  # no step is left, as when the run's length was lowered
+                    self.validate(is_regular=False)
                 self.save()
             while not self.finished:
                 started = time.perf_counter()
-                rate = learning_rate(train, progress.step, self.total_steps, progress.plateau_cuts)
-                gradient_norm, must_stop = self.step(next(batches), rate)
+                rate = self.learning_rate()
+                gradient_norm, must_stop, is_overdue = self.step(next(batches), rate)
                 self.callbacks.call("on_step")
                 logs, validates, saves = map(self.is_due, (train.log_every, train.eval_every, train.save_every))
-                is_last, saves = self.finished, saves or self.is_save_overdue()
+                validates = validates and not self.plan.replay  # its validation rows are among its training rows
+                is_last, saves = self.finished, saves or is_overdue
                 if logs or validates or saves or is_last or must_stop or len(self._unread) == LOSSES_READ_TOGETHER:
                     self.read_losses()
                 progress.train_seconds += time.perf_counter() - started
@@ -92,21 +98,35 @@ class Loop:
                 if must_stop and not self.finished:
                     raise Interrupted(saved_step=progress.step)
 
+    def score_start(self) -> None:
+        """A trained model that the run starts from competes with every later one."""
+        self.progress.start = self._evaluate(is_regular=False)
+        if not self.finished:
+            self.recorder.save_start(self.engine.snapshot())
+            self.world.wait()
+
+    def learning_rate(self) -> float:
+        step, replay = self.progress.step, self.plan.replay
+        if replay:
+            cuts = sum(cut <= step for cut in replay.plateau_steps)
+            return learning_rate(self.train, step, replay.schedule_steps, cuts)
+        return learning_rate(self.train, step, self.total_steps, self.progress.plateau_cuts)
+
     def is_due(self, interval: Interval) -> bool:
         return self.progress.step % (self.order.steps_per_epoch if interval == "epoch" else interval) == 0
 
-    def is_save_overdue(self) -> bool:
-        if not isinstance(self.plan.job.cluster.workers, tuple):
-            return False
-        return self.world.add_counts([time.monotonic() - self._saved_at > ELASTIC_SAVE_SECONDS])[0] > 0
+    def step(self, examples: Examples, rate: float) -> tuple[Tensor, bool, bool]:
+        """One update from this worker's share of a batch.
 
-    def step(self, examples: Examples, rate: float) -> tuple[Tensor, bool]:
-        """One update from this worker's share of a batch. Also returns whether any worker was asked to stop."""
+        Returns the gradient's norm, whether any worker was asked to stop, and whether a save is due by the clock.
+        """
         progress, world = self.progress, self.world
+        self.task.drop_calibration(self.engine.model)
         parts = self.task.passes(examples, self.train.micro_batch_size)
         own = [0, 0] if examples.stand_in else [self.task.loss_terms(examples), self.task.token_count(examples)]
         passes = [len(parts) * (rank == world.rank) for rank in range(world.size)] if self.engine.in_lockstep else []
-        terms, tokens, stop_requests, *passes = world.add_counts([*own, self.channel.stop_requested(), *passes])
+        wishes = [self.channel.stop_requested(), world.is_first and time.monotonic() > self._next_save]
+        terms, tokens, stop_requests, overdue, *passes = world.add_counts([*own, *wishes, *passes])
         parts += [replace(examples.slice(0, 1), stand_in=True)] * (max(passes, default=0) - len(parts))
         self._seed_step()
         loss = torch.zeros((), device=world.device)
@@ -119,7 +139,7 @@ class Loop:
         self._unread.append((loss, terms))
         progress.examples += self.order.size_of(progress.step)
         progress.step += 1
-        return gradient_norm, stop_requests > 0
+        return gradient_norm, stop_requests > 0, overdue > 0
 
     def _weighted_loss(self, batch: dict[str, Tensor], weight: float, model: nn.Module) -> Tensor:
         return self.task.loss(model, batch) * weight
@@ -166,29 +186,51 @@ class Loop:
         self.callbacks.call("on_log", line)
 
     def validate(self, is_regular: bool) -> None:
-        if "valid" not in self.plan.prepared.splits:
-            return
-        metrics = self.score(self.engine.model.eval(), "valid")
-        self.engine.model.train()
+        if "valid" in self.plan.prepared.splits:
+            metrics = self._evaluate(is_regular)
+            if not self.plan.replay:
+                self.callbacks.call("on_validation", metrics)
+
+    def _evaluate(self, is_regular: bool) -> dict[str, Any]:
+        progress, model, replay = self.progress, self.engine.model.eval(), self.plan.replay
+        observed, calibration = (
+            observe_split(self.task, self.task.observe, model, self.engine, self.plan, "valid"),
+            None,
+        )
+        if self.calibrate and progress.step:  # the model that the run starts from stays as it is
+            observed, calibration = self.calibrate(model, observed, replay.calibration if replay else None)
+        metrics = self._metrics(observed, "valid")
         # A metric that the set leaves undefined, as AUC with one class, gives way to the next.
         signs = {**self.task.metric_signs, **{name: plugins.METRICS[name].sign for name in self.train.metrics}}
         name = next(name for name in (self.train.metric, *signs) if name and metrics[name] is not None)
-        self.progress.note_evaluation(metrics, metrics[name] * signs[name], is_regular, self.train)
-        self.recorder.validated(self.progress, metrics)
-        self.callbacks.call("on_validation", metrics)
+        progress.note_evaluation(metrics, metrics[name] * signs[name], is_regular, self.train)
+        if progress.best_step == progress.step:
+            progress.best_sample, progress.best_calibration = self.score_sample(model), calibration
+        model.train()
+        if not replay:
+            self.recorder.validated(progress, metrics)
+        return metrics
+
+    def score_sample(self, model: nn.Module) -> dict[str, list[float]] | None:
+        sample = self.plan.sample
+        return own_figures(self.task, model, self.engine, sample.examples) if sample else None
 
     def score(self, model: nn.Module, split: str) -> dict[str, Any]:
-        observed = observe_split(self.task, self.task.observe, model, self.engine, self.plan, split)
+        return self._metrics(observe_split(self.task, self.task.observe, model, self.engine, self.plan, split), split)
+
+    def _metrics(self, observed: Observed, split: str) -> dict[str, Any]:
         metrics = metrics_of(self.task, observed, self.train.metrics)
         if not all(value is None or math.isfinite(value) for value in metrics.values()):
             raise self._diverged(f"The model's scores became NaN at step {self.progress.step}")
         return {**metrics, "rows": len(self.plan.prepared.splits[split])}
 
     def save(self) -> None:
+        started = time.monotonic()
         snapshot = self.engine.snapshot()
         if not snapshot.is_finite:  # the loss is taken before the update, so it cannot vouch for the newest weights
             raise self._diverged(f"The weights became NaN at step {self.progress.step}")
         self.progress.loss_scaler = self.engine.scaler.state_dict()
         self.recorder.save(snapshot, self.progress)
         self.world.wait()
-        self._saved_at = time.monotonic()
+        now = time.monotonic()
+        self._next_save = now + max(SAVE_SECONDS, WORK_PER_SAVE * (now - started))

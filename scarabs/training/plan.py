@@ -1,21 +1,25 @@
 """What the driver hands to each worker, and the defaults that every task shares."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from scarabs.data.order import WINDOW_ROWS, Order
 from scarabs.errors import InputError
 from scarabs.job import Job
 from scarabs.run_folder import RunFolder
+from scarabs.run_record import Record, defining_keys
 from scarabs.storage import Place
+from scarabs.tasks.base import Task
 from scarabs.tasks.preparation import Prepared
+from scarabs.tasks.sample import Sample
 
 # Without a stated length, early stopping ends a run, and this only bounds it.
 MOST_EPOCHS = 100
 EPOCHS_WITHOUT_VALIDATION = 10
-# Left unset, these depend on the machine or on keys that may change. A continued run keeps what it had.
-_INHERITED = ("precision", "early_stopping", "plateau_patience", "schedule")
+# Left unset, these depend on keys that may change. A continued run keeps what it had.
+_INHERITED = ("early_stopping", "plateau_patience", "schedule")
 
 
 class Channel(Protocol):
@@ -27,6 +31,17 @@ class Channel(Protocol):
 
 
 @dataclass(frozen=True)
+class Replay:
+    """What a validated run found out, for a second one that learns the held-out rows too and so cannot validate."""
+
+    steps: int  # as many epochs as the best model had
+    schedule_steps: int  # where a linear or cosine schedule ends
+    plateau_steps: Sequence[int]  # after which the learning rate is cut
+    calibration: Any  # of the best model
+    model: Place  # where the result is delivered
+
+
+@dataclass(frozen=True)
 class Plan:
     job: Job
     prepared: Prepared
@@ -35,7 +50,12 @@ class Plan:
     origin: Place | None  # the trained model to start from
     run_id: str  # a new one replaces the run in the folder
     window_rows: int = WINDOW_ROWS
-    scores_test: bool = True  # a trial does not, until it has won
+    is_trial: bool = False  # until it has won, a trial is neither refitted nor scored on the test rows
+    began: Record = field(default_factory=lambda: Record("", {}, {}, 0))
+    continues: bool = False
+    sample: Sample | None = None  # for the proof of the saved model
+    inputs: Sequence[str] = ()  # a digest of each input file's path
+    replay: Replay | None = None
 
     @property
     def order(self) -> Order:
@@ -46,10 +66,40 @@ class Plan:
     @property
     def total_steps(self) -> int:
         train = self.job.train
+        if self.replay:
+            return self.replay.steps
         return (train.epochs or 1) * self.order.steps_per_epoch if train.max_steps is None else train.max_steps
 
-    def record(self) -> None:
-        self.folder.write_job(self.job, self.identity, self.total_steps, self.run_id)
+    @property
+    def awaits_refit(self) -> bool:
+        return bool(self.job.train.refit) and not self.is_trial and not self.replay
+
+    @property
+    def scores_test(self) -> bool:
+        """Only the model that is delivered sees the test rows."""
+        return "test" in self.prepared.splits and not self.is_trial and not self.awaits_refit
+
+    def with_precision(self, precision: str) -> "Plan":
+        return replace(self, job=self.job.updated(train={"precision": precision}))
+
+    def record(self, is_finished: bool = False) -> None:
+        record = replace(self.began, job=defining_keys(self.job), content=self.identity, total_steps=self.total_steps)
+        if is_finished:
+            record = replace(record, overwrites_with=None, keeps_older_model=False)
+        self.folder.write_job(self.job, record)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the first worker hands back."""
+
+    report: dict[str, Any]  # most of result.json
+    precision: str  # which only a worker can choose
+    sample: dict[str, list[float]]  # what the best model made of the proof's rows, before it was saved
+    is_exact: bool  # whether that was in single precision
+    is_sharded: bool  # whether no GPU held the whole model
+    plateau_steps: list[int]
+    calibration: Any
 
 
 def check_validation_is_there(job: Job) -> None:
@@ -57,11 +107,20 @@ def check_validation_is_there(job: Job) -> None:
         key = "early_stopping" if job.train.early_stopping else "schedule" if job.train.schedule == "plateau" else None
         if key:
             raise InputError(f"train.{key} follows the validation metric, and data.valid_fraction is 0. Change one.")
+    if job.train.refit and not job.data.holds_out:
+        raise InputError("train.refit has no effect: no rows of data.train are held out. Remove it.")
 
 
-def with_loop_defaults(job: Job, prepared: Prepared, headline: str, earlier: dict[str, Any]) -> Job:
+def with_loop_defaults(job: Job, prepared: Prepared, task: Task, earlier: dict[str, Any], inherits: bool = True) -> Job:
     """`earlier` holds the settings of the run that this one continues."""
+    if job.train.refit and task.reads != "tables":
+        raise InputError(f"train.refit has no use in the task {job.task}. Remove it.")
     train, has_validation = job.train, "valid" in prepared.splits
+    can_calibrate = has_validation and task.can_calibrate()
+    if train.calibrate and not can_calibrate:
+        raise InputError(
+            "train.calibrate has no effect: it needs a table's binary label and validation rows. Remove it."
+        )
     has_length = train.epochs is not None or train.max_steps is not None
     steps_per_epoch = math.ceil(len(prepared.splits["train"]) / (train.batch_size or 1))
     # Frequent evaluations are noisy, so patience grows with them.
@@ -71,9 +130,21 @@ def with_loop_defaults(job: Job, prepared: Prepared, headline: str, earlier: dic
         "early_stopping": 3 * patience if has_validation and not has_length else 0,
         "schedule": "plateau" if has_validation else "constant",
         "plateau_patience": patience,
-        "metric": headline,
+        "metric": next(iter(task.metric_signs)),
+        "refit": True if prepared.account.latest_by and task.reads == "tables" else None,
+        "calibrate": True if can_calibrate else None,
         "betas": {"adamw": (0.9, 0.999), "lion": (0.9, 0.99)}.get(train.optimizer),
         "warmup_steps": 0,
-        **{key: earlier[f"train.{key}"] for key in _INHERITED if f"train.{key}" in earlier},
+        **{key: earlier[f"train.{key}"] for key in _INHERITED if f"train.{key}" in earlier and inherits},
     }
-    return job.updated(train=train.unset_among(defaults))
+    if "train.precision" in earlier:  # only a worker can choose it
+        defaults["precision"] = earlier["train.precision"]
+    return job.updated(train=train.unset_among(defaults), data={"split_by": _settled_split(job, prepared)})
+
+
+def _settled_split(job: Job, prepared: Prepared) -> str | bool | None:
+    """A stated column may have no gaps, so one that has is left to be found again."""
+    account = prepared.account
+    if not job.data.holds_out or account.has_untimed_rows:
+        return job.data.split_by
+    return account.latest_by or False

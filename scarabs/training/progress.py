@@ -23,12 +23,19 @@ class Progress:
     best_step: int | None = None
     best_score: float | None = None
     best_metrics: dict[str, Any] = field(default_factory=dict)
+    best_sample: dict[str, list[float]] | None = None  # what the best model made of the proof's rows
+    best_calibration: Any = None
     evaluated_step: int | None = None
+
+    # The validation metrics of a trivial predictor, and of a trained model that the run started from.
+    baseline: dict[str, Any] | None = None
+    start: dict[str, Any] | None = None
 
     # These follow the regular evaluations alone, so that ending a run early and extending it changes nothing.
     record_score: float | None = None
     stale_evaluations: int = 0
     plateau_cuts: int = 0
+    plateau_steps: list[int] = field(default_factory=list)
     stopped_early: bool = False
 
     loss_scaler: dict[str, Any] = field(default_factory=dict)
@@ -37,7 +44,8 @@ class Progress:
     def note_evaluation(self, metrics: dict[str, Any], score: float, is_regular: bool, train: Train) -> None:
         """`score` is the chosen metric, turned so that more is better."""
         self.evaluated_step = self.step
-        if self.best_score is None or score > self.best_score:
+        # The starting model has to be better to stay: a coarse metric may not show what the first steps have taught.
+        if self.best_score is None or score > self.best_score or (score == self.best_score and self.best_step == 0):
             self.best_step, self.best_score, self.best_metrics = self.step, score, metrics
         if not is_regular:
             return
@@ -47,4 +55,5 @@ class Progress:
             self.stale_evaluations += 1
             if train.schedule == "plateau" and self.stale_evaluations % (train.plateau_patience or 1) == 0:
                 self.plateau_cuts += 1
+                self.plateau_steps.append(self.step)
             self.stopped_early |= self.stale_evaluations == train.early_stopping

@@ -23,6 +23,9 @@ class Recorder:
     def save(self, snapshot: Snapshot, progress: Progress) -> None:
         pass
 
+    def save_start(self, snapshot: Snapshot) -> None:
+        pass
+
     def close(self) -> None:
         pass
 
@@ -51,6 +54,9 @@ class WritingRecorder(Recorder):
     def save(self, snapshot: Snapshot, progress: Progress) -> None:
         self.history.upload()  # first, so that the curves never stop short of a checkpoint
         self.checkpoints.save(snapshot, progress)
+
+    def save_start(self, snapshot: Snapshot) -> None:
+        self.checkpoints.save_start(snapshot)
 
     def close(self) -> None:
         self.history.close()

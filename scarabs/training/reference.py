@@ -7,7 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from scarabs.checksums import checksum
 from scarabs.data.cache import Split
+from scarabs.storage import Place
 from scarabs.tasks.base import Task
 from scarabs.training.engine import Engine
 from scarabs.training.plan import Channel, Plan
@@ -27,10 +29,9 @@ class WithReference(Split):
 def with_reference(plan: Plan, task: Task, world: World, first_engine: Callable[[], Engine], channel: Channel) -> Plan:
     splits = plan.prepared.splits
     files = {name: plan.prepared.folder / f"{name}-reference-{plan.job.train.precision}.f32" for name in splits}
-    is_cached = all(files[name].exists() and files[name].info().size == 4 * len(splits[name]) for name in splits)
-    if all(world.gather(is_cached)):
-        found = {name: np.frombuffer(file.read_bytes(), "<f4") for name, file in files.items()}
-    else:
+    cached = {name: _read(file) for name, file in files.items()}
+    found = {name: scores for name, scores in cached.items() if scores is not None}
+    if not all(world.gather(len(found) == len(splits))):
         if world.is_first:
             channel.send("noted", message="Scoring every pair with the reference model, once.")
         with closing(first_engine()) as engine:
@@ -42,6 +43,13 @@ def with_reference(plan: Plan, task: Task, world: World, first_engine: Callable[
                 for name in splits
             }
         for name, file in files.items() if world.is_first else ():
-            file.write_bytes(found[name].astype("<f4").tobytes())
+            content = found[name].astype("<f4").tobytes()
+            file.write_bytes(checksum(content).encode() + content)
     prepared = replace(plan.prepared, splits={name: WithReference(splits[name], found[name]) for name in splits})
     return replace(plan, prepared=prepared)
+
+
+def _read(file: Place) -> np.ndarray | None:
+    """`None` if it is missing or damaged. Its checksum comes first, in 16 digits."""
+    stored = file.read_bytes() if file.exists() else b""
+    return np.frombuffer(stored, "<f4", offset=16) if stored[:16] == checksum(stored[16:]).encode() else None

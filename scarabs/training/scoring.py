@@ -10,8 +10,9 @@ import pyarrow as pa
 import torch
 from transformers import PreTrainedModel
 
-from scarabs import plugins
+from scarabs import checksums, plugins
 from scarabs.data.loader import evaluation_batches
+from scarabs.storage import Place
 from scarabs.tasks.base import Task
 from scarabs.training.engine import Engine
 from scarabs.training.hardware import emulation
@@ -19,6 +20,16 @@ from scarabs.training.plan import Plan
 from scarabs.world import on_device
 
 Observed = dict[str, np.ndarray]
+
+
+def load_for_scoring(task: Task, folder: Place, device: torch.device) -> Any:
+    """`folder` is one that `find_model` gave."""
+    with folder.on_disk() as local:
+        if not folder.is_local and (damaged := checksums.damaged_file(Place.of(local))):
+            raise checksums.refusal(folder / damaged.path.removeprefix(f"{local}/"))
+        model = task.load_model(local).to(device).eval()
+    task.meet(model, None)
+    return model
 
 
 def observe(task: Task, model: PreTrainedModel, batches: Iterable[pa.Table]) -> list[Observed]:

@@ -3,34 +3,37 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from scarabs.errors import InputError, TrainingError, disk_errors, not_shared
+from scarabs import checksums
+from scarabs.data.cache import DamagedCache
+from scarabs.errors import InputError, Mishap, TrainingError, disk_errors, not_shared
 from scarabs.language.zero import uses_deepspeed
-from scarabs.run_folder import FORMAT_VERSION, OPTIMIZER_FILE
+from scarabs.model_folder import OPTIMIZER_FILE
 from scarabs.signals import Interrupted
 from scarabs.storage import Place
 from scarabs.tasks.base import Task
 from scarabs.tasks.loading import load_task, task_class
 from scarabs.training import hardware
-from scarabs.training.card import write_card
-from scarabs.training.checkpoints import Checkpoints, load_optimizer
+from scarabs.training.checkpoints import Checkpoints, damage_in_state, load_optimizer
 from scarabs.training.engine import Engine
 from scarabs.training.loop import Loop
-from scarabs.training.plan import Channel, Plan
+from scarabs.training.plan import Channel, Outcome, Plan
 from scarabs.training.progress import Progress
+from scarabs.training.proof import prove, scores_exactly
 from scarabs.training.recorder import Recorder, WritingRecorder
 from scarabs.training.reference import with_reference
 from scarabs.world import World
 
+_LARGE_MODEL = 20_000_000  # weights
+
 
 def run_worker(plan: Plan, world: World, threads: int, channel: Channel) -> None:
-    with ExitStack() as stack:
+    with ExitStack() as stack, ExitStack() as engines:
         for context in (
             hardware.tuned(world.device, threads),
             disk_errors(plan.folder),
@@ -41,53 +44,82 @@ def run_worker(plan: Plan, world: World, threads: int, channel: Channel) -> None
         if _on_deepspeed(plan, world):
             from scarabs.training.deepspeed_engine import deepspeed_ready
 
-            stack.enter_context(deepspeed_ready(world))
+            engines.enter_context(deepspeed_ready(world))
         for folder, file in (plan.folder, plan.folder.record), (plan.prepared.folder, plan.prepared.preprocessing):
             if not file.exists():  # on a node that joined after the driver's own check
                 raise not_shared(folder, f"The node {os.uname().nodename}")
-        task = plan.prepared.task()
-        checkpoints = Checkpoints(plan.folder, plan.prepared.preprocessing, plan.job.train.keep_checkpoints)
-        progress = world.gather(_find_progress(plan, checkpoints, channel) if world.is_first else Progress())[0]
-        if task.needs_reference:
-            plan = with_reference(plan, task, world, partial(_first_engine, plan, task, world), channel)
-        engine, resumed_from = _build_engine(plan, task, world, progress, channel), progress.step
+        try:
+            if damaged := checksums.damaged_file(plan.prepared.folder):
+                raise DamagedCache(damaged)
+            outcome = _train(plan, world, threads, channel)
+        except DamagedCache:
+            plan.prepared.discard()
+            raise
+        engines.close()  # the proof loads a model as any other program would
         if world.is_first:
-            _take_over_folder(plan)
-        recorder = WritingRecorder(plan, checkpoints, channel, progress.step) if world.is_first else Recorder()
-        if world.is_first:
-            hardware_used = {"workers": world.size, "device": world.device.type, "threads": threads}
-            channel.send("started", plan=plan, step=progress.step, **hardware_used)
-        loop = Loop(plan, task, engine, progress, recorder, channel)
-        with closing(recorder):
-            try:
-                loop.run()
-            except (Interrupted, TrainingError):
-                if world.is_first and progress.best_step in plan.folder.checkpoint_steps():
-                    with suppress(OSError):
-                        checkpoints.export(progress.best_step)
-                raise
-        report = _report(loop, resumed_from)
-        if world.is_first:
-            checkpoints.export(report["best_step"])
-            write_card(plan, report)
-            plan.folder.result.write_json(report)
+            step = outcome.report["best_step"]
+            prove(plan, plan.folder.best(step), outcome, world.device)
+            Checkpoints(plan).export(step, is_final=not plan.awaits_refit)
+            channel.send("finished", outcome=outcome)
+
+
+def _train(plan: Plan, world: World, threads: int, channel: Channel) -> Outcome:
+    task, checkpoints = plan.prepared.task(), Checkpoints(plan)
+    saved = world.gather(_find_progress(plan, checkpoints, channel) if world.is_first else None)[0]
+    progress = saved or Progress()
+    if task.needs_reference:
+        plan = with_reference(plan, task, world, partial(_first_engine, plan, task, world), channel)
+    engine, resumed_from = _build_engine(plan, task, world, saved, channel), progress.step
+    if world.is_first:
+        _take_over_folder(plan)
+    recorder = (
+        WritingRecorder(plan, checkpoints, channel, saved.step if saved else -1) if world.is_first else Recorder()
+    )
+    if world.is_first:
+        hardware_used = {"workers": world.size, "device": world.device.type, "threads": threads}
+        channel.send("started", plan=plan, step=progress.step, **hardware_used)
+    loop = Loop(plan, task, engine, progress, recorder, channel)
+    with closing(recorder):
+        try:
+            if "valid" in plan.prepared.splits and not plan.replay:
+                _score_what_is_to_beat(loop, is_new=not saved)
+            loop.run()
+        except (Interrupted, TrainingError):
+            step = progress.best_step
+            if world.is_first and step is not None and plan.folder.best(step).exists():
+                with suppress(OSError, InputError):
+                    checkpoints.export(step, is_final=False)
+            raise
+    return _outcome(loop, resumed_from)
+
+
+def _score_what_is_to_beat(loop: Loop, is_new: bool) -> None:
+    progress, task, world, splits = loop.progress, loop.task, loop.world, loop.plan.prepared.splits
+    if progress.baseline is None:
+        trivial = task.baseline(splits["train"], splits["valid"]) if world.is_first else None
+        progress.baseline = world.gather(trivial)[0]
+    if is_new and task.starts_trained(loop.plan.job):
+        loop.score_start()
+    elif is_new and progress.baseline is None:
+        progress.baseline = loop.score(loop.engine.model.eval(), "valid")
+        loop.engine.model.train()
 
 
 def _with_precision(plan: Plan, world: World, channel: Channel) -> Plan:
     precision = plan.job.train.precision
     if precision == "auto":
         choices = world.gather(hardware.best_precision(world.device))
-        return replace(plan, job=plan.job.updated(train={"precision": "fp32" if "fp32" in choices else "bf16"}))
+        return plan.with_precision("fp32" if "fp32" in choices else "bf16")
     if world.is_first and not hardware.is_native(precision, world.device):
         channel.send("warned", message=f"This processor has no {precision} instructions, so fp32 would be faster.")
     return plan
 
 
-def _find_progress(plan: Plan, checkpoints: Checkpoints, channel: Channel) -> Progress:
+def _find_progress(plan: Plan, checkpoints: Checkpoints, channel: Channel) -> Progress | None:
     progress, warnings = checkpoints.find_newest() if plan.folder.run_id() == plan.run_id else (None, [])
     for message in warnings:
         channel.send("warned", message=message)
-    return progress if progress and progress.step else Progress()
+    return progress
 
 
 def _take_over_folder(plan: Plan) -> None:
@@ -123,16 +155,22 @@ def _first_engine(plan: Plan, task: Task, world: World) -> Engine:
 
 def _inherit(plan: Plan, origin: Place, task: Task, world: World, channel: Channel) -> Engine:
     torch.default_generator.manual_seed(plan.job.seed)
+    if damaged := damage_in_state(origin) if (origin / OPTIMIZER_FILE).exists() else None:
+        raise InputError(
+            f"{damaged} is damaged. Restore it, or delete the {OPTIMIZER_FILE} there to start from the weights alone."
+        )
     with origin.on_disk() as folder:
-        model, carry = task.inherit_model(plan.job, load_task(Place.of(folder)), folder)
+        if not origin.is_local:
+            checksums.verify(Place.of(folder))
+        model, carry = task.inherit_model(plan.job, load_task(origin), folder)
         engine = _engine(plan, task, world, lambda: model)
         if (folder / OPTIMIZER_FILE).exists() and not load_optimizer(engine, folder, carry):
             channel.send("warned", message=f"{origin} was trained with another optimizer, so this one starts afresh.")
     return engine
 
 
-def _build_engine(plan: Plan, task: Task, world: World, progress: Progress, channel: Channel) -> Engine:
-    if not progress.step:
+def _build_engine(plan: Plan, task: Task, world: World, progress: Progress | None, channel: Channel) -> Engine:
+    if not progress:
         return _inherit(plan, plan.origin, task, world, channel) if plan.origin else _first_engine(plan, task, world)
     with plan.folder.checkpoint(progress.step).on_disk() as checkpoint:
         engine = _engine(plan, task, world, partial(task.continue_model, plan.job, checkpoint))
@@ -143,27 +181,48 @@ def _build_engine(plan: Plan, task: Task, world: World, progress: Progress, chan
     return engine
 
 
-def _report(loop: Loop, resumed_from: int) -> dict[str, Any]:
+def _outcome(loop: Loop, resumed_from: int) -> Outcome:
     progress, plan = loop.progress, loop.plan
     best_step = progress.step if progress.best_step is None else progress.best_step
-    report = {
-        "format_version": FORMAT_VERSION,
+    report: dict[str, Any] = {
         "steps": progress.step,
         "best_step": best_step,
         "stopped_early": progress.stopped_early,
         "resumed_from_step": resumed_from,
         "train_seconds": progress.train_seconds,
         "examples_per_second": progress.examples / progress.train_seconds if progress.step else 0.0,
-        **({"valid": progress.best_metrics} if progress.best_metrics else {}),
     }
     if progress.tokens:
         report["tokens_per_second"] = progress.tokens / progress.train_seconds
-    if plan.prepared.findings.skipped_rows:
-        report["skipped_rows"] = plan.prepared.findings.skipped_rows
-    if "test" in plan.prepared.splits and plan.scores_test:
-        report["test"] = loop.score(_best_model(loop, best_step).eval(), "test")
+    scores = {"valid": progress.best_metrics, "baseline": progress.baseline, "start": progress.start}
+    report |= {name: metrics for name, metrics in scores.items() if metrics}
+    sample = None if progress.best_step is None else progress.best_sample
+    if plan.scores_test or sample is None:
+        model = _best_model(loop, best_step).eval()
+        sample = sample or loop.score_sample(model)
+        if plan.scores_test:
+            report["test"] = loop.score(model, "test")
+        _release(model)
+    is_exact, is_sharded = scores_exactly(loop.task, loop.engine), loop.engine.in_lockstep
     loop.engine.close()
-    return report
+    _release(loop.engine.model)
+    return Outcome(
+        report,
+        loop.train.precision,
+        sample or {},
+        is_exact,
+        is_sharded,
+        progress.plateau_steps,
+        progress.best_calibration,
+    )
+
+
+def _release(model: torch.nn.Module) -> None:
+    """Hooks keep a model alive long after its last use, and no run is to hold two large ones."""
+    parameters = list(model.parameters())
+    if sum(parameter.numel() for parameter in parameters) > _LARGE_MODEL:
+        for parameter in parameters:
+            parameter.data, parameter.grad = parameter.data.new_empty(0), None
 
 
 def _best_model(loop: Loop, step: int) -> Any:
@@ -171,7 +230,10 @@ def _best_model(loop: Loop, step: int) -> Any:
     if step == loop.progress.step:
         return loop.engine.model
     loop.engine.close()
-    with plan.folder.checkpoint(step).on_disk() as checkpoint:
+    _release(loop.engine.model)
+    if damaged := checksums.damaged_file(plan.folder.best(step)):
+        raise Mishap(f"{checksums.problem_with(damaged)}. Run the same command again.")
+    with plan.folder.best(step).on_disk() as checkpoint:
         load = partial(task.continue_model, plan.job, checkpoint)
         if loop.engine.in_lockstep:  # it may not fit one worker
             loop.engine = _engine(plan, task, loop.world, load)

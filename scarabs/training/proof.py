@@ -1,0 +1,105 @@
+"""A run proves its model: the saved folder, opened as `scarabs.load` opens it, must score raw rows as the run did."""
+
+import numbers
+import zlib
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from scarabs.errors import InputError, Mishap, TrainingError
+from scarabs.storage import Place
+from scarabs.tasks.base import Task
+from scarabs.tasks.loading import find_model, load_task
+from scarabs.tasks.sample import examples_from
+from scarabs.training.engine import Engine
+from scarabs.training.plan import Outcome, Plan
+from scarabs.training.scoring import load_for_scoring
+from scarabs.world import on_device
+
+Figures = dict[str, list[float]]  # for each of the task's outputs, one number for each example
+_TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 5e-2
+# Rounding can tip a near tie between two classes, spans or words, which then differ by any amount.
+_ONE_TIPPED_IN = 8
+
+
+def scores_exactly(task: Task, engine: Engine) -> bool:
+    """DeepSpeed holds its weights in half precision, and flash attention takes nothing else."""
+    if engine.train.precision == "fp32" or not task.scores_as_trained:
+        return True
+    return engine.world.device.type == "cpu" and type(engine) is Engine
+
+
+def own_figures(task: Task, model: Any, engine: Engine, examples: pa.Table) -> Figures:
+    """Of the model in training. All workers call this together."""
+    with ExitStack() as stack:
+        if not scores_exactly(task, engine):
+            stack.enter_context(engine.autocast())
+        return _figures(task, model, examples, engine.world.device)
+
+
+def prove(plan: Plan, folder: Place, outcome: Outcome, device: torch.device) -> None:
+    if not plan.sample:
+        return
+    device = torch.device("cpu") if outcome.is_sharded else device
+    try:
+        find_model(str(folder))
+    except InputError as error:
+        raise Mishap(str(error)) from None
+    task = load_task(folder).with_options({"trust_remote_code": plan.job.model.trust_remote_code})
+    task = task.with_options({"skip_bad_rows": plan.job.data.skip_bad_rows})
+    model = load_for_scoring(task, folder, device)
+    found = _figures(task, model, examples_from(task, plan.sample.raw), device)
+    tolerance = _TOLERANCE if outcome.is_exact else _HALF_PRECISION_TOLERANCE
+    # A margin is the small difference of two sums over many tokens, and has the rounding errors of both.
+    floor = 30 if task.needs_reference else 1
+    for name, expected in outcome.sample.items():
+        differing = _count_differing(np.array(expected), np.array(found.get(name, [])), tolerance, floor)
+        if differing > len(expected) // _ONE_TIPPED_IN:
+            raise TrainingError(
+                f"The saved model is not the trained one: reopened from {folder}, it scores {differing} of "
+                f"{len(expected)} raw rows differently, so it is not delivered. Something that the model or its "
+                "preprocessing depends on is not saved, or is not the same in each call. In code of your own, keep all "
+                "state in parameters or persistent buffers."
+            )
+
+
+def _count_differing(expected: np.ndarray, found: np.ndarray, tolerance: float, floor: float) -> int:
+    if expected.shape != found.shape:
+        return len(expected)
+    return int(np.count_nonzero(~np.isclose(found, expected, rtol=tolerance, atol=tolerance * floor)))
+
+
+def _figures(task: Task, model: Any, examples: pa.Table, device: torch.device) -> Figures:
+    if not len(examples):
+        return {}
+    # A user's model may draw random numbers on purpose, and must then draw the same ones.
+    with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(0)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(0)
+        observed = task.probe(model, on_device(task.collate(examples), device))
+    return {name: [_figure(value) for value in values] for name, values in observed.items()}
+
+
+def _figure(value: Any) -> float:
+    """One number that moves a little with any number in `value`, and far with any text. It tells nothing of a row."""
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        if value.dtype.kind not in "biuf":
+            return _figure(value.tolist())
+        flat = np.nan_to_num(value.astype(np.float64).ravel(), nan=0, posinf=0, neginf=0)
+        return float(flat @ np.cos(np.arange(len(flat))) / max(len(flat), 1) ** 0.5)
+    if isinstance(value, numbers.Real | np.bool_):
+        return _figure(np.array([float(value)]))
+    if isinstance(value, Mapping):
+        return _figure(list(value.items()))
+    if isinstance(value, set | frozenset):
+        return _figure(sorted(map(_figure, value)))
+    if isinstance(value, list | tuple | np.ndarray):
+        return _figure(np.array([_figure(item) for item in value]))
+    if isinstance(value, str | bytes):
+        return zlib.crc32(value.encode(errors="replace") if isinstance(value, str) else value) / 2**22
+    return _figure(vars(value)) if hasattr(value, "__dict__") else 0.0
