@@ -61,7 +61,7 @@ TRAIN_AND_SERVE = """
 import ray, sys, scarabs, scarabs.run, urllib.request
 from scarabs.inference.opening import Opening
 from scarabs.serving.server import serving
-scarabs.run.WORTH_RAY_DATA = 0
+scarabs.run.Inputs.are_small = lambda inputs: False
 with serving(Opening.of(scarabs.train(sys.argv[1]).model_dir, []), "127.0.0.1", 8000, 1):
     urllib.request.build_opener(urllib.request.ProxyHandler({})).open("http://127.0.0.1:8000/health")
 assert not ray.is_initialized()

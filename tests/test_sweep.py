@@ -162,7 +162,7 @@ def test_the_ledger_keeps_what_could_be_lost(tmp_path):
     ]
 
     late = ledger.folder_of(ledger.trials[1])  # it reached its end before it heard that it was stopped
-    late.result.write_json({"steps": 30, "best_step": 20, "valid": {"roc_auc": 0.8}})
+    late.result.write_json({"format_version": 1, "steps": 30, "best_step": 20, "valid": {"roc_auc": 0.8}})
     for folder in late, ledger.run:
         (folder.model / "preprocessing.json").write_json({})
     ledger.clean_up(ledger.trials[:2])
