@@ -67,9 +67,8 @@ def test_old_rows_keep_their_optimizer_state_from_a_checkpoint(trained, tomorrow
 def test_a_model_continues_with_its_own_preprocessing_and_improves(trained, tomorrow, tmp_path):
     data = tomorrow | {"grow_vocabulary": False, "valid": tomorrow["train"]}
     result = train(tmp_path, data, model=trained.output_dir, config={"dropout": 0.1}, epochs=3)
-    assert (tmp_path / "model/preprocessing.json").read_text() == (
-        Place.of(trained.model_dir) / "preprocessing.json"
-    ).read_bytes().decode()
+    old, new = ((Place.of(run.model_dir) / "preprocessing.json").read_json() for run in (trained, result))
+    assert (new["features"], new["labels"]) == (old["features"], old["labels"])
     assert vocabulary(result.model_dir, 1) == vocabulary(trained.model_dir, 1)
     assert result.metrics["valid"]["log_loss"] < scarabs.load(trained.model_dir).evaluate(data["valid"])["log_loss"]
     assert scarabs.load(result.model_dir).model.config.dropout == 0.1

@@ -47,7 +47,7 @@ def joined(separator, around="{}"):
 @pytest.mark.parametrize(
     "write",
     [
-        *map(joined, ["|", "^", " ", ",", ", ", ";", "\t", "\x02", "#"]),
+        *map(joined, ["|", "^", " ", ",", ", ", ";", "\t", "\x02", "#", "->", ":", "-"]),
         *(joined(",", around) for around in ("{{{}}}", "WrappedArray({})", "c({})", "tensor([{}])")),
         joined(";", "[{}]"),
         lambda items: str(tuple(items)),
@@ -169,6 +169,11 @@ def test_words_among_numbers_get_rows_of_their_own(step):
 )
 def test_a_time_is_the_same_in_any_form(form):
     assert_read_alike([moment.strftime(form) for moment in TIMES], TIMES)
+
+
+def test_a_word_among_dates_is_a_missing_date():
+    times = [moment if row % 3 else None for row, moment in enumerate(TIMES)]
+    assert_read_alike([str(moment or "never") for moment in times], times)
 
 
 def test_months_quarters_and_foreign_dates_are_times():

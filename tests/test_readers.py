@@ -211,4 +211,4 @@ def test_unusual_column_types_read_like_their_text():
     task = fit(as_text)[0]
     assert fit(frame.set_index("user"))[0].identity() == task.identity()
     (chunk,) = Piece(open_sources(frame, "rows", Reading())[0]).chunks()
-    assert task.encoder.encode(chunk.table)[0][:, -2].tolist() == [1, 16]  # the hours
+    assert task.encoder.encode(chunk.table)[0][:, -3].tolist() == [1, 16]  # the hours

@@ -5,7 +5,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from scarabs.data import values
+from scarabs.data import dates, values
 from scarabs.features import amounts
 from scarabs.features.lists import ListForm, detect_form
 from scarabs.features.profile import FORM_KEYS, Profile, name_words
@@ -30,7 +30,7 @@ def sample(counts: Counts) -> pa.Array:
 
 
 def list_form(name: str, profile: Profile, is_list: bool) -> ListForm | None:
-    if not values.any_text_has(profile.counts.values(), *(bytes([mark]) for mark in b"|^;,# \t\n\1\2\3({\xe3")):
+    if not values.any_text_has(profile.counts.values(), *(bytes([mark]) for mark in b"|^;,#>:/-_ \t\n\1\2\3({\xe3")):
         return None
     texts = sample(profile.counts).to_pylist()
     is_named = bool(_LIST_WORDS.intersection(name_words(name)))
@@ -55,6 +55,8 @@ def with_form(name: str, feature: F, profile: Profile, decimal: str | None) -> F
     """A stated feature, with the form of its cells filled in if the job leaves that open."""
     if any(getattr(feature, key, None) is not None for key in FORM_KEYS):
         return feature
+    if isinstance(feature, settings.Quantity) and profile.tally["spans"]:
+        return feature.model_copy(update={"unit": amounts.SECONDS})
     if isinstance(feature, settings.Quantity) and profile.tally["words"]:
         return feature.model_copy(update=number_form(profile, decimal))
     if isinstance(feature, settings.Sequence | settings.Vector) and max(profile.lengths, default=0) == 1:
@@ -70,3 +72,14 @@ def words_among_numbers(profile: Profile) -> list[str] | None:
         return None
     is_whole = bool(profile.histogram.total) and not (profile.histogram.values % 1).any()
     return sorted(words.values().to_pylist()) if is_whole or words.counts().max() > 1 else None
+
+
+def words_among_times(profile: Profile) -> list[str] | None:
+    """A few words that recur in a column of many dates, such as `never`."""
+    if not 0 < profile.tally["times"] < profile.tally["words"]:
+        return None
+    words = profile.words()
+    others = words.where(~(values.looks_like_time(words.values()) | dates.are_local(words.values())))
+    if not len(others) <= FEW_VALUES < len(words) - len(others) or values.matches(others.values(), r"\d").any():
+        return None
+    return sorted(others.values().to_pylist()) if others.counts().max(initial=0) > 1 else None

@@ -8,7 +8,7 @@ from scarabs.data.histogram import Histogram
 from scarabs.errors import InputError, quoted
 from scarabs.features import amounts
 from scarabs.features.evidence import behave_as_ids
-from scarabs.features.forms import FEW_VALUES, MOSTLY, list_form, number_form, sample
+from scarabs.features.forms import FEW_VALUES, MOSTLY, list_form, number_form, sample, words_among_times
 from scarabs.features.lists import ListForm, read_lists
 from scarabs.features.objects import WRITTEN_OBJECT
 from scarabs.features.profile import (
@@ -50,6 +50,8 @@ def infer_kind(name: str, profile: Profile, decimal: str | None) -> Feature:
     for pattern in COMPACT_TIMES.values():
         if tally[pattern] >= MOSTLY * present:
             return settings.Timestamp(format=pattern)
+    if words := words_among_times(profile):
+        return settings.Timestamp(serial_days=True, words=words)
     if tally["times"] + tally["epochs"] >= MOSTLY * present:
         return settings.Timestamp(serial_days=True)
     if not tally["words"] and are_serial_days(name, profile.histogram):
@@ -151,7 +153,7 @@ def _is_free_text(profile: Profile) -> bool:
     if len(counts) <= FEW_VALUES:
         return False
     texts = sample(counts)
-    if values.matches(texts, r" |[^\x00-\x7f]").mean() < 0.5:  # ids and addresses, which have no words to share
+    if values.matches(texts, r"[ /@]|[^\x00-\x7f]").mean() < 0.7:  # ids, which have no words to share
         return False
     words = pc.mean(pc.list_value_length(split_words(texts)).fill_null(0)).as_py()
     rare = counts.counts()[counts.counts() < (2 if words < 6 else 10)].sum()

@@ -7,12 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from scarabs.data import values
-from scarabs.features.words import split_words
 
 WHITESPACE = "whitespace"
-# Prose and names do not hold these. Hive writes the control characters.
+# Names do not hold these. Hive writes the control characters.
 _SURE_SEPARATORS = ("|", "^", "\x01", "\x02", "\x03")
-_DOUBTFUL_SEPARATORS = (";", ",", "\u3001", "#", WHITESPACE)
+_DOUBTFUL_SEPARATORS = (";", ",", "\u3001", "#", "->", ">", WHITESPACE)
+_PARTS_OF_IDS = ("::", ":", "/", "-", "_")
+_WORDS_IN_A_NAME = 3
 _CALL = r"(?:(?:np\.)?array|tensor|(?:frozen)?set|deque|[lL]ist|WrappedArray|Array(?:Seq|Buffer)?|Vector|Seq|c|POINT ?)"
 _WRAPPED = re.compile(rf"(?:{_CALL}|ARRAY)?[\[({{].*[\])}}]", re.DOTALL)
 _UNWRAPPING = (
@@ -61,34 +62,42 @@ def detect_form(texts: list[str], is_list: bool, is_named: bool) -> ListForm | N
 
 
 def _separator(texts: list[str], is_list: bool, is_named: bool) -> str | None:
-    for separator in (*_SURE_SEPARATORS, *_DOUBTFUL_SEPARATORS):
+    for separator in (*_SURE_SEPARATORS, *_DOUBTFUL_SEPARATORS, *_PARTS_OF_IDS):
         parts = (text.split(None if separator == WHITESPACE else separator) for text in texts)
         rows = [row for items in parts if (row := [item.strip() for item in items if item.strip()])]
         plural = sum(len(row) > 1 for row in rows)
         if not plural or plural < (0.01 if is_list else 0.1) * len(rows):
             continue
-        if is_list or separator in _SURE_SEPARATORS or _are_lists(rows, separator, is_named):
+        if (is_list and separator not in _PARTS_OF_IDS) or _are_lists(rows, separator, is_named):
             return separator
     return None
 
 
 def _are_lists(rows: list[list[str]], separator: str, is_named: bool) -> bool:
-    """The parts of `Smith, John` and `New York` each keep to their place. A list's items can stand anywhere."""
-    items = [item for row in rows for item in row]
-    lengths = {len(row) for row in rows}
+    items, lengths = [item for row in rows for item in row], {len(row) for row in rows}
+    if separator in _SURE_SEPARATORS:
+        return _words_in_an_item(items) <= 2 * _WORDS_IN_A_NAME
+    if separator in _PARTS_OF_IDS:
+        return len(lengths) > 3 and _stand_anywhere(rows) and _words_in_an_item(items) <= _WORDS_IN_A_NAME
     if all(re.fullmatch(r"[-+]?[\d.]+([eE][-+]?\d+)?|nan", item) for item in items) and _are_vectors(items, lengths):
         return True
     are_ids = sum(bool(re.fullmatch(r"[\w.:-]*\d[\w.:-]*", item)) for item in items) >= 0.9 * len(items)
     if are_ids and (is_named or len(lengths) > 2 or max(lengths) > 4):
         return True
-    words = pc.list_value_length(split_words(pa.array(items[:1000], pa.large_string())))
-    is_prose = (pc.mean(words).as_py() or 0) > (3 if all(map(str.isascii, items[:1000])) else 7)
-    if is_prose or (separator == WHITESPACE and not are_ids):  # words with spaces between them are read as text
-        return False
-    if is_named or (separator != WHITESPACE and len(lengths) > 3):
-        return True
+    if separator == WHITESPACE:  # words with spaces between them are read as text
+        return are_ids and _stand_anywhere(rows)
+    return _words_in_an_item(items) <= _WORDS_IN_A_NAME and (is_named or len(lengths) > 3 or _stand_anywhere(rows))
+
+
+def _stand_anywhere(rows: list[list[str]]) -> bool:
+    """The parts of `Smith, John` and `New York` each keep to their place. A list's items do not."""
     firsts, later = {row[0] for row in rows}, [item for row in rows for item in row[1:]]
     return sum(item in firsts for item in later) >= 0.5 * len(later)
+
+
+def _words_in_an_item(items: list[str]) -> float:
+    # Two or three characters of Chinese or Japanese make a word.
+    return sum(len(item.split()) + len(re.findall("[\u3040-\u9fff]", item)) / 3 for item in items) / len(items)
 
 
 def _are_vectors(numbers: list[str], lengths: set[int]) -> bool:

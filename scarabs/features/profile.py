@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from scarabs.data import dates, values
 from scarabs.data.histogram import Histogram
 from scarabs.data.source import BadValue
+from scarabs.features.amounts import SECONDS
 from scarabs.features.objects import holds_objects, read_entries
 from scarabs.features.reading import (
     LAST_SERIAL_DAY,
@@ -107,6 +108,7 @@ def profile_column(table: pa.Table, name: str, feature: Feature | None, labels: 
     elif isinstance(feature, settings.Timestamp):
         _profile_times(profile, array, feature, labels)
     elif isinstance(feature, settings.Quantity):
+        profile.tally["spans"] = is_time_span(array.type)
         _profile_quantities(profile, read_quantities(array, feature), labels, isinstance(feature, settings.Integer))
     elif isinstance(feature, settings.Category):
         if not feature.hash_buckets:
@@ -145,7 +147,7 @@ def _profile_unknown_kind(profile: Profile, name: str, array: pa.Array, labels: 
     if is_time_span(array.type):
         tally["singles"] = tally["uncounted"] = tally["spans"] = present
         tally["clocks"] = present * pa.types.is_time(array.type)
-        profile.histogram = _histogram(values.numbers(read_quantities(array, settings.Number())))
+        profile.histogram = _histogram(values.numbers(read_quantities(array, settings.Number(unit=SECONDS))))
         return
     if not (values.is_numeric(array.type) or values.is_time(array.type) or values.is_list(array.type)):
         found = values.keys(array, normalize=True)

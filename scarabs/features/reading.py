@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from scarabs.data import values
 from scarabs.data.source import BadValue, column_of
@@ -32,7 +33,7 @@ def is_time_span(kind: pa.DataType) -> bool:
 
 def read_quantities(array: pa.Array, feature: settings.Quantity) -> pa.Array:
     """Numbers, or text in which each number is written plainly."""
-    if is_time_span(array.type):
+    if is_time_span(array.type) and feature.unit in (amounts.SECONDS, amounts.CLOCK):
         ticks = array.cast(pa.int32() if pa.types.is_time32(array.type) else pa.int64())
         return pa.array(values.numbers(ticks) / _TICKS_A_SECOND[array.type.unit], from_pandas=True)
     if not (feature.unit or feature.decimal) or not values.is_text(array.type):
@@ -68,6 +69,10 @@ def read_vectors(array: pa.Array, feature: settings.Vector) -> tuple[np.ndarray,
 
 def read_times(array: pa.Array, feature: settings.Timestamp) -> np.ndarray:
     """Seconds since 1970, with NaN for a gap."""
+    if feature.words and values.is_text(array.type):
+        found = values.keys(array, normalize=True)
+        is_word = values.flags(pc.is_in(found.texts, pa.array(feature.words, found.texts.type)))
+        array = pc.if_else(is_word[found.codes], None, array)
     seconds = values.instants(array, feature.format, partial(_from_number, feature), feature.day_first)
     return np.clip(seconds, -1e12, 1e12)
 

@@ -135,6 +135,8 @@ class Timestamp(Feature):
     """The places in the calendar that each have a row."""
     timeline: bool | None = None
     """`false` leaves out [the place on the time line and in the year](features.md#times). Unset: they are used."""
+    words: list[str] | None = None
+    """Words among the dates that count as missing, such as `never`. Unset: detected, where the kind is inferred."""
     format: str | None = None
     """As for `strptime`. Unset: [detected](data.md#formats)."""
     day_first: bool | None = None
