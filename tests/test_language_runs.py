@@ -126,8 +126,7 @@ def test_an_adapter_learns_its_new_tokens_and_folds_in(is_tied, tmp_path):
     later = train(tmp_path / "later", "sft", result.model_dir, rows, {"valid": rows}, {"lora": {}}, max_steps=0)
     assert scarabs.load(later.model_dir).evaluate(rows) == pytest.approx(result.metrics["test"], rel=1e-3)
     save_base(tmp_path / "base", tie_word_embeddings=is_tied, initializer_range=0.1)
-    with pytest.raises(InputError, match="whose weights have changed"):
-        scarabs.load(result.model_dir)
+    assert scarabs.load(result.model_dir).evaluate(rows) == pytest.approx(result.metrics["test"], rel=1e-3)
 
 
 def test_answers_stop_by_themselves(chat_model, tmp_path):

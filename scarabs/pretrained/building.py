@@ -30,21 +30,25 @@ def drawn(named: Named, overrides: dict[str, Any]) -> Any:
         return named.head.auto_class.from_config(config, **_keys(config, named.trusted))
 
 
-def loaded(named: Named, overrides: dict[str, Any], keep_adapter: bool = False) -> Any:
+def loaded(named: Named, overrides: dict[str, Any], keep_adapter: bool = False, is_verified: bool = False) -> Any:
     """In fp32. An adapter is folded into its model, unless it is to be kept for more training."""
+    if not is_verified:
+        named.verify()
     if named.has_weights and (base := named.adapted()):
-        model = with_outputs(loaded(base, named.over_base(overrides)), named.record().get("outputs", {}))
+        model = loaded(base, named.over_base(overrides), is_verified=True)
+        model = with_outputs(model, named.record().get("outputs", {}))
         if named.has_tokenizer:
             make_room(model, len(named.tokenizer()))
         with named.located() as location, explained(f"the adapter {named.name}"):
             model = optional("peft").PeftModel.from_pretrained(model, location, is_trainable=keep_adapter)
-        model.peft_config["default"].base_model_name_or_path = base.name
+        _name_base(model, base)
         return model if keep_adapter else _merged(model)
     config = named.config(overrides)
     with named.located() as location, explained(f"the model {named.name}"):
         model, report = named.head.auto_class.from_pretrained(
             location,
             config=config,
+            revision=named.revision,
             use_safetensors=True,
             output_loading_info=True,
             **_keys(config, named.trusted),
@@ -56,6 +60,12 @@ def loaded(named: Named, overrides: dict[str, Any], keep_adapter: bool = False) 
     if unused := sorted(report["unexpected_keys"]) if overrides and not named.head.is_added else []:
         warn(f"With this model.config, the weights {listed(unused, 3)} of {named.name} are left out.")
     return model if is_deepspeed_zero3_enabled() else in_own_memory(model)
+
+
+def _name_base(adapted: Any, base: Named) -> None:
+    """In adapter_config.json, where peft looks for it too."""
+    settings = adapted.peft_config["default"]
+    settings.base_model_name_or_path, settings.revision = base.location, base.revision
 
 
 def _merged(adapted: Any) -> Any:
@@ -97,7 +107,7 @@ def _is_transposed(layer: nn.Module) -> bool:
     return type(layer).__name__ == "Conv1D"  # GPT-2's linear layer
 
 
-def with_adapter(model: Any, head: Head, lora: Lora, base: str, new_tokens: Sequence[int]) -> Any:
+def with_adapter(model: Any, head: Head, lora: Lora, base: Named, new_tokens: Sequence[int]) -> Any:
     peft, rows = optional("peft"), None
     if new_tokens:
         ends = _ends(model)
@@ -121,5 +131,5 @@ def with_adapter(model: Any, head: Head, lora: Lora, base: str, new_tokens: Sequ
             raise InputError(f"model.lora.targets names {quoted(target)}. {suggestion(target, layers, 'layers')}")
     with explained("model.lora", "Check model.lora.targets"):
         model = peft.get_peft_model(model, config)
-    model.peft_config["default"].base_model_name_or_path = base
+    _name_base(model, base)
     return model

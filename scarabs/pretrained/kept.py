@@ -11,8 +11,9 @@ from contextlib import suppress
 
 from scarabs import checksums
 from scarabs.errors import InputError
+from scarabs.model_folder import PREPROCESSING_FILE, TOKENIZER_FILE
 from scarabs.pretrained.sources import ADAPTER_FILE, KEPT_FOLDER, LOCAL_IDENTITY, Named
-from scarabs.run_folder import PREPROCESSING_FILE, TOKENIZER_FILE, RunFolder
+from scarabs.run_folder import RunFolder
 from scarabs.storage import Place, is_partial
 
 # What transformers reads beside the weights. The folder may hold anything else too, such as data.

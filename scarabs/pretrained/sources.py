@@ -13,8 +13,8 @@ from typing import Any
 from scarabs import checksums
 from scarabs.errors import InputError, quoted, suggestion
 from scarabs.job import Job, is_path
+from scarabs.model_folder import PREPROCESSING_FILE
 from scarabs.pretrained.heads import CAUSAL, SEQ2SEQ, Head
-from scarabs.run_folder import PREPROCESSING_FILE
 from scarabs.storage import Place
 
 ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -29,7 +29,8 @@ def model_folder(name: str) -> Place:
     folder = Place.of(name)
     if not folder.is_folder():
         raise InputError(f"{folder} is not a folder. Name a model's folder, a hub id or a model type such as llama.")
-    return folder / "model" if (folder / "model" / PREPROCESSING_FILE).exists() else folder
+    is_run = any((folder / "model" / mark).exists() for mark in (PREPROCESSING_FILE, checksums.CHECKSUMS_FILE))
+    return folder / "model" if is_run else folder
 
 
 def longest_sequence(config: Any) -> int | None:
@@ -245,6 +246,8 @@ class Named:
             *config.attribute_map,
             *inspect.signature(type(config).__init__).parameters,
             "rope_theta",
+            "num_labels",
+            "torch_dtype",
             "decoder_start_token_id",
         }
         if unknown := [key for key in overrides if key not in known]:

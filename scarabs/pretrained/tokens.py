@@ -11,8 +11,8 @@ from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError
 from scarabs.hashing import fingerprint
 from scarabs.job import Job
+from scarabs.model_folder import TOKENIZER_FILE
 from scarabs.pretrained.sources import Named, explained
-from scarabs.run_folder import TOKENIZER_FILE
 from scarabs.settings.tokenizer import TokenizerSettings
 from scarabs.storage import Place
 

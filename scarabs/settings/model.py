@@ -36,6 +36,9 @@ class Model(Settings):
     """For tables and retrieval, [a model](models.md) or [a trained one](incremental.md) to start from; unset, `deepfm`
     or `two_tower`. Otherwise [a hub id, a folder or a model type](language-models.md#the-model); unset, the task's
     own."""
+    revision: Annotated[str, Field(min_length=1)] | None = None
+    """The branch, tag or commit of a hub model. Unset: its main branch. A run
+    [keeps to the commit](language-models.md#the-model) that it started with."""
     config: dict[str, Any] = Field(default_factory=dict)
     """The settings that `scarabs models NAME` lists, what is laid over a config of transformers, or the arguments of
     your own task's `build`."""

@@ -98,10 +98,10 @@ class Classifier(SupervisedTask):
 
     def _has_fitting_output(self, job: Job, score: Score) -> bool:
         """Whether the job's model gives one number, in about the unit of this score."""
-        earlier = {"mean": 0, "deviation": 1} | self.named(job).record().get("label", {})
+        earlier = {"mean": 0, "deviation": 1} | self.start(job).record().get("label", {})
         same_centre = abs(earlier["mean"] - score.mean) < 5 * score.deviation
         same_scale = score.deviation / 10 < earlier["deviation"] < score.deviation * 10
-        return same_centre and same_scale and self.config_of(job).num_labels == 1
+        return same_centre and same_scale and self.start_config(job).num_labels == 1
 
     def starts_trained(self, job: Job) -> bool:
         if isinstance(score := self.head_labels, Score) and not self._has_fitting_output(job, score):

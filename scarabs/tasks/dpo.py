@@ -15,7 +15,7 @@ from scarabs.errors import InputError
 from scarabs.job import Job
 from scarabs.language.examples import Answers, Rows
 from scarabs.language.packing import token_column
-from scarabs.pretrained.sources import Named
+from scarabs.pretrained.sources import KEPT_FOLDER, Named
 from scarabs.storage import Place
 from scarabs.tasks.base import with_tally
 from scarabs.tasks.rules import LANGUAGE_METRICS, language_model
@@ -47,12 +47,12 @@ class DpoTask(SftTask):
     @classmethod
     def check_input(cls, job: Job, sources: Any, origin: Origin | None) -> None:
         super().check_input(job, sources, origin)
-        if not Named(name := language_model(job)[0]).has_weights:
-            raise InputError(f"dpo tunes a trained model, and {name} has no weights. Train it with sft first.")
+        if not (named := cls.named(job)).has_weights:
+            raise InputError(f"dpo tunes a trained model, and {named.name} has no weights. Train it with sft first.")
 
     @classmethod
-    def outlives_its_start(cls, job: Job) -> bool:
-        return False  # it is the reference
+    def keeps_start(cls, job: Job) -> bool:
+        return True  # it is the reference
 
     @classmethod
     def preparation_settings(cls, job: Job, origin: Origin | None) -> Any:
@@ -66,7 +66,7 @@ class DpoTask(SftTask):
 
     def own_defaults(self, job: Job) -> dict[str, Any]:
         """At the usual rate a small model hardly moves."""
-        is_small = getattr(self.config_of(job).get_text_config(), "hidden_size", 1024) < 1024
+        is_small = getattr(self.start_config(job).get_text_config(), "hidden_size", 1024) < 1024
         return {"learning_rate": 5e-5} if is_small else {}
 
     def describe(self, folder: Place) -> dict[str, Any]:
@@ -130,15 +130,22 @@ class DpoTask(SftTask):
         from scarabs.pretrained import building
 
         if self._reference_model is None:
-            named = Named(self.reference, self.is_trusted)
-            if named.identity() != self.base:
-                raise InputError(f"Rewards are measured against {self.reference}, which has changed since. Restore it.")
-            first = building.loaded(named, dict(self.overrides))
+            first = building.loaded(self._find_reference(), dict(self.overrides))
             if self.tokens.new:
                 building.add_rows(first, self.tokens.new)
             Scoring(first.to(model.device).eval())
             self._reference_model = first
         return self._reference_model
+
+    def _find_reference(self) -> Named:
+        assert self.stored_in
+        own = Named(str(self.stored_in), self.is_trusted, revisions=self.commits)
+        if (reference := own.adapted() or own.find_base(self.base, [self.stored_in.beside(self.reference)])) is None:
+            raise InputError(
+                f"Rewards are measured against {self.reference}, which has changed or is gone. Restore it, or put "
+                f"the folder {KEPT_FOLDER} of this model's run beside {self.stored_in}."
+            )
+        return reference
 
     def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
         """A tie counts half, so the model that training starts from scores as chance does."""

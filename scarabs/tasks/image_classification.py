@@ -81,7 +81,11 @@ class ImageClassificationTask(Classifier):
 
     def learn(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
         """A model that takes any size gets one to suit the images: small ones gain little beyond twice their own."""
-        labels, named, config = self.learn_labels(job, shares, mapper, findings), self.named(job), self.config_of(job)
+        labels, named, config = (
+            self.learn_labels(job, shares, mapper, findings),
+            self.start(job),
+            self.start_config(job),
+        )
         if {name.lower() for name in self.head_labels.names} <= _SPLIT_NAMES:
             raise InputError(
                 f"The classes would be {listed(self.head_labels.names)}. Point data.train at one of those folders."

@@ -137,7 +137,7 @@ class InformationExtractionTask(TextTask):
         return {"entity_types": self.entity_types, "predicates": self.predicates, "longest_entity": self.longest_entity}
 
     def starts_trained(self, job: Job) -> bool:
-        earlier = self.named(job).record().get("outputs", {})
+        earlier = self.start(job).record().get("outputs", {})
         return (earlier.get("entity_types"), earlier.get("predicates")) == (self.entity_types, self.predicates)
 
     def _is_text(self, inputs: Batch, places: list[list[int]]) -> torch.Tensor:

@@ -94,21 +94,22 @@ class LanguageTask(PretrainedTask):
 
     @classmethod
     def _max_length(cls, job: Job, config: Any) -> int:
-        return settled_length(job.data.max_length, longest_sequence(config), DEFAULT_LENGTH, cls.named(job).name)
+        return settled_length(job.data.max_length, longest_sequence(config), DEFAULT_LENGTH, cls.model_of(job)[0])
 
     @classmethod
     def fit(cls, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
-        named, names, config = cls.named(job), cls.named_columns(job), cls.config_of(job)
+        named, names = cls.pinned(job), cls.named_columns(job)
+        config = named.config(cls.model_of(job)[1])
         texts = [names["text"]] if "text" in names else []
         tokens, notes, warnings = Tokens.of_job(job, named, config, shares, texts, mapper)
         task = cls(tokens, names, cls._max_length(job, config), "", is_chat=False)
-        warnings += task.note_start(job)
+        warnings += task.note_start(job, named)
         if cls.name != "pretrain" and not named.has_weights:
             warnings.append(f"{named.name} has no weights, so this run starts from random ones.")
         weights = "trained" if named.has_weights else "new"
         table = [
             ["Model", "Weights", "Tokens", "Length"],
-            [named.name, weights, f"{len(tokens.tokenizer):,}", f"{task.max_length:,}"],
+            [cls.model_of(job)[0], weights, f"{len(tokens.tokenizer):,}", f"{task.max_length:,}"],
         ]
         return task, Findings(table, warnings, notes)
 
@@ -168,7 +169,7 @@ class LanguageTask(PretrainedTask):
     def restore(cls, described: dict[str, Any], folder: Place) -> Self:
         tokens = Tokens.load(folder, described["new_tokens"])
         task = cls(tokens, described["columns"], described["max_length"], described["base"], described["is_chat"])
-        task.restore_start(described)
+        task.restore_start(described, folder)
         return task
 
     def identity(self) -> str:
@@ -189,7 +190,7 @@ class LanguageTask(PretrainedTask):
         """A new model is drawn whole, to start alike on any engine. peft needs whole weights to fold or add rows."""
         if continues and not job.model.lora:
             return True
-        named = self.named(job)
+        named = self.start(job)
         return named.has_weights and not named.adapted() and not (job.model.lora and self.tokens.new)
 
     def meet(self, model: Any, job: Job | None) -> None:

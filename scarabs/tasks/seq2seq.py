@@ -67,9 +67,9 @@ class Seq2SeqTask(TextTask):
         return list(self.names.values())
 
     def learn(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
-        data, limit = job.data, self.longest(self.config_of(job))
+        data, limit = job.data, self.longest(self.start_config(job))
         self.max_target_length = settled_length(
-            data.max_target_length, limit, 256, self.named(job).name, "max_target_length"
+            data.max_target_length, limit, 256, self.start(job).name, "max_target_length"
         )
         self.prefix, self.beams = data.prefix, data.beams or 4
         return super().learn(job, shares, mapper, findings)

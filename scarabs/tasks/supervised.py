@@ -63,10 +63,10 @@ class SupervisedTask(RowTask, PretrainedTask):
         task.skips = job.data.skip_bad_rows
         task.chosen_model = None if job.model.name else task.better_model(shares)
         job = job.updated(model={"name": job.model.name or task.chosen_model})
-        findings = Findings([["Model", "Weights"], []], task.note_start(job))
-        config = cls.config_of(job).get_text_config()
+        findings = Findings([["Model", "Weights"], []], task.note_start(job, cls.pinned(job)))
+        config = task.start_config(job).get_text_config()
         task.is_large = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) ** 2 > LARGE_FROM
-        findings.table[1] += [cls.named(job).name, "trained" if task.is_trained else "new"]
+        findings.table[1] += [cls.model_of(job)[0], "trained" if task.is_trained else "new"]
         for title, cell in task.learn(job, shares, mapper, findings).items():
             findings.table[0].append(title)
             findings.table[1].append(cell)
@@ -104,7 +104,7 @@ class SupervisedTask(RowTask, PretrainedTask):
     def restore(cls, described: dict[str, Any], folder: Place) -> Self:
         task = cls(described["columns"])
         vars(task).update({key: described[key] for key in (*cls.stored, "chosen_model", "is_large")})
-        task.restore_start(described)
+        task.restore_start(described, folder)
         return task
 
     def identity(self) -> str:

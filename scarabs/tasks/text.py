@@ -76,7 +76,7 @@ class TextTask(SupervisedTask):
 
     @classmethod
     def check_config(cls, job: Job, config: Any) -> None:
-        settled_length(job.data.max_length, cls.longest(config), cls.default_length, cls.named(job).name)
+        settled_length(job.data.max_length, cls.longest(config), cls.default_length, cls.model_of(job)[0])
 
     def better_model(self, shares: Sequence[Share]) -> str | None:
         """English has hardly a letter beyond ASCII."""
@@ -89,7 +89,7 @@ class TextTask(SupervisedTask):
         return [self.names[role] for role in self.inputs]
 
     def learn(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
-        named, config = self.named(job), self.config_of(job)
+        named, config = self.start(job), self.start_config(job)
         if (self.head == ENCODER and config.is_encoder_decoder) or (
             self.head == TEXTS and config.model_type == "xlnet"
         ):

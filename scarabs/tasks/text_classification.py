@@ -34,7 +34,7 @@ class TextClassificationTask(Classifier, TextTask):
     counts_ends = False  # an encoder-decoder wants as many end tokens in every row
 
     def learn(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
-        self.counts_ends = self.config_of(job).is_encoder_decoder
+        self.counts_ends = self.start_config(job).is_encoder_decoder
         return self.learn_labels(job, shares, mapper, findings) | super().learn(job, shares, mapper, findings)
 
     def tokenized(self, cells: Cells, *roles: str) -> Any:

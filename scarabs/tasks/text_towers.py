@@ -47,7 +47,7 @@ class TwoTowersTask(TextMatchingTask):
     side: str | None = None  # the role that is embedded, in place of predicting
 
     def learn_labels(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
-        earlier = self.named(job).record()
+        earlier = self.start(job).record()
         self.pooling, self.objective = job.model.pooling or earlier.get("pooling", "mean"), job.train.loss or "pairwise"
         self.label = {}
         if len(self.names) == len(self.inputs):
