@@ -279,3 +279,11 @@ def test_text_stays_text_and_the_later_word_is_the_positive(classes, tmp_path):
         max_steps=0,
     )
     assert predicted(result, table).iloc[0, 2:].tolist() == [classes[1], pytest.approx(0.9, abs=0.01)]
+
+
+def test_a_class_is_the_same_with_a_no_break_space(tmp_path):
+    rows = pd.DataFrame({"a": ["x", "x", "y", "x"] * 10, "y": ["New York", "New York", "Rome", "New\xa0York"] * 10})
+    data = {"train": rows, "valid": rows, "labels": ["y"]}
+    result = train(tmp_path, data, task="tabular_classification", epochs=20, learning_rate=0.05)
+    assert result.metrics["valid"]["accuracy"] == 1
+    assert scarabs.load(result.model_dir).predict({"a": "x"})[0]["prediction"] == "New York"

@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -185,3 +187,48 @@ def test_an_item_that_nobody_chose_is_not_offered(rows, tmp_path):
     rows = rows.assign(liked=np.where(rows.item_id == 100, -1, 1))
     result = train(tmp_path, rows, data={"labels": ["liked"]}, max_steps=1)
     assert sorted(row["item_id"] for row in scarabs.load(result.model_dir).embed("item")) == list(range(101, 140))
+
+
+@pytest.fixture(scope="module")
+def chosen_once(rows, tmp_path_factory):
+    once = rows.drop_duplicates(["user_id", "item_id"])[:300]
+    return once, train(tmp_path_factory.mktemp("once"), rows, data={"train": once, "valid": None}, epochs=5)
+
+
+def test_held_out_choices_are_passed_over_too(chosen_once):
+    once, result = chosen_once
+    found = scarabs.load(result.model_dir).predict([{"user_id": user} for user in range(60)], top_k=99)
+    for row in found:
+        assert set(row["prediction"]) == set(once.item_id) - set(once.item_id[once.user_id == row["user_id"]])
+    assert result.metrics["valid"]["recall_at_k"] > 0  # they were not passed over in validation
+
+
+def test_a_model_holds_no_choices_and_says_when_it_lacks_them(chosen_once, tmp_path):
+    run = Path(chosen_once[1].output_dir)
+    (choices,) = (file for file in run.rglob("choices*") if "cache" not in file.relative_to(run).parts)
+    assert choices.parent == run
+    alone = scarabs.load(shutil.copytree(run / "model", tmp_path / "model"))
+    with pytest.raises(InputError, match=f"{choices.name} in its run's folder"):
+        alone.predict({"user_id": 1})
+    assert len(alone.predict({"user_id": 1}, exclude_history=False)[0]["prediction"]) == 10
+    shutil.copy(choices, tmp_path)
+    assert scarabs.load(tmp_path / "model").predict({"user_id": 1}) == scarabs.load(run).predict({"user_id": 1})
+
+
+def test_the_baseline_offers_the_most_popular_items_that_are_new_to_the_user(rows, tmp_path):
+    known, valid = rows[:200].assign(item_id=lambda rows: rows.item_id // 2), rows[200:500]
+    valid = valid.assign(item_id=valid.item_id // 2)
+    result = train(tmp_path, rows, data={"train": known, "valid": valid, "exclude_history": True, "top_k": 5})
+    ranked, gains = known.groupby("item_id").size().sort_values(ascending=False, kind="stable").index, []
+    for user, item in zip(valid.user_id, valid.item_id, strict=True):
+        best = [other for other in ranked if other not in set(known.item_id[known.user_id == user])][:5]
+        gains.append(1 / np.log2(best.index(item) + 2) if item in best else 0)
+    assert result.baseline == pytest.approx({"recall_at_k": np.mean(np.array(gains) > 0), "ndcg_at_k": np.mean(gains)})
+
+
+def test_an_item_or_a_user_is_the_same_with_a_no_break_space(tmp_path):
+    users, items = ["a b", "a\xa0b", "c", "d"], ["x y", "z", "x\xa0y", "w"]
+    rows = pd.DataFrame({"user": users, "item": items})
+    result = train(tmp_path, rows, data={"train": rows, "valid": rows[:1], "exclude_history": True}, max_steps=1)
+    found = scarabs.load(result.model_dir).predict([{"user": "a b"}, {"user": "d"}])
+    assert [sorted(row["prediction"]) for row in found] == [["w"], ["x\xa0y", "z"]]
