@@ -1,24 +1,42 @@
-"""The share of Frappe's default run that goes into saving a checkpoint each epoch."""
+"""The shares of Frappe's default run that go into checkpoints, checksums and the proof of the model."""
 
 import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 from common import arguments, data_section, report, train
 
+from scarabs import checksums
+from scarabs.data import cache
+from scarabs.training import worker
 from scarabs.training.loop import Loop
 
-saves: list[float] = []
-save = Loop.save
+seconds: Counter[str] = Counter()
 
 
-def timed_save(loop: Loop) -> None:
-    started = time.perf_counter()
-    save(loop)
-    saves.append(time.perf_counter() - started)
+def time_calls(part: str, owner: Any, name: str) -> None:
+    real: Callable[..., Any] = getattr(owner, name)
+
+    def timed(*arguments: Any, **options: Any) -> Any:
+        started = time.perf_counter()
+        try:
+            return real(*arguments, **options)
+        finally:
+            seconds[part] += time.perf_counter() - started
+
+    setattr(owner, name, timed)
 
 
 if __name__ == "__main__":
-    Loop.save = timed_save
+    time_calls("Saving checkpoints", Loop, "save")
+    for owner, name in (checksums, "file_checksum"), (checksums, "checksum"), (cache, "xxh3_64_intdigest"):
+        time_calls("Checksums", owner, name)
+    time_calls("The proof", Loop, "score_sample")
+    time_calls("The proof", worker, "prove")
     data = data_section(arguments(__doc__, data=True).parse_args().data / "frappe")
-    steps = train({"data": data, "train": {"epochs": 8}, "cluster": {"workers": 0}}).train_seconds
-    row = [len(saves), f"{sum(saves):.2f}", f"{steps:.1f}", f"{sum(saves) / steps:.1%}"]
-    report(["Saves", "Seconds saving", "Seconds in steps", "Added"], [row])
+    started = time.perf_counter()
+    train({"data": data, "train": {"epochs": 8}, "cluster": {"workers": 0}})
+    whole = time.perf_counter() - started
+    rows = [[part, f"{spent:.2f}", f"{spent / whole:.1%}"] for part, spent in seconds.items()]
+    report(["Part", "Seconds", "Of the run"], [*rows, ["The run", f"{whole:.1f}", ""]])

@@ -74,7 +74,7 @@ class Ranking(Settings):
     top_k: Count | None = None
     """How many items a user is given, and the *k* of the metrics. Unset: 10."""
     exclude_history: bool | None = None
-    """[Passes over the user's earlier items](retrieval.md#metrics-and-predictions). Unset: on if under 2% of the
+    """[Passes over the user's earlier items](retrieval.md#earlier-choices). Unset: on if under 2% of the
     training rows repeat a choice, and there are at most 20 million."""
 
 
