@@ -17,10 +17,10 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
 from scarabs.errors import InputError, check_version
+from scarabs.model_folder import OPTIMIZER_FILE
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.log import log_values, logger, print_metrics
 from scarabs.nova.reporting import prefixed
-from scarabs.run_folder import OPTIMIZER_FILE
 from scarabs.signals import StopRequest
 from scarabs.storage import Place, is_partial
 from scarabs.training.engine import Snapshot
