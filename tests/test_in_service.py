@@ -172,7 +172,8 @@ def test_a_replica_that_starts_late_gets_the_model_of_the_start(kind, files, lla
         data = {"train": rows, "columns": {"user": "user", "item": "item"}, "exclude_history": True}
         train(run, data, "two_tower", task="retrieval", max_steps=1)
     expected = scarabs.load(run).predict(rows, **settings)
-    kept = Snapshot.of(Opening.of(str(run), []))
+    opening = Opening.of(str(run), [])
+    kept = Snapshot.of(opening, opening.task())
     for file in (tmp_path / "all").rglob("*.safetensors"):
         file.write_bytes(b"overwritten in place")
     shutil.rmtree(tmp_path / "all")
@@ -196,6 +197,8 @@ def test_predict_replaces_neither_its_models_data_nor_a_run(files, tmp_path):
         done = invoke("predict", run.model_dir, new, "-o", output)
         assert (done.exit_code, "would replace" in done.stderr) == (2, True), output
     assert snapshot(tmp_path) == before
+    copied = shutil.copytree(run.model_dir, tmp_path / "elsewhere/model")
+    assert "model's own data" in invoke("predict", copied, new, "-o", tmp_path / "soft.parquet").stderr
     assert [invoke("predict", run.model_dir, new, "-o", tmp_path / "run/out.csv").exit_code for _ in "12"] == [0, 0]
 
 

@@ -1,6 +1,7 @@
 """report.html, the model card and MLflow."""
 
 import html
+import json
 import os
 import re
 import shutil
@@ -79,6 +80,19 @@ def test_every_column_of_a_wide_table_is_ranked(budget, tmp_path, monkeypatch):
     worth = importances_in(page := (tmp_path / "report.html").read_text())
     assert (len(worth), sorted(list(worth)[:2]), worth["x97"] > 0.1) == (100, ["x97", "x98"], True)
     assert ("when all were shuffled among" in page, "in groups" in page) == (True, budget == 1000)
+
+
+def test_the_report_of_a_refitted_model_shows_the_validated_one(tmp_path):
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame({"user_id": random.integers(30, size=600), "item_id": random.integers(20, size=600)})
+    rows = rows.assign(timestamp=1_700_000_000 + 60 * np.arange(600), note="x", y=random.integers(2, size=600))
+    data = {"train": rows, "labels": ["y"], "split_by": "timestamp", "ignore": ["note"]}
+    result = train(tmp_path, data, epochs=3, learning_rate=0.05, report=True)
+    page = html.unescape((tmp_path / "report.html").read_text())
+    said = ["also learnt the latest rows", "600 read, 540 trained on, 60 held out", "not used: 'note'", "baseline"]
+    said += [f"AUC {result.metrics['valid']['roc_auc']:.4f}"]
+    said += json.loads((tmp_path / "result.json").read_text())["remarks"]
+    assert [words for words in said if words not in page] == []
 
 
 def test_a_browser_shows_the_charts_and_runs_none_of_the_users_text(run, tmp_path):

@@ -13,8 +13,8 @@ from scarabs.job_file import apply_overrides
 from scarabs.job_paths import located
 from scarabs.language.chat import Template
 from scarabs.language.prompts import Prompter
+from scarabs.model_folder import PREPROCESSING_FILE
 from scarabs.pretrained.sources import Named, longest_sequence
-from scarabs.run_folder import PREPROCESSING_FILE
 from scarabs.settings.base import parse
 from scarabs.submitted import earlier_output
 from scarabs.tasks.language import LanguageTask

@@ -5,9 +5,9 @@ from dataclasses import replace
 from scarabs.checksums import read_checksums, write_checksums
 from scarabs.errors import InputError, disk_errors
 from scarabs.job_paths import located
+from scarabs.model_folder import PREPROCESSING_FILE, TOKENIZER_FILE
 from scarabs.pretrained.heads import CAUSAL, HEADS
 from scarabs.pretrained.sources import Named
-from scarabs.run_folder import PREPROCESSING_FILE, TOKENIZER_FILE
 from scarabs.storage import Place, refuse_file_as_folder
 
 _BESIDE_THE_WEIGHTS = (PREPROCESSING_FILE, "generation_config.json", "preprocessor_config.json")

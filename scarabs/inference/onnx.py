@@ -15,7 +15,7 @@ from scarabs.checksums import write_checksums
 from scarabs.errors import InputError, disk_errors, optional
 from scarabs.inference.predictor import Predictor
 from scarabs.inference.reading import graph_of
-from scarabs.run_folder import PREPROCESSING_FILE
+from scarabs.model_folder import PREPROCESSING_FILE
 from scarabs.storage import Place, refuse_file_as_folder
 from scarabs.tasks.base import Graph
 from scarabs.tasks.loading import find_model, load_task

@@ -10,7 +10,7 @@ from scarabs.checksums import checksum, read_checksums
 from scarabs.errors import InputError
 from scarabs.job import SPLITS
 from scarabs.job_file import parse_job_text, read_job_file
-from scarabs.run_folder import PREPROCESSING_FILE
+from scarabs.model_folder import PREPROCESSING_FILE
 from scarabs.storage import Place
 
 _RUN_MARKERS = ("run.json", "sweep.json")

@@ -4,7 +4,6 @@ Replicas and workers start at any time, and by then the folder may hold another 
 """
 
 import tempfile
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import ray
@@ -14,6 +13,7 @@ from scarabs.checksums import checksum, read_checksums
 from scarabs.errors import InputError, disk_errors
 from scarabs.inference.opening import Opening
 from scarabs.inference.predictor import Predictor
+from scarabs.model_folder import find_beside
 from scarabs.pretrained.sources import KEPT_FOLDER, Named
 from scarabs.storage import Place
 from scarabs.tasks.base import Task
@@ -33,11 +33,14 @@ class Snapshot:
     files: dict[str, _File]  # laid out as in a run's folder
 
     @staticmethod
-    def of(opening: Opening) -> "Snapshot":
+    def of(opening: Opening, task: Task) -> "Snapshot":
         """Ray must be running. The files last as long as this process holds the snapshot."""
         folder = opening.folder
         with disk_errors(folder):
-            files = _stored(folder, "model") | _stored_beside(folder, (read_checksums(folder) or {}).get("beside", ()))
+            files = _stored(folder, "model")
+            for name in task.private_files():
+                if place := find_beside(folder, name):
+                    files[name] = _stored_file(place)
             adapter = Named(str(folder))
             while (base := adapter.adapted()) and base.folder:
                 identity = adapter.record().get("base") or base.identity()
@@ -73,12 +76,6 @@ def _stored(folder: Place, under: str) -> dict[str, _File]:
         if file.checksum != expected.get(name, file.checksum):
             raise InputError(f"{folder / name} is damaged, or changed while it was read. Run the command again.")
     return files
-
-
-def _stored_beside(folder: Place, names: Iterable[str]) -> dict[str, _File]:
-    """What a model keeps in its run's folder, such as its users' choices."""
-    places = [above / name for name in names for above in (folder.parent.parent, folder.parent)]
-    return {place.name: _stored_file(place) for place in places if place.exists()}
 
 
 def _stored_file(place: Place) -> _File:

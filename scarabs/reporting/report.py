@@ -15,11 +15,12 @@ from scarabs.data.source import Source
 from scarabs.errors import listed
 from scarabs.inference.predictor import Predictor
 from scarabs.inference.schema import briefly
+from scarabs.model_folder import PREPROCESSING_FILE
 from scarabs.reporting import charts
 from scarabs.reporting.diagnosis import Sample, samples, samples_note
 from scarabs.reporting.importance import importances
 from scarabs.reporting.page import Html, bar, page, section, table, tag
-from scarabs.run_folder import PREPROCESSING_FILE, RunFolder
+from scarabs.run_folder import RunFolder
 from scarabs.storage import Place
 from scarabs.tasks.base import Task
 from scarabs.tasks.classifier import Classifier

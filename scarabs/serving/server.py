@@ -65,7 +65,7 @@ def serving(opening: Opening, host: str, port: int, replicas: int, timeout: floa
         resources = {"num_cpus": int(cpus) or int(cpus * 100) / 100, "num_gpus": int(gpus * 100) / 100}
         if cluster.is_embedded and resources["num_cpus"] * replicas > machine_cores():
             raise InputError(f"This machine has {machine_cores()} cores. Lower --replicas or cluster.cpus_per_worker.")
-        snapshot = Snapshot.of(opening)
+        snapshot = Snapshot.of(opening, task)
         quiet = {"enable_access_log": False, "log_level": "WARNING"}
         deployment = serve.deployment(
             Replica, num_replicas=replicas, ray_actor_options=resources, max_ongoing_requests=_MOST_OPEN_REQUESTS
