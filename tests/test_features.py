@@ -340,6 +340,6 @@ def test_scoring_says_when_a_column_is_unknown_or_empty(tmp_path, capsys):
 
 def test_only_words_that_bear_on_the_label_are_spared_the_penalty():
     texts, labels = case("words")
-    for given, penalty in (labels, 0), (np.roll(labels, 1), None):
-        (table,) = fit(pa.table({"a": texts, "y": given}))[0].encoder.layout()["tables"]
+    for column, penalty in (labels, 0), (np.roll(labels, 1), None):
+        (table,) = fit(pa.table({"a": texts, "y": column}))[0].encoder.layout()["tables"]
         assert table.get("penalty") == penalty

@@ -46,7 +46,7 @@ def test_growing_appends_values_and_changes_no_prediction(trained, tomorrow, tmp
 @pytest.mark.parametrize("update", ["dense", "lazy"])
 def test_old_rows_keep_their_optimizer_state_from_a_checkpoint(trained, tomorrow, tmp_path, update):
     source = last_checkpoint(trained.output_dir)
-    train(tmp_path, tomorrow, model=str(source), max_steps=0, embedding_update=update)
+    train(tmp_path, tomorrow | {"split_by": False}, model=str(source), max_steps=0, embedding_update=update)
     old, new = (load_file(folder / "optimizer.safetensors") for folder in (source, last_checkpoint(tmp_path)))
     tables = [scarabs.load(folder).model.config.tables for folder in (source, tmp_path)]
     assert new.keys() >= old.keys()
@@ -89,7 +89,8 @@ def test_an_incremental_run_resumes_and_repeats_like_any_other(trained, tomorrow
 def test_idle_ids_retire_and_the_rest_keep_their_rows(tmp_path):
     def day(name, users, model, **keys):
         data = {"train": labelled(user=list(users) * 2), "labels": ["y"], "valid_fraction": 0}
-        data |= {"grow_vocabulary": True, "retire_after": 2}
+        if model != "deepfm":
+            data |= {"grow_vocabulary": True, "retire_after": 2}
         return train(tmp_path / name, data, model=model, **keys).model_dir
 
     monday = day("monday", "abc", "deepfm", epochs=5)

@@ -232,7 +232,7 @@ class IntegerColumn(NumberColumn):
     PENALTY_IF_DECISIVE: ClassVar[float] = 0.03
 
     @staticmethod
-    def fit(feature: settings.Integer, profile: Profile) -> dict[str, Any]:
+    def fit(feature: Any, profile: Profile) -> dict[str, Any]:
         fitted = NumberColumn.fit(feature, profile)
         if feature.min_count == 1 and are_decisive_ids(profile):
             fitted["penalty"] = IntegerColumn.PENALTY_IF_DECISIVE

@@ -1,7 +1,5 @@
 """How a column writes its lists or its numbers, found from its counted values."""
 
-from typing import TypeVar
-
 import numpy as np
 import pyarrow as pa
 
@@ -17,7 +15,6 @@ FEW_VALUES = 12
 MOSTLY = 0.9
 _LIST_WORDS = {"hist", "history", "seq", "sequence", "list", "ids", "tags", "genres"}
 _SAMPLE = 1000
-F = TypeVar("F", bound=settings.Feature)
 
 
 def sample(counts: Counts) -> pa.Array:
@@ -51,7 +48,7 @@ def number_form(profile: Profile, decimal: str | None) -> dict[str, str | None] 
     return None
 
 
-def with_form(name: str, feature: F, profile: Profile, decimal: str | None) -> F:
+def with_form(name: str, feature: settings.Feature, profile: Profile, decimal: str | None) -> settings.Feature:
     """A stated feature, with the form of its cells filled in if the job leaves that open."""
     if any(getattr(feature, key, None) is not None for key in FORM_KEYS):
         return feature
