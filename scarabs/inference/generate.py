@@ -53,5 +53,6 @@ def generate(model: str, prompt: str, arguments: Sequence[str]) -> None:
         sys.stdout.write(text)
         sys.stdout.flush()
 
-    prompter.continued(loaded(named, {}).to(choose_device("auto")).eval(), [tokens.tolist()], write)
+    network = loaded(named, {}, is_verified=True).to(choose_device("auto")).eval()
+    prompter.continued(network, [tokens.tolist()], write)
     write("\n")

@@ -25,7 +25,7 @@ def export_merged(location: str, output: str, trusted: bool) -> None:
     from scarabs.models.loading import save_model
     from scarabs.pretrained.building import loaded
 
-    model = loaded(replace(named, head=HEADS[named.record().get("head", CAUSAL.auto_name)]), {})
+    model = loaded(replace(named, head=HEADS[named.record().get("head", CAUSAL.auto_name)]), {}, is_verified=True)
     with disk_errors(target), target.publishing(last="config.json") as staging:
         save_model(model, staging)
         for name in named.folder.sizes():
