@@ -18,7 +18,10 @@ SPEED = {
     "saving": ["data"],
     "text_speed": ["data"],
 }
-OTHERS = "quality leaderboard movielens old_program language_quality task_quality tuning in_service kills incremental"
+OTHERS = (
+    "quality leaderboard movielens next_period old_program language_quality task_quality tuning in_service kills "
+    "faults incremental"
+)
 NEED_RAY = {"scale", "tuning", "in_service"}
 
 if __name__ == "__main__":
@@ -32,7 +35,7 @@ if __name__ == "__main__":
         if name in NEED_RAY and not HAS_RAY:
             print("Left out, since Ray is not installed.")
             continue
-        told = [part for key in SPEED.get(name, ["data"]) for part in given[key]]
+        told = [part for key in SPEED.get(name, [] if name == "faults" else ["data"]) for part in given[key]]
         if subprocess.run([sys.executable, HERE / f"{name}.py", *told]).returncode:
             failed.append(name)
     sys.exit(f"Failed: {', '.join(failed)}" if failed else None)

@@ -35,7 +35,7 @@ class Origin:
 
 
 def refuse_as_output(model: Place, output: Place) -> None:
-    if model.holds(output) or any((output / name).holds(model) for name in ("model", "checkpoints")):
+    if model.holds(output) or any((output / name).holds(model) for name in ("model", "checkpoints", "final")):
         raise InputError(
             f"model.name is {model} and output_dir is {output}, but the earlier run must stay as it is. "
             "Choose an output_dir beside it, such as one for each day."
