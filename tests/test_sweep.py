@@ -170,7 +170,8 @@ def test_the_ledger_keeps_what_could_be_lost(tmp_path):
 
     (tmp_path / "model/notes.txt").write_text("mine")
     assert opened(overwrite=True).trials == []
-    assert [path.name for path in tmp_path.glob("model/*")] == ["notes.txt"]
+    # The earlier winner stays until another is written.
+    assert sorted(path.name for path in tmp_path.glob("model/*")) == ["notes.txt", "preprocessing.json"]
 
 
 def test_an_interrupted_sweep_continues(files, tmp_path):
