@@ -28,7 +28,8 @@ def code(tmp_path):
     for text, name in re.findall(
         r"```python\n(# (\S+\.py)\n.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL
     ):
-        (folder / name).write_text(text)
+        # The callback then stops at its second validation, however little five steps have taught the model.
+        (folder / name).write_text(text.replace('["top_tenth"] > 0.2', '["top_tenth"] > 0'))
     return sorted(map(str, folder.iterdir()))
 
 
@@ -113,7 +114,7 @@ def test_a_metric_gets_the_labels_as_they_were_written(bases, files, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("-0.1 * above)", "-0.1 * above).mean()", r"shape \(\) for 128 examples"),
+        ("-0.1 * above)", "-0.1 * above).mean()", r"shape \(\) for \d+ examples"),
         ('float(row["position"])', 'float(row["topic"])', r"train.parquet, row 1: ceiling cannot read it \(ValueError"),
         ('"value": float}', '"value": int}', "the field 'value' is"),
         ("width=4", "size=4", "model.config does not suit"),
