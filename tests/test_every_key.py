@@ -20,7 +20,7 @@ import scarabs
 from scarabs import InputError, Job
 from scarabs.data.splits import map_in_threads
 from scarabs.job_file import apply_overrides, load_job
-from scarabs.run import make_plan, open_inputs
+from scarabs.planning import make_plan, open_inputs
 from scarabs.run_folder import RunFolder
 from scarabs.settings.base import keys_of
 from scarabs.settings.features import KINDS

@@ -5,7 +5,7 @@ from itertools import islice
 
 from scarabs.errors import InputError
 from scarabs.job import Job
-from scarabs.run import Inputs
+from scarabs.planning import Inputs
 from scarabs.sweep.space import Settings, Space, draws, with_settings
 from scarabs.tasks.idle import idle_keys, is_written_out
 from scarabs.training.plan import Plan
