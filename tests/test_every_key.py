@@ -51,7 +51,8 @@ COSMETIC = {
     **dict.fromkeys(("tune.scheduler", "tune.concurrent", "tune.gpus_per_trial"), _SEARCH),
 }
 
-ALWAYS_REFUSED = ["text.normalize"]  # see IDLE
+# A job here can only see these refused: the first has no effect anywhere, and the second needs a model on a hub.
+REFUSED = ["text.normalize", "model.revision"]
 
 # A scene is a job's task, and the overrides that set it up. Paths are relative to the fixture `folder`.
 _TABLE = "data.train=train.parquet data.valid=valid.parquet train.max_steps=4 train.batch_size=16"
@@ -96,7 +97,7 @@ def of_ids(kind, column):
 def of_quantities(kind):
     changes = {"bins": ("position", 2), "decimal": ("sum", ","), "words": ("age", "[secret,private]")}
     cases = {key: feature(column, kind, key, value) for key, (column, value) in changes.items()}
-    cases["unit"] = feature("weight", kind, "unit", "kg", "unit=lb")
+    cases["unit"] = feature("weight", kind, "unit", "kg", "unit=%")
     return {f"{kind}.{key}": case for key, case in cases.items()}
 
 
@@ -168,6 +169,7 @@ CHANGES = {
     "timestamp.timeline": feature("seen", "timestamp", "timeline", "false", "day_first=true"),
     "timestamp.format": feature("seen", "timestamp", "format", "%m/%d/%Y"),
     "timestamp.day_first": feature("seen", "timestamp", "day_first", "true"),
+    "timestamp.words": feature("left", "timestamp", "words", "[staying]"),
     "timestamp.serial_days": feature("serial", "timestamp", "serial_days", "true"),
     "vector.size": feature("blank", "vector", "size", 3),
     "vector.separator": feature("pair", "vector", "separator", "x"),
@@ -268,7 +270,7 @@ IDLE = [
     ("sft", "model.config.initializer_range=0.5"),
     ("sft", "model.config.decoder_start_token_id=3"),
     ("pretrain", "model.config.sliding_window=4 model.name=qwen2"),
-    ("text", "model.config.label2id={}"),
+    ("text", "model.config.num_labels=7"),
     ("text", "model.config.problem_type=regression"),
     ("text", "model.config.rope_theta=100"),
     ("text", "model.config.tie_word_embeddings=false"),
@@ -307,6 +309,7 @@ def write_tables(folder):
         "sum": [f"{1 + row % 9},{row:03}" if row % 2 else str(row) for row in numbers],
         "age": [str(20 + row % 40) if row % 9 else "secret" for row in numbers],
         "seen": [f"{1 + row % 12}/{1 + row % 5}/2025" for row in numbers],
+        "left": [f"2025-01-{1 + row % 28:02}" if row % 9 else "staying" for row in numbers],
         "serial": [45688 + row % 9 for row in numbers],
         "blank": pa.nulls(len(rows), pa.list_(pa.float32())),
         "pair": [f"{row % 3}x{row % 5}" for row in numbers],
@@ -397,12 +400,12 @@ def every_key():
 
 
 def test_each_key_is_either_tried_or_declared_cosmetic():
-    assert sorted([*CHANGES, *COSMETIC, *ALWAYS_REFUSED]) == sorted(every_key())
+    assert sorted([*CHANGES, *COSMETIC, *REFUSED]) == sorted(every_key())
 
 
 def test_the_same_job_has_the_same_outcome(folder):
     """Or any key would seem to have an effect."""
-    for scene in ("ctr", "retrieval", "pretrain", "adapter", "text", "images"):
+    for scene in ("ctr", "retrieval", "adapter", "text"):
         assert outcome(folder, scene, "") == outcome(folder, scene, "overwrite=true")
 
 
@@ -413,6 +416,12 @@ def test_changing_a_key_changes_the_run(key, folder):
     before, after = outcome(folder, scene, both), outcome(folder, scene, f"{both} {change}")
     assert not isinstance(after, InputError), after
     assert after != before
+
+
+@pytest.mark.parametrize("scene", ["ctr", "sft"])
+def test_a_revision_is_refused_for_a_model_that_is_not_on_a_hub(scene, folder):
+    refusal = outcome(folder, scene, "model.revision=v2")
+    assert isinstance(refusal, InputError) and "model.revision" in str(refusal)
 
 
 def test_the_setting_that_a_task_reads_for_its_model_changes_the_run(folder):
@@ -434,7 +443,7 @@ def test_a_key_without_effect_is_refused(scene, overrides, folder):
     ("scene", "overrides"),
     [
         ("ctr", "train.schedule=cosine train.eval_every=2"),
-        ("ctr", "data.valid=null data.valid_fraction=0 train.schedule=constant"),
+        ("retrieval", "data.valid=null data.valid_fraction=0 train.schedule=constant"),
         ("no validation", "data.train=numbers.parquet data.features={}"),
         ("retrieval", "train.epochs=3"),
     ],

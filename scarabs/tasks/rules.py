@@ -23,6 +23,7 @@ _CLASSIFIERS = ("text_classification", "text_matching", "image_classification")
 # The keys that no task on tables has a use for, each with the tasks that do.
 _ONLY_FOR: dict[str, Collection[str]] = {
     **dict.fromkeys(("model.lora", "model.trust_remote_code", "train.gradient_checkpointing"), PRETRAINED_TASKS),
+    "model.revision": PRETRAINED_TASKS,
     **dict.fromkeys(("model.tokenizer", "model.add_tokens", "data.max_length"), _TEXT_TASKS),
     **dict.fromkeys(("model.chat_template", "train.zero_stage", "train.offload", "train.deepspeed"), LANGUAGE_TASKS),
     **dict.fromkeys(("model.two_towers", "model.pooling", "train.loss"), ("text_matching",)),
