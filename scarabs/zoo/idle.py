@@ -16,8 +16,8 @@ def idle_settings(name: str, config: Mapping[str, Any]) -> dict[str, str]:
     idle: dict[str, str] = {}
     for keys, reason in _switched_off(name, config):
         idle |= {key: reason for key in keys if key not in idle}
-    if "hidden_units" in config and (reason := _without_hidden_layers(name, config, idle)):
-        idle |= {key: reason for key in _OF_HIDDEN_LAYERS if key not in _ALSO_ELSEWHERE.get(name, ())}
+    if "hidden_units" in config and (cause := _without_hidden_layers(name, config, idle)):
+        idle |= {key: cause for key in _OF_HIDDEN_LAYERS if key not in _ALSO_ELSEWHERE.get(name, ())}
     return idle
 
 
