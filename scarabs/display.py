@@ -10,6 +10,7 @@ from typing import Any
 from rich import progress as bars
 
 from scarabs.console import console, say, show_table, warn
+from scarabs.data.event_time import LOG_TASKS
 from scarabs.errors import counted, listed, quoted
 from scarabs.run_folder import RunFolder
 from scarabs.signals import StopRequest
@@ -34,6 +35,8 @@ def show_data(plan: Plan, seconds: float | None) -> None:
     if account.latest_by:
         then = " A second run then learns them too (train.refit)." if plan.job.train.refit else ""
         say(f"The latest rows by {quoted(account.latest_by)} are held out (data.split_by).{then}")
+    elif plan.job.data.holds_out and plan.job.task in LOG_TASKS:
+        say("Seeded rows are held out. If a column orders these rows in time, name it in data.split_by.")
     if account.rows["skipped"]:
         counts = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in account.rows.items())
         say(f"Rows of data.train: {counts}.")
@@ -63,7 +66,7 @@ def show_summary(report: dict[str, Any], folder: RunFolder) -> None:
         if rival in report:
             names = [name for name in report["valid"] if name in report[rival] and name != "rows"]
             say(f"  {rival:<5}  {_metrics_text(report[rival], names[:2])}")
-    if "refit" in report:
+    if "refit" in report and report["refit"]["steps"]:
         say(f"  model  {folder.model} (trained again on all {report['refit']['rows']:,} rows)")
     else:
         say(f"  model  {folder.model} (from step {report['best_step']:,})")

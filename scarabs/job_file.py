@@ -184,6 +184,10 @@ def load_job(job: Job | Mapping[str, Any] | str | os.PathLike[str], overrides: I
         keys = job.to_dict() if isinstance(job, Job) else {str(key): value for key, value in job.items()}
     else:
         raise InputError(f"A job is a dict, a scarabs.Job or the path of a YAML file, not a {type(job).__name__}.")
+    overrides = list(overrides)
+    given = apply_overrides({}, overrides).get("data")
+    if isinstance(given, Mapping) and (given.get("valid") or given.get("valid_fraction") == 0):
+        overrides.insert(0, "data.split_by=null")  # a run's job.yaml names the column that it found
     checked = Job(**apply_overrides(keys, overrides))
     return Job(**anchored_job(checked.to_dict(), os.getcwd()))
 

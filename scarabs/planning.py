@@ -97,18 +97,18 @@ def shared_places(inputs: Inputs, folder: RunFolder) -> Shared:
 
 
 def prepared_for(
-    inputs: Inputs, folder: RunFolder, backend: Backend, stored: Task | None = None, learns_held_out: bool = False
+    inputs: Inputs, folder: RunFolder, backend: Backend, stored: Task | None = None, validated: Task | None = None
 ) -> tuple[Prepared, float | None]:
     """Also gives the seconds that preparing took, or `None` if the rows were in the cache."""
     job, sources, origin = inputs.job, inputs.sources, inputs.origin
     cache = Place.of(job.data.cache_dir) if job.data.cache_dir else folder.cache
     refuse_file_as_folder(cache, "data.cache_dir")
-    variants = ["held-out rows too"] if learns_held_out else [stored.identity()] if stored else []
+    variants = ["held-out rows too"] if validated else [stored.identity()] if stored else []
     key, started = cache_key(job, sources, origin, *variants), time.perf_counter()
     if cached := find_prepared(job, cache, key):
         return cached, None
     mapper = backend.mapper(shared_places(inputs, folder), inputs.are_small())
-    return prepare(job, sources, origin, cache, key, mapper, stored, learns_held_out), time.perf_counter() - started
+    return prepare(job, sources, origin, cache, key, mapper, stored, validated), time.perf_counter() - started
 
 
 def plan_run(inputs: Inputs, folder: RunFolder, backend: Backend) -> tuple[Plan, float | None]:

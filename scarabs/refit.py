@@ -21,7 +21,7 @@ def plan_refit(inputs: Inputs, plan: Plan, backend: Backend) -> Plan:
             "or choose another output_dir."
         )
     inputs = Inputs(plan.job.updated(overwrite=False), inputs.sources, _origin(inputs, folder))
-    prepared, _ = prepared_for(inputs, folder, backend, learns_held_out=True)
+    prepared, _ = prepared_for(inputs, folder, backend, validated=plan.prepared.task())
     return make_plan(inputs, prepared, folder, None)
 
 

@@ -160,11 +160,6 @@ class Place:
             if target.is_local:
                 os.fsync(stream.fileno())
 
-    def move_to(self, target: "Place") -> None:
-        """Rename a local file. One that it replaces passes on its permissions."""
-        _copy_permissions(target.path, self.path)
-        os.replace(self.path, target.path)
-
     def _upload(self, target: "Place") -> None:
         with self.open() as source, target.system.open_output_stream(target.path, None) as stream:
             try:

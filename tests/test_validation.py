@@ -55,6 +55,8 @@ def as_time(seconds):
     ("name", "written"),
     [
         ("timestamp", lambda seconds: seconds),
+        ("fecha", lambda seconds: seconds),
+        ("logtime", lambda seconds: seconds),
         ("ts", lambda seconds: seconds - START),
         ("eventTimeMs", lambda seconds: seconds * 1000),
         ("created_at", as_time),
@@ -71,6 +73,21 @@ def test_the_time_of_each_event_is_found_in_any_usual_form(log, name, written):
     assert held_out_by(rows) == held_out_by(rows, ignore=[name]) == held_out_by(rows, "retrieval") == name
     assert held_out_by(rows, split_by=False) is None
     assert held_out_by(rows.drop(columns=name)) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "written"),
+    [
+        ("event_date", lambda log: as_time(START - 86_400 * (log.item_id * 7 % 59))),
+        ("views_per_day", lambda log: log.timestamp * 7919 % 89_000_000 + 1_000_000),
+        ("watch_time_ms", lambda log: log.timestamp * 7919 % 33_013 + 26_000),
+        ("play_time", lambda log: log.index),
+        ("order_id", lambda log: log.timestamp),
+    ],
+)
+def test_an_attribute_or_a_quantity_is_no_event_time(log, name, written):
+    rows = log.assign(**{name: written(log)})
+    assert (held_out_by(rows), held_out_by(rows.drop(columns="timestamp"))) == ("timestamp", None)
 
 
 def test_rows_are_seeded_where_the_latest_could_not_validate(log):
@@ -144,6 +161,29 @@ def test_the_starting_model_stays_if_training_only_harms_it(trained, files, clic
     assert logged(tmp_path, "valid_roc_auc")[0] == (0, result.start["roc_auc"])
     np.testing.assert_allclose(chances(tmp_path, files["test"]), chances(trained.model_dir, files["test"]))
     assert "did not beat the model that it started from" in capsys.readouterr().err
+
+
+def test_chance_on_a_few_held_out_rows_does_not_throw_a_day_away(refitted, log, tmp_path):
+    leads = []
+    for day in range(4):
+        result = train_on(tmp_path / str(day), log[day::4], model=refitted.model_dir, epochs=1, learning_rate=0.003)
+        assert result.best_step > 0
+        leads.append(result.start["roc_auc"] - result.metrics["valid"]["roc_auc"])
+    assert max(leads) > 0
+
+
+def test_a_refitted_model_expects_as_many_new_ids_as_validation_had(refitted, log):
+    paths = [f"{refitted.output_dir}/checkpoints/step-{refitted.best_step}", refitted.model_dir]
+    first, second = (json.loads(Path(path, "preprocessing.json").read_text())["seen"]["blank_shares"] for path in paths)
+    assert first == second and first["item_id"] > 0.1
+
+
+def test_a_runs_job_file_takes_other_validation_rows(refitted, log, tmp_path):
+    log.to_parquet(file := tmp_path / "log.parquet")
+    for name, override in ("given", f"data.valid={file}"), ("none", "data.valid_fraction=0"):
+        changes = [f"data.train={file}", "data.test=null", f"output_dir={tmp_path / name}", "train.schedule=constant"]
+        scarabs.train(load_job(f"{refitted.output_dir}/job.yaml", [*changes, "train.epochs=1", override]))
+        assert result_of(tmp_path / name)["rows"]["trained_on"] == ROWS
 
 
 def test_calibration_is_logistic_regression_on_the_logit():

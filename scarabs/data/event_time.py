@@ -10,28 +10,32 @@ from scarabs.data import values
 from scarabs.data.source import BadValue, Piece, column_of
 from scarabs.job import Job
 
-_LOG_TASKS = ("ctr", "retrieval")
+LOG_TASKS = ("ctr", "retrieval")
 _TABLE_TASKS = ("tabular_classification", "tabular_regression")  # a log only if its users come back
 _ROWS_LOOKED_AT, _MOST_CANDIDATES = 20_000, 3
 
-_STAMP_WORDS = {"timestamp", "ts", "epoch", "unixtime", "eventtime"}
-_TIME_WORDS = _STAMP_WORDS | {"time", "date", "datetime", "dt", "ds", "at", "on", "when", "day", "hour", "week"}
+_STAMP_WORDS = {"timestamp", "ts", "tstamp", "epoch", "unixtime"}
+_CLOCK_WORDS = _STAMP_WORDS | {"time", "date", "datetime", "dt", "ds", "t", "when", "day", "hour", "week"}
 _UNIT_WORDS = {"utc", "unix", "local", "s", "sec", "ms", "millis", "us", "ns", "stamp", "id", "str"}
+_TIMELIKE = re.compile(r"time|date|stamp|(^| )(at|on|ts|dt|ds|day|hour|created)( |$)")
 _EVENT = re.compile(
-    r"event|click|impression|view|seen|served|shown|request|log(ged)?$|action|interaction|behavio|purchase|order"
-    r"|transaction|visit|session|rating|rated|review|watch|play|listen|sent|occur"
+    r"(event|click|impression|view|seen|serv|shown|request|log+|action|interaction|behaviou?r|purchas|order"
+    r"|transaction|visit|session|rat|review|watch|play|listen|sent|occurr?)(e|s|ed|ing)?(time|date)?"
 )
 _ATTRIBUTE = re.compile(
-    r"sign|birth|born|dob|regist|join|releas|publish|premier|launch|expir|since|first|last|prev|next|due|hire|found"
-    r"|account|member|subscri|install|campaign|conver|deliver|ship"
+    r"sign(up|ed|$)|birth|born|dob|regist|join|releas|publish|premier|launch|expir|since|first|last|latest|prev|next"
+    r"|due|hire|found|account|member|subscri|install|campaign|conver|deliver|ship"
 )
 _USER_WORDS = {"user", "userid", "uid", "customer", "client", "member", "visitor", "account", "player", "reviewer"}
+_USER_WORDS |= {"card", "patient", "student"}
 _ITEM_WORDS = {"item", "itemid", "iid", "product", "movie", "article", "ad", "sku", "video", "song"}
+_YEAR = 365.25 * 86_400
+_EARLIEST, _LATEST = 20 * _YEAR, 80 * _YEAR  # 1990 and 2050, in seconds since 1970
 
 
 def event_time_columns(job: Job, pieces: Sequence[Piece]) -> list[str]:
     """The likeliest first. An ignored column counts too: it still orders the rows."""
-    if job.task not in (*_LOG_TASKS, *_TABLE_TASKS):
+    if job.task not in (*LOG_TASKS, *_TABLE_TASKS):
         return []
     data, sources = job.data, [piece.source for piece in pieces]
     names = [name for name in sources[0].columns if name not in (*data.labels, data.weight)]
@@ -44,11 +48,11 @@ def event_time_columns(job: Job, pieces: Sequence[Piece]) -> list[str]:
     users = _repeating(table, [data.columns.get("user"), *_ids_among(names, _USER_WORDS)])
     if job.task in _TABLE_TASKS and not users:
         return []
-    owners = users + _repeating(table, [data.columns.get("item"), *_ids_among(names, _ITEM_WORDS)])
+    items = _repeating(table, [data.columns.get("item"), *_ids_among(names, _ITEM_WORDS)])
     ranks = {}
     for name in names:
-        times = _times(job, table, name)
-        rank = 0 if times is None else _rank(name, times, owners)
+        times = _times(job, table, name, users)
+        rank = 0 if times is None else _rank(name, times, users, items)
         if times is not None and rank and not any(source.lacks([name]) for source in sources):
             ranks[name] = rank, len(np.unique(times))
     return sorted(ranks, key=ranks.__getitem__, reverse=True)[:_MOST_CANDIDATES]
@@ -59,7 +63,14 @@ def _words(name: str) -> list[str]:
 
 
 def _names_an_attribute(name: str) -> bool:
-    return any(map(_ATTRIBUTE.match, _words(name))) and not _ids_among([name], _USER_WORDS)
+    words = _words(name)
+    return any(map(_ATTRIBUTE.match, words)) and "event" not in words and not _ids_among([name], _USER_WORDS)
+
+
+def _plain_words(name: str) -> set[str]:
+    """The words of a name that says only that it is a time, such as `timestamp_ms`. Of any other, none."""
+    words = set(_words(name)) - _UNIT_WORDS
+    return words if words <= _CLOCK_WORDS else set()
 
 
 def _ids_among(names: Sequence[str], kinds: set[str]) -> list[str]:
@@ -77,56 +88,101 @@ def _repeating(table: pa.Table, names: Sequence[str | None]) -> list[np.ndarray]
     return found
 
 
-def _times(job: Job, table: pa.Table, name: str) -> np.ndarray | None:
+def _times(job: Job, table: pa.Table, name: str, users: Sequence[np.ndarray]) -> np.ndarray | None:
     """Numbers that order the rows, if the column holds times."""
-    kind, words, feature = table[name].type, set(_words(name)), job.data.features.get(name)
+    feature = job.data.features.get(name)
     is_stated = getattr(feature, "kind", None) == "timestamp"
-    is_named = is_stated or bool(words & _TIME_WORDS or words & {"created", "updated"})
-    if pa.types.is_nested(kind) or (values.is_numeric(kind) and not is_named):
-        return None
-    if not (is_named or values.is_time(kind) or _starts_with_a_date(table, name)):
+    is_named = bool(_plain_words(name) or _TIMELIKE.search(" ".join(_words(name))))
+    if pa.types.is_nested(table[name].type) or not (is_stated or is_named or _starts_like_a_time(table, name)):
         return None
     try:
-        # Which of day and month comes first is settled on all rows. Either order shows that these are dates.
         array = values.time_column(table, name)
         times = _in_either_order(array, getattr(feature, "format", None))
     except BadValue:
         return None
     if not len(present := times[~np.isnan(times)]):
         return None
-    is_calendar = is_stated or np.median(present) > 1e7 or (25_000 < present.min() <= present.max() < 60_000)
-    is_counter = bool(words & _STAMP_WORDS) or (_is_sorted(present) and "hour" not in words)
-    return times if is_calendar or is_counter or values.is_time(kind) else None
+    if is_stated or values.is_time(array.type) or _has_words(array):
+        return times
+    if is_named:
+        return times if _are_dates(name, present) or _counts_time(name, times, users) else None
+    # Long ids are spread over all their range, or are called ids.
+    is_an_id = bool({"id", "key", "code", "number", "no"}.intersection(_words(name)[-1:]))
+    seconds = values.epoch_seconds(present)
+    return times if _are_epochs(present) and np.ptp(seconds) < 10 * _YEAR and not is_an_id else None
 
 
-def _starts_with_a_date(table: pa.Table, name: str) -> bool:
-    texts = [str(cell) for cell in table[name].slice(0, 20).to_pylist() if cell]
-    return bool(texts) and bool(re.search(r"\d[-/.年]\d\d?[-/.月]\d|\d{4}.* \d\d?|\d\d?[ ,-].*\d{4}", texts[0]))
+def _starts_like_a_time(table: pa.Table, name: str) -> bool:
+    """A look at one cell spares most columns the rest."""
+    cell = next((str(cell) for cell in table[name].slice(0, 8).to_pylist() if cell), "")
+    return bool(re.search(r"\d[-/.年]\d\d?[-/.月]\d|\d{4}.* \d|\d[ ,-].*\d{4}|^1\d{9}(\d{3}){0,3}(\.\d+)?$", cell))
+
+
+def _has_words(array: pa.Array) -> bool:
+    return not values.is_numeric(array.type) and bool(values.parse_numbers(values.keys(array).texts)[1].any())
 
 
 def _in_either_order(array: pa.Array, pattern: str | None) -> np.ndarray:
+    """Which of day and month comes first is settled on all rows. Either order shows that these are dates."""
     try:
         return values.instants(array, pattern, np.asarray, day_first=True)
     except BadValue:
         return values.instants(array, pattern, np.asarray, day_first=False)
 
 
+def _are_epochs(numbers: np.ndarray) -> bool:
+    seconds = values.epoch_seconds(numbers)
+    return bool(np.mean((seconds > _EARLIEST) & (seconds < _LATEST)) >= 0.95)
+
+
+def _are_dates(name: str, numbers: np.ndarray) -> bool:
+    """Counts since 1970, a spreadsheet's days, or digits such as 20250131 and 25013114."""
+    words = _words(name)
+    may_be_serial = bool({"date", "at", "on", "datetime"}.intersection(words[-1:] + words[:1]) or _plain_words(name))
+    if _are_epochs(numbers) or (may_be_serial and 25_000 < numbers.min() <= numbers.max() < 60_000):
+        return True
+    digits = {f"{number:.0f}" for number in np.unique(numbers)[:200]}
+    return all(re.fullmatch(r"(19|20)?\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d\d){0,3}", text) for text in digits)
+
+
+def _counts_time(name: str, numbers: np.ndarray, users: Sequence[np.ndarray]) -> bool:
+    """A bare `day` may be that of the month, and a bare `time` a duration, unless the rows follow it."""
+    words = _plain_words(name)
+    if words & {*_STAMP_WORDS, "date", "dt", "ds"}:
+        return True
+    if not words or "hour" in words:
+        return False
+    return _is_sorted(numbers) or any(_rises_within(numbers, ids) for ids in users)
+
+
 def _is_sorted(times: np.ndarray) -> bool:
-    return bool(times[0] < times[-1] and (np.diff(times) >= 0).all())
+    steps = np.diff(times[~np.isnan(times)])
+    return bool(steps.any() and ((steps >= 0).all() or (steps <= 0).all()))
 
 
-def _rank(name: str, times: np.ndarray, owners: Sequence[np.ndarray]) -> int:
-    """0 for a column that is not the event's time."""
-    words = [word for word in _words(name) if word not in _UNIT_WORDS]
-    if any(map(_EVENT.match, words)):
-        return 4
-    if words and set(words) <= _TIME_WORDS:
-        return 3
-    if any(_is_the_same_for_each(times, ids) for ids in owners) and not _is_sorted(times):
+def _rises_within(times: np.ndarray, ids: np.ndarray) -> bool:
+    order = np.argsort(ids, kind="stable")
+    steps = np.diff(times[order])[np.diff(ids[order]) == 0]
+    return bool((steps > 0).any() and not (steps < 0).any())
+
+
+def _rank(name: str, times: np.ndarray, users: Sequence[np.ndarray], items: Sequence[np.ndarray]) -> int:
+    """Higher for a likelier event time, and 0 for an attribute of the user or the item."""
+    # The start of a log that is in order may hold only a day or two, and so one for each id.
+    is_in_order = _is_sorted(times) or np.nanmin(times) == np.nanmax(times)
+    if not is_in_order and any(_is_the_same_for_each(times, ids) for ids in items):
         return 0
+    if _plain_words(name) & _STAMP_WORDS:
+        return 5
+    if any(map(_EVENT.fullmatch, _words(name))):
+        return 4
+    if _plain_words(name):
+        return 3
     if _is_sorted(times):
         return 2
-    return 1 if owners or words[:1] == ["created"] else 0
+    if any(_is_the_same_for_each(times, ids) for ids in users):
+        return 0
+    return 1 if users or items or _words(name)[:1] == ["created"] else 0
 
 
 def _is_the_same_for_each(times: np.ndarray, ids: np.ndarray) -> bool:

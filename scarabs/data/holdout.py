@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from scarabs.data import values
-from scarabs.data.event_time import event_time_columns
+from scarabs.data.event_time import LOG_TASKS, event_time_columns
 from scarabs.data.histogram import Histogram
 from scarabs.data.source import BadValue, Chunk, Piece, column_of, in_column
 from scarabs.errors import InputError
@@ -82,7 +82,7 @@ def choose_holdout(job: Job, pieces: list[Piece], mapper: Map) -> SeededHoldout 
 def _latest_events(job: Job, column: str, pieces: list[Piece], mapper: Map) -> LatestHoldout | None:
     """`None` where the latest rows could not validate a model of the earlier ones."""
     holdout = replace(_unplaced(job, column, pieces), has_gaps=True)
-    label = job.data.labels[0] if job.data.labels and job.task in ("ctr", "retrieval") else None
+    label = job.data.labels[0] if job.data.labels and job.task in LOG_TASKS else None
     order, rows = _order_of_rows(holdout, label, pieces, mapper)
     if len(order.bins) < 2 or order.total < rows / 2:
         return None

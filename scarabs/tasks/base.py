@@ -173,6 +173,10 @@ class Task(ABC):
         """Act on what `encode` counted in each split, through `with_tally`: refuse, warn, or finish fitting."""
         return
 
+    def adopt_validation(self, validated: Self) -> None:
+        """Take over what the first run's preprocessing noted of its validation rows, which this one has learnt."""
+        return
+
     def view(self, split: Split, job: Job | None) -> Split:
         """The examples of a split, where they are not the cache's rows. `job` is given for the training split."""
         return split

@@ -129,16 +129,16 @@ def prepare(
     key: str,
     mapper: Mapper,
     stored: Task | None = None,
-    learns_held_out: bool = False,
+    validated: Task | None = None,
 ) -> Prepared:
-    """With `stored` preprocessing, nothing is fitted."""
+    """With `stored` preprocessing, nothing is fitted. After a `validated` run, the held-out rows are learnt too."""
     # A folder of its own, since jobs that share a cache may prepare the same data at once.
     folder, kind = cache / f"{key}-{uuid.uuid4().hex[:8]}", task_class(job.task)
     try:
         with unchanged(sources):
-            shares = divide(job, sources, mapper, kind.sampler(job), kind.share_rows, learns_held_out)
+            shares = divide(job, sources, mapper, kind.sampler(job), kind.share_rows, validated is not None)
             task, findings = _fitted(job, sources, origin, shares, mapper, stored)
-            manifest = _write_rows(job, task, findings, shares, mapper, folder)
+            manifest = _write_rows(job, task, findings, shares, mapper, folder, validated)
         checksums.write_record(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
         return _open(job, task, folder, manifest)
     except BaseException:
@@ -195,7 +195,13 @@ def _encode(task: Task, folder: Place, numbered: tuple[int, Share]) -> _Written:
 
 
 def _write_rows(
-    job: Job, task: Task, findings: Findings, shares: Sequence[Share], mapper: Mapper, folder: Place
+    job: Job,
+    task: Task,
+    findings: Findings,
+    shares: Sequence[Share],
+    mapper: Mapper,
+    folder: Place,
+    validated: Task | None,
 ) -> dict[str, Any]:
     """Fill the folder, and give its manifest."""
     parts: dict[str, list[dict[str, Any]]] = defaultdict(list)
@@ -210,6 +216,8 @@ def _write_rows(
         if share.split == "train":
             rows.update(written.rows)
     task.conclude(tallies, findings)
+    if validated:
+        task.adopt_validation(validated)
     if job.data.holds_out and not parts.keys() >= {"train", "valid"}:
         raise InputError(TOO_FEW_ROWS)
     if empty := [share.split for share in shares if share.split not in parts]:

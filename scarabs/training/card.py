@@ -67,7 +67,7 @@ def write_card(plan: Plan, report: dict[str, Any], folder: RunFolder) -> None:
     metrics = metrics_table(report)
     settings = [[key, getattr(job.train, key)] for key in _SETTINGS] + [["seed", job.seed]]
     weights = f"These are the weights of step {report['best_step']:,} of {report['steps']:,}."
-    if "refit" in report:
+    if "refit" in report and report["refit"]["steps"]:
         weights = "Its validation scores are those of a first model, which had not learnt the held-out rows."
     parts = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in front.items() if value), "---"]),

@@ -12,6 +12,7 @@ from scarabs.run_folder import RunFolder
 from scarabs.run_record import Record, defining_keys
 from scarabs.storage import Place
 from scarabs.tasks.base import Task
+from scarabs.tasks.idle import is_written_out
 from scarabs.tasks.preparation import Prepared
 from scarabs.tasks.sample import Sample
 
@@ -107,16 +108,22 @@ def check_validation_is_there(job: Job) -> None:
         key = "early_stopping" if job.train.early_stopping else "schedule" if job.train.schedule == "plateau" else None
         if key:
             raise InputError(f"train.{key} follows the validation metric, and data.valid_fraction is 0. Change one.")
-    if job.train.refit and not job.data.holds_out:
+    if job.train.refit and not job.data.holds_out and not is_written_out(job):
         raise InputError("train.refit has no effect: no rows of data.train are held out. Remove it.")
 
 
 def with_loop_defaults(job: Job, prepared: Prepared, task: Task, earlier: dict[str, Any], inherits: bool = True) -> Job:
     """`earlier` holds the settings of the run that this one continues."""
+    can_calibrate = "valid" in prepared.splits and task.can_calibrate()
+    if is_written_out(job):  # a run's job.yaml, with overrides that may leave these two nothing to do
+        idle = {
+            "refit": not job.data.holds_out,
+            "calibrate": "valid" not in prepared.splits or not task.can_calibrate(),
+        }
+        job = job.updated(train={key: None for key, is_idle in idle.items() if is_idle and getattr(job.train, key)})
     if job.train.refit and task.reads != "tables":
         raise InputError(f"train.refit has no use in the task {job.task}. Remove it.")
     train, has_validation = job.train, "valid" in prepared.splits
-    can_calibrate = has_validation and task.can_calibrate()
     if train.calibrate and not can_calibrate:
         raise InputError(
             "train.calibrate has no effect: it needs a table's binary label and validation rows. Remove it."

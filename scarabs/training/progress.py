@@ -3,6 +3,7 @@
 Batches, id dropout and the random state of each step derive from the seed and the step, so none is stored.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +31,7 @@ class Progress:
     # The validation metrics of a trivial predictor, and of a trained model that the run started from.
     baseline: dict[str, Any] | None = None
     start: dict[str, Any] | None = None
+    start_replicates: list[float | None] = field(default_factory=list)  # its score without each part of the rows
 
     # These follow the regular evaluations alone, so that ending a run early and extending it changes nothing.
     record_score: float | None = None
@@ -41,11 +43,21 @@ class Progress:
     loss_scaler: dict[str, Any] = field(default_factory=dict)
     callbacks: dict[str, dict[str, Any]] = field(default_factory=dict)  # the `state` of each
 
-    def note_evaluation(self, metrics: dict[str, Any], score: float, is_regular: bool, train: Train) -> None:
-        """`score` is the chosen metric, turned so that more is better."""
+    def note_evaluation(
+        self,
+        metrics: dict[str, Any],
+        score: float,
+        is_regular: bool,
+        train: Train,
+        noise: float = 0.0,
+    ) -> None:
+        """`score` is the chosen metric, turned so that more is better.
+
+        The starting model stays the best only if it leads by more than `noise`, and so loses a tie.
+        """
         self.evaluated_step = self.step
-        # The starting model has to be better to stay: a coarse metric may not show what the first steps have taught.
-        if self.best_score is None or score > self.best_score or (score == self.best_score and self.best_step == 0):
+        best = -math.inf if self.best_score is None else self.best_score
+        if score > best or (self.best_step == 0 and score >= best - noise):
             self.best_step, self.best_score, self.best_metrics = self.step, score, metrics
         if not is_regular:
             return

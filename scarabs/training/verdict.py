@@ -33,6 +33,11 @@ def _remarks(plan: Plan, report: dict[str, Any]) -> list[str]:
                     f"Training did not beat {rival} in {name} ({other[name]:.4g}), so that one is kept. Check the "
                     "training rows, or lower train.learning_rate."
                 )
+            elif key == "start" and valid[name] != other[name]:
+                remarks.append(
+                    f"The model does not beat {rival}: {name} is {valid[name]:.4g} against {other[name]:.4g}. So few "
+                    "held-out rows cannot tell the two apart, and the one that has learnt the new rows is kept."
+                )
             else:
                 remarks.append(
                     f"The model does not beat {rival}: {name} is {valid[name]:.4g} against {other[name]:.4g}."

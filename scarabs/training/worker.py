@@ -16,6 +16,7 @@ from scarabs.language.zero import uses_deepspeed
 from scarabs.model_folder import OPTIMIZER_FILE
 from scarabs.signals import Interrupted
 from scarabs.storage import Place
+from scarabs.task_registry import OLD_FORMAT
 from scarabs.tasks.base import Task
 from scarabs.tasks.loading import load_task, task_class
 from scarabs.training import hardware
@@ -155,7 +156,8 @@ def _first_engine(plan: Plan, task: Task, world: World) -> Engine:
 
 def _inherit(plan: Plan, origin: Place, task: Task, world: World, channel: Channel) -> Engine:
     torch.default_generator.manual_seed(plan.job.seed)
-    if damaged := damage_in_state(origin) if (origin / OPTIMIZER_FILE).exists() else None:
+    has_state = (origin / OPTIMIZER_FILE).exists() and task.stored_as != OLD_FORMAT  # which has no state.json
+    if has_state and (damaged := damage_in_state(origin)):
         raise InputError(
             f"{damaged} is damaged. Restore it, or delete the {OPTIMIZER_FILE} there to start from the weights alone."
         )
