@@ -23,7 +23,9 @@ from scarabs.features.fitting import SHORT_LIST
 from scarabs.features.id_dropout import IdDropout
 from scarabs.job import Job
 from scarabs.labels.targets import Targets
+from scarabs.model_folder import facts_of
 from scarabs.settings import features as settings
+from scarabs.storage import Place
 from scarabs.tasks.base import TRAINED_WITH, Findings, Task
 from scarabs.tasks.rules import model_name
 from scarabs.zoo import MODEL_TYPE_PREFIX, ZOO, Entry, complete_config, stored_config
@@ -38,6 +40,8 @@ if TYPE_CHECKING:
 
 # From about here, updating every row in every step costs more than sorting out the rows in use.
 LAZY_FROM_ROWS = 200_000
+# A model that has taken fewer has learnt too little to be protected from a later run.
+FEW_STEPS = 20
 FULL_BATCH_RATES = {"adamw": 3e-3, "adagrad": 3e-2, "sgd": 0.3, "lion": 9e-4}
 
 
@@ -83,6 +87,9 @@ class TableTask(Task):
         if "train" in tallies:
             self.seen = coverage.Seen.of(tallies)
         findings.warnings.extend(coverage.warnings(tallies, self.seen))
+
+    def adopt_validation(self, validated: Self) -> None:
+        self.seen = self.seen._replace(blank_shares=validated.seen.blank_shares)
 
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
         """Rows that are only scored may do without weights, but not in part."""
@@ -152,11 +159,13 @@ class TableTask(Task):
         from scarabs.models.growing import with_new_rows
 
         origins, is_new = growth.row_origins(earlier.encoder, self.encoder)
-        examples = self.seen.training_rows or 1
+        old, examples = earlier.load_model(folder), self.seen.training_rows or 1
         before = max(earlier.seen.training_rows or 0, growth.examples_in(earlier.encoder)) or examples
-        changes = self.encoder.layout() | job.model.config | {"shared_rate": growth.shared_rate(examples, before)}
-        firmness = growth.row_firmness(earlier.encoder, before)
-        return with_new_rows(earlier.load_model(folder), changes, origins, is_new, firmness)
+        rate, firmness = growth.shared_rate(examples, before), growth.row_firmness(earlier.encoder, before)
+        if not old.is_incremental and facts_of(Place.of(folder)).get("step", FEW_STEPS) < FEW_STEPS:
+            rate, firmness = 1.0, np.ones_like(firmness)
+        changes = self.encoder.layout() | job.model.config | {"shared_rate": rate}
+        return with_new_rows(old, changes, origins, is_new, firmness)
 
     def collate(self, table: pa.Table) -> Batch:
         return matrix_tensors(table)
