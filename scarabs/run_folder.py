@@ -13,18 +13,14 @@ from scarabs.job import Job
 from scarabs.job_file import job_text
 from scarabs.lock import locked
 from scarabs.model_folder import (
-    OPTIMIZER_FILE,
     PREPROCESSING_FILE,
     STATE_FILE,
-    TOKENIZER_FILE,
     own_files,
     remove_model,
 )
 from scarabs.result import Result
-from scarabs.run_record import Record, defining_keys, naming_keys
+from scarabs.run_record import Record
 from scarabs.storage import Place, is_partial, refuse_file_as_folder
-
-__all__ = ["OPTIMIZER_FILE", "PREPROCESSING_FILE", "TOKENIZER_FILE", "defining_keys", "naming_keys"]  # TEMPORARY
 
 FORMAT_VERSION = 2
 CARD_FILE, CARD_SIGNATURE = "README.md", "<!-- Written by scarabs. Remove this line to keep your own changes. -->"

@@ -197,6 +197,24 @@ def test_calibration_is_logistic_regression_on_the_logit():
     assert 1 < calibration(logits[:50], (logits[:50] > -2) * 1.0, weights[:50])[0] < 3
 
 
+def test_the_latest_rows_move_the_rate_only_as_far_as_they_show_a_drift():
+    def mean_chance(labels):
+        scale, shift = calibration(np.zeros(len(labels)), labels, np.ones(len(labels)), None, (0.1, 9000), True)
+        assert scale <= 1
+        return 1 / (1 + np.exp(-shift))
+
+    assert mean_chance(np.arange(1000) % 9 == 0) == pytest.approx(0.1, abs=0.003)  # 0.112 is within chance
+    assert mean_chance(np.arange(1000) % 4 == 0) == pytest.approx(0.25, abs=0.003)
+    assert mean_chance(np.arange(1000) < 250) == pytest.approx(0.1, abs=0.003)  # as many, in one burst
+
+
+def test_a_day_whose_earlier_labels_are_lost_leaves_the_starting_model(refitted, log, tmp_path):
+    broken = log.assign(y=log.y * (log.timestamp >= log.timestamp.quantile(0.9)))
+    keys = {"model": refitted.model_dir, "learning_rate": 0.3, "metric": "log_loss"}
+    assert train_on(tmp_path, broken, **keys).best_step == 0
+    np.testing.assert_allclose(chances(tmp_path, log), chances(refitted.model_dir, log), atol=1e-6)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_small_unbalanced_table_is_calibrated_on_every_seed(tmp_path, seed):
     random = np.random.default_rng(0)

@@ -91,7 +91,8 @@ def _latest_events(job: Job, column: str, pieces: list[Piece], mapper: Map) -> L
     if not job.data.valid_fraction / 10 <= held / rows <= MOST_HELD_OUT:
         return None
     if label and order.positives.any():
-        for side in (slice(first), slice(first, None)):
+        # A trained model needs no class of the earlier rows, and must be told apart from one that they have ruined.
+        for side in [slice(first, None)] if job.starts_from_folder else [slice(first), slice(first, None)]:
             positives = order.positives[side].sum()
             if not positives or (job.task == "ctr" and positives == order.counts[side].sum()):
                 return None

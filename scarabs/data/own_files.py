@@ -9,7 +9,7 @@ from functools import cache
 from itertools import takewhile
 
 from scarabs.data.source import Source
-from scarabs.run_folder import PREPROCESSING_FILE
+from scarabs.model_folder import PREPROCESSING_FILE
 from scarabs.storage import Place
 
 PREDICTIONS_SIGNATURE = b"scarabs predict\n"  # in the `_SUCCESS` of a folder of parts

@@ -6,6 +6,7 @@ from scarabs.metrics import sigmoid
 
 # The deviations of normal priors. A few rows cannot move the scale far from 1, and separable ones not to infinity.
 _SCALE_PRIOR, _LEAST_SCALE = 0.25, 0.05
+_STRETCHES = 5
 
 
 def calibration(
@@ -14,11 +15,13 @@ def calibration(
     weights: np.ndarray,
     scale: float | None = None,
     training: tuple[float, int] | None = None,
+    are_latest: bool = False,
 ) -> tuple[float, float]:
     """The scale and the shift. A given `scale` is kept.
 
-    `training` has the rate of positives among the training rows and their number, if these rows are a random draw
-    from the same ones. Then a handful of positives here does not overrule hundreds there.
+    `training` has the rate of positives among the training rows and their number, if these rows were held out of
+    them. Then a handful of positives here does not overrule hundreds there. Rows that `are_latest` may be those of a
+    few users or of an odd hour, so they count for less, and never make the model surer than it is.
     """
     if not weights.any() or not np.isfinite(logits).all():
         return 1.0, 0.0
@@ -29,9 +32,10 @@ def calibration(
         return 1.0, 0.0
     if scale is None:
         scale = _best_scale(logits, labels, weights, rate) if 0 < rate < 1 else 1.0
+        scale = min(scale, 1.0) if are_latest else scale
     if training and 0 < training[0] < 1:
         chances = sigmoid(scale * logits + _shift_for(scale * logits, weights, training[0]))
-        rate = _pooled_rate(rate, chances, weights, *training)
+        rate = _pooled_rate(labels, chances, weights, *training, are_latest)
     return (scale, _shift_for(scale * logits, weights, rate)) if 0 < rate < 1 else (1.0, 0.0)
 
 
@@ -70,9 +74,18 @@ def _best_scale(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray, rat
     return max(float(point[0]), _LEAST_SCALE)
 
 
-def _pooled_rate(rate: float, chances: np.ndarray, weights: np.ndarray, training_rate: float, rows: int) -> float:
+def _pooled_rate(
+    labels: np.ndarray, chances: np.ndarray, weights: np.ndarray, training_rate: float, rows: int, are_latest: bool
+) -> float:
     """Two estimates of what these rows' mean probability should be, each weighed by the other's variance."""
-    shares = (weights / weights.sum()) ** 2
-    of_labels = shares @ (chances * (1 - chances))
-    of_training = shares @ (chances - training_rate) ** 2 + training_rate * (1 - training_rate) / rows
+    shares = weights / weights.sum()
+    rate, of_labels = shares @ labels, shares**2 @ (chances * (1 - chances))
+    of_training = shares**2 @ (chances - training_rate) ** 2 + training_rate * (1 - training_rate) / rows
+    if are_latest:
+        # Neighbouring rows are alike, which the errors of whole stretches show (the method of batch means).
+        errors = shares * (labels - chances - (rate - training_rate))
+        sums = [stretch.sum() for stretch in np.array_split(errors, _STRETCHES)]
+        of_labels = max(of_labels, _STRETCHES * np.var(sums, ddof=1))
+        # The rate may have drifted, as far as it differs by more than two standard errors.
+        of_training += max((rate - training_rate) ** 2 - 4 * (of_labels + of_training), 0)
     return float((rate * of_training + training_rate * of_labels) / (of_labels + of_training))

@@ -40,6 +40,8 @@ from scarabs.sweep.search import Proposer, aimed_scheduler, aimed_searcher, chec
 from scarabs.sweep.trainable import TrialRun, is_small
 from scarabs.sweep.watching import Brake, Watch, table_of
 from scarabs.training.plan import Plan
+from scarabs.zoo import ZOO
+from scarabs.zoo.idle import idle_settings
 
 DEFAULT_TRIALS = 16
 _PREPARED_AHEAD = 32  # the first trials, whose data is prepared before any holds a core
@@ -129,7 +131,11 @@ class _Sweep:
     def run(self) -> SweepResult:
         ledger, options = self.ledger, self.options
         if options.space is None:
-            self.space = spaces.default_space(self.given, self._plan({}).job)
+            settled = self._plan({}).job
+            self.space = spaces.default_space(self.given, settled)
+            if settled.model.name in ZOO and (self.overwrite or not ledger.is_of_first_format()):
+                for key in idle_settings(str(settled.model.name), settled.model.config):
+                    self.space.pop(f"model.config.{key}", None)
             self.space = spaces.as_grid(self.space) if self.searcher == "grid" else self.space
         grid = spaces.grid_size(self.space)
         total = grid * (options.trials or (1 if grid > 1 else sys.maxsize if options.minutes else DEFAULT_TRIALS))

@@ -297,8 +297,8 @@ class Task(ABC):
     def can_calibrate(self) -> bool:
         return False
 
-    def calibrator(self, alike: Split | None) -> Calibrator:
-        """`alike` holds the training rows, if the validation rows are a random draw from the same ones."""
+    def calibrator(self, rest: Split | None, are_latest: bool) -> Calibrator:
+        """`rest` has the training rows, if the validation rows were held out of them: at random, or the latest."""
         raise NotImplementedError
 
     def drop_calibration(self, model: Any) -> None:

@@ -34,15 +34,15 @@ def observe_constant(targets: Targets, train: Split, valid: Split, batch_size: i
 
 
 class TableCalibrator:
-    def __init__(self, targets: Targets, alike: Split | None) -> None:
-        self.targets, self.rates = targets, dict[int, tuple[float, int]]()
+    def __init__(self, targets: Targets, rest: Split | None, are_latest: bool) -> None:
+        self.targets, self.are_latest, self.rates = targets, are_latest, dict[int, tuple[float, int]]()
         heads = [label.head() for label in targets.labels]
         starts = np.cumsum([0, *(head["size"] for head in heads)]).tolist()
         self.outputs = starts[-1]
         # For each binary label, the place of its logit.
         self.places = {at: starts[at] for at, head in enumerate(heads) if head["kind"] == "binary"}
-        if alike:
-            labels, weights = _training_labels(targets, alike)
+        if rest:
+            labels, weights = _training_labels(targets, rest)
             chances = sigmoid(targets.constant_logits(labels, weights))
             self.rates = {at: (chances[place], int((labels[:, at] >= 0).sum())) for at, place in self.places.items()}
 
@@ -60,7 +60,9 @@ class TableCalibrator:
             scale = earlier[place][0] if earlier and len(earlier) == self.outputs else None
             own = logits[place][known], labels[known].astype(np.float64), weights.astype(np.float64)
             # Rounded, so that the order of a sum seldom shows.
-            pairs[place] = [round(number, 4) for number in calibration(*own, scale, self.rates.get(at))]
+            pairs[place] = [
+                round(number, 4) for number in calibration(*own, scale, self.rates.get(at), self.are_latest)
+            ]
         # Through the model's own arithmetic, so that these are the very scores of the saved model.
         model.config.calibration = [pairs[place] for place in logits]
         calibrated = model.calibrated(torch.from_numpy(np.stack(list(logits.values()), 1))).numpy()

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from scarabs.console import warn_once
 from scarabs.errors import InputError
 from scarabs.job import Job
 from scarabs.run_folder import RunFolder
@@ -53,7 +54,12 @@ def open_origin(job: Job) -> Origin | None:
         for step in reversed(run.checkpoint_steps()) if identity else ():
             with suppress(InputError):
                 return replace(open_model(job, find_model(str(run.checkpoint(step)))), stands_in_for=identity)
-    return open_model(job, find_model(str(job.model.name))) if kind.inherits else None
+    if not kind.inherits:
+        return None
+    folder = find_model(str(job.model.name))
+    if folder.parent.name == "checkpoints" and (final := RunFolder(folder.parent.parent).final).run_id():
+        warn_once(f"{folder} has not learnt its run's held-out rows. The checkpoints in {final.checkpoints} have.")
+    return open_model(job, folder)
 
 
 def open_model(job: Job, folder: Place) -> Origin:

@@ -232,8 +232,8 @@ class TabularTask(TableTask):
     def can_calibrate(self) -> bool:
         return any(head["kind"] == BinaryLabel.kind for head in self.heads())
 
-    def calibrator(self, alike: Split | None) -> Calibrator:
-        return TableCalibrator(self.targets, alike)
+    def calibrator(self, rest: Split | None, are_latest: bool) -> Calibrator:
+        return TableCalibrator(self.targets, rest, are_latest)
 
     def drop_calibration(self, model: Any) -> None:
         if model.config.calibration:

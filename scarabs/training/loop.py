@@ -50,9 +50,8 @@ class Loop:
         self.callbacks = Callbacks(self.train.callbacks, engine, progress, str(plan.folder))
         self._unread: list[tuple[Tensor, int]] = []  # each step's share of the mean loss, and the batch's terms
         self._logged = progress.examples, progress.tokens, progress.train_seconds
-        is_drawn_alike = plan.job.data.holds_out and not plan.prepared.account.latest_by
-        alike = plan.prepared.splits["train"] if is_drawn_alike else None
-        self.calibrate = task.calibrator(alike) if self.train.calibrate else None
+        rest = plan.prepared.splits["train"] if plan.job.data.holds_out else None
+        self.calibrate = task.calibrator(rest, bool(plan.prepared.account.latest_by)) if self.train.calibrate else None
         self._next_save = time.monotonic() + SAVE_SECONDS
 
     @property
