@@ -208,11 +208,21 @@ def test_the_latest_rows_move_the_rate_only_as_far_as_they_show_a_drift():
     assert mean_chance(np.arange(1000) < 250) == pytest.approx(0.1, abs=0.003)  # as many, in one burst
 
 
-def test_a_day_whose_earlier_labels_are_lost_leaves_the_starting_model(refitted, log, tmp_path):
+def test_a_day_whose_earlier_labels_are_lost_is_validated_on_its_latest_rows(refitted, log, tmp_path):
     broken = log.assign(y=log.y * (log.timestamp >= log.timestamp.quantile(0.9)))
-    keys = {"model": refitted.model_dir, "learning_rate": 0.3, "metric": "log_loss"}
-    assert train_on(tmp_path, broken, **keys).best_step == 0
-    np.testing.assert_allclose(chances(tmp_path, log), chances(refitted.model_dir, log), atol=1e-6)
+    train_on(tmp_path, broken, model=refitted.model_dir)
+    assert load_job(tmp_path / "job.yaml").data.split_by == "timestamp"
+    assert log_loss(log.y, chances(tmp_path, log)) < log_loss(log.y, np.full(ROWS, log.y.mean()))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_luck_of_a_logs_last_rows_does_not_set_the_next_days_rate(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    rows = pd.DataFrame({"time": as_time(START + 17 * np.arange(5000)), "x": random.normal(size=5000)})
+    rows["y"] = random.random(5000) < 1 / (1 + np.exp(3.4 - 0.8 * rows.x))
+    train(tmp_path, {"train": rows, "labels": ["y"]}, epochs=2, learning_rate=0.01)
+    later = chances(tmp_path, rows.assign(time=rows.time + pd.Timedelta(days=7)))
+    assert later.mean() / rows.y.mean() == pytest.approx(1, abs=0.2)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from scarabs.data import values
 from scarabs.data.histogram import Histogram
 from scarabs.features import scales
-from scarabs.features.evidence import are_decisive_ids, words_are_noise
+from scarabs.features.evidence import are_decisive_ids, start_of_last_period, words_are_noise
 from scarabs.features.objects import read_entries
 from scarabs.features.profile import TIMES, Profile
 from scarabs.features.reading import read_items, read_quantities, read_times, read_vectors
@@ -266,6 +266,9 @@ class TimestampColumn(Column[settings.Timestamp]):
         # A later time than any in training counts as the latest, since a trend need not go on.
         scale["high"] = min(scale["high"], fitted["knots"][-1])
         days = (scale["high"] - max(scale["low"], fitted["knots"][0])) / 86_400
+        if profile.has_binary_label and (until := start_of_last_period(times, TimestampColumn.PERIODS)) is not None:
+            stopped = Histogram.of(np.minimum(times.values, until), times.counts)
+            fitted = scales.fit_scale(stopped, TimestampColumn.PERIODS) | {"until": until}
         return fitted | {"parts": [part for part, span in TimestampColumn.SPANS.items() if days >= span]}
 
     def own_tables(self) -> dict[str, int]:
@@ -288,6 +291,7 @@ class TimestampColumn(Column[settings.Timestamp]):
         ids = [np.where(np.isnan(seconds), 0, parts[part] + 1) for part in self.parts]
         if not self.feature.timeline:
             return Encoded(ids)
+        seconds = np.minimum(seconds, self.fitted.get("until", np.inf))
         return Encoded([*ids, scales.buckets(seconds, self.fitted)], scales.dense_values(seconds, self.fitted))
 
 

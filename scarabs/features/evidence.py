@@ -1,8 +1,9 @@
-"""What the labels show of values that are each too rare to tell: whether numbers are ids, and whether words matter."""
+"""What the labels show: whether numbers are ids, whether words matter, and whether the latest times differ."""
 
 import numpy as np
 
 from scarabs.data import values
+from scarabs.data.histogram import Histogram
 from scarabs.features.profile import Profile
 from scarabs.settings.features import INTEGER_MIN_COUNT
 
@@ -11,6 +12,7 @@ _DEVIATIONS = 3  # from what chance gives
 _STRONG_CORRELATION = 0.15
 _MANY_IDS = 200
 _WORD_MIN_COUNT = 5
+_RARE_RATE, _ENOUGH_POSITIVES = 0.2, 400  # so many give their rate to within 5%
 
 
 def _rare_numbers(profile: Profile) -> tuple[np.ndarray, np.ndarray]:
@@ -74,3 +76,25 @@ def words_are_noise(profile: Profile) -> bool:
     rate = positives.sum() / counts.sum()
     chi_squared = ((positives - counts * rate) ** 2 / (counts * rate * (1 - rate))).sum()
     return bool(chi_squared < len(counts) + _DEVIATIONS * (2 * len(counts)) ** 0.5)
+
+
+def start_of_last_period(times: Histogram, periods: int) -> float | None:
+    """Where the time line should stop, if its last period alone has too few of a binary label's rarer class.
+
+    Every later row counts as the latest, and would inherit the luck of those few. So earlier periods join the last, up
+    to half of all rows, for as long as their rate is the same.
+    """
+    rarer = min(times.positives, times.counts - times.positives, key=np.sum)
+    if not 0 < rarer.sum() < _RARE_RATE * times.total:
+        return None
+    last, *earlier = np.unique(times.quantiles(np.arange(periods // 2, periods) / periods))[::-1]
+    start = last
+    for candidate in earlier:
+        found, rows = rarer[start:].sum(), times.counts[start:].sum()
+        more, more_rows = rarer[candidate:start].sum(), times.counts[candidate:start].sum()
+        rate = (found + more) / (rows + more_rows)
+        by_chance = (rate * (1 - rate) * (1 / rows + 1 / more_rows)) ** 0.5
+        if found >= _ENOUGH_POSITIVES or abs(found / rows - more / more_rows) > _DEVIATIONS * by_chance:
+            break
+        start = candidate
+    return None if start == last else float(times.values[start])

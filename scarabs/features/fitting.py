@@ -102,6 +102,8 @@ def fit_table(
     if parted := {name: f for name, f in features.items() if _lacks_parts(f, profiles[name], name in data.features)}:
         for name, profile in scan(shares, labels, parted, mapper, profile_parts).profiles.items():
             profiles[name].parts = profile.parts
+    for profile in profiles.values():
+        profile.has_binary_label = list(labels.kinds.values()) == ["binary"]
     columns = [COLUMNS[f.kind](name, f, COLUMNS[f.kind].fit(f, profiles[name])) for name, f in features.items()]
     encoder = TableEncoder(columns, _fit_vocabularies(features, profiles))
     return Fitted(encoder, found.labels, profiles)

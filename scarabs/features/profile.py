@@ -70,6 +70,7 @@ class Profile:
     histogram: Histogram = field(default_factory=Histogram)
     lengths: Counter[int] = field(default_factory=Counter)
     parts: dict[str, Histogram] = field(default_factory=dict)
+    has_binary_label: bool = False  # whether the positives are those of the only label
 
     def __add__(self, other: "Profile") -> "Profile":
         return Profile(
@@ -122,7 +123,7 @@ def profile_parts(table: pa.Table, name: str, feature: Feature | None, labels: n
     """Only the `parts`, which can be read once the feature is complete."""
     array = feature_column(table, name, feature)
     if isinstance(feature, settings.Timestamp):
-        return Profile(parts={TIMES: Histogram.of(read_times(array, feature))})
+        return Profile(parts={TIMES: Histogram.of(read_times(array, feature), positives=labels)})
     if isinstance(feature, settings.Vector):
         keys, numbers = list(map(str, range(feature.size or 1))), read_vectors(array, feature)[1]
     else:
@@ -156,7 +157,7 @@ def _profile_unknown_kind(profile: Profile, name: str, array: pa.Array, labels: 
         return
     _profile_for_any_kind(profile, name, array, labels, found)
     if tally["times"] + tally["epochs"] == tally["singles"]:
-        _place_times(profile, array, settings.Timestamp())
+        _place_times(profile, array, settings.Timestamp(), labels)
 
 
 def _profile_lists(
@@ -198,15 +199,15 @@ def _profile_times(profile: Profile, array: pa.Array, feature: settings.Timestam
         found = values.keys(array, normalize=True)
         _tally_dates(profile, found.texts, _tallies(found, labels)[0] * ~values.gap_words(found.texts))
         profile.histogram = _histogram(values.parse_numbers(found.texts)[0])
-    _place_times(profile, array, feature)
+    _place_times(profile, array, feature, labels)
 
 
-def _place_times(profile: Profile, array: pa.Array, feature: settings.Timestamp) -> None:
+def _place_times(profile: Profile, array: pa.Array, feature: settings.Timestamp, labels: np.ndarray) -> None:
     """Spares most columns of times a pass of their own: those whose reading no other row can change."""
     may_be_serial = (np.abs(profile.histogram.values) < LAST_SERIAL_DAY).any()
     if not (profile.tally["either_way"] or may_be_serial):
         with suppress(BadValue):
-            profile.parts[TIMES] = Histogram.of(read_times(array, feature))
+            profile.parts[TIMES] = Histogram.of(read_times(array, feature), positives=labels)
             profile.tally["placed"] = len(array)
 
 

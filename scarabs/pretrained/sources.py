@@ -87,10 +87,12 @@ class Named:
 
     def hub_commit(self) -> str | None:
         """What its revision stands for at present, asked of the hub or else of its cache."""
+        if not self.is_on_hub:
+            return None
         from transformers.utils.hub import resolve_revision
 
         # Where that fails, so does loading, which gives the reason.
-        return getattr(resolve_revision(self.name, self.revision), "resolved", None) if self.is_on_hub else None
+        return getattr(resolve_revision(self.name, self.revision), "resolved", None)
 
     @property
     def folder(self) -> Place | None:
