@@ -40,7 +40,7 @@ class _ProcessEnded(Exception):
 def waiting_for_ray() -> Iterator[None]:
     from ray._common.utils import get_default_ray_temp_dir
     from ray._private import node, services
-    from ray._raylet import persist_port
+    from ray._raylet import persist_port  # type: ignore[attr-defined]
 
     started: list[subprocess.Popen[bytes]] = []
     start_process, start_raylet = services.start_ray_process, node.Node.start_raylet

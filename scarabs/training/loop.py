@@ -18,6 +18,7 @@ from scarabs.hashing import seeded
 from scarabs.job import Interval
 from scarabs.signals import Interrupted
 from scarabs.tasks.base import Task
+from scarabs.training import rivalry
 from scarabs.training.callbacks import Callbacks
 from scarabs.training.engine import Engine
 from scarabs.training.plan import Channel, Plan
@@ -25,7 +26,7 @@ from scarabs.training.progress import Progress
 from scarabs.training.proof import own_figures
 from scarabs.training.recorder import Recorder
 from scarabs.training.schedules import learning_rate
-from scarabs.training.scoring import Observed, metrics_of, observe_split, replicates, standard_error_of_difference
+from scarabs.training.scoring import Observed, metrics_of, observe_split
 from scarabs.world import on_device
 
 # Reading a loss makes the host wait for its device and for the other workers, so several are read at once.
@@ -202,26 +203,19 @@ class Loop:
         # A metric that the set leaves undefined, as AUC with one class, gives way to the next.
         signs = {**self.task.metric_signs, **{name: plugins.METRICS[name].sign for name in self.train.metrics}}
         name = next(name for name in (self.train.metric, *signs) if name and metrics[name] is not None)
-        noise = self._noise_against_start(observed, name)
-        progress.note_evaluation(metrics, metrics[name] * signs[name], is_regular, self.train, noise)
+        allowance = 0.0
+        if self.plan.origin and self.plan.job.data.holds_out and not replay:
+            if not progress.step:
+                progress.start_replicates = rivalry.replicates(self.task, observed, name, self.train.metrics)
+            elif progress.best_step == 0:
+                allowance = rivalry.allowance(self.task, uncalibrated, observed, name, self.train.metrics, progress)
+        progress.note_evaluation(metrics, metrics[name] * signs[name], is_regular, self.train, allowance)
         if progress.best_step == progress.step:
             progress.best_sample, progress.best_calibration = self.score_sample(model), calibration
         model.train()
         if not replay:
             self.recorder.validated(progress, metrics)
         return metrics
-
-    def _noise_against_start(self, observed: Observed, metric: str) -> float:
-        """A tenth of a day's rows is few, and chance must not throw the day away. Rows of `data.valid` decide alone."""
-        progress = self.progress
-        if not (self.plan.origin and self.plan.job.data.holds_out) or self.plan.replay:
-            return 0.0
-        if not progress.step:
-            progress.start_replicates = replicates(self.task, observed, metric, self.train.metrics)
-        elif progress.best_step == 0 and progress.start_replicates:
-            own = replicates(self.task, observed, metric, self.train.metrics)
-            return 2 * standard_error_of_difference(own, progress.start_replicates)
-        return 0.0
 
     def score_sample(self, model: nn.Module) -> dict[str, list[float]] | None:
         sample = self.plan.sample

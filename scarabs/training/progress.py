@@ -49,15 +49,16 @@ class Progress:
         score: float,
         is_regular: bool,
         train: Train,
-        noise: float = 0.0,
+        allowance: float = 0.0,
     ) -> None:
         """`score` is the chosen metric, turned so that more is better.
 
-        The starting model stays the best only if it leads by more than `noise`, and so loses a tie.
+        The starting model stays the best only if it leads by more than `allowance`, and so loses a tie.
         """
         self.evaluated_step = self.step
         best = -math.inf if self.best_score is None else self.best_score
-        if score > best or (self.best_step == 0 and score >= best - noise):
+        is_best = score >= best - allowance if self.best_step == 0 else score > best
+        if is_best:
             self.best_step, self.best_score, self.best_metrics = self.step, score, metrics
         if not is_regular:
             return

@@ -20,7 +20,6 @@ from scarabs.training.plan import Plan
 from scarabs.world import on_device
 
 Observed = dict[str, np.ndarray]
-_JACKKNIFE_PARTS = 10
 
 
 def load_for_scoring(task: Task, folder: Place, device: torch.device) -> Any:
@@ -74,20 +73,6 @@ def metrics_of(task: Task, observed: Observed, own: Sequence[str]) -> dict[str, 
     for name, column in zip(table.column_names, table.columns, strict=True):
         columns[name] = column.to_pylist() if pa.types.is_nested(column.type) else column.to_numpy()
     return task.metrics(observed) | {name: plugins.METRICS[name].of(columns) for name in own}
-
-
-def replicates(task: Task, observed: Observed, metric: str, own: Sequence[str]) -> list[float | None]:
-    """The jackknife's: the metric without each tenth of the rows in turn."""
-    places = np.arange(len(next(iter(observed.values()))))
-    kept = (places % _JACKKNIFE_PARTS != part for part in range(min(_JACKKNIFE_PARTS, len(places) - 1)))
-    return [metrics_of(task, {name: rows[keep] for name, rows in observed.items()}, own).get(metric) for keep in kept]
-
-
-def standard_error_of_difference(first: Sequence[float | None], second: Sequence[float | None]) -> float:
-    """From the `replicates` of two models on the same rows."""
-    pairs = zip(first, second, strict=True)
-    differences = [one - other for one, other in pairs if one is not None and other is not None]
-    return float(np.sqrt((len(differences) - 1) * np.var(differences))) if differences else 0.0
 
 
 def joined(parts: Sequence[Observed]) -> Observed:
