@@ -193,12 +193,10 @@ class Loop:
 
     def _evaluate(self, is_regular: bool) -> dict[str, Any]:
         progress, model, replay = self.progress, self.engine.model.eval(), self.plan.replay
-        observed, calibration = (
-            observe_split(self.task, self.task.observe, model, self.engine, self.plan, "valid"),
-            None,
-        )
+        uncalibrated = observe_split(self.task, self.task.observe, model, self.engine, self.plan, "valid")
+        observed, calibration = uncalibrated, None
         if self.calibrate and progress.step:  # the model that the run starts from stays as it is
-            observed, calibration = self.calibrate(model, observed, replay.calibration if replay else None)
+            observed, calibration = self.calibrate(model, uncalibrated, replay.calibration if replay else None)
         metrics = self._metrics(observed, "valid")
         # A metric that the set leaves undefined, as AUC with one class, gives way to the next.
         signs = {**self.task.metric_signs, **{name: plugins.METRICS[name].sign for name in self.train.metrics}}
