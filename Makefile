@@ -8,7 +8,7 @@ demo: $(VENV)/installed
 	$(BIN)/python jobs/ctr.py
 
 check: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder -m 'not processes'
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder -m 'not processes and not public_data'
 
 # With the Python at hand, since a rented machine has its own build of torch and often no network.
 gpu-check: GPU_PYTHON ?= $(if $(wildcard $(VENV)/installed),$(BIN)/python,$(PYTHON))

@@ -24,6 +24,7 @@ LONGEST = ["ray", "test_real_cluster", "test_embedded_ray", "test_deepspeed"]
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "processes: starts other processes, so `make check` leaves it out")
+    config.addinivalue_line("markers", "public_data: trains on a whole public set, so `make check` leaves it out")
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -40,6 +41,8 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(groups[item]))
         if starts_processes(item):
             item.add_marker(pytest.mark.processes)
+        if "real_data" in item.fixturenames:
+            item.add_marker(pytest.mark.public_data)
 
 
 @pytest.fixture(scope="session")

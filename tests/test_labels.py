@@ -9,7 +9,7 @@ import scarabs
 from scarabs import InputError
 from scarabs.data.formats import text
 from scarabs.job_file import load_job
-from tests.helpers import assert_same_weights, losses, snapshot, train, weights
+from tests.helpers import assert_same_weights, logged, losses, snapshot, train, weights
 
 N = 1200
 
@@ -287,3 +287,11 @@ def test_a_class_is_the_same_with_a_no_break_space(tmp_path):
     result = train(tmp_path, data, task="tabular_classification", epochs=20, learning_rate=0.05)
     assert result.metrics["valid"]["accuracy"] == 1
     assert scarabs.load(result.model_dir).predict({"a": "x"})[0]["prediction"] == "New York"
+
+
+def test_a_model_that_still_names_the_commonest_class_keeps_its_learning_rate(tmp_path):
+    rows = pd.DataFrame({"a": ["x"] * 9 + ["y"], "y": ["usual"] * 9 + ["rare"]}).loc[list(range(10)) * 20]
+    data = {"train": rows, "valid": rows, "labels": ["y"]}
+    result = train(tmp_path, data, task="tabular_classification", epochs=30, learning_rate=0.02)
+    assert logged(tmp_path, "valid_accuracy")[:2] == [(2, 0.9), (4, 0.9)]
+    assert result.metrics["valid"]["accuracy"] == 1

@@ -286,8 +286,8 @@ def test_a_run_from_before_partitions_and_local_dates_continues(save, tmp_path):
     data = {"train": str(tmp_path / "logs"), "labels": ["y"], "valid_fraction": 0}
     train(tmp_path / "run", data | {"partitions": False, "features": {"seen": "category"}}, max_steps=1)
     record = json.loads((tmp_path / "run/run.json").read_text())
-    del record["job"]["data.partitions"]
-    (tmp_path / "run/run.json").write_text(json.dumps(record))
+    del record["job"]["data.partitions"], record["checksum"], record["release"]
+    (tmp_path / "run/run.json").write_text(json.dumps(record | {"format_version": 1}))
     assert [train(tmp_path / "run", data, max_steps=steps).resumed_from_step for steps in (2, 3)] == [1, 2]
 
 

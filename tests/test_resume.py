@@ -204,7 +204,7 @@ def test_overwrite_removes_only_what_scarabs_wrote(files, unbroken, tmp_path):
 
 def test_a_model_too_large_to_build_costs_no_earlier_run(files, unbroken, tmp_path):
     shutil.copytree(unbroken.output_dir, tmp_path, dirs_exist_ok=True)
-    with pytest.raises(TrainingError, match="Out of memory"):
+    with pytest.raises(InputError, match=r"GB of memory.*Lower .*embedding_size"):
         train(tmp_path, files, config={"embedding_size": 10**13}, overwrite=True)
     assert scarabs.train(keys_for(tmp_path, files)).metrics == unbroken.metrics
 

@@ -158,8 +158,9 @@ def test_other_scripts_get_a_multilingual_default():
     ],
 )
 def test_labels_that_cannot_be_learnt_are_refused(labels, keys, words, bases, tmp_path):
+    rows = [{"text": "fox", "label": label} for label in labels]
     with pytest.raises(InputError, match=words):
-        classify(tmp_path, bases, [{"text": "fox", "label": label} for label in labels], **keys)
+        classify(tmp_path, bases, rows, {"valid": rows}, **keys)
 
 
 @pytest.mark.parametrize("towers", [False, True])

@@ -18,7 +18,10 @@ _IN_A_RUN = re.compile(
     r"|(model|checkpoints|tensorboard|final|base|origin|trials|again-\d+)/"
 )
 # A run that was killed early has nothing else to show whose these are.
-_ANYWHERE = re.compile(r"(^|/)(ray\.log$|[0-9a-f]{16}-[0-9a-f]{8}/([^/]*\.rows$|manifest\.json$|preprocessing/))")
+_ANYWHERE = re.compile(
+    r"(^|/)(ray\.log$|[0-9a-f]{16}-[0-9a-f]{8}/"
+    r"([^/]*\.rows$|(manifest|checksums)\.json$|sample-\w+\.arrow$|choices[^/]*\.parquet$|preprocessing/))"
+)
 _PREDICTED = re.compile(r"(.+_)?(prediction|probabilit(y|ies)|scores)(_.+)?")
 
 

@@ -53,8 +53,10 @@ def _order_matters(profile: Profile) -> bool:
 
 def behave_as_ids(profile: Profile) -> bool:
     """A quantity's rows agree a little too, where one customer has several. Without labels, repeating is enough."""
+    counts = _rare_numbers(profile)[0]
+    if counts.sum() < profile.tally["numbers"] / 10:  # rows of their own would add more noise than they can explain
+        return False
     if not profile.tally["positives"]:
-        counts = _rare_numbers(profile)[0]
         return len(counts) >= _NEIGHBOURS and bool(counts[counts > 1].sum() >= counts.sum() / 2)
     correlation = _label_correlation(profile)
     return correlation > _STRONG_CORRELATION or (correlation > 0 and not _order_matters(profile))

@@ -9,6 +9,8 @@ from typing import Any
 
 from scarabs.job import Train
 
+_LEAST_FALL = 1e-3  # on separable rows a loss goes on falling for ever
+
 
 @dataclass
 class Progress:
@@ -35,6 +37,7 @@ class Progress:
 
     # These follow the regular evaluations alone, so that ending a run early and extending it changes nothing.
     record_score: float | None = None
+    record_loss: float | None = None
     stale_evaluations: int = 0
     plateau_cuts: int = 0
     plateau_steps: list[int] = field(default_factory=list)
@@ -53,20 +56,30 @@ class Progress:
     ) -> None:
         """`score` is the chosen metric, turned so that more is better.
 
-        The starting model stays the best only if it leads by more than `allowance`, and so loses a tie.
+        The starting model stays the best only if it leads by more than `allowance`, and so loses a tie. Other ties go
+        to the lower log loss: accuracy stands still for as long as a model that is learning names the commonest class.
         """
         self.evaluated_step = self.step
         best = -math.inf if self.best_score is None else self.best_score
-        is_best = score >= best - allowance if self.best_step == 0 else score > best
+        loss = metrics.get("log_loss")
+        if self.best_step == 0:
+            is_best = score >= best - allowance
+        else:
+            is_best = score > best or (score == best and _has_fallen(self.best_metrics.get("log_loss"), loss))
         if is_best:
             self.best_step, self.best_score, self.best_metrics = self.step, score, metrics
         if not is_regular:
             return
-        if self.record_score is None or score > self.record_score + train.min_gain:
-            self.record_score, self.stale_evaluations = score, 0
+        wins_tie = score == self.record_score and _has_fallen(self.record_loss, loss, train.min_gain)
+        if self.record_score is None or score > self.record_score + train.min_gain or wins_tie:
+            self.record_score, self.record_loss, self.stale_evaluations = score, loss, 0
         elif self.step > (train.warmup_steps or 0):
             self.stale_evaluations += 1
             if train.schedule == "plateau" and self.stale_evaluations % (train.plateau_patience or 1) == 0:
                 self.plateau_cuts += 1
                 self.plateau_steps.append(self.step)
             self.stopped_early |= self.stale_evaluations == train.early_stopping
+
+
+def _has_fallen(earlier: float | None, loss: float | None, by: float = 0.0) -> bool:
+    return earlier is not None and loss is not None and loss < earlier - max(by, _LEAST_FALL)
