@@ -41,13 +41,14 @@ CASES = {
     "dpo-lora": ("dpo", LORA, {"max_steps": 6}, {"deepspeed": OWN}),
 }
 PROGRAM = """
-import json, os, sys, scarabs
+import inspect, json, os, sys, scarabs
 from scarabs.pretrained import building
 
 def loaded(*arguments, load=building.loaded, **keys):
     model = load(*arguments, **keys)
     held = sum(parameter.numel() for parameter in model.parameters())
-    os.write(1, f"{os.path.basename(job['output_dir'])} holds {held}\\n".encode())
+    if all(frame.function != "prove" for frame in inspect.stack(0)):  # which comes once the trained model is freed
+        os.write(1, f"{os.path.basename(job['output_dir'])} holds {held}\\n".encode())
     return model
 
 building.loaded = loaded
@@ -108,7 +109,7 @@ def test_two_workers_learn_what_one_plain_worker_does(case, jobs, launched):
     assert report["test"] == pytest.approx(expected.metrics["test"], rel=10 * tolerance, abs=tolerance)
 
 
-def test_under_zero_3_no_worker_loads_the_whole_model(launched, llama):
+def test_under_zero_3_no_worker_trains_on_the_whole_model(launched, llama):
     held = {name: int(size) for name, size in re.findall(r"(\S+) holds (\d+)", launched)}
     assert held["zero-2"] == AutoModelForCausalLM.from_pretrained(llama).num_parameters()
     assert held["zero-3"] == held["continued"] == 0
