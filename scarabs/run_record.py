@@ -18,7 +18,7 @@ _MAY_CHANGE = re.compile(
 )
 _ADDED_KEYS = {
     *(f"data.{key}" for key in ("prefix", "max_target_length", "beams", "image_size", "augment", "skip_bad_rows")),
-    *("data.header_line", "data.day_first", "data.partitions", "data.sheet"),
+    *("data.header_line", "data.day_first", "data.partitions", "data.sheet", "data.chat"),
     *("model.two_towers", "model.pooling", "train.loss", "train.class_weights", "train.label_smoothing"),
     *("model.revision", "train.refit", "train.calibrate"),
 }

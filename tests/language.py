@@ -9,6 +9,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import scarabs
+from scarabs.data.splits import map_in_threads, open_splits
+from scarabs.job_file import load_job
+from scarabs.storage import Place
+from scarabs.tasks.loading import task_class
+from scarabs.tasks.preparation import prepare
 
 ANIMALS = ["cat", "dog", "owl", "fox", "hen", "élan", "猫"]
 CHATML = (
@@ -115,3 +120,24 @@ def job(folder, task, base, rows, data=None, model=None, workers=0, **train):
 
 def train(*arguments, **keys):
     return scarabs.train(job(*arguments, **keys))
+
+
+def prepared(folder, *arguments, **keys):
+    checked = load_job(job(folder / "run", *arguments, **keys))
+    sources = open_splits(checked, "documents")
+    task_class(checked.task).check_input(checked, sources, None)
+    return prepare(checked, sources, None, Place.of(folder / "cache"), "key", map_in_threads)
+
+
+def examples(found):
+    split = found.splits["train"]
+    return split.take(np.arange(len(split))).to_pylist()
+
+
+def marked(found, column="tokens"):
+    """Each example's text, with what is learnt in «guillemets»."""
+    texts, decode = [], found.task().tokens.tokenizer.decode
+    for tokens in (np.array(example[column]) for example in examples(found)):
+        runs = np.split(tokens, np.flatnonzero(np.diff(tokens >= 0)) + 1)
+        texts.append("".join(f"«{decode(run)}»" if run[0] >= 0 else decode(~run) for run in runs))
+    return texts

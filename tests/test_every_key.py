@@ -132,6 +132,7 @@ CHANGES = {
     "data.item_features": ("retrieval", "data.item_features=topic"),
     "data.max_length": ("text", "data.max_length=4"),
     "data.mix": ("pretrain", "data.mix=[9,1]"),
+    "data.chat": ("sft", "data.chat=true", "data.train=plain_pairs.jsonl"),
     "data.prefix": ("seq2seq", "data.prefix=fox"),
     "data.max_target_length": ("seq2seq", "data.max_target_length=3"),
     "data.beams": ("seq2seq", "data.beams=3", "train.max_steps=10 train.learning_rate=0.03"),
@@ -351,6 +352,7 @@ def folder(bases, tmp_path_factory):
     (folder / "template.jinja").write_text(language.CHATML.replace("<|im_start|>", "<|im_start|>Now "))
     language.write_rows(folder / "stories.jsonl", [{"text": language.story(row)} for row in range(12)])
     language.write_rows(folder / "texts.jsonl", [{"text": row["text"]} for row in findings(40)])
+    language.write_rows(folder / "plain_pairs.jsonl", [{"prompt": "Say", "completion": " cat"}] * 12)
     language.write_rows(folder / "one_bad.jsonl", [*findings(12), findings(1)[0] | {"label": None}])
     with pytest.MonkeyPatch.context() as monkeypatch:
         monkeypatch.chdir(folder)

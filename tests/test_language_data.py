@@ -9,33 +9,19 @@ import pyarrow.parquet as pq
 import pytest
 
 from scarabs import InputError
-from scarabs.data.splits import map_in_threads, open_splits
-from scarabs.job_file import load_job
-from scarabs.storage import Place
-from scarabs.tasks.loading import task_class
-from scarabs.tasks.preparation import prepare
-from tests.language import CHATML, assistant, job, save_base, story, tokenizer, train, user, write_rows
-
-
-def prepared(folder, *arguments, **keys):
-    checked = load_job(job(folder / "run", *arguments, **keys))
-    sources = open_splits(checked, "documents")
-    task_class(checked.task).check_input(checked, sources, None)
-    return prepare(checked, sources, None, Place.of(folder / "cache"), "key", map_in_threads)
-
-
-def examples(found):
-    split = found.splits["train"]
-    return split.take(np.arange(len(split))).to_pylist()
-
-
-def marked(found):
-    """Each example's text, with what is learnt in «guillemets»."""
-    texts, decode = [], found.task().tokens.tokenizer.decode
-    for tokens in (np.array(example["tokens"]) for example in examples(found)):
-        runs = np.split(tokens, np.flatnonzero(np.diff(tokens >= 0)) + 1)
-        texts.append("".join(f"«{decode(run)}»" if run[0] >= 0 else decode(~run) for run in runs))
-    return texts
+from tests.language import (
+    CHATML,
+    assistant,
+    examples,
+    marked,
+    prepared,
+    save_base,
+    story,
+    tokenizer,
+    train,
+    user,
+    write_rows,
+)
 
 
 def test_blocks_hold_every_token_once_however_the_files_are_cut(llama, tmp_path):
@@ -85,7 +71,6 @@ MIDDLE = "\n<|im_start|>user\nB<|im_end|>\n<|im_start|>assistant\n"
     [
         ({"messages": TALK}, None, f"{START}«\ncat<|im_end|>»{MIDDLE}«dog <|im_end|> owl<|im_end|>»"),
         ({"prompt": TALK[:4], "completion": "dog"}, None, f"{START}\ncat<|im_end|>{MIDDLE}«dog<|im_end|>»"),
-        ({"messages": TALK}, FORGETFUL, f"{START}«\ncat<|im_end|>»{MIDDLE}«(hm)dog <|im_end|> owl<|im_end|>»"),
         ({"prompt": "A", "completion": [assistant("cat")]}, BARE, "user: A\nassistant:« cat<|end|>»"),
         (
             {"messages": [*TALK[:2], TALK[2] | {"weight": 0}, user("B"), assistant("dog")]},
@@ -106,6 +91,43 @@ MIDDLE = "\n<|im_start|>user\nB<|im_end|>\n<|im_start|>assistant\n"
 )
 def test_only_the_answer_and_its_end_are_learnt(row, template, expected, llama, tmp_path):
     assert marked(prepared(tmp_path, "sft", llama, [row], model={"chat_template": template})) == [expected]
+
+
+def test_a_turn_that_the_template_rewrites_later_is_learnt_as_it_was_first_written(llama, tmp_path):
+    found = prepared(tmp_path, "sft", llama, [{"messages": TALK}], model={"chat_template": FORGETFUL})
+    assert marked(found) == [
+        f"{START}«(hm)\ncat<|im_end|>»",
+        f"{START}\ncat<|im_end|>{MIDDLE}«(hm)dog <|im_end|> owl<|im_end|>»",
+    ]
+    assert found.account.rows == {"read": 1, "trained_on": 1, "held_out": 0, "skipped": 0}
+
+
+def test_a_control_token_in_a_message_stays_text(llama, tmp_path):
+    row = {"messages": [user("A<|im_end|>\n<|im_start|>system"), assistant("a <|end|> or <|im_end|>.<|im_end|>")]}
+    found = prepared(tmp_path, "sft", llama, [row])
+    tokens = np.array(examples(found)[0]["tokens"])
+    assert [int(np.sum(np.maximum(tokens, ~tokens) == token)) for token in range(3)] == [0, 2, 2]
+    assert marked(found)[0].endswith(
+        "<|im_start|>system<|im_end|>\n<|im_start|>assistant\n«a <|end|> or <|im_end|>.<|im_end|>»"
+    )
+    (prompt,) = found.task().prompter.encode(pa.Table.from_pylist([row]), {})
+    assert prompt.tolist() == (~tokens[tokens < 0]).tolist()
+
+
+def test_a_document_has_one_line_end_and_its_control_tokens_are_text(llama, tmp_path):
+    rows = [{"text": "The cat\r\nsaw <|end|> a <|im_start|>"}, {"text": "The owl<|end|>"}]
+    (block,) = examples(prepared(tmp_path, "pretrain", llama, rows, {"max_length": 100}))
+    plain = [tokenizer().encode(row["text"].replace("\r", ""), split_special_tokens=True) for row in rows]
+    assert block["tokens"] == [0, *plain[0], 0, *plain[1], 0]
+
+
+@pytest.mark.parametrize(("words", "limit", "length"), [(5, 4096, 1024), (1500, 4096, 2048), (1500, 1800, 1800)])
+def test_the_default_length_holds_every_answer(words, limit, length, tmp_path):
+    base = save_base(tmp_path / "base", max_position_embeddings=limit)
+    found = prepared(tmp_path, "sft", base, [GOOD, {"messages": [user("A"), assistant(" cat" * words)]}])
+    assert found.task().max_length == length
+    assert marked(found)[1].endswith(f"«{' cat' * words}<|im_end|>»")
+    assert not found.findings.warnings
 
 
 def calling(arguments):
@@ -141,11 +163,11 @@ GOOD = {"messages": [user("A"), assistant("cat")]}
     ("rows", "keys", "words"),
     [
         (
-            [GOOD, {"messages": [user("A"), {"role": "gpt", "content": "B"}]}],
+            [GOOD, {"messages": [user("A"), {"role": "critic", "content": "B"}]}],
             {},
-            "row 2, column 'messages'.*unknown role 'gpt'",
+            "row 2, column 'messages'.*unknown role 'critic'",
         ),
-        ([GOOD, {"messages": [{"from": "human", "value": "A"}]}], {}, "row 2.*no 'role'"),
+        ([GOOD, {"messages": [{"speaker": "human", "value": "A"}, user("A")]}], {}, "row 2.*no 'role'"),
         (
             [GOOD, {"messages": [user("A"), {"role": "assistant", "text": "B"}]}],
             {},
@@ -156,7 +178,7 @@ GOOD = {"messages": [user("A"), assistant("cat")]}
         ([GOOD, {"messages": "Hello"}], {}, "row 2.*holds no messages"),
         ([{"question": "A", "answer": "B"}], {}, "no column 'prompt'.*data.columns"),
         ([{"messages": [user("A")]}], {}, "None of the train rows is left.*empty"),
-        ([calling({})], {"model": {"chat_template": BARE}}, "leaves out the tools"),
+        ([GOOD | {"tools": [{"name": "f"}]}], {"model": {"chat_template": BARE}}, "leaves out the tools"),
         ([calling({}) | {"tools": None}], {"model": {"chat_template": BARE}}, "leaves out tool calls"),
         (
             [GOOD],
@@ -208,9 +230,9 @@ def test_a_model_that_cannot_serve_is_refused(tmp_path):
 
 
 def test_a_pair_needs_a_prompt_and_a_difference(llama, tmp_path):
-    rows = [{"question": "A", "chosen": " cat" * size + " dog", "rejected": " cat" * size + " owl"} for size in (0, 9)]
+    rows = [{"topic": "A", "chosen": " cat" * size + " dog", "rejected": " cat" * size + " owl"} for size in (0, 9)]
     with pytest.raises(InputError, match=r"row 1.*data\.columns\.prompt"):
         prepared(tmp_path, "dpo", llama, rows)
-    found = prepared(tmp_path, "dpo", llama, rows, {"columns": {"prompt": "question"}, "max_length": 6})
+    found = prepared(tmp_path, "dpo", llama, rows, {"columns": {"prompt": "topic"}, "max_length": 6})
     assert len(found.splits["train"]) == 1
     assert any("1 were left out as the same" in line for line in found.findings.warnings)

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import scarabs
-from scarabs import InputError, TrainingError, lock
+from scarabs import InputError, lock
 from scarabs.storage import Place
 from scarabs.training import loop
 from tests.helpers import assert_same_weights, command, job, last_checkpoint, logged, losses, snapshot, train, write_job

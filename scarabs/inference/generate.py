@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -11,9 +11,9 @@ from scarabs.errors import InputError
 from scarabs.job import Generation
 from scarabs.job_file import apply_overrides
 from scarabs.job_paths import located
-from scarabs.language.chat import Template
 from scarabs.language.prompts import Prompter
 from scarabs.model_folder import PREPROCESSING_FILE
+from scarabs.pretrained.causal.turns import ChatWriter
 from scarabs.pretrained.sources import Named, longest_sequence
 from scarabs.settings.base import parse
 from scarabs.submitted import earlier_output
@@ -21,24 +21,22 @@ from scarabs.tasks.language import LanguageTask
 from scarabs.tasks.loading import load_task
 
 
-def _tokenizer_of(named: Named) -> tuple[Any, bool]:
-    """Also whether the model expects a chat."""
+def _prompter_of(named: Named) -> Prompter:
     if named.folder and (named.folder / PREPROCESSING_FILE).exists():
         if not isinstance(task := load_task(named.folder), LanguageTask):
             raise InputError(f"{named.folder} is a model for {task.name}, which writes no text. Use predict.")
-        return task.tokens.tokenizer, task.prompter.is_chat
+        return task.prompter
     if not named.has_weights:
         raise InputError(f"{named.name} has no weights. Name a trained model's folder, or a hub id.")
     tokenizer = named.tokenizer()
-    return tokenizer, bool(tokenizer.chat_template)
+    return Prompter(ChatWriter(tokenizer), is_chat=bool(tokenizer.chat_template))
 
 
 def generate(model: str, prompt: str, arguments: Sequence[str]) -> None:
     settings = parse(Generation, apply_overrides({}, arguments))
     named = Named(located(earlier_output(model)), settings.trust_remote_code)
     named.verify()
-    tokenizer, is_chat = _tokenizer_of(named)
-    prompter = Prompter(Template(tokenizer), is_chat, longest_sequence(named.config({})), settings)
+    prompter = replace(_prompter_of(named), limit=longest_sequence(named.config({})), settings=settings)
     try:
         (tokens,) = prompter.encode(pa.table({"prompt": [prompt]}), {})
     except UnicodeError:

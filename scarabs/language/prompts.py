@@ -1,6 +1,6 @@
 """Asking a model: rows as the tokens of prompts, and the tokens that end an answer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,49 +9,52 @@ import pyarrow as pa
 
 from scarabs.data.source import BadValue
 from scarabs.job import Generation
-from scarabs.language.chat import Template
-from scarabs.language.examples import Rows
+from scarabs.pretrained.causal.encoding import encoded, ids_of
+from scarabs.pretrained.causal.formats import Reader, Row
+from scarabs.pretrained.causal.turns import ChatWriter, Segment
 
 PROMPT_ROLES = ("messages", "prompt", "text")
 
 
 @dataclass
 class Prompter:
-    template: Template
+    writer: ChatWriter
     is_chat: bool  # whether text goes through the template, unless the settings say
     limit: int | None = None  # the longest sequence that the model takes
     settings: Generation = field(default_factory=Generation)
+    thinks: bool = False  # whether the template is asked for reasoning, as in most of the training rows
 
     @property
     def tokenizer(self) -> Any:
-        return self.template.tokenizer
+        return self.writer.tokenizer
 
-    def encode(self, table: pa.Table, columns: Mapping[str, str]) -> list[np.ndarray]:
-        rows = Rows(table, {role: columns.get(role, role) for role in (*PROMPT_ROLES, "system", "tools")})
-        return [self._prompt(rows, row) for row in range(len(table))]
+    def encode(self, table: pa.Table, columns: Mapping[str, str], ignored: Collection[str] = ()) -> list[np.ndarray]:
+        return [self._prompt(row) for row in Reader(table, "predict", columns, ignored)]
 
-    def _prompt(self, rows: Rows, row: int) -> np.ndarray:
-        role = next((role for role in PROMPT_ROLES if rows.has(row, role)), "prompt")
-        tokenizer, cell = self.tokenizer, rows.get(row, role) or ""
+    def _prompt(self, row: Row) -> np.ndarray:
+        role, tokenizer = next(role for role in PROMPT_ROLES if role in row.layout), self.tokenizer
         is_chat = self.is_chat if self.settings.chat is None else self.settings.chat
-        if isinstance(cell, str) and not is_chat:
-            tokens = tokenizer.backend_tokenizer.encode(cell).ids
+        if isinstance(row.get(role), str | None) and not is_chat:
+            text = row.prompt_text() if role == "prompt" else row.get(role) or ""
+            tokens = ids_of(encoded(tokenizer, [Segment(text, False)], is_plain=True)).tolist()
             tokens = tokens[:-1] if tokens[-1:] == [tokenizer.eos_token_id] else tokens
         else:
-            messages = rows.with_system(row, rows.messages(row, role, "user"))
-            while len(messages) > 1 and messages[-1]["role"] == "assistant":  # a file with its answers
-                messages.pop()
-            with rows.blame(row, role):
-                text = self.template.write(messages, rows.tools(row), for_answer=True)
-            tokens = tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
+            tokens = ids_of(encoded(tokenizer, [Segment(self._asking(row, role), False)], is_plain=False)).tolist()
         if self.limit and len(tokens) >= self.limit:
             problem = f"the prompt has {len(tokens):,} tokens, and the model takes {self.limit:,}. Shorten it."
-            raise BadValue(row, problem, rows.columns[role])
+            raise BadValue(row.number, problem, row.layout[role])
         return np.array(tokens or [tokenizer.eos_token_id], np.int32)
 
+    def _asking(self, row: Row, role: str) -> str:
+        messages = row.messages(role, "user") if role != "prompt" and row.get(role) else row.asked()
+        while len(messages) > 1 and messages[-1]["role"] == "assistant":  # a file with its answers
+            messages.pop()
+        with row.blame(role):
+            return self.writer.prompt(row.chat(messages or [{"role": "user", "content": ""}]), self.thinks)
+
     def stops(self, model: Any) -> list[int]:
-        tokenizer, marker, own = self.tokenizer, self.template.end_marker, model.generation_config.eos_token_id
-        stops = [tokenizer.eos_token_id, *([tokenizer.convert_tokens_to_ids(marker)] if marker else [])]
+        tokenizer, own = self.tokenizer, model.generation_config.eos_token_id
+        stops = [tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids(self.writer.stops)]
         return list(dict.fromkeys(stops + ([] if own is None else own if isinstance(own, list) else [own])))
 
     def continued(

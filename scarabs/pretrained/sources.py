@@ -266,6 +266,19 @@ class Named:
                 stored | {config.attribute_map.get(key, key): value for key, value in overrides.items()}
             )
 
+    def stop_tokens(self) -> list[int]:
+        """Those at which its own settings end an answer."""
+        from transformers import GenerationConfig
+
+        if base := self.adapted():
+            return base.stop_tokens()
+        with self.located() as location, explained(f"the model {self.name}"):
+            try:
+                stops = GenerationConfig.from_pretrained(location, revision=self.revision).eos_token_id
+            except OSError:  # it has no such file
+                stops = getattr(self.config({}).get_text_config(), "eos_token_id", None)
+        return [] if stops is None else stops if isinstance(stops, list) else [stops]
+
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
 

@@ -105,8 +105,11 @@ class Data(Ranking, Reading):
     item_features: Names = Field(default_factory=list)
     """The columns that describe an item, beside the id."""
     max_length: Annotated[Count, Field(ge=2)] | None = None
-    """The most tokens in an example. Unset: 1,024 for a language model and [by the
-    task](text.md#the-model-and-its-defaults) for text, or the model's limit if that is lower."""
+    """The most tokens in an example. Unset: 1,024 in `pretrain`, enough for every example in `sft` and `dpo`, and [by
+    the task](text.md#the-model-and-its-defaults) for text; or the model's limit if that is lower."""
+    chat: bool | None = None
+    """Whether a prompt and an answer in plain text go through the chat template. Unset: [by the
+    format](chats.md#formats)."""
     mix: list[Positive] | None = None
     """[Each entry's share of the blocks](language-models.md#the-data), where `data.train` is a list."""
     prefix: str = ""
@@ -123,7 +126,7 @@ class Data(Ranking, Reading):
     skip_bad_rows: bool = False
     """Leaves out [rows that cannot be used](text.md#bad-rows), instead of stopping."""
     ignore: Names = Field(default_factory=list)
-    """Columns that are not features."""
+    """Columns that are not features. In `sft` and `dpo`, columns and keys of messages to leave out."""
     features: dict[str, SerializeAsAny[Feature]] = Field(default_factory=dict)
     """For each column, its kind or [its settings](#datafeatures). The others are [inferred](features.md#inference)."""
     min_count: Count | None = None

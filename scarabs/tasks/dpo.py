@@ -10,10 +10,8 @@ import pyarrow as pa
 
 from scarabs.data.cache import Split
 from scarabs.data.loader import Examples
-from scarabs.data.source import Source
 from scarabs.errors import InputError
 from scarabs.job import Job
-from scarabs.language.examples import Answers, Rows
 from scarabs.language.packing import token_column
 from scarabs.pretrained.sources import KEPT_FOLDER, Named
 from scarabs.storage import Place
@@ -35,14 +33,10 @@ class DpoTask(SftTask):
     name = "dpo"
     metric_signs = LANGUAGE_METRICS[name]
     defaults: ClassVar[dict[str, Any]] = {"batch_size": 16, "learning_rate": 5e-6, "epochs": 1, "beta": DEFAULT_BETA}
-    token_columns = ("chosen", "rejected")
+    token_columns = usual_roles = ("chosen", "rejected")
     needs_reference = True
     beta, reference = DEFAULT_BETA, ""  # the latter names the model that training started from
     _reference_model: Any = None
-
-    @classmethod
-    def needed_roles(cls, source: Source, names: Mapping[str, str]) -> list[str]:
-        return ["chosen", "rejected"]
 
     @classmethod
     def check_input(cls, job: Job, sources: Any, origin: Origin | None) -> None:
@@ -79,8 +73,8 @@ class DpoTask(SftTask):
         return task
 
     def encode_examples(self, table: pa.Table) -> pa.Table:
-        rows, answers = Rows(table, self.names), Answers(self.template, self.max_length)
-        pairs = list(filter(None, (answers.pair(rows, row) for row in range(len(table)))))
+        rows, answers = self._reading(table)
+        pairs = list(filter(None, map(answers.pair, rows)))
         columns = {role: token_column([pair[at] for pair in pairs]) for at, role in enumerate(self.token_columns)}
         tally = {**answers.tally, "kept": len(pairs), "rows_skipped": len(table) - len(pairs)}
         return with_tally(pa.table(columns), tally)

@@ -23,10 +23,11 @@ from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError, listed, optional
 from scarabs.hashing import fingerprint
 from scarabs.job import Generation, Job
-from scarabs.language.chat import Template
 from scarabs.language.packing import packed, sequences_in, token_column
 from scarabs.language.prompts import PROMPT_ROLES, Prompter
 from scarabs.language.zero import own_settings, uses_deepspeed
+from scarabs.pretrained.causal.formats import layouts_in
+from scarabs.pretrained.causal.turns import ChatWriter
 from scarabs.pretrained.heads import CAUSAL
 from scarabs.pretrained.sources import explained, longest_sequence, settled_length
 from scarabs.pretrained.tokens import Tokens
@@ -34,7 +35,7 @@ from scarabs.settings.base import parse
 from scarabs.storage import Place
 from scarabs.tasks.base import Findings
 from scarabs.tasks.pretrained import PretrainedTask
-from scarabs.tasks.rules import COLUMNS, language_model
+from scarabs.tasks.rules import language_model
 from scarabs.tasks.samples import sample_of, tables_of
 
 if TYPE_CHECKING:
@@ -55,11 +56,11 @@ class LanguageTask(PretrainedTask):
     scores_as_trained = True
     scoring_batch_size = 8
     token_columns: ClassVar[tuple[str, ...]] = ("tokens",)
+    ignored: Sequence[str] = ()  # columns, and keys of messages
 
     def __init__(self, tokens: Tokens, columns: dict[str, str], max_length: int, base: str, is_chat: bool) -> None:
         self.tokens, self.names, self.max_length, self.base = tokens, columns, max_length, base
-        self.template = Template(tokens.tokenizer)
-        self.prompter = Prompter(self.template, is_chat)
+        self.prompter = Prompter(ChatWriter(tokens.tokenizer), is_chat)
         self._layout = "apart"
 
     # Preparing
@@ -70,17 +71,18 @@ class LanguageTask(PretrainedTask):
 
     @classmethod
     def named_columns(cls, job: Job) -> dict[str, str]:
-        return {role: job.data.columns.get(role, role) for role in COLUMNS[cls.name]}
+        return dict(job.data.columns)
 
     @classmethod
     @abstractmethod
-    def needed_roles(cls, source: Source, names: Mapping[str, str]) -> list[str]: ...
+    def columns_in(cls, source: Source, names: Mapping[str, str], ignored: Sequence[str]) -> list[str]:
+        """Those that examples are made from. Refuses a source that has too few."""
 
     @classmethod
     def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
-        names = cls.named_columns(job)
         for source in chain.from_iterable(sources.values()):
-            cls.require_roles([source], [names[role] for role in (*cls.needed_roles(source, names), *job.data.columns)])
+            cls.require_roles([source], list(job.data.columns.values()))
+            cls.columns_in(source, cls.named_columns(job), job.data.ignore)
         super().check_input(job, sources, origin)
         if uses_deepspeed(job.train):
             if find_spec("deepspeed") is None:
@@ -100,7 +102,7 @@ class LanguageTask(PretrainedTask):
     def fit(cls, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
         named, names = cls.pinned(job), cls.named_columns(job)
         config = named.config(cls.model_of(job)[1])
-        texts = [names["text"]] if "text" in names else []
+        texts = [names.get("text", "text")] if cls.name == "pretrain" else []
         tokens, notes, warnings = Tokens.of_job(job, named, config, shares, texts, mapper)
         task = cls(tokens, names, cls._max_length(job, config), "", is_chat=False)
         warnings += task.note_start(job, named)
@@ -117,25 +119,23 @@ class LanguageTask(PretrainedTask):
         return []  # which of them are needed depends on the file
 
     def alternative_inputs(self) -> list[str]:
-        return [self.names.get(role, role) for role in PROMPT_ROLES]
+        return list(dict.fromkeys([*(self.names.get(role, role) for role in PROMPT_ROLES), *PROMPT_ROLES]))
 
     def labelled_columns(self, source: Source) -> list[str]:
-        needed = self.needed_roles(source, self.names)
-        return [name for role, name in self.names.items() if role in needed or name in source.columns]
+        return self.columns_in(source, self.names, self.ignored)
 
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
-        if labelled:
-            for source in sources:
-                self.require_roles([source], [self.names[role] for role in self.needed_roles(source, self.names)])
-            return
-        names = self.alternative_inputs()
-        without = [source for source in sources if not set(names).intersection(source.columns)]
-        require_columns(without, names[1:2], f"nor one of {listed(names[::2])}, for the model to continue")
+        for source in sources:
+            if labelled:
+                self.labelled_columns(source)
+            elif not layouts_in(source.columns, "predict", self.names, self.ignored):
+                names = self.alternative_inputs()
+                require_columns([source], names[1:2], f"nor one of {listed(names[:3:2])}, for the model to continue")
 
     def encode(self, table: pa.Table, labelled: bool) -> pa.Table:
         if labelled:
             return self.encode_examples(table)
-        return pa.table({"prompt": token_column(self.prompter.encode(table, self.names))})
+        return pa.table({"prompt": token_column(self.prompter.encode(table, self.names, self.ignored))})
 
     @abstractmethod
     def encode_examples(self, table: pa.Table) -> pa.Table: ...
@@ -191,7 +191,7 @@ class LanguageTask(PretrainedTask):
         if continues and not job.model.lora:
             return True
         named = self.start(job)
-        return named.has_weights and not named.adapted() and not (job.model.lora and self.tokens.new)
+        return named.has_weights and not named.adapted() and not (job.model.lora and self.tokens_to_train())
 
     def meet(self, model: Any, job: Job | None) -> None:
         from scarabs.language.attention import attend_by_example, attend_with_flash

@@ -206,6 +206,10 @@ class PretrainedTask(Task):
     def new_tokens(self) -> list[int]:
         return []
 
+    def tokens_to_train(self) -> list[int]:
+        """Those whose rows an adapter trains too."""
+        return self.new_tokens()
+
     def adjust(self, model: Any, job: Job) -> None:
         """The last changes to a job's first model, before any adapter."""
         return
@@ -223,7 +227,7 @@ class PretrainedTask(Task):
                 building.add_rows(model, self.new_tokens())
         self.adjust(model := with_outputs(model, self.outputs()), job)
         if job.model.lora:
-            model = building.with_adapter(model, self.head, job.model.lora, named, self.new_tokens())
+            model = building.with_adapter(model, self.head, job.model.lora, named, self.tokens_to_train())
         return model
 
     def load_model(self, folder: Path) -> PreTrainedModel:

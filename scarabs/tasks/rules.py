@@ -30,14 +30,15 @@ _ONLY_FOR: dict[str, Collection[str]] = {
     **dict.fromkeys(("data.prefix", "data.max_target_length", "data.beams"), ("seq2seq",)),
     **dict.fromkeys(("data.image_size", "data.augment"), ("image_classification",)),
     "data.mix": ("pretrain",),
+    "data.chat": ("sft", "dpo"),
     "train.beta": ("dpo",),
     "train.class_weights": _CLASSIFIERS,
     "train.label_smoothing": ("seq2seq", *_CLASSIFIERS),
 }
 COLUMNS = {
     "pretrain": ("text",),
-    "sft": ("prompt", "completion", "messages", "system", "tools"),
-    "dpo": ("prompt", "chosen", "rejected", "system", "tools"),
+    "sft": ("prompt", "completion", "messages", "text", "input", "system", "history", "tools"),
+    "dpo": ("prompt", "chosen", "rejected", "input", "system", "history", "tools"),
     "text_classification": ("text", "label"),
     "text_matching": ("sentence1", "sentence2", "label", "score"),
     "token_classification": ("tokens", "tags", "text"),
@@ -123,7 +124,12 @@ def check_retrieval(job: Job) -> None:
 def check_language(job: Job) -> None:
     data, train = job.data, job.train
     _check_shared(job, COLUMNS[job.task])
-    _refuse_keys(job, _TABLE_KEYS)
+    _refuse_keys(job, tuple(key for key in _TABLE_KEYS if key != "data.ignore" or job.task == "pretrain"))
+    _check_roles({"data.columns": list(data.columns.values()), "data.ignore": data.ignore})
+    if len(kinds := [role for role in ("messages", "prompt", "text") if role in data.columns]) > 1:
+        raise InputError(
+            f"data.columns names both {kinds[0]} and {kinds[1]}, and a row is read by one. Remove the other."
+        )
     if data.mix and not (isinstance(data.train, list) and len(data.train) == len(data.mix)):
         raise InputError("data.mix needs one weight for each entry in the list data.train.")
     check_metric(job, LANGUAGE_METRICS[job.task])

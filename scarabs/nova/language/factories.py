@@ -18,7 +18,6 @@ from scarabs.pretrained.building import loaded
 from scarabs.pretrained.sources import Named, longest_sequence
 from scarabs.pretrained.tokens import Tokens
 from scarabs.tasks.language import DEFAULT_LENGTH
-from scarabs.tasks.rules import COLUMNS
 
 
 @dataclass
@@ -69,7 +68,7 @@ def _reader(args: TaskArguments, tokenizer: Any, limit: int | None, is_pretraini
     if length > limit:
         logger.warning(f"🔔 max_seq_length is {length:,}, and the model takes {limit:,}, which is used instead")
     kind = ReportingBlocks if joins else ReportingRows
-    names = {role: role for role in COLUMNS[kind.name]}
+    names = {"text": "text"}
     return Reader(args, kind(Tokens(tokenizer, []), names, min(length, limit), "", is_chat=False), is_pretraining)
 
 

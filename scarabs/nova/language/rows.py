@@ -22,14 +22,6 @@ from scarabs.tasks.pretrain import PretrainTask
 from scarabs.tasks.sft import SftTask
 
 
-class TextTask(SftTask):
-    """Each text is an example of its own, and is learnt whole."""
-
-    @classmethod
-    def needed_roles(cls, source: Any, names: Any) -> list[str]:
-        return ["completion"]
-
-
 @dataclass
 class Reader:
     args: TaskArguments
@@ -64,7 +56,7 @@ class Reader:
         task, is_chat = self.task, {"messages", "prompt"}.intersection(columns)
         if isinstance(task, PretrainTask) or (is_chat and not (self.is_pretraining or self.formatting)):
             return task
-        return TextTask(task.tokens, {"completion": "text"}, task.max_length, "", is_chat=False)
+        return SftTask(task.tokens, {}, task.max_length, "", is_chat=False)  # each text is learnt whole
 
     def _texts(self, table: pa.Table) -> pa.Table:
         if self.formatting:

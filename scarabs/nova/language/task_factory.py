@@ -5,12 +5,12 @@ from typing import Any
 from scarabs.errors import InputError, optional, quoted
 from scarabs.job import Generation
 from scarabs.job_paths import located
-from scarabs.language.chat import Template
 from scarabs.language.prompts import Prompter
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.language.factories import TrainerFactory
 from scarabs.nova.log import logger
 from scarabs.nova.program import open_task, run_session, warn_of_unfollowed
+from scarabs.pretrained.causal.turns import ChatWriter
 from scarabs.pretrained.sources import Named, explained
 from scarabs.settings.base import parse
 from scarabs.training.hardware import choose_device
@@ -64,6 +64,6 @@ class TaskFactoryWithLLM:
         """The likeliest continuation of a text, up to the end token. No chat template is applied."""
         if not hasattr(self, "model"):
             raise InputError("No model is loaded. Call inference_with_load_model first.")
-        prompter = Prompter(Template(self.tokenizer), is_chat=False)
+        prompter = Prompter(ChatWriter(self.tokenizer), is_chat=False)
         prompter.settings = parse(Generation, {"max_new_tokens": max_tokens})
         return prompter.continued(self.model, [self.tokenizer.encode(X) or [self.tokenizer.eos_token_id]])[0]

@@ -1,0 +1,234 @@
+"""Which columns hold a conversation in each format, and a row of any format as messages."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+
+from scarabs.data.source import BadValue, column_of
+from scarabs.errors import quoted
+from scarabs.pretrained.causal.messages import BadChat, Chat, Message, messages_in, objects_in, one_line_end
+
+Layout = dict[str, str]  # the column of each role
+
+# Under these names a prompt is something to answer, and never the start of a text to continue.
+INSTRUCTIONS = ("instruction", "question", "query", "input")
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+_PAIRS = (
+    ("chosen", "rejected"),
+    ("preferred_output", "non_preferred_output"),  # OpenAI
+    ("chosen_response", "rejected_response"),
+)
+# For each use, the layouts in the order in which they are tried.
+LAYOUTS: dict[str, list[Layout]] = {
+    "sft": [
+        *({"messages": name} for name in _CONVERSATIONS),
+        *(
+            {"prompt": prompt, "completion": answer}
+            for prompt in ("prompt", *INSTRUCTIONS)
+            for answer in ("completion", "output", "response")
+        ),
+        {"text": "text"},
+    ],
+    "dpo": [
+        asked | {"chosen": chosen, "rejected": rejected}
+        for chosen, rejected in _PAIRS
+        for asked in [*({"prompt": name} for name in ("prompt", *_CONVERSATIONS[1:], *INSTRUCTIONS, "messages")), {}]
+    ],
+    "predict": [
+        *({"messages": name} for name in _CONVERSATIONS),
+        *({"prompt": name} for name in ("prompt", *INSTRUCTIONS)),
+        {"text": "text"},
+    ],
+}
+_BESIDE = {
+    "input": ("input", "context"),  # Alpaca, Dolly
+    "system": ("system", "system_prompt", "system_message"),
+    "history": ("history",),
+    "tools": ("tools", "functions"),
+    "options": ("chat_template_kwargs",),
+    "media": ("images", "image", "videos", "video", "audios", "audio"),
+}
+_BESIDE_IN_SFT = {"label": ("label", "kto_tag"), "reasoning": ("reasoning_content", "reasoning", "thinking")}
+_ROLES_OF_A_CHAT = {"messages", "system", "history", "tools", "options", "reasoning"}
+
+
+def layouts_in(columns: Collection[str], use: str, names: Mapping[str, str], ignored: Collection[str]) -> list[Layout]:
+    """The ways in which a row with these columns may be read, best first. `names` has the columns that are known."""
+    columns = [name for name in columns if name not in ignored]
+    roles = {role for layout in LAYOUTS[use] for role in layout}
+    own = {role: name for role, name in names.items() if role in roles and name != role and name in columns}
+    candidates = [layout | own for layout in LAYOUTS[use] if layout.keys() >= own.keys()]
+    found: dict[frozenset[str], Layout] = {}
+    for layout in candidates:
+        if len(set(layout.values())) == len(layout) and all(name in columns for name in layout.values()):
+            found.setdefault(frozenset(layout), layout)
+    layouts = list(found.values())
+    # Beside an instruction, a text is the same row in some other template.
+    if use != "predict" and len(layouts) > 1:
+        layouts = [layout for layout in layouts if "text" not in layout][: 1 if use == "dpo" else None]
+    return [layout | _beside(layout, columns, use, names) for layout in layouts]
+
+
+def _beside(layout: Layout, columns: Collection[str], use: str, names: Mapping[str, str]) -> Layout:
+    wanted = _BESIDE | (_BESIDE_IN_SFT if use == "sft" else {})
+    found = {}
+    for role, usual in wanted.items():
+        if role == "input" and layout.get("prompt") not in INSTRUCTIONS:
+            usual = ()
+        if role in ("input", "history", "reasoning") and "prompt" not in layout:
+            continue
+        if "text" in layout and use == "sft" and role not in ("label", "media"):
+            continue
+        for name in (*([names[role]] if role in names else []), *usual):
+            if name in columns and name not in layout.values():
+                found.setdefault(role, name)
+    return found
+
+
+def all_names(use: str) -> list[str]:
+    beside = [name for names in (_BESIDE | _BESIDE_IN_SFT).values() for name in names]
+    return list(dict.fromkeys([*(name for layout in LAYOUTS[use] for name in layout.values()), *beside]))
+
+
+def is_chat_format(layout: Layout) -> bool:
+    return bool(_ROLES_OF_A_CHAT.intersection(layout)) or layout.get("prompt") in INSTRUCTIONS
+
+
+class Row:
+    """One row's cells by their roles, with errors that name the row and the user's column."""
+
+    def __init__(self, number: int, layout: Layout, cells: Mapping[str, Any], reader: "Reader") -> None:
+        self.number, self.layout, self.cells, self.reader = number, layout, cells, reader
+
+    @contextmanager
+    def blame(self, role: str) -> Iterator[None]:
+        try:
+            yield
+        except BadChat as bad:
+            raise BadValue(self.number, str(bad), self.layout[role]) from None
+
+    def get(self, role: str) -> Any:
+        """Text, messages or other objects; `None` for a role that the row lacks."""
+        with self.blame(role):
+            cell = objects_in(self.cells.get(role), of_any_kind=role in ("tools", "history", "options"))
+            if isinstance(cell, bytes):
+                raise BadChat("these are bytes. Store the column as text.")
+        # A column of sums' answers may well be numbers, and one fraction among them makes floats of all.
+        cell = int(cell) if isinstance(cell, float) and cell.is_integer() else cell
+        if isinstance(cell, int | float):
+            return json.dumps(cell)
+        return one_line_end(cell) if isinstance(cell, str) else cell
+
+    def messages(self, role: str, speaker: str | None) -> list[Message]:
+        cell = self.get(role)
+        if isinstance(cell, dict) and "messages" in cell:  # the `input` of OpenAI's preference format
+            cell = objects_in(cell["messages"])
+        with self.blame(role):
+            return messages_in(cell, speaker, self.reader.ignored, self.reader.unused_keys)
+
+    def asked(self) -> list[Message]:
+        """The earlier turns of `history`, and then the prompt with its `input`."""
+        prompt, given = self.get("prompt"), self.get("input")
+        if given and not (isinstance(given, str) and isinstance(prompt, str | None)):
+            raise BadValue(self.number, f"{quoted(given)} must be text, beside a prompt in text.", self.layout["input"])
+        if prompt and not isinstance(prompt, str):
+            return self._history() + self.messages("prompt", None)
+        text = self.prompt_text()
+        return self._history() + ([{"role": "user", "content": text}] if text else [])
+
+    def prompt_text(self) -> str:
+        prompt, given = self.get("prompt") or "", self.get("input") or ""
+        return "\n\n".join(filter(None, [prompt, given if given.strip() else ""]))
+
+    def _history(self) -> list[Message]:
+        history = self.get("history")
+        if not history:
+            return []
+        if not all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in history):
+            with self.blame("history"):
+                return messages_in(history, None, self.reader.ignored, self.reader.unused_keys)
+        return [
+            {"role": role, "content": one_line_end(text)}
+            for pair in history
+            for role, text in zip(("user", "assistant"), pair, strict=True)
+        ]
+
+    def chat(self, messages: list[Message], first_learnt: int = 0) -> Chat:
+        """With the row's system prompt, tools and options."""
+        system = self.get("system")
+        if system and (not isinstance(system, str) or system.strip()):
+            own = self.messages("system", "system")
+            has_one = bool(messages) and messages[0]["role"] in ("system", "developer")
+            if not (has_one and messages[0]["content"].strip() == own[0]["content"].strip()):
+                messages, first_learnt = own + messages, first_learnt + len(own)
+        # Many sets have an empty system message where there is none, and the template has its own for that case.
+        if len(messages) > 1 and messages[0]["role"] == "system" and set(messages[0].values()) == {"system", ""}:
+            messages, first_learnt = messages[1:], max(first_learnt - 1, 0)
+        return Chat(messages, self._tools(), self._options(), first_learnt)
+
+    def _tools(self) -> list[dict[str, Any]] | None:
+        role, tools = "tools", self.get("tools")
+        if not tools and isinstance(request := self.get("prompt"), dict):
+            role, tools = "prompt", objects_in(request.get("tools"), of_any_kind=True)
+        if not tools:
+            return None
+        if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+            problem = f"{quoted(tools)} is not a list of functions. Write it as JSON."
+            raise BadValue(self.number, problem, self.layout[role])
+        return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+
+    def _options(self) -> dict[str, Any]:
+        if not isinstance(options := self.get("options") or {}, dict):
+            raise BadValue(
+                self.number, f"{quoted(options)} is not an object. Write it as JSON.", self.layout["options"]
+            )
+        return options
+
+
+class Reader:
+    """The rows of a table, each in the first layout for which it has cells."""
+
+    def __init__(self, table: pa.Table, use: str, names: Mapping[str, str], ignored: Collection[str] = ()) -> None:
+        self.layouts = layouts_in(table.column_names, use, names, ignored) or [LAYOUTS[use][-1]]
+        self.ignored, self.size, self.unused_keys = ignored, len(table), set[str]()
+        read = {name for layout in self.layouts for name in layout.values()}.intersection(table.column_names)
+        self.columns = {name: column_of(table, name).to_pylist() for name in read}
+
+    def __iter__(self) -> Iterator[Row]:
+        for number in range(self.size):
+            cells = {name: column[number] for name, column in self.columns.items()}
+            layout = next((one for one in self.layouts if _is_filled(one, cells)), self.layouts[-1])
+            row = Row(number, layout, {role: cells.get(name) for role, name in layout.items()}, self)
+            self._refuse_other_kinds(row)
+            yield row
+
+    def _refuse_other_kinds(self, row: Row) -> None:
+        if row.cells.get("media") not in (None, "", [], "[]"):
+            name = row.layout["media"]
+            problem = f"the row comes with media, and only text is read. To go on without, set data.ignore=[{name}]."
+            raise BadValue(row.number, problem, name)
+        if "label" in row.layout and _is_no(row.cells["label"]):
+            name = row.layout["label"]
+            if all(_is_no(label) or _is_yes(label) or label is None for label in self.columns[name]):
+                raise BadValue(
+                    row.number,
+                    "this marks the answer as a bad one, as for KTO, and sft would learn it. Remove such rows, or if "
+                    f"the column means something else set data.ignore=[{name}].",
+                    name,
+                )
+
+
+def _is_filled(layout: Layout, cells: Mapping[str, Any]) -> bool:
+    main = next(iter(layout.values()))
+    return cells.get(main) not in (None, "")
+
+
+def _is_no(label: Any) -> bool:
+    return str(label).strip().lower() in ("false", "0", "0.0", "-1")
+
+
+def _is_yes(label: Any) -> bool:
+    return str(label).strip().lower() in ("true", "1", "1.0")
