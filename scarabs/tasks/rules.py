@@ -40,7 +40,7 @@ COLUMNS = {
     "sft": ("prompt", "completion", "messages", "text", "input", "system", "history", "tools"),
     "dpo": ("prompt", "chosen", "rejected", "input", "system", "history", "tools"),
     "text_classification": ("text", "label"),
-    "text_matching": ("sentence1", "sentence2", "label", "score"),
+    "text_matching": ("sentence1", "sentence2", "negative", "label", "score"),
     "token_classification": ("tokens", "tags", "text"),
     "information_extraction": ("text", "entities", "triples"),
     "question_answering": ("question", "context", "answers"),
