@@ -9,7 +9,11 @@ from common import arguments, report
 import scarabs
 from scarabs.console import console
 
-PARTS = ["pretrain", "sft", "dpo"]
+PARTS = ["pretrain", "sft", "adapter", "dpo"]
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 def trained(task: str, data: Path, output: Path, name: str, **sections: Any) -> scarabs.Result:
@@ -37,16 +41,30 @@ def sft(data: Path, output: Path) -> list[str]:
         trained("sft", folder, output, name, train=keys)
         for name, keys in (("start", {"max_steps": 0}), ("sft", {"epochs": 1}))
     )
-    model, asked = scarabs.load(after.model_dir), str(folder / "valid.jsonl.gz")
-    short, long = ([row["prediction"] for row in model.predict(asked, max_new_tokens=most)] for most in (96, 97))
-    stopped = sum(one == other for one, other in zip(short, long, strict=True))
     losses = " to ".join(f"{result.metrics['valid']['loss']:.3f}" for result in (before, after))
     return [
         "`instructions_sft`",
         f"Validation loss {losses}",
         f"{after.train_seconds:.0f}",
-        f"{stopped} of {len(short)} answers end within 96 tokens",
+        stopping(after, folder),
     ]
+
+
+def adapter(data: Path, output: Path) -> list[str]:
+    """On the base model, which has never written the end of a turn."""
+    folder = data / "instructions_sft"
+    model = {"name": "HuggingFaceTB/SmolLM2-135M", "chat_template": CHATML, "lora": {}}
+    result = trained("sft", folder, output, "adapter", model=model, train={"epochs": 1})
+    loss = f"Validation loss {result.start['loss']:.3f} to {result.metrics['valid']['loss']:.3f}"
+    return ["`instructions_sft`, an adapter", loss, f"{result.train_seconds:.0f}", stopping(result, folder)]
+
+
+def stopping(result: scarabs.Result, folder: Path) -> str:
+    """An answer that one more token leaves as it was has ended by itself."""
+    model, asked = scarabs.load(result.model_dir), str(folder / "valid.jsonl.gz")
+    short, long = (model.predict(asked, max_new_tokens=most, temperature=0) for most in (96, 97))
+    stopped = sum(one["prediction"] == other["prediction"] for one, other in zip(short, long, strict=True))
+    return f"{stopped} of {len(short)} answers end within 96 tokens"
 
 
 def dpo(data: Path, output: Path) -> list[str]:

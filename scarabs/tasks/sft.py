@@ -54,7 +54,8 @@ class SftTask(LanguageTask):
         sources = {id(share.piece.source): share.piece.source for share in shares}.values()
         layouts = [layout for source in sources for layout in cls._layouts(source, task.names, task.ignored)]
         # So that `predict` finds its prompts in a file like the first.
-        task.names = {role: layouts[0][role] for role in ("messages", "prompt") if role in layouts[0]} | task.names
+        first = {role: name for role, name in layouts[0].items() if role in ("messages", "prompt")}
+        task.names = {**first, **task.names}
         has_chats = any(map(is_chat_format, layouts))
         if job.data.chat is None:
             task.is_all_chat = has_chats or any(mapper(partial(_has_messages, task), shares))

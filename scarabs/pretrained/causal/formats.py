@@ -74,7 +74,7 @@ def layouts_in(columns: Collection[str], use: str, names: Mapping[str, str], ign
 
 def _beside(layout: Layout, columns: Collection[str], use: str, names: Mapping[str, str]) -> Layout:
     wanted = _BESIDE | (_BESIDE_IN_SFT if use == "sft" else {})
-    found = {}
+    found: Layout = {}
     for role, usual in wanted.items():
         if role == "input" and layout.get("prompt") not in INSTRUCTIONS:
             usual = ()
