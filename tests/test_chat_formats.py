@@ -1,6 +1,7 @@
 """Every format of chats gives the tokens that the same conversation gives as OpenAI's messages."""
 
 import json
+import re
 
 import pandas as pd
 import pyarrow as pa
@@ -115,6 +116,7 @@ def whole(answer):
     return [user("A"), assistant(answer)]
 
 
+SIDES = {"chosen": "cat", "rejected": "dog"}
 PAIRS = {
     "trl": {"prompt": [user("A")], "chosen": [assistant("cat")], "rejected": [assistant("dog")]},
     "whole conversations": {"chosen": whole("cat"), "rejected": whole("dog")},
@@ -174,3 +176,18 @@ def test_an_adapter_on_a_base_model_trains_the_rows_of_the_markers(llama, tmp_pa
     before = load_file(f"{llama}/model.safetensors")["model.embed_tokens.weight"][[1, 2]]
     assert ((trained - before).abs().amax(1) > 1e-3).all()
     assert scarabs.load(result.model_dir).evaluate(rows)["loss"] == pytest.approx(result.metrics["valid"]["loss"], 1e-4)
+
+
+def test_whole_conversations_are_compared_from_where_they_part(llama, tmp_path):
+    start = [user("B"), assistant("owl"), user("A")]
+    row = {side: [*start, assistant(word), user("B"), assistant("hen")] for side, word in SIDES.items()}
+    found = prepared(tmp_path, "dpo", llama, [row])
+    for side, word in SIDES.items():
+        assert re.findall("«(.*?)<", marked(found, side)[0]) == [word, "hen"]
+
+
+def test_predict_reads_each_row_in_its_own_format(llama, tmp_path):
+    task = prepared(tmp_path, "sft", llama, [FORMATS["alpaca"][0]]).task()
+    rows = [{"instruction": "A", "input": "B"}, {"prompt": "A\n\nB"}, {"messages": [user("A\n\nB")]}]
+    prompts = task.prompter.encode(pa.Table.from_pandas(pd.DataFrame(rows)), task.names)
+    assert [tokenizer().decode(prompt) for prompt in prompts] == [ASKED.partition("«")[0]] * 3

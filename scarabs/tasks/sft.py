@@ -65,7 +65,7 @@ class SftTask(LanguageTask):
         if task.is_all_chat and (has_chats or job.data.chat) and are_texts and not tokenizer.chat_template:
             tokenizer.chat_template = INSTRUCTION_TEMPLATE
             findings.notes.append("The model has no chat template, so it gets one with Alpaca's headings.")
-        if job.model.lora and task.is_all_chat:
+        if job.model.lora:
             task.untrained_markers = task._untrained_markers(task.start(job))
         if job.data.max_length is None:
             task.max_length, task._fits_length = longest_sequence(task.start_config(job)) or _WITHOUT_A_LIMIT, True
@@ -74,7 +74,9 @@ class SftTask(LanguageTask):
     def _untrained_markers(self, start: Named) -> list[int]:
         """A base model stops at the end of a document, and has never written the token that ends a turn."""
         writer, tokenizer = self.prompter.writer, self.tokens.tokenizer
-        known = {tokenizer.eos_token_id, *start.stop_tokens()}
+        known = set(start.stop_tokens() or [tokenizer.eos_token_id])
+        if not start.record().get("is_chat", True):  # it lists the template's stops, but was trained on plain text
+            known = {tokenizer.eos_token_id}
         if tokenizer.convert_tokens_to_ids(writer.stops[0]) in known:
             return []
         markers = tokenizer.convert_tokens_to_ids([*writer.template.turn_tokens, *writer.stops])
@@ -100,6 +102,7 @@ class SftTask(LanguageTask):
             findings.table[-1][-1] = f"{self.max_length:,}"
         if tally := tallies.get("train"):
             self.prompter.is_chat = tally["chats"] >= tally["plain"]
+            self.untrained_markers = self.untrained_markers if tally["chats"] else ()
             self.prompter.thinks = 2 * tally["reasoned"] > tally["chats"]
             findings.notes.extend(notes_of(tally))
             if not self.prompter.is_chat and self.tokens.tokenizer.chat_template:

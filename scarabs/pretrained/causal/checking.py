@@ -7,7 +7,7 @@ stand-in, in which each text is a word of its own.
 import json
 from dataclasses import replace
 
-from scarabs.errors import quoted
+from scarabs.errors import listed, quoted
 from scarabs.pretrained.causal.messages import KNOWN_KEYS, BadChat, Chat, Message
 
 _OTHER_TEMPLATE = "Set model.chat_template to one that shows it."
@@ -64,12 +64,11 @@ def _check_calls_and_keys(message: Message, at: int, text: str) -> None:
             raise BadChat(f"the chat template leaves out {what} in message {at + 1}. {_OTHER_TEMPLATE}")
         if str(arguments) in text:
             raise BadChat(f"the chat template writes the arguments in message {at + 1} as Python's. {_OTHER_TEMPLATE}")
-    for key, word in message.items():
-        if key not in KNOWN_KEYS and word not in text:
-            raise BadChat(
-                f"message {at + 1} has the key {quoted(key)}, which neither scarabs nor the chat template reads. If it "
-                f"has no bearing on training, set data.ignore=[{key}]."
-            )
+    if unread := [key for key, word in message.items() if key not in KNOWN_KEYS and word not in text]:
+        raise BadChat(
+            f"message {at + 1} has the key {listed(unread)}, which neither scarabs nor the chat template reads. If "
+            f"that has no bearing on training, set data.ignore=[{', '.join(unread)}]."
+        )
 
 
 def check_words(message: Message, at: int, answer: str) -> None:

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from scarabs.pretrained.causal.formats import Row
 from scarabs.pretrained.causal.messages import Chat, Message
 from scarabs.pretrained.causal.turns import ChatWriter, Segment
 
+_SIDES = ("chosen", "rejected")
 _LENGTH, _UNUSED_KEY = "length ", "key "  # how keys of a tally start
 
 
@@ -24,59 +27,74 @@ class Answers:
     def examples(self, row: Row) -> list[np.ndarray]:
         """Several where the template rewrites earlier turns, and none if nothing can be learnt."""
         if "completion" in row.layout:
-            return self._answer(row, "completion", self.is_all_chat)
-        role = "messages" if "messages" in row.layout else "text"
-        cell = row.get(role)
-        if role == "text" and isinstance(cell, str | None):
-            return self._whole_text(cell or "")
-        return self._chat(row, role, row.chat(row.messages(role, None)))
+            if self._is_empty(row, "completion"):
+                return []
+            if self._is_plain(row, ["completion"]):
+                return self._continuation(row, "completion")
+            role, chat = "completion", _exchange(row, "completion")
+        else:
+            role = "messages" if "messages" in row.layout else "text"
+            if role == "text" and isinstance(row.get(role), str | None):
+                return [] if self._is_empty(row, role) else self._whole_text(row.get(role))
+            chat = row.chat(row.messages(role, None))
+        return self._chat(row, role, chat, self.writer.has_reasoning(chat))
 
     def pair(self, row: Row) -> tuple[np.ndarray, np.ndarray] | None:
-        cells = [row.get(role) for role in ("chosen", "rejected")]
-        are_texts = all(isinstance(cell, str) for cell in cells)
-        if are_texts and all(cells) and not (row.get("prompt") or row.get("input")) and cells[0][:8] != cells[1][:8]:
+        if any(self._is_empty(row, role) for role in _SIDES):
+            return None
+        chosen, rejected = map(row.get, _SIDES)
+        is_unasked = isinstance(chosen, str) and isinstance(rejected, str) and not row.asked()
+        if is_unasked and chosen[:8] != rejected[:8]:
             problem = "these answers have no prompt, and do not start with one. Name it with data.columns.prompt."
             raise BadValue(row.number, problem, row.layout["chosen"])
-        is_chat = not are_texts or (self.is_all_chat and bool(row.asked()))
-        sides = {role: self._answer(row, role, is_chat) for role in ("chosen", "rejected")}
-        for role, examples in sides.items():
-            if len(examples) > 1:
-                problem = (
-                    "this answer has several turns, of which the chat template rewrites the earlier ones. Move all but "
-                    "the last into the prompt."
-                )
-                raise BadValue(row.number, problem, row.layout[role])
-        if not all(sides.values()):
+        if is_unasked or self._is_plain(row, _SIDES):
+            sides = [self._continuation(row, role) for role in _SIDES]
+        else:
+            sides = self._rival_chats(row)
+        if not all(sides):
             return None
-        (chosen,), (rejected,) = sides.values()
+        (chosen,), (rejected,) = sides
         self.tally["alike"] += (are_alike := np.array_equal(chosen, rejected))
         return None if are_alike else (chosen, rejected)
 
+    def _rival_chats(self, row: Row) -> list[list[np.ndarray]]:
+        """Whole conversations are compared from where they part, and both answers follow the same prompt."""
+        chats = [_exchange(row, role) for role in _SIDES]
+        pairs = zip(chats[0].messages, chats[1].messages, strict=False)
+        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        chats = [replace(chat, first_learnt=min(chat.first_learnt, shared)) for chat in chats]
+        thinks = any(map(self.writer.has_reasoning, chats))
+        sides = [self._chat(row, role, chat, thinks) for role, chat in zip(_SIDES, chats, strict=True)]
+        for role, examples in zip(_SIDES, sides, strict=True):
+            if len(examples) > 1:
+                problem = (
+                    "this answer has several turns, of which the chat template rewrites the earlier ones. Let the two "
+                    "answers differ in one turn."
+                )
+                raise BadValue(row.number, problem, row.layout[role])
+        return sides
+
+    def _is_empty(self, row: Row, role: str) -> bool:
+        answer = row.get(role)
+        is_empty = not (answer.strip() if isinstance(answer, str) else answer)
+        self.tally["empty"] += is_empty
+        return is_empty
+
+    def _is_plain(self, row: Row, answers: Sequence[str]) -> bool:
+        are_texts = all(isinstance(row.get(role), str | None) for role in ("prompt", *answers))
+        has_more = any(map(row.get, ("system", "tools", "history", "reasoning")))
+        return are_texts and not has_more and not self.is_all_chat
+
     def _whole_text(self, text: str) -> list[np.ndarray]:
         """It is often a chat that is written out already, so its control tokens count as such."""
-        if not text.strip():
-            self.tally["empty"] += 1
-            return []
-        is_chat = any(token in text for token in self.writer.template.turn_tokens if token != self.tokenizer.eos_token)
-        self.tally["chats" if is_chat and self.tokenizer.chat_template else "plain"] += 1
+        markers = set(self.writer.template.turn_tokens) - {self.tokenizer.bos_token, self.tokenizer.eos_token}
+        self.tally["chats" if any(marker in text for marker in markers) else "plain"] += 1
         return self._plain("", text)
 
-    def _answer(self, row: Row, role: str, is_chat: bool) -> list[np.ndarray]:
-        prompt, answer = row.get("prompt"), row.get(role)
-        if not answer or (isinstance(answer, str) and not answer.strip()):
-            self.tally["empty"] += 1
-            return []
-        is_plain = isinstance(answer, str) and isinstance(prompt, str | None) and not is_chat
-        if is_plain and not any(map(row.get, ("system", "tools", "history", "reasoning"))):
-            self.tally.update(["plain", *["unasked"] * (prompt is None and "prompt" in row.layout)])
-            return self._plain(row.prompt_text(), answer)
-        asked, said = row.asked(), row.messages(role, "assistant")
-        if isinstance(reasoning := row.get("reasoning"), str) and reasoning.strip():
-            said[-1] = {"reasoning": reasoning.strip()} | said[-1]
-        if said[0]["role"] != "assistant" or not asked:
-            # The answer comes with its conversation, of which only the last turn counts. It may repeat the prompt.
-            asked, said = _not_among(asked, said) + said[:-1], said[-1:]
-        return self._chat(row, role, row.chat(asked + said, len(asked)))
+    def _continuation(self, row: Row, role: str) -> list[np.ndarray]:
+        self.tally["plain"] += 1
+        self.tally["unasked"] += "prompt" in row.layout and row.get("prompt") is None
+        return self._plain(row.prompt_text(), row.get(role))
 
     def _plain(self, prompt: str, answer: str) -> list[np.ndarray]:
         stops = tuple(self.writer.stops)
@@ -87,15 +105,15 @@ class Answers:
             tokens = tokens[:-1]
         return self._within_length([tokens if answer.endswith(stops) else np.append(tokens, np.int32(end))])
 
-    def _chat(self, row: Row, role: str, chat: Chat) -> list[np.ndarray]:
+    def _chat(self, row: Row, role: str, chat: Chat, thinks: bool) -> list[np.ndarray]:
         if not chat.learnt_turns():
             self.tally["empty"] += 1
             return []
         with row.blame(role):
-            examples = self.writer.examples(chat)
+            examples = self.writer.examples(chat, thinks)
             self.tally["tools unseen"] += bool(chat.tools) and not self.writer.shows_tools(chat)
         self.tally["chats"] += 1
-        self.tally["reasoned"] += self.writer.has_reasoning(chat)
+        self.tally["reasoned"] += thinks
         self.tally["split"] += len(examples) > 1
         self.tally.update(_UNUSED_KEY + key for key in row.reader.unused_keys)
         return self._within_length([encoded(self.tokenizer, segments, is_plain=False) for segments in examples])
@@ -111,6 +129,17 @@ class Answers:
             self.tally[f"{_LENGTH}{1 << int(counted[-1]).bit_length()}"] += 1
             kept.append(tokens[: counted[-1] + 1])
         return kept
+
+
+def _exchange(row: Row, role: str) -> Chat:
+    """The row's prompt, followed by the answer in the column of `role`."""
+    asked, said = row.asked(), row.messages(role, "assistant")
+    if isinstance(reasoning := row.get("reasoning"), str) and reasoning.strip():
+        said[-1] = {"reasoning": reasoning.strip()} | said[-1]
+    if said[0]["role"] != "assistant" or not asked:
+        # The answer comes with its conversation, of which only the last turn counts. It may repeat the prompt.
+        asked, said = _not_among(asked, said) + said[:-1], said[-1:]
+    return row.chat(asked + said, len(asked))
 
 
 def _not_among(asked: list[Message], said: list[Message]) -> list[Message]:

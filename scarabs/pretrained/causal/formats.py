@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -39,8 +40,9 @@ LAYOUTS: dict[str, list[Layout]] = {
     ],
     "predict": [
         *({"messages": name} for name in _CONVERSATIONS),
-        *({"prompt": name} for name in ("prompt", *INSTRUCTIONS)),
+        *({"prompt": name} for name in ("prompt", INSTRUCTIONS[0])),
         {"text": "text"},
+        *({"prompt": name} for name in INSTRUCTIONS[1:]),
     ],
 }
 _BESIDE = {
@@ -60,15 +62,15 @@ def layouts_in(columns: Collection[str], use: str, names: Mapping[str, str], ign
     columns = [name for name in columns if name not in ignored]
     roles = {role for layout in LAYOUTS[use] for role in layout}
     own = {role: name for role, name in names.items() if role in roles and name != role and name in columns}
-    candidates = [layout | own for layout in LAYOUTS[use] if layout.keys() >= own.keys()]
-    found: dict[frozenset[str], Layout] = {}
-    for layout in candidates:
-        if len(set(layout.values())) == len(layout) and all(name in columns for name in layout.values()):
-            found.setdefault(frozenset(layout), layout)
-    layouts = list(found.values())
-    # Beside an instruction, a text is the same row in some other template.
-    if use != "predict" and len(layouts) > 1:
-        layouts = [layout for layout in layouts if "text" not in layout][: 1 if use == "dpo" else None]
+    if use == "predict":
+        candidates = [{role: name} for role, name in own.items()] + LAYOUTS[use]
+    else:
+        candidates = [layout | own for layout in LAYOUTS[use] if layout.keys() >= own.keys()]
+    layouts = [one for one in candidates if len(set(one.values()).intersection(columns)) == len(one)]
+    if use != "predict":
+        # Only messages may leave some rows to a prompt. A text beside either is the same row in some other template.
+        others = [one for one in layouts if "completion" in one] if layouts and "messages" in layouts[0] else []
+        layouts = layouts[:1] + others[:1]
     return [layout | _beside(layout, columns, use, names) for layout in layouts]
 
 
@@ -208,17 +210,20 @@ class Reader:
     def _refuse_other_kinds(self, row: Row) -> None:
         if row.cells.get("media") not in (None, "", [], "[]"):
             name = row.layout["media"]
-            problem = f"the row comes with media, and only text is read. To go on without, set data.ignore=[{name}]."
+            problem = f"the row has media, and only text is read. Remove the column, or set data.ignore=[{name}]."
             raise BadValue(row.number, problem, name)
-        if "label" in row.layout and _is_no(row.cells["label"]):
-            name = row.layout["label"]
-            if all(_is_no(label) or _is_yes(label) or label is None for label in self.columns[name]):
-                raise BadValue(
-                    row.number,
-                    "this marks the answer as a bad one, as for KTO, and sft would learn it. Remove such rows, or if "
-                    f"the column means something else set data.ignore=[{name}].",
-                    name,
-                )
+        if (name := row.layout.get("label", "")) in self._verdicts and _is_no(row.cells["label"]):
+            problem = (
+                "this marks the answer as a bad one, as for KTO, and sft would learn it. Remove such rows, or if the "
+                f"column means something else set data.ignore=[{name}]."
+            )
+            raise BadValue(row.number, problem, name)
+
+    @cached_property
+    def _verdicts(self) -> set[str]:
+        """The columns that hold nothing but yes and no."""
+        names = {layout["label"] for layout in self.layouts if "label" in layout}
+        return {name for name in names if all(map(_is_verdict, self.columns[name]))}
 
 
 def _is_filled(layout: Layout, cells: Mapping[str, Any]) -> bool:
@@ -230,5 +235,5 @@ def _is_no(label: Any) -> bool:
     return str(label).strip().lower() in ("false", "0", "0.0", "-1")
 
 
-def _is_yes(label: Any) -> bool:
-    return str(label).strip().lower() in ("true", "1", "1.0")
+def _is_verdict(label: Any) -> bool:
+    return label is None or _is_no(label) or str(label).strip().lower() in ("true", "1", "1.0", "")

@@ -41,13 +41,12 @@ class ChatWriter:
         chat = self._thinking(chat) if thinks else chat
         return self.template.write(chat, self._for_template(chat), for_answer=True)
 
-    def examples(self, chat: Chat) -> list[list[Segment]]:
+    def examples(self, chat: Chat, thinks: bool) -> list[list[Segment]]:
         """Turns share an example as long as the template leaves the earlier ones as the model wrote them."""
         chat = self._with_thoughts_apart(chat)
         if not chat.learnt_turns()[0]:
             raise BadChat("the assistant speaks first, so nothing asks for its answer. Put a message before it.")
-        if self.has_reasoning(chat):
-            chat = self._thinking(chat)
+        chat = self._thinking(chat) if thinks else chat
         messages, examples, so_far = self._for_template(chat), list[list[Segment]](), ""
         merged = len(chat.messages) - len(messages)
         for at in chat.learnt_turns():
@@ -103,7 +102,7 @@ class ChatWriter:
         return message | {"content": content.lstrip()} | ({"reasoning": reasoning} if reasoning else {})
 
     def _for_template(self, chat: Chat) -> list[Message]:
-        messages = as_text(chat.messages, self.template.turn_tokens)
+        messages = as_text(chat.messages, [*self.template.turn_tokens, *self.stops])
         return with_quirks(messages, self._quirks(chat))
 
     def _quirks(self, chat: Chat) -> tuple[Quirk, ...]:
