@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from scarabs import checksums
+from scarabs.data.cache import DamagedCache
 from scarabs.data.source import Chunk, Piece, Source, Span
 from scarabs.data.splits import Share
 from scarabs.storage import Place
@@ -62,6 +64,8 @@ def save_sample(task: Task, share: Share, split: str, folder: Place) -> None:
 
 
 def load_sample(folder: Place, sources: Sequence[Source]) -> Sample:
+    if damaged := checksums.damaged_file(folder):
+        raise DamagedCache(damaged)
     table, examples = _read(folder / _RAW_FILE), _read(folder / _EXAMPLES_FILE)
     name = table.schema.metadata[_SOURCE]
     source = next((one for one in sources if one.name.encode(errors="replace") == name), sources[0])
