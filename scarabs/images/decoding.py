@@ -1,19 +1,18 @@
-"""From a cell, which holds a path or a file's bytes, to an upright image."""
+"""From a cell, which holds a path or a file's bytes, to an opened image."""
 
 import base64
-import io
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
 from scarabs.data.cells import Cells
+from scarabs.data.source import BadValue
 from scarabs.errors import InputError, optional, quoted
 from scarabs.job_paths import absolute
+from scarabs.pretrained.images.opening import opened
+from scarabs.pretrained.images.rendering import UnknownScale
 from scarabs.storage import Place
-
-# Pillow knows others, and hands some of them to outside programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 
 
 def path_in(cell: Any, folder: str | None) -> str | None:
@@ -51,19 +50,19 @@ def _content(cells: Cells) -> bytes:
     return cell
 
 
-def decoded(cells: Cells, mode: str) -> Any:
+@contextmanager
+def image_in(cells: Cells) -> Iterator[Any]:
+    """Pillow decodes late, so what fails within the block is named as this cell's fault too."""
     optional("PIL")
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     try:
         with warnings.catch_warnings(action="ignore"):
-            image = ImageOps.exif_transpose(Image.open(io.BytesIO(_content(cells)), formats=_FORMATS))
-            if image.mode[0] in "IF":  # `convert` would clip 16 bits to white, and round fractions to black
-                levels = np.nan_to_num(np.asarray(image, np.float32))
-                most = 65535 if levels.max() > 255 else 1 if image.mode == "F" and levels.max() <= 1 else 255
-                image = Image.fromarray((levels * (255 / most)).round().clip(0, 255).astype(np.uint8))
-            return image.convert(mode)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            yield opened(_content(cells))
+    except BadValue:
+        raise
+    except Exception as error:  # a damaged file can raise nearly any type in Pillow's parsers
         cause = "its format is unknown" if isinstance(error, Image.UnidentifiedImageError) else str(error).rstrip(". ")
         name = path_in(cells.nested("image"), cells.chunk.piece.source.folder) or "the image"
-        raise cells.bad("image", f"cannot decode {name}: {cause}. Save it again as JPEG or PNG.") from None
+        fix = "Save it with 8 bits" if isinstance(error, UnknownScale) else "Save it again as JPEG or PNG"
+        raise cells.bad("image", f"cannot decode {name}: {cause or type(error).__name__}. {fix}.") from None

@@ -6,6 +6,7 @@ import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -13,15 +14,18 @@ import pyarrow as pa
 
 from scarabs.data.cells import Cells, cells_of
 from scarabs.data.formats.file import File
+from scarabs.data.formats.image_metadata import PATH_COLUMNS
+from scarabs.data.formats.usual_names import adopt_usual_name
 from scarabs.data.loader import Examples
-from scarabs.data.source import BadValue, Piece, Source
+from scarabs.data.source import BadValue, Piece, Source, every_source
 from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError, listed, optional
 from scarabs.hashing import fingerprint
-from scarabs.images.decoding import decoded, path_in
+from scarabs.images.decoding import image_in, path_in
 from scarabs.images.processor import FILE, Processor
 from scarabs.job import Job
 from scarabs.pretrained.heads import IMAGES
+from scarabs.pretrained.images.rendering import Rendering, pixels_of_release_0_2
 from scarabs.pretrained.sources import explained
 from scarabs.storage import Place
 from scarabs.tasks.base import Findings, Graph, Use
@@ -50,8 +54,20 @@ class ImageClassificationTask(Classifier):
     processor: Processor
     channels: int
     is_convolutional: bool
+    rendering: Rendering | None  # a model of 0.2.0 has none
 
     # Preparing
+
+    @classmethod
+    def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
+        for source in every_source(sources):
+            adopt_usual_name(source, job.data.columns.get("image", "image"), PATH_COLUMNS)
+        super().check_input(job, sources, origin)
+
+    def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
+        for source in sources:
+            adopt_usual_name(source, self.names["image"], PATH_COLUMNS)
+        super().check_sources(sources, labelled)
 
     @classmethod
     def check_config(cls, job: Job, config: Any) -> None:
@@ -75,9 +91,23 @@ class ImageClassificationTask(Classifier):
     def _usual_side(self, shares: Sequence[Share]) -> float:
         sides = []
         for cells in self.first_rows(shares, 32):
-            with suppress(BadValue):
-                sides.append(max(decoded(cells, "L").size))
+            with suppress(BadValue), image_in(cells) as image:
+                sides.append(max(image.size))
         return float(np.median(sides or [USUAL_SIDE]))
+
+    @staticmethod
+    def _measure(cells: Cells) -> None:
+        path = path_in(cells.nested("image"), cells.chunk.piece.source.folder)
+        if path and path.lower().endswith((".jpg", ".jpeg")):  # 8 bits and opaque, so not worth a second reading
+            return
+        with image_in(cells) as image:
+            Rendering.measure(image, cells.tally)
+
+    def _fit_rendering(self, job: Job, shares: Sequence[Share], mapper: Mapper) -> Rendering:
+        """A model that scarabs trained keeps its scales, since it has learnt what each grey means."""
+        fitted = Rendering.fitted(self.scan(self._measure, shares, mapper)[0])
+        earlier = self.start(job).record().get("rendering") or {}
+        return Rendering(fitted.scales | earlier.get("scales", {}), fitted.background)
 
     def learn(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
         """A model that takes any size gets one to suit the images: small ones gain little beyond twice their own."""
@@ -105,16 +135,31 @@ class ImageClassificationTask(Classifier):
         else:
             side = side or getattr(config, "image_size", USUAL_SIDE)
             self.processor = Processor.square(side, self.channels, own and own.own)
-        return labels | {"Pixels": "{} x {}".format(*self.processor.shape)}
+        if self.channels == 3:  # so that the saved processor too lays transparent images on white
+            self.processor.own.do_convert_rgb = True
+        self.rendering = self._fit_rendering(job, shares, mapper)
+        levels = dict.fromkeys(f"{black:g} to {white:g}" for black, white in self.rendering.scales.values())
+        found = labels | {"Pixels": "{} x {}".format(*self.processor.shape)}
+        return found | {"Levels": ", ".join(levels)} if levels else found
 
     def examples(self, cells: Cells, use: Use) -> list[Example]:
         targets = None if use == "predict" else self.head_labels.encode(cells)
-        pixels = self.processor.resized(decoded(cells, self.processor.mode))
+        with image_in(cells) as image:
+            if self.rendering:
+                shown = self.rendering.pixels(image, self.processor.mode, cells.tally)
+            else:
+                shown = pixels_of_release_0_2(image, self.processor.mode)
+        pixels = self.processor.resized(shown)
         cells.tally["blank"] += bool((pixels == pixels[0, 0]).all())
         return [{"pixels": pixels.tobytes(), "targets": targets}]
 
     def remarks(self) -> Mapping[str, str]:
-        return {"blank": "images are of one colour, as is a black drawing without its transparency"}
+        return {
+            **super().remarks(),
+            "blank": "images are of one colour",
+            "pages": "images have several pages or frames, and only the first is read",
+            "clipped": "images have levels beyond those of the training images, which become black or white",
+        }
 
     def stand_in(self) -> Example:
         return {"pixels": b""}
@@ -135,16 +180,20 @@ class ImageClassificationTask(Classifier):
 
     def describe(self, folder: Place) -> dict[str, Any]:
         self.processor.save(folder)
-        return super().describe(folder)
+        return super().describe(folder) | {"rendering": self.rendering and asdict(self.rendering)}
 
     @classmethod
     def restore(cls, described: dict[str, Any], folder: Place) -> Self:
         task = super().restore(described, folder)
         task.processor = Processor.load(folder, task.channels)
+        task.rendering = Rendering(**described["rendering"]) if described.get("rendering") else None
         return task
 
     def identity(self) -> str:
-        return fingerprint([super().identity(), self.processor.shape, np.round(self.processor.scaling, 5).tolist()])
+        parts = [super().identity(), self.processor.shape, np.round(self.processor.scaling, 5).tolist()]
+        if self.rendering and self.rendering != Rendering():
+            parts.append(asdict(self.rendering))
+        return fingerprint(parts)
 
     # Training
 

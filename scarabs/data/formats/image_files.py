@@ -1,4 +1,4 @@
-"""Image files as a table: each one's path, and as its label the folder that it lies in."""
+"""Image files as a table: each one's path, and its label from a metadata file or else from its folder."""
 
 import os
 import re
@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from scarabs.console import warn
 from scarabs.data.formats.file import File
+from scarabs.data.formats.image_metadata import described_images, is_metadata, metadata_files
 from scarabs.data.source import Span
 from scarabs.errors import listed
 from scarabs.storage import Place
@@ -21,10 +22,9 @@ _SPAN_ROWS, _USUAL_BYTES = 1024, 10_000
 class ImageFiles(File):
     missing_column_hint = " Put the images in a folder for each class, or name a table of their paths."
 
-    def __init__(self, place: Place, paths: list[str], labels: list[str | None]) -> None:
+    def __init__(self, place: Place, table: pa.Table) -> None:
         super().__init__(place)
-        self.table = pa.table({"image": paths} | ({"label": labels} if any(labels) else {}))
-        self.header = self.table.column_names
+        self.table, self.header = table, table.column_names
 
     def stamp(self) -> Any:
         return self.table.to_pydict()
@@ -42,14 +42,35 @@ class ImageFiles(File):
         yield self.table[slice(*span)]
 
 
+class DescribedImageFiles(ImageFiles):
+    """With the columns of their metadata files. An image that those do not list has no values."""
+
+    def __init__(self, place: Place, table: pa.Table, metadata: Sequence[File]) -> None:
+        super().__init__(place, table)
+        self.metadata = metadata
+        self.is_delimited, self.decimal = all(file.is_delimited for file in metadata), metadata[0].decimal
+        self.missing_column_hint = f" The labels come from {metadata[0].name}."
+
+    def stamp(self) -> Any:
+        return [self.table["image"].to_pylist(), [file.stamp() for file in self.metadata]]
+
+    def class_names(self, column: str) -> list[str]:
+        return self.metadata[0].class_names(self.own_name(column))
+
+
 def image_files(path: str, places: Sequence[Place]) -> ImageFiles | None:
     """The images among the files that `path` names. A class is the first folder below it, or below a glob's start."""
     images, root = [place for place in places if _IMAGE.search(place.name)], Place.of(path)
     if not images:
         return None
-    if others := [place.name for place in places if not _IMAGE.search(place.name)]:
+    if others := [place.name for place in places if not (_IMAGE.search(place.name) or is_metadata(place))]:
         warn(f"Passing over files in {path} that are not named as images: {listed(others, 3)}.")
     while not root.is_folder() and root.parent.path != root.path:
         root = root.parent
     folders = (os.path.relpath(image.path, root.path).partition("/") for image in images)
-    return ImageFiles(root, list(map(str, images)), [first if below else None for first, _, below in folders])
+    classes = [first if below else None for first, _, below in folders]
+    if metadata := metadata_files(root, images):
+        table, used = described_images(metadata, images, classes, named=places)
+        if used:
+            return DescribedImageFiles(root, table, used)
+    return ImageFiles(root, pa.table({"image": list(map(str, images))} | ({"label": classes} if any(classes) else {})))

@@ -1,0 +1,1 @@
+"""Images as a viewer shows them."""
