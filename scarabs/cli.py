@@ -19,7 +19,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run's model folder, or a checkpoint.")]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model's folder, a checkpoint, or a hub id.")]
 Inputs = Annotated[
     list[str],
     typer.Argument(metavar="INPUT...", help="Files, folders or globs, then any settings such as data.encoding=gbk."),
@@ -252,7 +252,8 @@ def generate(
     settings: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[KEY=VALUE]...", help="max_new_tokens, temperature, top_p, seed, chat, trust_remote_code."
+            metavar="[KEY=VALUE]...",
+            help="max_new_tokens, temperature, top_p, top_k, min_p, repetition_penalty, seed, chat, trust_remote_code.",
         ),
     ] = None,
 ) -> None:

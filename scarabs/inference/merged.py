@@ -2,15 +2,16 @@
 
 from dataclasses import replace
 
-from scarabs.checksums import read_checksums, write_checksums
+from scarabs.checksums import CHECKSUMS_FILE, read_checksums, write_checksums
 from scarabs.errors import InputError, disk_errors
 from scarabs.job_paths import located
-from scarabs.model_folder import PREPROCESSING_FILE, TOKENIZER_FILE
+from scarabs.model_folder import own_files
 from scarabs.pretrained.heads import CAUSAL, HEADS
-from scarabs.pretrained.sources import Named
+from scarabs.pretrained.sources import ADAPTER_FILE, ADAPTER_WEIGHTS, Named
+from scarabs.pretrained.tokens import Tokens, is_tokenizer_file, processor_files
 from scarabs.storage import Place, refuse_file_as_folder
 
-_BESIDE_THE_WEIGHTS = (PREPROCESSING_FILE, "generation_config.json", "preprocessor_config.json")
+_OF_THE_ADAPTER = (ADAPTER_FILE, ADAPTER_WEIGHTS, CHECKSUMS_FILE)
 
 
 def export_merged(location: str, output: str, trusted: bool) -> None:
@@ -28,8 +29,10 @@ def export_merged(location: str, output: str, trusted: bool) -> None:
     model = loaded(replace(named, head=HEADS[named.record().get("head", CAUSAL.auto_name)]), {}, is_verified=True)
     with disk_errors(target), target.publishing(last="config.json") as staging:
         save_model(model, staging)
-        for name in named.folder.sizes():
-            if name in _BESIDE_THE_WEIGHTS or TOKENIZER_FILE.fullmatch(name):
-                (named.folder / name).copy_to(Place.of(staging) / name)
+        beside = {*own_files(named.folder), *filter(is_tokenizer_file, named.folder.sizes())}
+        if not named.record() and named.has_tokenizer:  # another program's adapter may leave these to its base
+            Tokens(named.tokenizer(), [], processor=processor_files(named)).save(Place.of(staging))
+        for name in beside.difference(_OF_THE_ADAPTER, ["config.json"]):
+            (named.folder / name).copy_to(Place.of(staging) / name)
         inputs = (read_checksums(named.folder) or {}).get("inputs", [])
         write_checksums(Place.of(staging), Place.of(staging).sizes(), inputs=inputs)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from scarabs.inference.foreign import find_any_model, open_task
 from scarabs.job import Cluster
 from scarabs.job_file import apply_overrides, is_override
 from scarabs.location import as_location
@@ -12,7 +13,6 @@ from scarabs.settings.base import parse
 from scarabs.storage import Place
 from scarabs.submitted import earlier_output
 from scarabs.tasks.base import Task
-from scarabs.tasks.loading import find_model, load_task
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,13 @@ class Opening:
     @staticmethod
     def of(model: str, arguments: Sequence[str], side: str | None = None) -> "Opening":
         keys = apply_overrides({}, [argument.removeprefix("data.") for argument in filter(is_override, arguments)])
-        folder = find_model(earlier_output(model))
+        folder = find_any_model(earlier_output(model))
         paths = [as_location(path) for path in arguments if not is_override(path)]
         import_code(keys.pop("code", []))
         return Opening(folder, keys, parse(Cluster, keys.pop("cluster", {}), "cluster"), paths, side)
 
     def bare_task(self) -> Task:
-        task = load_task(self.folder)
+        task = open_task(self.folder, self.options.get("trust_remote_code") is True)
         return task.vectors(self.side, has_input=bool(self.paths)) if self.side else task
 
     def task(self) -> Task:

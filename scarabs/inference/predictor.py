@@ -11,10 +11,10 @@ import pyarrow as pa
 from scarabs.console import warn
 from scarabs.data.source import Piece, Source
 from scarabs.errors import InputError
+from scarabs.inference.foreign import find_any_model, open_task, task_for_rows
 from scarabs.inference.reading import encoded_chunks, encoded_few, open_input
 from scarabs.storage import Place
 from scarabs.tasks.base import Findings, Task, tally_of
-from scarabs.tasks.loading import find_model, load_task
 from scarabs.tasks.rules import check_own_metrics
 
 Scored = tuple[pa.Table, pa.Table, dict[str, Any]]  # rows, their predictions, and what their encoding counted
@@ -74,6 +74,9 @@ class Predictor:
         return other
 
     def metrics(self, sources: Sequence[Source], own: Sequence[str] = ()) -> dict[str, Any]:
+        return self._with(task_for_rows(self._task, sources))._metrics(sources, own)
+
+    def _metrics(self, sources: Sequence[Source], own: Sequence[str]) -> dict[str, Any]:
         from scarabs.training.scoring import joined, metrics_of
 
         check_own_metrics(self._task.name, own := [own] if isinstance(own, str) else own, "metrics")
@@ -135,6 +138,10 @@ def input_name(name: str, inputs: Any, added: Any) -> str:
 
 
 def load(model: str | os.PathLike[str], trust_remote_code: bool = False) -> Predictor:
-    """Open a model or checkpoint folder, here or in an object store. Import any code of your own that it needs."""
-    folder = find_model(model)
-    return Predictor(folder, load_task(folder).with_options({"trust_remote_code": trust_remote_code}))
+    """Open a model or checkpoint folder, here or in an object store. Import any code of your own that it needs.
+
+    It may also be the folder or hub id of any causal language model or text classifier of transformers.
+    """
+    folder = find_any_model(model)
+    task = open_task(folder, trust_remote_code)
+    return Predictor(folder, task.with_options({"trust_remote_code": trust_remote_code}))

@@ -9,6 +9,21 @@ from transformers import GenerationConfig
 from scarabs.job import Generation
 from scarabs.pretrained.sources import longest_sequence
 
+# What is followed of a model's generation_config. The rest concerns caches, lengths and the form of the output.
+_OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
+_OF_BEAMS = ("num_beams", "length_penalty", "early_stopping")
+_OF_ANY_SEARCH = (
+    "repetition_penalty",
+    "no_repeat_ngram_size",
+    "bad_words_ids",
+    "sequence_bias",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+    "min_new_tokens",
+    "exponential_decay_length_penalty",
+    "renormalize_logits",
+)
+
 
 class _Stream:
     """What `generate` calls with the prompt, and then with each new token."""
@@ -43,6 +58,22 @@ class _Decoder:
         return after[len(before) :]
 
 
+def _search_keys(own: GenerationConfig, settings: Generation) -> dict[str, Any]:
+    """How each token is chosen: by the model's own settings, with the stated ones laid over them."""
+    names = (*_OF_SAMPLING, *_OF_BEAMS, *_OF_ANY_SEARCH)
+    keys = {name: value for name in names if (value := getattr(own, name, None)) is not None}
+    keys |= settings.model_dump(include=set(names), exclude_none=True)
+    if settings.temperature == 0:
+        return {name: keys[name] for name in _OF_ANY_SEARCH if name in keys}
+    # Each of these would have no effect on a greedy search.
+    asks_to_sample = settings.temperature or settings.top_k or settings.min_p or (settings.top_p or 1) < 1
+    if not (own.do_sample or asks_to_sample) or keys.get("temperature") == 0:
+        return {name: value for name, value in keys.items() if name not in _OF_SAMPLING}
+    if not own.do_sample:
+        keys.setdefault("top_k", 0)  # transformers would take 50, which neither the model nor the user has asked for
+    return keys | {"do_sample": True, "temperature": max(float(keys.get("temperature", 1)), 1e-5)}
+
+
 def continued(
     model: Any,
     tokenizer: Any,
@@ -54,17 +85,16 @@ def continued(
     """`write` is given the text of a single prompt's answer as it comes."""
     width = max(map(len, prompts))
     limit = longest_sequence(model.config) or width + settings.max_new_tokens
-    if len(prompts) > 1 and width + settings.max_new_tokens > limit:  # each gets all the room that it has
+    search = _search_keys(model.generation_config, settings)
+    # Alone, each prompt gets all the room that it has, and no padding counts as an n-gram.
+    if len(prompts) > 1 and (width + settings.max_new_tokens > limit or search.get("no_repeat_ngram_size")):
         return [continued(model, tokenizer, [prompt], stops, settings)[0] for prompt in prompts]
-    inputs = torch.tensor([[stops[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts])
+    # A repetition penalty counts the padding too, so that is a token which the prompt has anyway.
+    inputs = torch.tensor([[prompt[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts])
     mask = torch.arange(width) >= torch.tensor([[width - len(prompt)] for prompt in prompts])
-    sampling = (
-        {"temperature": max(settings.temperature, 1e-5), "top_p": settings.top_p, "top_k": 0}
-        if settings.temperature
-        else {}
-    )
+    can_stream = search.get("num_beams", 1) == 1
     decoders = [_Decoder(tokenizer, prompt, stops) for prompt in prompts]
-    # transformers fills what is unset from the model's own settings, which would make these mean something else.
+    # transformers would fill in the rest of the model's own settings.
     own, model.generation_config = model.generation_config, GenerationConfig()
     try:
         with torch.random.fork_rng(
@@ -76,13 +106,15 @@ def continued(
                 input_ids=inputs.to(model.device),
                 attention_mask=mask.long().to(model.device),
                 max_new_tokens=min(settings.max_new_tokens, limit - width),
-                do_sample=bool(sampling),
                 eos_token_id=stops,
                 pad_token_id=stops[0],
                 use_cache=True,
-                streamer=write and _Stream(decoders[0], write),
-                **sampling,
+                streamer=_Stream(decoders[0], write) if write and can_stream else None,
+                **search,
             )
     finally:
         model.generation_config = own
-    return [decoder.decode(row) for decoder, row in zip(decoders, tokens[:, width:].tolist(), strict=True)]
+    answers = [decoder.decode(row) for decoder, row in zip(decoders, tokens[:, width:].tolist(), strict=True)]
+    if write and not can_stream:
+        write(answers[0])
+    return answers

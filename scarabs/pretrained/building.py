@@ -1,20 +1,27 @@
 """A model for training or for use: loaded or drawn, with any new tokens, any new outputs and any adapter."""
 
+import tempfile
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import nn
+from transformers import GenerationConfig
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from scarabs.console import warn
 from scarabs.errors import InputError, listed, optional, quoted, suggestion
 from scarabs.job import Lora
 from scarabs.models.loading import in_own_memory
-from scarabs.pretrained.heads import Head
+from scarabs.pretrained.heads import CAUSAL, Head
+from scarabs.pretrained.multimodal import freeze_all_but_text, is_multimodal, text_layers
 from scarabs.pretrained.outputs import added_parts, with_outputs
-from scarabs.pretrained.sources import Named, explained
+from scarabs.pretrained.sources import ADAPTER_FILE, ADAPTER_WEIGHTS, GENERATION_FILE, Named, explained
+from scarabs.pretrained.tying import is_target, tied_layers, token_layers, untie, untie_for_adapter
+from scarabs.pretrained.unused import carry_unused
 
 
 def _keys(config: Any, trusted: bool) -> dict[str, Any]:
@@ -30,22 +37,33 @@ def drawn(named: Named, overrides: dict[str, Any]) -> Any:
         return named.head.auto_class.from_config(config, **_keys(config, named.trusted))
 
 
-def loaded(named: Named, overrides: dict[str, Any], keep_adapter: bool = False, is_verified: bool = False) -> Any:
-    """In fp32. An adapter is folded into its model, unless it is to be kept for more training."""
+def loaded(named: Named, overrides: dict[str, Any], is_verified: bool = False, text_only: bool = False) -> Any:
+    """In fp32, with any adapter folded in. `text_only` leaves out the other parts of a multimodal model."""
     if not is_verified:
         named.verify()
-    if named.has_weights and (base := named.adapted()):
-        model = loaded(base, named.over_base(overrides), is_verified=True)
-        model = with_outputs(model, named.record().get("outputs", {}))
-        if named.has_tokenizer:
-            make_room(model, len(named.tokenizer()))
-        with named.located() as location, explained(f"the adapter {named.name}"):
-            model = optional("peft").PeftModel.from_pretrained(model, location, is_trainable=keep_adapter)
-        _name_base(model, base)
-        return model if keep_adapter else _merged(model)
+    if named.has_weights and named.adapted():
+        model = _merged(with_stored_adapter(beneath(named, overrides, text_only), named, is_trainable=False))
+    else:
+        model = _from_files(named, overrides, text_only)
+    if named.head == CAUSAL:
+        freeze_all_but_text(model)
+    return model
+
+
+def loaded_for_use(named: Named) -> Any:
+    """A finished model whose folder has been verified."""
+    model = loaded(named, {}, is_verified=True)
+    if named.head == CAUSAL and named.record().get("format_version") == 1:
+        # A model stored in that format answers greedily, whatever settings it took over from its base.
+        model.generation_config = GenerationConfig(eos_token_id=model.generation_config.eos_token_id)
+    return model
+
+
+def _from_files(named: Named, overrides: dict[str, Any], text_only: bool) -> Any:
     config = named.config(overrides)
+    whole = None if text_only and named.head.fits(config) else named.multimodal_class(config)
     with named.located() as location, explained(f"the model {named.name}"):
-        model, report = named.head.auto_class.from_pretrained(
+        model, report = (whole or named.head.auto_class).from_pretrained(
             location,
             config=config,
             revision=named.revision,
@@ -53,6 +71,8 @@ def loaded(named: Named, overrides: dict[str, Any], keep_adapter: bool = False, 
             output_loading_info=True,
             **_keys(config, named.trusted),
         )
+        if named.head == CAUSAL and not text_only:
+            carry_unused(model, replace(named, name=location).shards(), () if overrides else report["unexpected_keys"])
     is_finished = named.record().get("head") == named.head.auto_name
     spared = tuple(f"{name}." for name in added_parts(model)) if named.head.is_added and not is_finished else ()
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(spared)):
@@ -62,16 +82,65 @@ def loaded(named: Named, overrides: dict[str, Any], keep_adapter: bool = False, 
     return model if is_deepspeed_zero3_enabled() else in_own_memory(model)
 
 
-def _name_base(adapted: Any, base: Named) -> None:
-    """In adapter_config.json, where peft looks for it too."""
+def beneath(adapter: Named, overrides: dict[str, Any], text_only: bool = False) -> Any:
+    """The model that a stored adapter was trained on: its base, with what its job changed in that."""
+    base, record = adapter.adapted(), adapter.record()
+    assert base and adapter.folder
+    settings = (adapter.folder / ADAPTER_FILE).read_json()
+    text_only = text_only or _is_for_text_only(adapter, settings)
+    model = loaded(base, adapter.over_base(overrides), is_verified=True, text_only=text_only)
+    model = with_outputs(model, record.get("outputs", {}))
+    if record.get("new_tokens"):
+        add_rows(model, record["new_tokens"])
+    if adapter.has_tokenizer:
+        make_room(model, len(adapter.tokenizer()))
+    if record:  # another program's adapter may rely on the tie
+        untie_for_adapter(model, settings["target_modules"], bool(settings.get("trainable_token_indices")))
+    if adapter.head == CAUSAL and adapter.file(GENERATION_FILE):
+        with adapter.located() as location, explained(f"{GENERATION_FILE} of {adapter.name}"):
+            model.generation_config = GenerationConfig.from_pretrained(location)
+    return model
+
+
+def _is_for_text_only(adapter: Named, settings: dict[str, Any]) -> bool:
+    """Whether it is for the part of a multimodal base that `AutoModelForCausalLM` loads, under other names."""
+    if settings.get("auto_mapping") or not adapter.multimodal_class(adapter.config({})):
+        return False
+    with (
+        adapter.located() as location,
+        explained(f"the adapter {adapter.name}"),
+        safe_open(f"{location}/{ADAPTER_WEIGHTS}", "pt") as weights,
+    ):
+        return not any(".language_model." in key or ".text_model." in key for key in weights.keys())  # noqa: SIM118
+
+
+def with_stored_adapter(model: Any, adapter: Named, is_trainable: bool) -> Any:
+    with adapter.located() as location, explained(f"the adapter {adapter.name}"):
+        return optional("peft").PeftModel.from_pretrained(model, location, is_trainable=is_trainable)
+
+
+def name_base(adapted: Any, location: str, revision: str | None) -> None:
+    """In adapter_config.json, where peft looks for it."""
     settings = adapted.peft_config["default"]
-    settings.base_model_name_or_path, settings.revision = base.location, base.revision
+    settings.base_model_name_or_path, settings.revision = location, revision
 
 
 def _merged(adapted: Any) -> Any:
+    model, lora_layer = adapted.get_base_model(), optional("peft").tuners.lora.LoraLayer
+    inner = {layer.get_base_layer() for layer in model.modules() if isinstance(layer, lora_layer)}
+    if inner.intersection(tied_layers(model).values()):
+        untie(model)
     model = adapted.merge_and_unload().requires_grad_(True)
     vars(model).pop("peft_config", None)
     return model
+
+
+def accept_generation_config(model: Any) -> None:
+    """transformers saves settings that it finds odd, such as a temperature without sampling, only as it read them."""
+    if getattr(model, "generation_config", None):
+        with tempfile.TemporaryDirectory() as folder, explained("the model's generation settings"):
+            model.generation_config.to_json_file(f"{folder}/{GENERATION_FILE}")
+            model.generation_config = GenerationConfig.from_pretrained(folder)
 
 
 def make_room(model: Any, tokens: int) -> None:
@@ -83,16 +152,11 @@ def make_room(model: Any, tokens: int) -> None:
 def add_rows(model: Any, new: Sequence[int]) -> None:
     """Each starts as the mean of the old rows, which leaves the other tokens' odds as they were (Hewitt 2021)."""
     make_room(model, max(new) + 1)
-    tables = {id(table): table for end in _ends(model) for table in end.parameters()}
+    tables = {id(table): table for end in token_layers(model).values() for table in end.parameters()}
     for table in tables.values():
         is_sharded = hasattr(table, "ds_id")
         with optional("deepspeed").zero.GatheredParameters(table, modifier_rank=0) if is_sharded else nullcontext():
             table[list(new)] = table[: min(new)].mean(0)
-
-
-def _ends(model: Any) -> list[Any]:
-    """The layers with a row for each token."""
-    return list(filter(None, (model.get_input_embeddings(), model.get_output_embeddings())))
 
 
 def _adapted_layers(model: Any, whole: Sequence[str]) -> list[str]:
@@ -103,33 +167,60 @@ def _adapted_layers(model: Any, whole: Sequence[str]) -> list[str]:
     return linear or [name for name, layer in layers.items() if isinstance(layer, nn.Conv2d) and layer.groups == 1]
 
 
+def _routers(model: Any) -> list[str]:
+    """Linear layers of a mixture of experts that return their choice of experts, to which no update can be added."""
+    layers = model.named_modules()
+    return [name for name, layer in layers if isinstance(layer, nn.Linear) and "Router" in type(layer).__name__]
+
+
 def _is_transposed(layer: nn.Module) -> bool:
     return type(layer).__name__ == "Conv1D"  # GPT-2's linear layer
 
 
+def check_targets(model: Any, head: Head, lora: Lora) -> None:
+    parts = list(text_layers(model) if head == CAUSAL else dict(model.named_modules()))
+    for target in lora.targets or ():
+        if not any(is_target(name, [target]) for name in parts):
+            layers = dict.fromkeys(name.rpartition(".")[2] for name in parts if not name[-1:].isdigit())
+            where = ", which is not in the model's text part" if is_multimodal(model.config) else ""
+            hint = suggestion(target, layers, "layers")
+            raise InputError(f"model.lora.targets names {quoted(target)}{where}. {hint}")
+
+
+def _targets(model: Any, head: Head, lora: Lora, whole: Sequence[str]) -> list[str] | str:
+    if head == CAUSAL and is_multimodal(model.config):  # by their full names, since a vision tower has a q_proj too
+        layers, ends = text_layers(model), token_layers(model)
+        if lora.targets:
+            return [name for name in layers if is_target(name, lora.targets)]
+        return [name for name in _adapted_layers(model, ()) if name in layers and name not in ends]
+    return lora.targets or (_adapted_layers(model, whole) if head.is_added else "all-linear")
+
+
+def _trained_rows(model: Any, lora: Lora, tokens: Sequence[int]) -> dict[str, list[int]] | None:
+    """By layer. One that has an adapter learns the rows through that, and peft lets a tied head follow by itself."""
+    ends = token_layers(model) if tokens else {}
+    names = list(ends)[:1] if tied_layers(model) else list(ends)
+    return {name: list(tokens) for name in names if not is_target(name, lora.targets)} or None
+
+
 def with_adapter(model: Any, head: Head, lora: Lora, base: Named, new_tokens: Sequence[int]) -> Any:
-    peft, rows = optional("peft"), None
-    if new_tokens:
-        ends = _ends(model)
-        ends = ends[: 1 if ends[0].weight is ends[-1].weight else 2]
-        rows = {name: list(new_tokens) for name, module in model.named_modules() if any(module is end for end in ends)}
+    peft = optional("peft")
+    check_targets(model, head, lora)
+    untie_for_adapter(model, lora.targets, bool(new_tokens))
     whole = added_parts(model) if head.is_added else []
     config = peft.LoraConfig(
-        task_type=head.peft_type,
+        # Without a task, peft notes the model's class, and its auto classes then load a multimodal base whole.
+        task_type=None if head == CAUSAL and is_multimodal(model.config) else head.peft_type,
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
         lora_dropout=lora.dropout,
-        target_modules=lora.targets or (_adapted_layers(model, whole) if head.is_added else "all-linear"),
+        target_modules=_targets(model, head, lora, whole),
+        exclude_modules=_routers(model) or None,
         modules_to_save=whole or None,
         fan_in_fan_out=any(map(_is_transposed, model.modules())),
-        trainable_token_indices=rows,
+        trainable_token_indices=_trained_rows(model, lora, new_tokens),
     )
-    parts = [name for name, _ in model.named_modules()]
-    for target in lora.targets or ():
-        if not any(f".{name}".endswith(f".{target}") for name in parts):
-            layers = dict.fromkeys(name.rpartition(".")[2] for name in parts if not name[-1:].isdigit())
-            raise InputError(f"model.lora.targets names {quoted(target)}. {suggestion(target, layers, 'layers')}")
     with explained("model.lora", "Check model.lora.targets"):
         model = peft.get_peft_model(model, config)
-    _name_base(model, base)
+    name_base(model, base.location, base.revision)
     return model

@@ -12,7 +12,7 @@ from contextlib import suppress
 from scarabs import checksums
 from scarabs.errors import InputError
 from scarabs.model_folder import PREPROCESSING_FILE, TOKENIZER_FILE
-from scarabs.pretrained.sources import ADAPTER_FILE, KEPT_FOLDER, LOCAL_IDENTITY, Named
+from scarabs.pretrained.sources import ADAPTER_FILE, CHANGED_BASE, KEPT_FOLDER, LOCAL_IDENTITY, Named
 from scarabs.run_folder import RunFolder
 from scarabs.storage import Place, is_partial
 
@@ -53,7 +53,7 @@ def _copy(model: Named, base: Named | None, folder: Place) -> None:
     with folder.publishing(last=checksums.CHECKSUMS_FILE) as staging:
         new = Place.of(staging)
         for name in weights:
-            _link_or_copy(source / name, new / name)
+            link_or_copy(source / name, new / name)
         for name in small:  # transformers writes these in place
             (source / name).copy_to(new / name)
         if Named(str(new)).identity() != folder.name:
@@ -61,7 +61,7 @@ def _copy(model: Named, base: Named | None, folder: Place) -> None:
         checksums.write_checksums(new, [*weights, *small], **facts)
 
 
-def _link_or_copy(source: Place, target: Place) -> None:
+def link_or_copy(source: Place, target: Place) -> None:
     if source.is_local:
         with suppress(OSError):  # on another disk, or one that has no links
             os.link(os.path.realpath(source.path), target.path)
@@ -87,21 +87,24 @@ def remove_unused(run: RunFolder) -> None:
     """Remove the kept models that neither the run's model nor any of its checkpoints needs."""
     if not (kept := (run.place / KEPT_FOLDER).children()):
         return
-    needed = set[str]()
+    needed, followed = set[str](), set[str]()
     for saved in (run.model, *map(run.checkpoint, run.checkpoint_steps())):
         try:
             identity = _start_of(Named(str(saved))) if (saved / PREPROCESSING_FILE).exists() else None
-        except InputError:  # what a damaged folder needs is unknown
+            if (saved / ADAPTER_FILE).exists():
+                needed.add((saved / ADAPTER_FILE).read_json()["base_model_name_or_path"].rpartition("/")[2])
+        except (InputError, ValueError, KeyError):  # what a damaged folder needs is unknown
             return
-        while identity and LOCAL_IDENTITY.fullmatch(identity) and identity not in needed:
-            needed.add(identity)
+        while identity and LOCAL_IDENTITY.fullmatch(identity) and identity not in followed:
+            followed.add(identity)
             facts = checksums.read_checksums(kept_folder(run.place, identity))
             if facts is None and kept_folder(run.place, identity).exists():
                 return
             identity = (facts or {}).get("adapts", {}).get("identity")
     for folder in kept:
-        is_ours = LOCAL_IDENTITY.fullmatch(folder.name) and (folder / checksums.CHECKSUMS_FILE).exists()
-        if is_partial(folder.name) or (is_ours and folder.name not in needed):
+        has_our_name = LOCAL_IDENTITY.fullmatch(folder.name) or CHANGED_BASE.fullmatch(folder.name)
+        is_ours = has_our_name and (folder / checksums.CHECKSUMS_FILE).exists()
+        if is_partial(folder.name) or (is_ours and folder.name not in needed | followed):
             folder.remove()
     if not (run.place / KEPT_FOLDER).children():
         (run.place / KEPT_FOLDER).remove()

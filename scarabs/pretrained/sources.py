@@ -6,7 +6,7 @@ import inspect
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,11 +15,14 @@ from scarabs.errors import InputError, quoted, suggestion
 from scarabs.job import Job, is_path
 from scarabs.model_folder import PREPROCESSING_FILE
 from scarabs.pretrained.heads import CAUSAL, SEQ2SEQ, Head
+from scarabs.pretrained.multimodal import multimodal_class
 from scarabs.storage import Place
 
 ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 KEPT_FOLDER = "base"  # in a run's folder, for the models that its own cannot do without
 LOCAL_IDENTITY = re.compile(r"[0-9a-f]{16}")
+CHANGED_BASE = re.compile(r"changed-[0-9a-f]{16}")  # beside the kept models
+WEIGHTS_INDEX, GENERATION_FILE = "model.safetensors.index.json", "generation_config.json"
 OWN_TYPES = {"transformer": "scarabs_transformer"}
 _OTHER_WEIGHTS = re.compile(r"(?!training_args).*\.(bin|pth?|ckpt|gguf|h5|msgpack|onnx|incomplete|index\.json)")
 
@@ -120,6 +123,27 @@ class Named:
         with self.folder.on_disk() as local:
             yield str(local)
 
+    def file(self, name: str) -> Place | None:
+        """One of the model's files, if it has that. A hub model's is downloaded."""
+        if self.folder:
+            return self.folder / name if (self.folder / name).exists() else None
+        if not self.is_on_hub:
+            return None
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+
+        with explained(f"{name} of {self.name}"), suppress(EntryNotFoundError):
+            return Place.of(hf_hub_download(self.name, name, revision=self.revision))
+        return None
+
+    def shards(self) -> list[Place]:
+        """The files that transformers reads the weights from."""
+        if whole := self.file("model.safetensors"):
+            return [whole]
+        index = self.file(WEIGHTS_INDEX)
+        names = sorted(set(index.read_json()["weight_map"].values())) if index else []
+        return [file for name in names if (file := self.file(name))]
+
     def weight_files(self) -> dict[str, int]:
         sizes = self.folder.sizes() if self.folder else {}
         return {
@@ -180,6 +204,9 @@ class Named:
             name = self.folder.beside(str(settings["base_model_name_or_path"]))
         noted = (checksums.read_checksums(self.folder) or {}).get("adapts", {})
         identity = record.get("base", noted.get("identity"))
+        parent, _, last = name.rpartition("/")
+        if identity and CHANGED_BASE.fullmatch(last):  # which is for peft, and lies beside the original
+            name = self.folder.beside(f"{parent}/{identity}") if LOCAL_IDENTITY.fullmatch(identity) else identity
         original = [self.folder.beside(record["start"])] if record.get("start") else []
         if base := self.find_base(identity, [self.base or name, *original]):
             revision = settings.get("revision") or noted.get("commit")
@@ -239,7 +266,7 @@ class Named:
                 if self.model_type
                 else AutoConfig.from_pretrained(location, revision=self.revision, trust_remote_code=self.trusted)
             )
-        if not self.head.fits(config):
+        if not (self.head.fits(config) or (self.multimodal_class(config) and self.has_weights)):
             raise InputError(f"{self.name} is a {config.model_type} model, not {self.head.what}. Name another.")
         if not overrides:
             return config
@@ -258,19 +285,21 @@ class Named:
             )
         # A type's defaults are left to the config, which derives some of them from the others.
         stored = {} if self.model_type else config.to_dict()
-        stored.pop("layer_types" if "num_hidden_layers" in overrides else "", None)
-        if "rope_theta" in overrides and "rope_parameters" in stored:
-            stored["rope_parameters"] = (stored["rope_parameters"] or {}) | {"rope_theta": overrides["rope_theta"]}
+        for key in config.sub_configs.keys() & overrides.keys() & stored.keys():
+            if isinstance(overrides[key], Mapping) and stored[key]:  # what it leaves out stays as it is
+                overrides = overrides | {key: _laid_over(stored[key], overrides[key])}
         with explained("model.config", "Correct it"):
-            return type(config).from_dict(
-                stored | {config.attribute_map.get(key, key): value for key, value in overrides.items()}
-            )
+            renamed = {config.attribute_map.get(key, key): value for key, value in overrides.items()}
+            return type(config).from_dict(_laid_over(stored, renamed))
+
+    def multimodal_class(self, config: Any) -> Any | None:
+        return multimodal_class(config) if self.head == CAUSAL else None
 
     def stop_tokens(self) -> list[int]:
         """Those at which its own settings end an answer."""
         from transformers import GenerationConfig
 
-        if base := self.adapted():
+        if (base := self.adapted()) and not self.file(GENERATION_FILE):
             return base.stop_tokens()
         with self.located() as location, explained(f"the model {self.name}"):
             try:
@@ -282,6 +311,8 @@ class Named:
     def tokenizer(self) -> Any:
         from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+        if not self._has_own_tokenizer and (base := self.adapted()):
+            return base.tokenizer()
         # Beside some configs, AutoTokenizer rebuilds the tokenizer as that model's own, which changes its ids.
         is_exact = self.head == CAUSAL and self.folder and (self.folder / PREPROCESSING_FILE).exists()
         with self.located() as location, explained(f"the tokenizer of {self.name}"):
@@ -294,13 +325,27 @@ class Named:
             tokenizer.eos_token = tokenizer.sep_token
         if tokenizer.eos_token_id is None and self.head in (CAUSAL, SEQ2SEQ):
             raise InputError(f"The tokenizer of {self.name} has no end token. Name another with model.tokenizer.")
+        if self.head == CAUSAL and not tokenizer.chat_template:
+            tokenizer.chat_template = self._processor_template()
         if backend:
             backend.no_truncation()
             backend.no_padding()
         return tokenizer
 
+    def _processor_template(self) -> str | None:
+        """A multimodal model may keep its chat template where only its processor looks."""
+        for name in ("chat_template.json", "processor_config.json"):
+            with explained(f"{name} of {self.name}"):
+                if (file := self.file(name)) and (template := file.read_json().get("chat_template")):
+                    return template
+        return None
+
     @property
     def has_tokenizer(self) -> bool:
+        return self._has_own_tokenizer or bool((base := self.adapted()) and base.has_tokenizer)
+
+    @property
+    def _has_own_tokenizer(self) -> bool:
         if self.folder is None:
             return not self.model_type
         return any(name.startswith(("tokenizer", "vocab")) for name in self.folder.sizes())
@@ -308,3 +353,13 @@ class Named:
     def sentencepiece_model(self) -> bytes | None:
         file = self.folder and self.folder / "tokenizer.model"
         return file.read_bytes() if file and file.exists() else None
+
+
+def _laid_over(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config with other entries, and without those that were derived from the old ones."""
+    entries = dict(stored)
+    if "num_hidden_layers" in overrides:
+        entries.pop("layer_types", None)
+    if "rope_theta" in overrides and "rope_parameters" in entries:
+        entries["rope_parameters"] = (entries["rope_parameters"] or {}) | {"rope_theta": overrides["rope_theta"]}
+    return entries | dict(overrides)

@@ -1,9 +1,10 @@
 """A job's tokenizer: its model's, another, or one trained first; with any chat template and tokens that it adds."""
 
 import json
+import re
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,9 +13,30 @@ from scarabs.errors import InputError
 from scarabs.hashing import fingerprint
 from scarabs.job import Job
 from scarabs.model_folder import TOKENIZER_FILE
+from scarabs.pretrained.multimodal import is_multimodal
 from scarabs.pretrained.sources import Named, explained
 from scarabs.settings.tokenizer import TokenizerSettings
 from scarabs.storage import Place
+
+# With which a multimodal model's processor is loaded, beside those of the tokenizer.
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    "chat_template.json",
+)
+_NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[^/]+\.jinja")
+
+
+def is_tokenizer_file(name: str) -> bool:
+    return bool(TOKENIZER_FILE.fullmatch(name) or _NAMED_TEMPLATE.fullmatch(name))
+
+
+def processor_files(model: Named) -> dict[str, bytes]:
+    """An adapter without any has those of its base."""
+    found = {name: file.read_bytes() for name in PROCESSOR_FILES if (file := model.file(name))}
+    return processor_files(base) if not found and (base := model.adapted()) else found
 
 
 @dataclass
@@ -22,6 +44,7 @@ class Tokens:
     tokenizer: Any
     new: list[int]  # the ids that this job added
     sentencepiece: bytes | None = None
+    processor: dict[str, bytes] = field(default_factory=dict)  # files, which are saved as they came
 
     @classmethod
     def of_job(
@@ -56,6 +79,8 @@ class Tokens:
             warnings.append(
                 "Beside a qwen2 config, AutoTokenizer changes this tokenizer. Load it with PreTrainedTokenizerFast."
             )
+        if is_multimodal(config):
+            tokens.processor = processor_files(model)
         tokens._add(job)
         return tokens, notes, warnings
 
@@ -70,6 +95,15 @@ class Tokens:
         if job.model.config.get("vocab_size", len(self.tokenizer)) < len(self.tokenizer):
             raise InputError("model.config.vocab_size leaves no room for model.add_tokens. Leave it out.")
         self.tokenizer.chat_template = _template(job) or self.tokenizer.chat_template
+        if job.model.chat_template or job.model.tokenizer:
+            self._drop_processor_template()
+
+    def _drop_processor_template(self) -> None:
+        """A processor would prefer it to the tokenizer's, which is the one that the model learns."""
+        self.processor.pop("chat_template.json", None)
+        settings = json.loads(self.processor.get("processor_config.json", "{}"))
+        if settings.pop("chat_template", None):
+            self.processor["processor_config.json"] = json.dumps(settings, indent=2).encode()
 
     def config_keys(self) -> dict[str, Any]:
         """For a new model. A padding id that is also the end's would keep that row from learning."""
@@ -91,8 +125,10 @@ class Tokens:
             self.tokenizer.save_pretrained(local)
             if self.sentencepiece and not self.new:
                 Path(local, "tokenizer.model").write_bytes(self.sentencepiece)
-            for file in Place.of(local).children():
-                file.copy_to(folder / file.name)
+            for name in Place.of(local).sizes():
+                (Place.of(local) / name).copy_to(folder / name)
+        for name, content in self.processor.items():
+            (folder / name).write_bytes(content)
 
     @classmethod
     def load(cls, folder: Place, new: list[int], as_its_class: bool = False) -> Self:
@@ -101,10 +137,12 @@ class Tokens:
 
         # Only the small files, since the folder may lie in an object store with the weights.
         with tempfile.TemporaryDirectory() as local, explained(f"the tokenizer in {folder}"):
-            for name in filter(TOKENIZER_FILE.fullmatch, folder.sizes()):
+            for name in filter(is_tokenizer_file, folder.sizes()):
                 (folder / name).copy_to(Place.of(local) / name)
             kind = AutoTokenizer if as_its_class else PreTrainedTokenizerFast
-            return cls(kind.from_pretrained(local, trust_remote_code=False), new, Named(local).sentencepiece_model())
+            tokenizer = kind.from_pretrained(local, trust_remote_code=False)
+            processor = {name: (folder / name).read_bytes() for name in PROCESSOR_FILES if (folder / name).exists()}
+            return cls(tokenizer, new, Named(local).sentencepiece_model(), processor)
 
 
 def _template(job: Job) -> str | None:

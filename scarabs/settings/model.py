@@ -73,10 +73,17 @@ class Generation(Settings):
 
     max_new_tokens: Count = 256
     """The most tokens in an answer."""
-    temperature: NonNegative = 0.0
-    """Divides the logits before a token is drawn. 0 takes the likeliest."""
-    top_p: Annotated[Positive, Field(le=1)] = 1.0
+    temperature: NonNegative | None = None
+    """Divides the logits before a token is drawn. 0 takes the likeliest. Unset, as for the next four:
+    [the model's own setting](language-models.md#generating)."""
+    top_p: Annotated[Positive, Field(le=1)] | None = None
     """Draws among the likeliest tokens that together have this probability."""
+    top_k: Whole | None = None
+    """Draws among this many of the likeliest tokens. 0 sets no limit."""
+    min_p: Annotated[NonNegative, Field(le=1)] | None = None
+    """Draws among the tokens that have at least this share of the likeliest one's probability."""
+    repetition_penalty: Positive | None = None
+    """Above 1, makes tokens of the prompt and of the answer so far less likely."""
     seed: Whole | None = None
     """Makes the draws repeatable."""
     chat: bool | None = None

@@ -18,7 +18,7 @@ def task_class(name: str) -> type[Task]:
     return imported(OLD_TASK if name == OLD_FORMAT else TASKS[name][0])
 
 
-def _is_in_old_format(folder: Place) -> bool:
+def is_in_old_format(folder: Place) -> bool:
     """scarabs 0.1.2 kept its features and their vocabularies in config.json."""
     with suppress(OSError, ValueError, AttributeError):
         return isinstance((folder / "config.json").read_json().get("features"), dict)
@@ -38,7 +38,7 @@ def find_model(location: str | os.PathLike[str]) -> Place:
                 check_version(file.read_json()["format_version"], FORMAT_VERSION, file)
             checksums.verify(candidate, with_weights=candidate.is_local)
             return candidate
-        if (candidate / "model.safetensors").exists() and _is_in_old_format(candidate):
+        if (candidate / "model.safetensors").exists() and is_in_old_format(candidate):
             return candidate
     problem = f"has no {PREPROCESSING_FILE}, so it is not a scarabs model" if folder.exists() else "does not exist"
     raise InputError(f"{folder} {problem}. Name the 'model' folder of a finished run, or one of its checkpoints.")
@@ -47,7 +47,7 @@ def find_model(location: str | os.PathLike[str]) -> Place:
 def load_task(folder: Place) -> Task:
     file = folder / PREPROCESSING_FILE
     try:
-        if not file.exists() and _is_in_old_format(folder):
+        if not file.exists() and is_in_old_format(folder):
             return task_class(OLD_FORMAT).restore({}, folder)
         described = file.read_json()
         check_version(described["format_version"], FORMAT_VERSION, file)

@@ -14,9 +14,10 @@ from scarabs import checksums
 from scarabs.console import warn
 from scarabs.data.source import Source
 from scarabs.errors import InputError
+from scarabs.hashing import fingerprint
 from scarabs.job import Job, is_path
 from scarabs.model_folder import PREPROCESSING_FILE
-from scarabs.pretrained.heads import Head, kept_rows
+from scarabs.pretrained.heads import CAUSAL, Head, kept_rows
 from scarabs.pretrained.kept import keep, kept_folder
 from scarabs.pretrained.sources import Named
 from scarabs.run_folder import RunFolder
@@ -141,8 +142,6 @@ class PretrainedTask(Task):
         self.revision, self.commits = job.model.revision, named.revisions
         self.start_name = self.model_of(job)[0] if self.keeps_start(job) else None
         self.overrides = self.model_of(job)[1] if self.is_trained else {}
-        if job.model.lora and named.adapted():
-            return ["peft alone cannot load an adapter on an adapter. Use `scarabs export --format merged`."]
         return []
 
     @classmethod
@@ -217,6 +216,7 @@ class PretrainedTask(Task):
     def new_model(self, job: Job) -> PreTrainedModel:
         from scarabs.pretrained import building
         from scarabs.pretrained.outputs import with_outputs
+        from scarabs.pretrained.tying import untie_for_adapter
 
         named, overrides = self.start(job), self.model_of(job)[1]
         if not named.has_weights:
@@ -226,9 +226,42 @@ class PretrainedTask(Task):
             if self.new_tokens():
                 building.add_rows(model, self.new_tokens())
         self.adjust(model := with_outputs(model, self.outputs()), job)
-        if job.model.lora:
-            model = building.with_adapter(model, self.head, job.model.lora, named, self.tokens_to_train())
+        building.accept_generation_config(model)
+        if not job.model.lora:
+            return model
+        building.check_targets(model, self.head, job.model.lora)
+        untie_for_adapter(model, job.model.lora.targets, bool(self.tokens_to_train()))
+        base = self._base_for_peft(model, job)
+        model = building.with_adapter(model, self.head, job.model.lora, named, self.tokens_to_train())
+        building.name_base(model, base, named.revision)
         return model
+
+    def _base_for_peft(self, model: Any, job: Job) -> str:
+        """Where peft finds `model`, which is about to get its adapter. It is written out if the job has changed it."""
+        from scarabs.pretrained.changed_base import write_changed_base
+
+        named = self.start(job)
+        has_other_weights = bool(named.adapted()) or self._has_other_rows(model, job)
+        if not (has_other_weights or self.overrides):
+            return named.location
+        changes = [self.base, dict(self.commits), dict(self.overrides), self.identity(), job.to_dict()["model"]["lora"]]
+        folder = kept_folder(Place.of(str(job.output_dir)), f"changed-{fingerprint(changes)[:16]}")
+        can_link = self.head == CAUSAL and not has_other_weights
+        write_changed_base(model, named if can_link else None, folder, self.describe)
+        return str(folder)
+
+    def _has_other_rows(self, model: Any, job: Job) -> bool:
+        """Whether its embeddings or head differ from the base's in a way that the adapter's file does not restore."""
+        from scarabs.pretrained.tying import is_target, says_tied, token_layers
+
+        assert job.model.lora
+        config = self.start_config(job)
+        if says_tied(config) != says_tied(model.config):
+            return True
+        if not self.new_tokens():
+            return False
+        has_grown = max(self.new_tokens()) >= config.get_text_config().vocab_size
+        return has_grown or any(is_target(name, job.model.lora.targets) for name in token_layers(model))
 
     def load_model(self, folder: Path) -> PreTrainedModel:
         from scarabs.pretrained import building
@@ -238,14 +271,20 @@ class PretrainedTask(Task):
             named = replace(named, downloaded_from=self.stored_in)
         if base := named.adapted():  # whoever opens the folder verifies the folder itself
             base.verify()
-        return building.loaded(named, {}, is_verified=True)
+        return building.loaded_for_use(named)
 
     def continue_model(self, job: Job, folder: Path) -> PreTrainedModel:
         from scarabs.pretrained import building
 
         start = self.start(job)
         named = replace(start, name=str(folder.resolve()), base=start.location if job.model.lora else None)
-        return building.loaded(named, {}, keep_adapter=True, is_verified=True)
+        if not job.model.lora:
+            return building.loaded(named, {}, is_verified=True)
+        model = building.beneath(named, {})
+        base = self._base_for_peft(model, job)
+        model = building.with_stored_adapter(model, named, is_trainable=True)
+        building.name_base(model, base, start.revision)
+        return model
 
     def meet(self, model: Any, job: Job | None) -> None:
         from torch.nn.modules.batchnorm import _BatchNorm
