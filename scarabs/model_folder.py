@@ -13,9 +13,15 @@ from scarabs.storage import Place, partial_name
 
 PREPROCESSING_FILE = "preprocessing.json"  # written last and removed first, so it marks a model as whole
 STATE_FILE, OPTIMIZER_FILE = "state.json", "optimizer.safetensors"  # what a checkpoint has beside its model
+# What makes an encoder a model of sentence-transformers.
+SENTENCE_FILE = re.compile(
+    r"(modules|config_sentence_transformers|sentence_[\w-]+_config)\.json"
+    r"|\d+_(Pooling|Dense|LayerNorm|Normalize)/(config\.json|model\.safetensors)"
+)
+# What turns text into tokens, and tokens into a text's vector. It goes wherever a model's weights are copied or merged.
 TOKENIZER_FILE = re.compile(
     r"(tokenizer(_config)?|special_tokens_map|added_tokens|(target_)?vocab)\.json|chat_template\.jinja"
-    r"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(source|target)\.spm"
+    rf"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(source|target)\.spm|{SENTENCE_FILE.pattern}"
 )
 _MODEL_FILE = re.compile(
     r"(adapter_|generation_|preprocessor_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"

@@ -26,6 +26,12 @@ CASES = {task: (task, {}, {}, {}) for task in TASKS} | {
     "balanced": ("text_classification", {}, {}, {"class_weights": "balanced", "label_smoothing": 0.1}),
     "pairwise": ("text_matching", {"columns": {"score": "score"}}, {"two_towers": True}, {}),
     "in_batch": ("text_matching", {}, {}, {"loss": "in_batch", "micro_batch_size": None}),
+    "negatives": (
+        "text_matching",
+        {"columns": {"negative": "target"}},
+        {},
+        {"loss": "in_batch", "micro_batch_size": None},
+    ),
     "windows": ("question_answering", {"max_length": 20}, {}, {"gradient_checkpointing": True}),
     "transformer": (
         "seq2seq",

@@ -1,9 +1,12 @@
 """The kinds of model that tasks ask transformers for."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
+
+from scarabs.labels.reading import FLAGS
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,26 @@ ENCODER = Head("AutoModel", "an encoder", None)
 HEADS = {head.auto_name: head for head in (CAUSAL, SEQ2SEQ, TEXTS, TOKENS, ANSWERS, IMAGES, ENCODER)}
 
 
+def is_unnamed(names: Sequence[str]) -> bool:
+    """Whether a head's outputs have only the names that transformers makes up."""
+    return all(name == f"LABEL_{row}" for row, name in enumerate(names))
+
+
 def kept_rows(names: list[str], earlier: Mapping[int, str]) -> dict[str, int]:
     """Each label's row in a head whose `id2label` is `earlier`. A new label has none."""
-    known = {name: int(row) for row, name in earlier.items()}
-    are_numbers = names == list(map(str, range(len(names))))
-    if len(names) == len(known) and (len(names) == 1 or are_numbers):
-        return {name: row for row, name in enumerate(names)} | known  # numbers stand for the model's own order
-    return known
+    if len(names) == len(earlier) == 1:
+        return {names[0]: 0}
+    exact = {name: int(row) for row, name in earlier.items()}
+    plain = {_plain(name): row for name, row in exact.items()}
+    if rows := {name: exact.get(name, plain[_plain(name)]) for name in names if _plain(name) in plain}:
+        return rows
+    # Numbers stand for the model's own order, and so do no and yes.
+    numbers = {name: int(name) if name.isdecimal() else FLAGS.get(name.casefold(), -1) for name in names}
+    found, all_rows = set(numbers.values()), set(range(len(earlier)))
+    has_no_names = is_unnamed([name for _, name in sorted(earlier.items())])
+    return numbers if found == all_rows or (has_no_names and found < all_rows) else {}
+
+
+def _plain(name: str) -> str:
+    """`NOT_ENTAILMENT` and `not entailment` are one name, and `-1` and `1` are two."""
+    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", name.strip()).casefold()

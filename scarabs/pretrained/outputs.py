@@ -37,13 +37,26 @@ def keep_in_full_precision(layer: nn.Linear) -> None:
 
 
 @torch.no_grad()
+def rescale_output(model: Any, factor: float, offset: float) -> None:
+    layer = last_layer(model)[1]
+    layer.weight.mul_(factor)
+    if layer.bias is not None:
+        layer.bias.mul_(factor).add_(offset)
+
+
+@torch.no_grad()
 def with_outputs(model: Any, outputs: dict[str, Any]) -> Any:
-    """`outputs` holds keys of the config. With `names`, the last layer gets a row for each, and keeps those it has."""
+    """`outputs` holds keys of the config. With `names`, the last layer gets a row for each, and keeps those it has.
+
+    `rows` says which those are, where their names do not.
+    """
     if "predicates" in outputs:
         return SpanExtractor.around(model, **outputs)
     config, names = model.config, outputs.get("names")
     if names:
         known = kept_rows(names, config.id2label)
+        if "rows" in outputs:
+            known = dict(zip(names, outputs["rows"], strict=True))
         for place in dict.fromkeys(
             [last_layer(model)[0], *["cls_classifier"] * hasattr(model, "cls_classifier")]
         ):  # DeiT has two
@@ -56,5 +69,5 @@ def with_outputs(model: Any, outputs: dict[str, Any]) -> Any:
             model.set_submodule(place, new)
         config.id2label, config.label2id = dict(enumerate(names)), {name: row for row, name in enumerate(names)}
         model.num_labels = len(names)
-    config.update({key: value for key, value in outputs.items() if key != "names"})
+    config.update({key: value for key, value in outputs.items() if key not in ("names", "rows")})
     return model

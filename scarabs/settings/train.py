@@ -63,7 +63,7 @@ class Train(Settings):
     callbacks: Names = Field(default_factory=list)
     """[Your own callbacks](extending.md#a-metric-and-a-callback), by name."""
     loss: Literal["pairwise", "in_batch"] | None = None
-    """[What two towers learn](text.md#matching). Unset: `pairwise`."""
+    """[What two towers learn](text.md#matching). Unset: `pairwise`, or `in_batch` for rows without a label."""
     class_weights: Literal["balanced"] | dict[str, NonNegative] | None = None
     """[Each class's weight in the loss](text.md#classification), as in `{spam: 5}`. Not for scores or two towers."""
     label_smoothing: Rate | None = None

@@ -99,15 +99,22 @@ class TextTask(SupervisedTask):
         self.tokens, notes, warnings = Tokens.of_job(job, named, config, shares, self.text_columns(), mapper)
         tokenizer = self.tokens.tokenizer
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.unk_token or tokenizer.eos_token
-        tokenizer.padding_side = "right"
-        self.max_length = settled_length(job.data.max_length, self.longest(config), self.default_length, named.name)
+        tokenizer.padding_side = tokenizer.truncation_side = "right"
+        self.max_length = settled_length(job.data.max_length, self.longest(config), self.usual_length(), named.name)
         tokenizer.model_max_length = self.max_length  # where transformers' pipelines cut
         has_room = getattr(config.get_text_config(), "type_vocab_size", 0) > 1
         self.has_types = has_room and "token_type_ids" in tokenizer.model_input_names
+        if not self.has_types:  # or pipelines would pass them, and GPT-2 would add their embeddings
+            inputs = [name for name in tokenizer.model_input_names if name != "token_type_ids"]
+            tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = inputs
         findings.notes.extend(notes)
         findings.warnings.extend(warnings)
         self._set_truncation()
         return {"Tokens": f"{len(tokenizer):,}", "Length": f"{self.max_length:,}"}
+
+    def usual_length(self) -> int:
+        """`data.max_length` where the job does not state it, and the model has room for it."""
+        return self.default_length
 
     def _set_truncation(self) -> None:
         if self.truncates:

@@ -1,0 +1,1 @@
+"""Models of transformers that classify, tag, match or embed text."""
