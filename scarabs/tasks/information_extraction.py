@@ -27,7 +27,8 @@ from scarabs.tasks.rules import TEXT_METRICS
 from scarabs.tasks.supervised import as_numbers, columns_of, table_of
 from scarabs.tasks.text import CASED_ENCODER, CASED_MULTILINGUAL_ENCODER, TextTask, model_inputs, padded, training_sizes
 from scarabs.tasks.token_classification import ENTITY
-from scarabs.text.annotations import LONGEST_ENTITY, UNTYPED, annotations_in
+from scarabs.text.annotations import LONGEST_ENTITY, UNTYPED, annotations_in, marks_of_annotations
+from scarabs.text.offsets import settle_countings
 from scarabs.text.windows import Tokenized, Window
 
 if TYPE_CHECKING:
@@ -69,6 +70,11 @@ class InformationExtractionTask(TextTask):
                 cls.require_roles(sources["train"], [name])
         super().check_input(job, sources, origin)
 
+    def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
+        super().check_sources(sources, labelled)
+        if labelled:
+            settle_countings(sources, self.names, marks_of_annotations)
+
     def _count(self, cells: Cells) -> None:
         entities, triples = annotations_in(cells, cells.text("text"))
         cells.tally.update(
@@ -76,6 +82,8 @@ class InformationExtractionTask(TextTask):
         )
 
     def learn(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
+        sources = {id(share.piece.source): share.piece.source for share in shares}
+        settle_countings(list(sources.values()), self.names, marks_of_annotations)
         training, held_out = self.scan(self._count, shares, mapper)
         found = sorted(key for key in training + held_out if isinstance(key, tuple))
         self.entity_types, self.predicates = (

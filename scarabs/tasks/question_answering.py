@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -12,24 +12,26 @@ import numpy as np
 import pyarrow as pa
 
 from scarabs.data.cache import Split
-from scarabs.data.cells import Cells, written
-from scarabs.errors import quoted
+from scarabs.data.cells import Cells
+from scarabs.data.known import Known
+from scarabs.data.source import Source
 from scarabs.pretrained.heads import ANSWERS
 from scarabs.tasks.base import Findings, Use
 from scarabs.tasks.rows import Example
 from scarabs.tasks.rules import TEXT_METRICS
 from scarabs.tasks.supervised import as_numbers, columns_of, table_of
 from scarabs.tasks.text import TextTask, model_inputs, padded, training_sizes
+from scarabs.text.annotations import answers_in, marks_of_answers
+from scarabs.text.offsets import settle_countings
 from scarabs.text.overlap import answer_scores
 from scarabs.text.windows import Tokenized, Window
-from scarabs.text.words import WORD, occurrences
+from scarabs.text.words import WORD
 
 if TYPE_CHECKING:
     import torch
 
     from scarabs.tasks.base import Batch
 
-_FORM = '{"text": "Paris", "answer_start": 17}'
 _GUESSED_WORDS = 3  # the mean length of SQuAD's answers
 
 
@@ -42,34 +44,19 @@ class QuestionAnsweringTask(TextTask):
     default_length = 384
     longest_answer, may_abstain = 30, False  # in tokens; and whether training had unanswerable questions
 
-    def _answers(self, cells: Cells, context: str) -> list[tuple[str, int]]:
-        """Each with its offset. One that is given as text alone is looked for."""
-        cell = cells.nested("answers")
-        plain = [cell] if isinstance(cell, str | int | float) else cell
-        if isinstance(plain, list) and all(isinstance(item, str | int | float) for item in plain):
-            given: list[dict[str, Any]] = [{"text": item} for item in plain]
-        else:
-            given = cells.objects("answers", _FORM)
-        found = []
-        for answer in given:
-            if not isinstance(answer.get("text"), str | int | float):
-                raise cells.bad("answers", f"{quoted(answer)} has no text. Write it as {_FORM}.")
-            if not (text := written(answer["text"])).strip():
-                continue
-            start = cells.offset("answers", answer.get("answer_start", answer.get("start")))
-            places = [] if start is not None and context.startswith(text, start) else occurrences(text, context)
-            if start is not None and not context.startswith(text, start):
-                fix = f"It is at {places[0][0]}" if places else "It is nowhere in the context"
-                there = quoted(context[start : start + len(text)])
-                raise cells.bad("answers", f"the context has {there} at {start}, not {quoted(text)}. {fix}.")
-            if start is None and not places:
-                raise cells.bad("answers", f"the context does not hold {quoted(text)}. Copy the answer from it.")
-            found.append((text, places[0][0] if start is None else start))
-        return found
+    def known(self) -> Known:
+        """The role's own name has nested files opened as SQuAD."""
+        known = super().known()
+        return replace(known, names=[*known.names, "question"])
+
+    def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
+        super().check_sources(sources, labelled)
+        if labelled:
+            settle_countings(sources, self.names, marks_of_answers)
 
     def examples(self, cells: Cells, use: Use) -> list[Example]:
         tokenizer, question, context = self.tokens.tokenizer, cells.text("question").lstrip(), cells.text("context")
-        answers: Any = None if use == "predict" else self._answers(cells, context)
+        answers, first = (None, None) if use == "predict" else answers_in(cells, context)
         asked, most = (
             tokenizer.backend_tokenizer.encode(question, add_special_tokens=False).offsets,
             self.max_length // 2,
@@ -78,9 +65,9 @@ class QuestionAnsweringTask(TextTask):
         whole = Tokenized.of(tokenizer, context, question[: asked[most][0]] if len(asked) > most else question)
         self.count_unknown(whole.tokens, cells.tally)
         if use != "train":
-            about = {"whole": asdict(whole), "context": context, "answers": answers and [text for text, _ in answers]}
+            about = {"whole": asdict(whole), "context": context, "answers": answers}
             return [self.example(whole, about=about)]
-        span = whole.covering(answers[0][1], answers[0][1] + len(answers[0][0])) if answers else range(0)
+        span = whole.covering(*first) if first else range(0)
         windows = whole.windows(self.max_length)
         holds = [bool(span) and span[0] in window.held and span[-1] in window.held for window in windows]
         cells.tally.update([f"answer of {len(span)}" if answers else "unanswerable"])

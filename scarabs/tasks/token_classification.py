@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -14,6 +14,8 @@ import pyarrow.compute as pc
 from scarabs import metrics
 from scarabs.data.cache import Split
 from scarabs.data.cells import Cells
+from scarabs.data.formats.sentences import as_sentences
+from scarabs.data.known import Known
 from scarabs.data.loader import Examples
 from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Share
@@ -21,6 +23,7 @@ from scarabs.errors import InputError, listed, quoted, suggestion
 from scarabs.job import Job
 from scarabs.pretrained.heads import TOKENS
 from scarabs.tasks.base import Findings, Use
+from scarabs.tasks.origin import Origin
 from scarabs.tasks.rows import Example
 from scarabs.tasks.rules import TEXT_METRICS
 from scarabs.tasks.samples import sample_of
@@ -51,6 +54,17 @@ class TokenClassificationTask(TextTask):
     tags: list[Any]  # as the user wrote them
     tag_names: list[str]
     text_column: str
+
+    @classmethod
+    def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
+        for opened in sources.values():
+            _join_words(opened, cls.named_columns(job, opened[0]), labelled=True)
+        super().check_input(job, sources, origin)
+
+    def known(self) -> Known:
+        """The role's own name has files without a header opened as CoNLL."""
+        known = super().known()
+        return replace(known, names=[*known.names, "tokens"])
 
     def text_columns(self) -> list[str]:
         return []
@@ -96,6 +110,7 @@ class TokenClassificationTask(TextTask):
         return [self.text_column, self.names["tokens"]]
 
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
+        _join_words(sources, self.names, labelled)
         super().check_sources(sources, labelled)
         self.require_roles([source for source in sources if source.lacks([self.names["tokens"]])], [self.text_column])
 
@@ -103,7 +118,7 @@ class TokenClassificationTask(TextTask):
         """The words, and the text and the places that the user's offsets refer to."""
         table, words = cells.chunk.table, None if cells.get("tokens") is None else cells.words("tokens")
         cell = table[self.text_column][cells.row].as_py() if self.text_column in table.column_names else None
-        if words is not None and cell is None:
+        if words is not None and (cell is None or isinstance(cell, list)):
             return words, _joined(words)
         text = Cells({"text": cell}, {"text": self.text_column}, cells.chunk, cells.row, cells.tally).text("text")
         if words is None:
@@ -210,6 +225,12 @@ class TokenClassificationTask(TextTask):
         return table_of(
             observed, {"prediction": pa.list_(ENTITY), "predicted_tags": pa.list_(pa.array(self.tags).type)}
         )
+
+
+def _join_words(sources: Sequence[Source], names: Mapping[str, str], labelled: bool) -> None:
+    """In the list itself, so that all that follows reads sentences."""
+    assert isinstance(sources, list)
+    sources[:] = [as_sentences(source, names["tokens"], names["tags"], labelled) for source in sources]
 
 
 def _shown(row: dict[str, Any], first: int, last: int, kind: str, sure: list[float]) -> dict[str, Any]:

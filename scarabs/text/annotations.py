@@ -1,10 +1,12 @@
-"""Reading a text's entities and triples, with or without their offsets."""
+"""Reading a text's entities, triples and answers, with or without their offsets."""
 
-from itertools import product
+from collections.abc import Iterable
+from itertools import chain, product
 from typing import Any
 
 from scarabs.data.cells import Cells, written
 from scarabs.errors import quoted
+from scarabs.text.offsets import Mark, spans_of
 from scarabs.text.words import Span, occurrences
 
 LONGEST_ENTITY = 64  # in tokens
@@ -12,7 +14,9 @@ UNTYPED = "entity"  # a triple's subject or object that is not among the entitie
 _FORMS = {
     "entities": '{"text": "Paris", "type": "City", "start": 0}',
     "triples": '{"subject": "Paris", "predicate": "in", "object": "France"}',
+    "answers": '{"text": "Paris", "answer_start": 17}',
 }
+Part = Mark | str  # without an offset, its text is looked up
 Entity = tuple[Span, str]
 Triple = tuple[Span, str, Span]
 
@@ -24,36 +28,100 @@ def _word(cells: Cells, role: str, item: dict[str, Any], *keys: str) -> str:
     return written(value)
 
 
-def _places(cells: Cells, role: str, text: str, part: str, start: int | None) -> list[Span]:
-    if start is not None and not text.startswith(part, start):
-        there = quoted(text[start : start + len(part)])
-        raise cells.bad(role, f"the text has {there} at {start}, not {quoted(part)}. Correct the offset.")
-    if not (found := occurrences(part, text) if start is None else [(start, start + len(part))]):
-        raise cells.bad(role, f"the text does not hold {quoted(part)}. Copy it from there.")
-    return [(start + len(part) - len(part.lstrip()), start + len(part.rstrip())) for start, _ in found]
+def _offset(cells: Cells, role: str, item: dict[str, Any], *keys: str) -> int | None:
+    return cells.offset(role, next((item[key] for key in keys if item.get(key) is not None), None))
+
+
+def _entities(cells: Cells) -> list[tuple[Part, str]]:
+    found: list[tuple[Part, str]] = []
+    for item in cells.objects("entities", _FORMS["entities"]):
+        start, end = (_offset(cells, "entities", item, key, f"{key}_offset") for key in ("start", "end"))
+        if start is not None and end is not None and item.get("text") is None:
+            part: Part = Mark("entities", start, end, None)
+        else:
+            text = _word(cells, "entities", item, "text")
+            part = text if start is None else Mark("entities", start, end, text)
+        found.append((part, _word(cells, "entities", item, "type", "label").strip()))
+    return found
+
+
+def _triples(cells: Cells) -> list[tuple[Part, str, Part]]:
+    found = []
+    for item in cells.objects("triples", _FORMS["triples"]):
+        sides: list[Part] = []
+        for side in ("subject", "object"):
+            text, start = _word(cells, "triples", item, side), _offset(cells, "triples", item, f"{side}_start")
+            sides.append(text if start is None else Mark("triples", start, None, text))
+        found.append((sides[0], _word(cells, "triples", item, "predicate", "relation").strip(), sides[1]))
+    return found
+
+
+def _marks(parts: Iterable[object]) -> list[Mark]:
+    return [part for part in parts if isinstance(part, Mark)]
+
+
+def marks_of_annotations(cells: Cells) -> tuple[str, list[Mark]]:
+    return cells.text("text"), _marks(chain(*_entities(cells), *_triples(cells)))
 
 
 def annotations_in(cells: Cells, text: str) -> tuple[list[Entity], list[Triple]]:
     """An entity without an offset stands for all its occurrences, and such a triple for the nearest two."""
-    entities: list[Entity] = []
-    for item in cells.objects("entities", _FORMS["entities"]):
-        start, end = (cells.offset("entities", item.get(key)) for key in ("start", "end"))
-        if start is not None and end is not None:
-            item = {**item, "text": text[start:end] if item.get("text") is None else item["text"]}
-        part, kind = _word(cells, "entities", item, "text"), _word(cells, "entities", item, "type", "label").strip()
-        if start is not None and end not in (None, start + len(part)):
-            raise cells.bad(
-                "entities", f"{quoted(part)} from {start} cannot end at {end}. The end is after its last letter."
-            )
-        entities += [(span, kind) for span in _places(cells, "entities", text, part, start)]
+    given_entities, given_triples = _entities(cells), _triples(cells)
+    marked = spans_of(cells, text, _marks(chain(*given_entities, *given_triples)))
+
+    def places(role: str, part: Part) -> list[Span]:
+        if not (found := [marked[part]] if isinstance(part, Mark) else occurrences(part, text)):
+            raise cells.bad(role, f"the text does not hold {quoted(part)}. Copy it from there.")
+        return [_trimmed(text, *span) for span in found]
+
+    entities = [(span, kind) for part, kind in given_entities for span in places("entities", part)]
     triples, listed = [], {span for span, _ in entities}
-    for item in cells.objects("triples", _FORMS["triples"]):
-        sides = []
-        for side in ("subject", "object"):
-            start = cells.offset("triples", item.get(f"{side}_start"))
-            places = _places(cells, "triples", text, _word(cells, "triples", item, side), start)
-            sides.append([span for span in places if span in listed] or places)
+    for subject_part, predicate, object_part in given_triples:
+        sides = [places("triples", part) for part in (subject_part, object_part)]
+        sides = [[span for span in side if span in listed] or side for side in sides]
         subject, target = min(product(*sides), key=lambda pair: (pair[0] == pair[1], abs(pair[0][0] - pair[1][0])))
-        triples.append((subject, _word(cells, "triples", item, "predicate", "relation").strip(), target))
+        triples.append((subject, predicate, target))
         entities += [(span, UNTYPED) for span in (subject, target) if span not in listed]
     return sorted(set(entities)), sorted(set(triples))
+
+
+def _trimmed(text: str, start: int, end: int) -> Span:
+    part = text[start:end]
+    return start + len(part) - len(part.lstrip()), start + len(part.rstrip())
+
+
+def _answers(cells: Cells) -> list[Part]:
+    cell = cells.nested("answers")
+    plain = [cell] if isinstance(cell, str | int | float) else cell
+    if isinstance(plain, list) and all(isinstance(item, str | int | float) for item in plain):
+        given: list[dict[str, Any]] = [{"text": item} for item in plain]
+    else:
+        given = cells.objects("answers", _FORMS["answers"])
+    found: list[Part] = []
+    for answer in given:
+        if not isinstance(answer.get("text"), str | int | float):
+            raise cells.bad("answers", f"{quoted(answer)} has no text. Write it as {_FORMS['answers']}.")
+        if (text := written(answer["text"])).strip():
+            # CMRC writes -1 for an answer that it has not located.
+            start = (
+                None if answer.get("answer_start") == -1 else _offset(cells, "answers", answer, "answer_start", "start")
+            )
+            found.append(text if start is None else Mark("answers", start, None, text))
+    return found
+
+
+def marks_of_answers(cells: Cells) -> tuple[str, list[Mark]]:
+    return cells.text("context"), _marks(_answers(cells))
+
+
+def answers_in(cells: Cells, context: str) -> tuple[list[str], Span | None]:
+    """All their texts, which are scored, and the span of the first that is in the context, which is learnt."""
+    answers = _answers(cells)
+    marked = spans_of(cells, context, _marks(answers))
+    texts = [str(answer.text) if isinstance(answer, Mark) else answer for answer in answers]
+    for answer in answers:
+        if found := [marked[answer]] if isinstance(answer, Mark) else occurrences(answer, context):
+            return texts, found[0]
+    if texts:
+        raise cells.bad("answers", f"the context does not hold {quoted(texts[0])}. Copy the answer from it.")
+    return [], None

@@ -10,12 +10,20 @@ UNSPACED = re.compile(f"[{_UNSPACED}]")
 WORD = re.compile(rf"[{_UNSPACED}]|(?:[^\W{_UNSPACED}]|[{_MARKS}])+")
 _WORD_OR_SIGN = re.compile(rf"{WORD.pattern}|\S")
 _WIDE = re.compile(rf"[{_UNSPACED}\u3000-\u303f\uff00-\uffef]")
+# In these scripts a word's particles, or all words, are written without a space.
+_JOINED = re.compile(rf"[{_UNSPACED}\u0590-\u06ff\u0e00-\u109f\u1780-\u17ff\uac00-\ud7af]")
 
 Span = tuple[int, int]
 
 
 def word_spans(text: str) -> list[Span]:
     return [word.span() for word in _WORD_OR_SIGN.finditer(text)]
+
+
+def cuts_word(text: str, place: int) -> bool:
+    """Whether a place is within a word, in a script that shows where words end."""
+    pair = text[place - 1 : place + 1] if place else ""
+    return len(pair) == 2 and bool(WORD.fullmatch(pair)) and "_" not in pair and not _JOINED.search(pair)
 
 
 def joined(words: Sequence[str], always_spaced: bool = False) -> tuple[str, list[Span]]:

@@ -1,15 +1,19 @@
 """One file, opened in the format that its content shows."""
 
 import re
+from dataclasses import replace
 
 from scarabs.data.formats.columnar import ArrowFile, OrcFile
+from scarabs.data.formats.conll import open_conll
 from scarabs.data.formats.delimited import DelimitedFile
 from scarabs.data.formats.file import File, compression_of, reading, unpacked
 from scarabs.data.formats.foreign import refuse_binary_format, refuse_text_format
 from scarabs.data.formats.json_lines import JsonFile
 from scarabs.data.formats.parquet import ParquetFile
 from scarabs.data.formats.plain import PlainFile
+from scarabs.data.formats.squad import SquadFile, looks_like_squad
 from scarabs.data.formats.text import Text
+from scarabs.data.formats.usual_names import TAG_COLUMNS, WORD_COLUMNS
 from scarabs.data.formats.workbook import Sheet
 from scarabs.data.known import Known
 from scarabs.errors import InputError
@@ -82,7 +86,19 @@ def _open_table(text: Text, options: Reading, exact_objects: bool, known: Known)
         )
     looks_json = _NAMED_JSON.search(text.place.name) or re.match(rb'(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"', text.head)
     if options.format in ("json", "jsonl") or (options.format == "auto" and looks_json):
+        if exact_objects and _has_role("question", options, known) and looks_like_squad(text.head):
+            return SquadFile(text)
         return JsonFile(text, objects_as_text=exact_objects)
+    if exact_objects and _has_role("tokens", options, known):
+        if conll := open_conll(text, options, known):
+            return conll
+        # Or a row with the word "text" would seem a better header than the first line.
+        known = replace(known, names=[*known.names, *sorted(WORD_COLUMNS | TAG_COLUMNS)])
     if not options.delimiter:
         refuse_text_format(text.place, text.head)
     return DelimitedFile(text, options, known)
+
+
+def _has_role(role: str, options: Reading, known: Known) -> bool:
+    """Whether the task reads such a column, under that name or under one that a job's `data.columns` gives."""
+    return role in known.names or role in getattr(options, "columns", ())
