@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from scarabs.data import values
 from scarabs.data.cache import column_matrix, matrix_column
 from scarabs.data.source import column_of
-from scarabs.features.vocabulary import Vocabulary
+from scarabs.features.vocabulary import Vocabulary, stored_table
 from scarabs.storage import Place
 
 
@@ -80,8 +80,7 @@ class Catalogue:
 
     @staticmethod
     def load(place: Place, normalize: bool) -> "Catalogue":
-        with place.open() as stream:
-            table = pq.ParquetFile(stream, page_checksum_verification=True).read()
+        table = stored_table(place)
         has_dense = "values" in table.column_names
         dense = column_matrix(table, "values") if has_dense else np.zeros((len(table), 0), np.float32)
         names = values.keys(column_of(table, "item"))

@@ -147,5 +147,12 @@ class Vocabulary:
 
     @staticmethod
     def load(place: Place) -> "Vocabulary":
-        with place.open() as stream:
-            return Vocabulary(pq.ParquetFile(stream, page_checksum_verification=True).read())
+        return Vocabulary(stored_table(place))
+
+
+def stored_table(place: Place) -> pa.Table:
+    with place.open() as stream:
+        try:
+            return pq.ParquetFile(stream, page_checksum_verification=True).read()
+        except (OSError, pa.ArrowException):  # whose message does not name the file
+            raise ValueError(f"{place} cannot be read") from None
