@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -11,12 +12,14 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import scarabs
-from tests.helpers import assert_same_weights, last_checkpoint, losses
-from tests.language import GROUPED, chats, job, pairs, story, write_rows
+from tests import test_experts
+from tests.helpers import assert_same_weights, last_checkpoint, losses, weights
+from tests.language import CONFIGS, GROUPED, chats, job, pairs, save_base, story, write_rows
 from tests.processes import torchrun
 
 LORA = {"lora": {"rank": 2}}
 OWN = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0, "reduce_bucket_size": "auto"}}
+BF16 = {"max_steps": 6, "precision": "bf16", "eval_every": 3}
 # For each case: its task, its `model` and `train` keys, and what it adds to them on two workers.
 CASES = {
     "ddp": ("sft", {}, {}, {"engine": "ddp"}),
@@ -29,7 +32,10 @@ CASES = {
     ),
     "offload": ("sft", {}, {"max_steps": 6}, {"offload": "optimizer"}),
     "offload-all": ("sft", {}, {"max_steps": 6}, {"offload": "all", "gradient_checkpointing": True}),
-    "bf16": ("sft", {}, {"max_steps": 6, "precision": "bf16"}, {"zero_stage": 3}),
+    "bf16": ("sft", {}, BF16, {"zero_stage": 3}),
+    "bf16-zero-2": ("sft", {}, BF16, {"zero_stage": 2}),
+    "experts": ("sft", {"name": "mixtral"}, {"max_steps": 6}, {"zero_stage": 3, "gradient_checkpointing": True}),
+    "experts-ddp": ("sft", {"name": "mixtral"}, {"max_steps": 6}, {"engine": "ddp"}),
     "scratch": ("pretrain", {"name": "llama", "config": GROUPED}, {"max_steps": 6}, {"zero_stage": 3}),
     "past-its-best": (
         "sft",
@@ -60,6 +66,8 @@ for job in json.load(open(sys.argv[1])):
 @pytest.fixture(scope="module")
 def jobs(llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("deepspeed")
+    with patch.dict(CONFIGS, mixtral=test_experts.CONFIGS["mixtral"]):
+        mixtral = save_base(folder / "mixtral", "mixtral")
     rows = {"sft": chats(29), "dpo": pairs(29), "pretrain": [{"text": story(seed, 30)} for seed in range(9)]}
 
     def make(name, case, workers, **changes):
@@ -76,6 +84,7 @@ def jobs(llama, tmp_path_factory):
         keys |= train | (shared if workers is None else {}) | changes
         paths = [write_rows(folder / f"{task}-{size}.jsonl", rows[task][:size]) for size in (29, 7)]
         model = model | ({"tokenizer": llama} if task == "pretrain" else {})
+        model = model | ({"name": mixtral} if model.get("name") == "mixtral" else {})
         return job(folder / name, task, llama, paths[0], {"valid": paths[1], "test": paths[1]}, model, workers, **keys)
 
     return folder, make
@@ -89,6 +98,7 @@ def launched(jobs):
     shared += [make("moved", f"zero-{stage}", None, max_steps=steps) for stage, steps in ((1, 10), (3, 15), (2, 20))]
     shared += [make("continued", "zero-3", None, max_steps=steps) for steps in (11, 30)]
     shared += [make("adapter", "dpo-lora", None, max_steps=steps) for steps in (2, 6)]
+    shared += [make("continued-bf16", "bf16", None, max_steps=steps) for steps in (2, 6)]
     (folder / "jobs.json").write_text(json.dumps(shared))
     (folder / "all.py").write_text(PROGRAM)
     done = torchrun(2, folder / "all.py", folder / "jobs.json")
@@ -98,7 +108,7 @@ def launched(jobs):
 
 @pytest.mark.parametrize("case", CASES)
 def test_two_workers_learn_what_one_plain_worker_does(case, jobs, launched):
-    (folder, make), tolerance = jobs, 0.03 if case == "bf16" else 1e-3
+    (folder, make), tolerance = jobs, 0.03 if "bf16" in case else 1e-3
     plain = f"plain-{case}" if CASES[case][2] else "plain"
     expected = scarabs.train(make(plain, case, 0))
     np.testing.assert_allclose(losses(folder / case), losses(folder / plain), rtol=0, atol=tolerance)
@@ -107,6 +117,11 @@ def test_two_workers_learn_what_one_plain_worker_does(case, jobs, launched):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
     report = json.loads((folder / case / "result.json").read_text())
     assert report["test"] == pytest.approx(expected.metrics["test"], rel=10 * tolerance, abs=tolerance)
+
+
+@pytest.mark.parametrize("case", ["bf16", "bf16-zero-2"])
+def test_weights_saved_after_a_validation_in_bf16_are_not_rounded(case, jobs, launched):
+    assert [name for name, x in weights(jobs[0] / case).items() if (x == x.bfloat16()).float().mean() > 0.1] == []
 
 
 def test_under_zero_3_no_worker_trains_on_the_whole_model(launched, llama):
@@ -126,6 +141,7 @@ def test_a_run_moves_between_engines_and_worker_counts(jobs, launched):
 def test_a_sharded_run_continues_bit_for_bit_and_loads_in_transformers(jobs, launched):
     folder, _ = jobs
     assert_same_weights(folder / "continued", folder / "zero-3")
+    assert_same_weights(folder / "continued-bf16", folder / "bf16")
     assert_same_weights(folder / "adapter", folder / "dpo-lora")
     model, report = AutoModelForCausalLM.from_pretrained(folder / "zero-3/model", output_loading_info=True)
     assert not report["missing_keys"]

@@ -6,6 +6,7 @@ So a pass needs no padding, and attention costs what the examples would cost alo
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -13,7 +14,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 from transformers.utils import is_flash_attn_2_available
 
-_NAME = "sdpa_by_example"
+_NAME, _FLASH = "sdpa_by_example", "flash_attention_2"
+BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 def _edges(mask: Tensor | None) -> list[int]:
@@ -48,9 +50,25 @@ def attend_by_example(model: Any) -> bool:
     return True
 
 
-def attend_with_flash(model: Any) -> bool:
-    """Returns whether this model and its device can. Its passes must then be in half precision."""
+def uses_flash(model: Any) -> bool:
+    """Its passes must then be in half precision."""
+    return "flash" in str(model.config.get_text_config()._attn_implementation)
+
+
+def attend_with_flash(model: Any) -> None:
+    """If this model and its device can."""
     is_ampere = model.device.type == "cuda" and torch.cuda.get_device_capability(model.device)[0] >= 8
-    if is_ampere and model._supports_flash_attn and is_flash_attn_2_available():
-        model.set_attn_implementation("flash_attention_2")
-    return "flash" in str(model.config._attn_implementation)
+    # For a model that needs another kernel, as gpt-oss does for its sinks, transformers would fetch code from the hub.
+    suits = model._supports_flash_attn and _FLASH in (model._compatible_flash_implementations or [_FLASH])
+    if is_ampere and suits and is_flash_attn_2_available():
+        model.set_attn_implementation(_FLASH)
+
+
+def boundaries(positions: np.ndarray) -> dict[str, Any]:
+    """The keywords that tell flash attention where the examples of one row lie.
+
+    It gets no mask, and some models keep the positions from it too.
+    """
+    edges = np.append(np.flatnonzero(positions == 0), positions.size)
+    cumulative, longest = torch.tensor(edges, dtype=torch.int32), int(np.diff(edges).max())
+    return dict(zip(BOUNDARY_KEYS, (cumulative, cumulative, longest, longest), strict=True))

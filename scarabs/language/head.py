@@ -13,15 +13,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from scarabs.language.attention import boundaries, uses_flash
 from scarabs.language.loss import Squash, chunk_rows, log_probabilities
+from scarabs.world import on_device
 
-_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
+_ATTENTION = {"full_attention", "sliding_attention"}
 
 
 class Wanted(NamedTuple):
     places: Tensor  # in the flattened batch
     targets: Tensor
     summed: bool
+    term_of: Callable[[Any], Tensor] | None = None  # from the model's own output: a term to return beside them
+    needs_logits: bool = False  # whether that reads the full logits
 
 
 class Scoring:
@@ -65,18 +69,21 @@ class Scoring:
             squash if logits.shape == probe.shape and torch.allclose(logits.float(), squash(probe), atol=1e-4) else None
         )
 
-    def _score(self, run: Callable[[], Any], wanted: Wanted) -> Tensor:
-        if self.squash is None:
-            found = _picked(run().logits.flatten(0, 1)[wanted.places], wanted.targets)
-            return found.sum(0, keepdim=True) if wanted.summed else found
-        results: list[Tensor] = []
-        # Added last, so that it sees the output after DeepSpeed's own hooks.
-        with (
-            self.head.register_forward_hook(lambda head, inputs, output: results.append(output)),
-            self._head_as(partial(self._in_head, self.head.forward, self.squash, wanted)),
-        ):
-            run()
-        return results[0][0, 0]
+    def _score(self, run: Callable[[], Any], wanted: Wanted) -> Tensor | tuple[Tensor, Tensor]:
+        if self.squash is None or wanted.needs_logits:
+            output = run()
+            found = _picked(output.logits.flatten(0, 1)[wanted.places], wanted.targets)
+            found = found.sum(0, keepdim=True) if wanted.summed else found
+        else:
+            results: list[Tensor] = []
+            # Added last, so that it sees the output after DeepSpeed's own hooks.
+            with (
+                self.head.register_forward_hook(lambda head, inputs, output: results.append(output)),
+                self._head_as(partial(self._in_head, self.head.forward, self.squash, wanted)),
+            ):
+                output = run()
+            found = results[0][0, 0]
+        return (found, wanted.term_of(output)) if wanted.term_of else found
 
     def _in_head(self, plain: Callable[[Tensor], Tensor], squash: Squash, wanted: Wanted, hidden: Tensor) -> Tensor:
         head, hidden = self.head, hidden.flatten(0, 1).index_select(0, wanted.places)
@@ -102,24 +109,31 @@ def _picked(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def _logits(model: Any, tokens: list[int], positions: list[int]) -> Tensor:
-    tokens_and_positions = (torch.tensor([row], device=model.device) for row in (tokens, positions))
-    inputs = dict(zip(("input_ids", "position_ids"), tokens_and_positions, strict=True))
-    return model(**inputs, use_cache=False).logits[0].float()
+def _logits(model: Any, tokens: list[list[int]], positions: list[int]) -> Tensor:
+    """Each row has the same `positions`."""
+    inputs = {"input_ids": torch.tensor(tokens), "position_ids": torch.tensor([positions] * len(tokens))}
+    if uses_flash(model) and positions.count(0) > 1:
+        inputs |= boundaries(inputs["position_ids"].numpy())
+    return model(**on_device(inputs, model.device), use_cache=False).logits.float()
 
 
 def sees_ahead(model: Any) -> bool:
     """transformers gives encoders such as BERT a language model's head too."""
-    first, second = (_logits(model, [5, 6, last], [0, 1, 2]) for last in (7, 8))
+    first, second = (_logits(model, [[5, 6, last]], [0, 1, 2])[0] for last in (7, 8))
     return bool((first[:2] - second[:2]).std() > 1e-4 * first.std())
 
 
 def keeps_packed_examples_apart(model: Any) -> bool:
-    """Whether positions that restart make the model treat what follows as alone. A recurrent layer would not."""
+    """Whether, under the attention that the model has now, what follows a restart of the positions is as if alone.
+
+    A recurrent layer would carry its state over, and chunked attention counts its chunks from the row's start.
+    """
     kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
     # New weights may pass on too little for the trial to see, and training would then make it more.
     if not _ATTENTION.issuperset(kinds) or any(isinstance(layer, nn.Conv1d) for layer in model.modules()):
         return False
-    alone = _logits(model, [5, 6, 7], [0, 1, 2])
-    first, second = (_logits(model, [*before, 5, 6, 7], [0, 1, 0, 1, 2])[2:] for before in ([3, 4], [8, 9]))
-    return bool((first - second).std() <= 1e-4 * alone.std() and (first - alone).std() <= 0.05 * alone.std())
+    rows = 1 if uses_flash(model) else 2  # as training has one, or several
+    alone = _logits(model, [[5, 6, 7]], [0, 1, 2])
+    first, second = (_logits(model, [[*before, 5, 6, 7]] * rows, [0, 1, 0, 1, 2])[:, 2:] for before in ([3, 4], [8, 9]))
+    rounding = 0.05 if uses_flash(model) else 1e-3  # the former is in half precision
+    return bool((first - second).std() <= 1e-4 * alone.std() and (first - alone).std() <= rounding * alone.std())

@@ -23,6 +23,11 @@ def sequences_in(table: pa.Table, name: str) -> list[np.ndarray]:
     return np.split(column.flatten().to_numpy(), np.cumsum(column.value_lengths().to_numpy())[:-1])
 
 
+def with_last_token_read(tokens: np.ndarray, limit: int) -> np.ndarray:
+    """A last token predicts nothing, so it is no input unless one that is not learnt follows it."""
+    return np.append(tokens, np.int32(~0)) if len(tokens) <= limit else tokens
+
+
 def _rows(lengths: list[int], width: int) -> list[list[int]]:
     """First fit, longest first."""
     rows, room = list[list[int]](), list[int]()
@@ -50,6 +55,7 @@ def packed(sequences: Sequence[np.ndarray], layout: str, limit: int) -> dict[str
     "masked" is flat while the row's mask stays small.
 
     `places` are the positions whose next token counts, `targets` those tokens, and `owners` their sequences.
+    `is_token` is false for padding.
     """
     lengths = [len(tokens) - 1 for tokens in sequences]
     if layout == "masked":
@@ -58,6 +64,7 @@ def packed(sequences: Sequence[np.ndarray], layout: str, limit: int) -> dict[str
     rows = _tightest_rows(lengths, limit) if layout == "rows" else rows
     width, longest = max(sum(lengths[at] for at in row) for row in rows), max(lengths)
     inputs, positions = np.zeros((2, len(rows), width), np.int64)
+    is_token = np.zeros((len(rows), width), bool)
     places, targets = [np.zeros(0, np.int64)] * len(lengths), [np.zeros(0, np.int64)] * len(lengths)
     for number, row in enumerate(rows):
         start = 0
@@ -69,9 +76,11 @@ def packed(sequences: Sequence[np.ndarray], layout: str, limit: int) -> dict[str
             positions[number, start:] = np.arange(width - start) % longest
             counted = np.flatnonzero(tokens[1:] >= 0)
             places[at], targets[at], start = number * width + start + counted, tokens[1:][counted], end
+        is_token[number, :start] = True
     return {
         "input_ids": inputs,
         "position_ids": positions,
+        "is_token": is_token,
         "places": np.concatenate(places),
         "targets": np.concatenate(targets, dtype=np.int64),
         "owners": np.repeat(np.arange(len(places)), list(map(len, places))),

@@ -4,10 +4,11 @@ import inspect
 import re
 from collections.abc import Iterator, Mapping
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from scarabs.errors import nearest
-from scarabs.pretrained.heads import ANSWERS, ENCODER, SEQ2SEQ, TEXTS
+from scarabs.pretrained.heads import ANSWERS, CAUSAL, ENCODER, SEQ2SEQ, TEXTS
 from scarabs.pretrained.sources import Named
 
 _FROM_THE_LABELS = "the model's outputs follow the task and its labels"
@@ -19,8 +20,15 @@ _NEVER_READ = {
     **dict.fromkeys(("output_attentions", "output_hidden_states", "return_dict"), "scarabs asks for what it needs"),
     "gradient_checkpointing": "train.gradient_checkpointing decides that",
     "pretraining_tp": "it only records how the model was first trained",
-    "router_aux_loss_coef": "a mixture of experts is trained without its load-balancing loss",
+    "use_cache": "training needs no cache, and generation always has one",
 }
+_BALANCE_COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef")
+_AUXILIARY_TERMS = (*_BALANCE_COEFFICIENTS, "router_z_loss_coef", "output_router_logits")
+# Beside a model's own files, these modules of transformers read its config.
+_SHARED_MODULES = (
+    *("configuration_utils", "modeling_utils", "modeling_layers", "modeling_rope_utils", "masking_utils"),
+    *("cache_utils", "pytorch_utils", "backbone_utils", "generation.utils", "generation.configuration_utils"),
+)
 # A config holds the settings of all its model's heads.
 _OF_ONE_HEAD = {"qa_dropout": ANSWERS, "seq_classif_dropout": TEXTS}
 
@@ -31,7 +39,7 @@ def idle_entries(named: Named, entries: Mapping[str, Any]) -> Iterator[tuple[str
     for key, value in entries.items():
         if value == getattr(own, key, None):
             continue
-        if reason := _never_read(named, own, key):
+        if reason := _never_read(named, own, key) or _idle_in_the_loss(named, own, entries, key):
             yield key, reason
         elif _is_discarded(named, entries, key, config):
             yield key, f"{config.model_type} discards it under the rest of its config"
@@ -39,6 +47,31 @@ def idle_entries(named: Named, entries: Mapping[str, Any]) -> Iterator[tuple[str
             for name in [name for name in value if name not in known]:
                 close = nearest(name, sorted(known))
                 yield f"{key}.{name}", f"{key} has no such key" + (f", though it has {close!r}" if close else "")
+            if key in own.sub_configs:
+                yield from _idle_in_part(named, getattr(own, key), key, value)
+
+
+def _idle_in_part(named: Named, own: Any, part: str, entries: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Of a config within the config, such as `text_config`."""
+    for key, value in entries.items():
+        if value == getattr(own, key, None):
+            continue
+        if reason := _NEVER_READ.get(key) or _idle_in_the_loss(named, own, entries, key):
+            yield f"{part}.{key}", reason
+
+
+def _idle_in_the_loss(named: Named, own: Any, entries: Mapping[str, Any], key: str) -> str | None:
+    """To turn an auxiliary term off is never refused."""
+    if key not in _AUXILIARY_TERMS or not entries[key]:
+        return None
+    if named.head != CAUSAL:
+        return "only pretrain, sft and dpo add a model's auxiliary terms to their loss"
+    if (source := _model_source(own)) and "aux_loss" not in source:
+        return f"transformers gives {own.model_type} no load-balancing loss"
+    if entries.get("output_router_logits") is False:
+        return "model.config.output_router_logits=false turns the load-balancing loss off"
+    coefficients = [entries.get(name, getattr(own, name)) for name in _BALANCE_COEFFICIENTS if hasattr(own, name)]
+    return "the load-balancing loss has a coefficient of 0" if coefficients == [0] else None
 
 
 def _inner_keys(own: Any, key: str) -> set[str]:
@@ -73,7 +106,27 @@ def _never_read(named: Named, own: Any, key: str) -> str | None:
         return f"{own.model_type} has no rotary positions of its own"
     if key not in _NEVER_READ and _is_left_over(own, key):
         return f"it stands in the model's config.json, but {own.model_type} does not read it"
+    if key not in _NEVER_READ and key not in _AUXILIARY_TERMS and _is_only_declared(own, key):
+        return f"transformers declares it for {own.model_type}, but does not read it"
     return _NEVER_READ.get(key)
+
+
+def _model_source(own: Any) -> str | None:
+    """The code of the config's model, if that is transformers' own."""
+    module = type(own).__module__.replace(".configuration_", ".modeling_")
+    is_known = module.startswith("transformers.models.") and find_spec(module) is not None
+    return inspect.getsource(import_module(module)) if is_known else None
+
+
+def _is_only_declared(own: Any, key: str) -> bool:
+    """Such as the `router_jitter_noise` that a config took over from the family that it was copied from."""
+    if not (of_the_model := _model_source(own)) or key in own.sub_configs or key.endswith("_token_id"):
+        return False
+    modules = [type(own).__module__, *(f"transformers.{name}" for name in _SHARED_MODULES)]
+    sources = [of_the_model, *(inspect.getsource(import_module(name)) for name in modules)]
+    stored = own.attribute_map.get(key, key)
+    names = {stored, *(alias for alias, name in own.attribute_map.items() if name == stored)}
+    return not any(re.search(rf'[."]{re.escape(name)}\b', source) for name in names for source in sources)
 
 
 def _is_left_over(own: Any, key: str) -> bool:

@@ -95,16 +95,12 @@ class DpoTask(SftTask):
         return len(examples)
 
     def _odds(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
-        """For each pair, the log-probability of the chosen answer less that of the rejected."""
-        from scarabs.models.layers.sums import add_at
+        return _odds_from(self.log_probabilities(model, batch), batch)
 
-        found, pairs = self.log_probabilities(model, batch).double(), len(batch["pairs"])
-        sums = add_at(found.new_zeros(2 * pairs), batch["owners"], found)
-        return (sums[:pairs] - sums[pairs:]).float()
-
-    def collate(self, table: pa.Table) -> Batch:
-        is_scored = "chosen" in table.column_names
-        return super().collate(table.append_column("pairs", pa.array(np.arange(len(table)))) if is_scored else table)
+    def collate(self, table: pa.Table, reads_last_tokens: bool = False) -> Batch:
+        if "chosen" in table.column_names:
+            table = table.append_column("pairs", pa.array(np.arange(len(table))))
+        return super().collate(table, reads_last_tokens)
 
     def observe_reference(self, model: PreTrainedModel, batch: Batch) -> np.ndarray:
         return self._odds(model, batch).cpu().numpy()
@@ -112,7 +108,9 @@ class DpoTask(SftTask):
     def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
         import torch
 
-        return -torch.nn.functional.logsigmoid(self.beta * (self._odds(model, batch) - batch["reference"])).sum()
+        found, auxiliary = self.training_pass(model, batch, summed=False)
+        margins = self.beta * (_odds_from(found, batch) - batch["reference"])
+        return auxiliary - torch.nn.functional.logsigmoid(margins).sum()
 
     def observe_examples(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
         reference = batch["reference"] if "reference" in batch else self._odds(self._first_model(model), batch)
@@ -154,3 +152,12 @@ class DpoTask(SftTask):
     def baseline(self, train: Split, valid: Split) -> dict[str, float | None]:
         """No preference between the two answers."""
         return self.metrics({"margins": np.zeros(1)})
+
+
+def _odds_from(log_probabilities: torch.Tensor, batch: Batch) -> torch.Tensor:
+    """For each pair, the log-probability of the chosen answer less that of the rejected."""
+    from scarabs.models.layers.sums import add_at
+
+    found, pairs = log_probabilities.double(), len(batch["pairs"])
+    sums = add_at(found.new_zeros(2 * pairs), batch["owners"], found)
+    return (sums[:pairs] - sums[pairs:]).float()

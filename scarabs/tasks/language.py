@@ -6,6 +6,7 @@ import copy
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -23,7 +24,7 @@ from scarabs.data.splits import Mapper, Share
 from scarabs.errors import InputError, listed, optional
 from scarabs.hashing import fingerprint
 from scarabs.job import Generation, Job
-from scarabs.language.packing import packed, sequences_in, token_column
+from scarabs.language.packing import packed, sequences_in, token_column, with_last_token_read
 from scarabs.language.prompts import PROMPT_ROLES, Prompter
 from scarabs.language.zero import own_settings, uses_deepspeed
 from scarabs.pretrained.causal.formats import layouts_in
@@ -42,8 +43,11 @@ if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedModel
 
+    from scarabs.language.head import Wanted
+    from scarabs.pretrained.causal.auxiliary import BatchTerms, Coefficients
     from scarabs.tasks.base import Batch
     from scarabs.tasks.origin import Origin
+    from scarabs.world import World
 
 DEFAULT_LENGTH = 1024
 _TOKENS_IN_A_PASS = 4096
@@ -57,6 +61,8 @@ class LanguageTask(PretrainedTask):
     scoring_batch_size = 8
     token_columns: ClassVar[tuple[str, ...]] = ("tokens",)
     ignored: Sequence[str] = ()  # columns, and keys of messages
+    _coefficients: Coefficients | None = None  # of the auxiliary terms in the loss of the model being trained
+    _terms: BatchTerms | None = None  # of the latest step
 
     def __init__(self, tokens: Tokens, columns: dict[str, str], max_length: int, base: str, is_chat: bool) -> None:
         self.tokens, self.names, self.max_length, self.base = tokens, columns, max_length, base
@@ -194,37 +200,61 @@ class LanguageTask(PretrainedTask):
         return named.has_weights and not named.adapted() and not (job.model.lora and self.tokens_to_train())
 
     def meet(self, model: Any, job: Job | None) -> None:
-        from scarabs.language.attention import attend_by_example, attend_with_flash
-        from scarabs.language.head import Scoring, keeps_packed_examples_apart, sees_ahead
+        from scarabs.language.head import Scoring, sees_ahead
+        from scarabs.pretrained.causal.auxiliary import coefficients_of
 
-        was_training, self._layout = model.training, "apart"
+        was_training = model.training
         self.prompter.limit = longest_sequence(model.config)
         model.eval()
         if job:
             with explained("the model's first pass", "Check model.config"):
                 if sees_ahead(model):
                     raise InputError(f"{job.model.name} sees the tokens that it should predict. Name a causal model.")
+            self._coefficients = coefficients_of(model, job.model.config)
         Scoring(model)
-        packs = self.name != "pretrain" and keeps_packed_examples_apart(model)
-        # After the trials above, which are in fp32.
-        is_flash = job and job.train.precision != "fp32" and attend_with_flash(model)
-        if packs:
-            self._layout = "flat" if is_flash else "rows"
-            if job and attend_by_example(model):
-                self._layout = "masked"
+        self._layout = self._choose_attention(model, job)
         super().meet(model, job)
         model.train(was_training)
 
-    def collate(self, table: pa.Table) -> Batch:
+    def _choose_attention(self, model: Any, job: Job | None) -> str:
+        """Gives the model the fastest attention for training. Returns the layout that keeps its examples apart."""
         import torch
+
+        from scarabs.language.attention import attend_by_example, attend_with_flash, uses_flash
+        from scarabs.language.head import keeps_packed_examples_apart
+
+        packs = self.name != "pretrain"
+        if packs and not uses_flash(model):  # in fp32, where the trial sees the most
+            packs = keeps_packed_examples_apart(model)
+        if job and job.train.precision != "fp32":
+            attend_with_flash(model)
+        if not packs:
+            return "apart"
+        if not uses_flash(model):
+            return "masked" if job and attend_by_example(model) else "rows"
+        is_fp16 = job and job.train.precision == "fp16"
+        with torch.autocast(model.device.type, torch.float16 if is_fp16 else torch.bfloat16):
+            return "flat" if keeps_packed_examples_apart(model) else "apart"
+
+    def collate(self, table: pa.Table, reads_last_tokens: bool = False) -> Batch:
+        import torch
+
+        from scarabs.language.attention import boundaries
 
         if "prompt" in table.column_names:
             prompts = sequences_in(table, "prompt")
             return {"prompts": torch.tensor(np.concatenate(prompts)), "lengths": torch.tensor(list(map(len, prompts)))}
         sequences = [tokens for name in self.token_columns for tokens in sequences_in(table, name)]
-        batch = packed(sequences, self._layout, self.max_length)
+        if reads_last_tokens:
+            sequences = [with_last_token_read(tokens, self.max_length) for tokens in sequences]
+        arrays = packed(sequences, self._layout, self.max_length)
         others = {name: table[name].to_numpy() for name in table.column_names if name not in self.token_columns}
-        return {name: torch.tensor(array) for name, array in (batch | others).items()}
+        batch = {name: torch.tensor(array) for name, array in (arrays | others).items()}
+        return batch | boundaries(arrays["position_ids"]) if self._layout == "flat" else batch
+
+    def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
+        """transformers takes its auxiliary terms over every token, the last one too."""
+        return lambda examples, epoch: self.collate(examples.table, reads_last_tokens=self.needs_survey)
 
     def loss_terms(self, examples: Examples) -> int:
         return sum(int(np.count_nonzero(tokens[1:] >= 0)) for tokens in sequences_in(examples.table, "tokens"))
@@ -237,14 +267,57 @@ class LanguageTask(PretrainedTask):
     def token_count(self, examples: Examples) -> int:
         return sum(len(tokens) - 1 for name in self.token_columns for tokens in sequences_in(examples.table, name))
 
-    def log_probabilities(self, model: Callable[..., Any], batch: Batch, summed: bool = False) -> torch.Tensor:
+    def _run(self, model: Callable[..., Any], batch: Batch, wanted: Wanted) -> Any:
+        from scarabs.language.attention import BOUNDARY_KEYS
+
+        inputs = {name: batch[name] for name in ("input_ids", "position_ids", *BOUNDARY_KEYS) if name in batch}
+        if wanted.term_of and self._coefficients and self._coefficients.balance:
+            inputs["output_router_logits"] = True
+        return model(**inputs, use_cache=False, wanted=wanted)
+
+    def log_probabilities(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
+        from scarabs.language.head import Wanted
+
+        return self._run(model, batch, Wanted(batch["places"], batch["targets"], summed=False))
+
+    @property
+    def needs_survey(self) -> bool:
+        return bool(self._coefficients)
+
+    def survey(
+        self, model: Any, batches: Sequence[Batch], stand_ins: Sequence[bool], terms: int, world: World
+    ) -> list[Batch]:
+        from scarabs.language.head import Wanted
+        from scarabs.pretrained.causal.auxiliary import BatchTerms
+
+        assert self._coefficients
+        for batch, is_stand_in in zip(batches, stand_ins, strict=True):
+            batch["is_token"] &= not is_stand_in
+        (tokens,) = world.add_counts([sum(int(batch["is_token"].sum()) for batch in batches)])
+        self._terms = BatchTerms(self._coefficients, tokens, world)
+        if self._coefficients.balance:
+            for batch in batches[1:]:
+                count = partial(self._terms.count, batch["is_token"])
+                self._run(model, batch, Wanted(batch["places"][:1], batch["targets"][:1], False, count))
+        return [batch | {"loss_terms": max(terms, 1)} for batch in batches]
+
+    def training_pass(self, model: Callable[..., Any], batch: Batch, summed: bool) -> tuple[torch.Tensor, Any]:
+        """The targets' log-probabilities, and what the pass adds to the summed loss for the model's auxiliary terms."""
         from scarabs.language.head import Wanted
 
         wanted = Wanted(batch["places"], batch["targets"], summed)
-        return model(input_ids=batch["input_ids"], position_ids=batch["position_ids"], use_cache=False, wanted=wanted)
+        if not (self._terms and "loss_terms" in batch):
+            return self._run(model, batch, wanted), 0.0
+        share, needs_logits = partial(self._terms.share, batch["is_token"]), bool(self._terms.coefficients.z_loss)
+        found, term = self._run(model, batch, wanted._replace(term_of=share, needs_logits=needs_logits))
+        return found, term * batch["loss_terms"]
 
     def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
-        return -self.log_probabilities(model, batch, summed=True)[0]
+        found, auxiliary = self.training_pass(model, batch, summed=True)
+        return auxiliary - found[0]
+
+    def training_metrics(self) -> dict[str, float | None]:
+        return self._terms.metrics() if self._terms else {}
 
     def spelt_out(self, example: pa.Table) -> list[tuple[str, bool]]:
         runs = []

@@ -17,6 +17,7 @@ from scarabs.language.zero import deepspeed_settings
 from scarabs.training import hardware
 from scarabs.training.engine import Engine, Snapshot
 from scarabs.training.optimizers import allocate_state, empty_optimizer, moment_names
+from scarabs.training.rounding import Rounding
 from scarabs.world import World
 
 
@@ -89,14 +90,34 @@ class DeepSpeedEngine(Engine):
         allocate_state(self.optimizer, self._shards, train)
         if not self._is_sharded:
             self._zero._lazy_init_hp_params_optimizer_state()
+        self._rounding = Rounding(self.model, train.precision, world.rank)
+
+    def _release_gathered(self) -> None:
+        """ZeRO-3 keeps some weights gathered between passes, in the precision that they were sent in."""
+        if self._is_sharded:
+            self._zero.empty_partition_cache()
+
+    def _round(self, rounding: Rounding) -> None:
+        if rounding.weights and not rounding.is_applied:
+            self._release_gathered()
+            rounding.apply()
+
+    def begin_step(self) -> None:
+        if self._is_sharded:
+            super().begin_step()
+        elif not self._rounding.is_applied:
+            # Stages 1 and 2 overwrite the model's weights with the optimizer's own after each step.
+            self._rounding.apply(is_reversible=False)
 
     def backward(self, loss_of: Callable[[nn.Module], Tensor], is_last: bool) -> Tensor:
+        self.begin_step()
         with hardware.fast_products(self.train.precision, self.world.device):
             loss = loss_of(self._engine)
             self._engine.backward(loss * self.world.size, scale_wrt_gas=False)  # it averages over the workers
         return loss.detach()
 
     def step(self, learning_rate: float) -> Tensor:
+        self._rounding.restore()
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
         self._engine.step()
@@ -118,12 +139,14 @@ class DeepSpeedEngine(Engine):
         """One tensor at a time is put together, and only the first worker keeps them, on its host."""
         whole, optimizer, is_finite = dict[int, Tensor](), dict[str, Tensor](), True
         is_adapter, step = hasattr(self.model, "peft_config"), self.optimizer.state[self._shards[0]].get("step")
+        self._release_gathered()
         for name, parameter in self.model.named_parameters():
             if is_adapter and not parameter.requires_grad:
                 continue
-            with self._deepspeed.zero.GatheredParameters(parameter) if self._is_sharded else nullcontext():
-                is_finite = is_finite and bool(parameter.isfinite().all())
-                whole |= {id(parameter): parameter.to("cpu", copy=True)} if self.world.is_first else {}
+            weight = self._whole(parameter)
+            is_finite = is_finite and bool(weight.isfinite().all())
+            if self.world.is_first:
+                whole[id(parameter)] = weight.to("cpu", parameter.dtype, copy=True)
             for key in moment_names(self.train) if parameter.requires_grad else ():
                 moment = self._deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
                 optimizer |= {f"{name}/{key}": moment.to("cpu", copy=True)} if self.world.is_first else {}
@@ -133,6 +156,13 @@ class DeepSpeedEngine(Engine):
         held = self.model.state_dict(keep_vars=True)
         weights = {name: whole.get(id(tensor), tensor.detach()) for name, tensor in held.items()}
         return Snapshot(self.model, weights, optimizer, is_finite)
+
+    def _whole(self, parameter: nn.Parameter) -> Tensor:
+        """A trained weight as the optimizer has it, since the copy that passes read may be rounded."""
+        if parameter.requires_grad:
+            return self._deepspeed.utils.safe_get_full_fp32_param(parameter)
+        with self._deepspeed.zero.GatheredParameters(parameter) if self._is_sharded else nullcontext():
+            return parameter.clone()
 
     def close(self) -> None:
         self._engine.destroy()

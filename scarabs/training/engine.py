@@ -1,8 +1,8 @@
 """Gradients and updates, on one worker or across several with DDP."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from scarabs.models.base import TabularModel
 from scarabs.models.layers import Table
 from scarabs.training import hardware
 from scarabs.training.optimizers import build_optimizer, moment_names
+from scarabs.training.rounding import Rounding
 from scarabs.training.tables import DenseUpdate, LazyUpdate, Prior
 from scarabs.world import World
 
@@ -64,6 +65,7 @@ class Engine:
                 self.parameters[name].rate_factor = model.config.shared_rate  # type: ignore[attr-defined, union-attr]
         self.optimizer = build_optimizer(list(self.parameters.values()), train)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=train.precision == "fp16")
+        self._rounding = Rounding(model, train.precision)
         self._ddp = self._wrap(model) if world.size > 1 else None
         self._statistics = _statistics_in(model) if world.size > 1 else []
 
@@ -92,8 +94,31 @@ class Engine:
         precision = self.train.precision
         return torch.autocast(self.world.device.type, hardware.DTYPES.get(precision), enabled=precision != "fp32")
 
+    def _round(self, rounding: Rounding) -> None:
+        if not rounding.is_applied:
+            rounding.apply()
+
+    def begin_step(self) -> None:
+        """Round the weights for a step's passes, unless that has been done."""
+        self._round(self._rounding)
+
+    @contextmanager
+    def as_in_training(self, model: nn.Module) -> Iterator[None]:
+        """For passes without gradients, in training's arithmetic. `model` may be another than the engine's own."""
+        is_own, precision = model is self.model, self.train.precision
+        rounding = self._rounding if is_own else Rounding(model, precision, self.world.rank)
+        is_within_step = rounding.is_applied
+        self._round(rounding)
+        try:
+            with torch.no_grad(), hardware.emulation(precision, self.world.device), self.autocast():
+                yield
+        finally:
+            if not is_within_step:
+                rounding.restore()
+
     def backward(self, loss_of: Callable[[nn.Module], Tensor], is_last: bool) -> Tensor:
         """Add one forward pass to the step's gradients. Workers exchange them in their last."""
+        self.begin_step()
         products = hardware.fast_products(self.train.precision, self.world.device)
         with self._ddp.no_sync() if self._ddp and not is_last else nullcontext(), products:
             with self.autocast():
@@ -106,6 +131,7 @@ class Engine:
     @torch.no_grad()
     def step(self, learning_rate: float) -> Tensor:
         """Update the weights, and return the gradient's norm before clipping."""
+        self._rounding.restore()
         for table in self.tables.values():
             table.before_step(self.world, self.optimizer.state[table.parameter])
         self.scaler.unscale_(self.optimizer)

@@ -51,6 +51,9 @@ class _WideProducts(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in self.PRODUCTS and args[0].dtype in DTYPES.values():
             return func(*(matrix.float() for matrix in args), **kwargs or {}).to(args[0].dtype)
+        if func is torch.ops.aten._grouped_mm.default and args[0].dtype in DTYPES.values():
+            left, right, *offsets = args
+            return func(left.float(), right.float(), *offsets, **kwargs or {}).to(left.dtype)
         return func(*args, **kwargs or {})
 
 

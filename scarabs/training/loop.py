@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,7 @@ from scarabs.hashing import seeded
 from scarabs.job import Interval
 from scarabs.signals import Interrupted
 from scarabs.tasks.base import Task
+from scarabs.tasks.surveys import SurveysBatch
 from scarabs.training import rivalry
 from scarabs.training.callbacks import Callbacks
 from scarabs.training.engine import Engine
@@ -48,6 +50,7 @@ class Loop:
             engine.world,
         )
         self.collate = task.training_collator(plan.job)
+        self._surveyor = task if isinstance(task, SurveysBatch) and task.needs_survey else None
         self.callbacks = Callbacks(self.train.callbacks, engine, progress, str(plan.folder))
         self._unread: list[tuple[Tensor, int]] = []  # each step's share of the mean loss, and the batch's terms
         self._logged = progress.examples, progress.tokens, progress.train_seconds
@@ -130,8 +133,7 @@ class Loop:
         parts += [replace(examples.slice(0, 1), stand_in=True)] * (max(passes, default=0) - len(parts))
         self._seed_step()
         loss = torch.zeros((), device=world.device)
-        for number, part in enumerate(parts, 1):
-            batch = on_device(self.collate(part, progress.step // self.order.steps_per_epoch), world.device)
+        for number, (part, batch) in enumerate(zip(parts, self._batches(parts, terms), strict=True), 1):
             weight = 0.0 if part.stand_in else 1 / max(terms, 1)
             loss += self.engine.backward(partial(self._weighted_loss, batch, weight), is_last=number == len(parts))
         gradient_norm = self.engine.step(rate)
@@ -140,6 +142,17 @@ class Loop:
         progress.examples += self.order.size_of(progress.step)
         progress.step += 1
         return gradient_norm, stop_requests > 0, overdue > 0
+
+    def _batches(self, parts: Sequence[Examples], terms: int) -> Iterable[dict[str, Any]]:
+        """Each pass's tensors, made only as they are needed unless the task must see them all first."""
+        epoch = self.progress.step // self.order.steps_per_epoch
+        batches = (on_device(self.collate(part, epoch), self.world.device) for part in parts)
+        if not self._surveyor:
+            return batches
+        self.engine.begin_step()
+        with self.engine.as_in_training(self.engine.model):
+            stand_ins = [part.stand_in for part in parts]
+            return self._surveyor.survey(self.engine.model, list(batches), stand_ins, terms, self.world)
 
     def _weighted_loss(self, batch: dict[str, Tensor], weight: float, model: nn.Module) -> Tensor:
         return self.task.loss(model, batch) * weight

@@ -3,7 +3,7 @@
 import numbers
 import zlib
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -27,17 +27,15 @@ _ONE_TIPPED_IN = 8
 
 
 def scores_exactly(task: Task, engine: Engine) -> bool:
-    """DeepSpeed holds its weights in half precision, and flash attention takes nothing else."""
-    if engine.train.precision == "fp32" or not task.scores_as_trained:
+    """DeepSpeed sends its weights in half precision, and flash attention takes nothing else."""
+    if engine.train.precision == "fp32":
         return True
-    return engine.world.device.type == "cpu" and type(engine) is Engine
+    return type(engine) is Engine and (engine.world.device.type == "cpu" or not task.scores_as_trained)
 
 
 def own_figures(task: Task, model: Any, engine: Engine, examples: pa.Table) -> Figures:
     """Of the model in training. All workers call this together."""
-    with ExitStack() as stack:
-        if not scores_exactly(task, engine):
-            stack.enter_context(engine.autocast())
+    with nullcontext() if scores_exactly(task, engine) else engine.as_in_training(model):
         return _figures(task, model, examples, engine.world.device)
 
 

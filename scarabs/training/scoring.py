@@ -1,7 +1,6 @@
 """Running a model without gradients. Validation, `evaluate` and `predict` all come through here."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from itertools import chain, repeat
 from typing import Any
 
@@ -15,7 +14,6 @@ from scarabs.data.loader import evaluation_batches
 from scarabs.storage import Place
 from scarabs.tasks.base import Task
 from scarabs.training.engine import Engine
-from scarabs.training.hardware import emulation
 from scarabs.training.plan import Plan
 from scarabs.world import on_device
 
@@ -52,11 +50,7 @@ def observe_split(
     batches = evaluation_batches(rows, size, world.rank, world.size, plan.window_rows)
     if task.scores_as_trained:
         batches = (part for examples in batches for part in task.passes(examples, train.micro_batch_size))
-    with ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        if task.scores_as_trained:
-            stack.enter_context(emulation(train.precision, world.device))
-            stack.enter_context(engine.autocast())
+    with engine.as_in_training(model) if task.scores_as_trained else torch.no_grad():
         for examples in chain(batches, repeat(None)) if engine.in_lockstep else batches:
             if engine.in_lockstep and not world.add_counts([examples is not None])[0]:
                 break

@@ -14,6 +14,7 @@ from scarabs.data.cache import DamagedCache
 from scarabs.errors import InputError, Mishap, TrainingError, disk_errors, not_shared
 from scarabs.language.zero import uses_deepspeed
 from scarabs.model_folder import OPTIMIZER_FILE
+from scarabs.pretrained.causal.experts import autocast_experts
 from scarabs.signals import Interrupted
 from scarabs.storage import Place
 from scarabs.task_registry import OLD_FORMAT
@@ -147,6 +148,8 @@ def _engine(plan: Plan, task: Task, world: World, build: Callable[[], Any], cont
     else:
         engine = Engine(build().train(), plan.job.train, world)
     task.meet(engine.model, plan.job)
+    if plan.job.train.precision != "fp32":
+        autocast_experts(engine.model)
     return engine
 
 
