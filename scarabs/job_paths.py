@@ -6,13 +6,23 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from scarabs.errors import nearest
 from scarabs.job import SPLITS
 from scarabs.location import as_location
 from scarabs.task_registry import LANGUAGE_TASKS, PRETRAINED_TASKS
 from scarabs.zoo import ZOO
 
+HUB = "hf://datasets/"
+_HUB_ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(@[\w./-]+)?(#[\w./-]+)?", re.ASCII)
+_FILE_NAME = re.compile(
+    r"\.(parquet|arrow|feather|orc|csv|tsv|(nd)?jsonl?|xls\w?|ods|txt|md|dat|conllu?|gz|zstd?|bz2|xz|lz4|zip|jpe?g|png)$",
+    re.IGNORECASE,
+)
+_USUAL_FOLDER = re.compile(r"data(sets?)?|inputs?|tmp|runs|train|valid(ation)?|val|dev|test", re.IGNORECASE)
+_SELECTOR = re.compile(r"(.+)#([\w.-]+(?:/[\w.-]+)?)", re.DOTALL)
 _URI = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
-_PATHS = ("output_dir", "code", "data.cache_dir", "train.deepspeed", *(f"data.{split}" for split in SPLITS))
+_DATA = tuple(f"data.{split}" for split in SPLITS)
+_PATHS = ("output_dir", "code", "data.cache_dir", "train.deepspeed", *_DATA)
 _PATHS_OR_NAMES = ("model.name", "model.tokenizer", "model.chat_template")
 _SECTIONS = ("data", "model", "train", "tune")
 LISTING_KINDS = ("choice", "grid", "grid_search")  # the distributions of a search that list their values
@@ -22,6 +32,31 @@ def absolute(path: str, folder: str) -> str:
     if _URI.match(path):
         return as_location(path)
     return os.path.normpath(os.path.join(folder, os.path.expanduser(path)))
+
+
+def hub_address(name: object, folder: str = ".") -> str | None:
+    """The full address for a data set's id, `owner/name`. Whatever looks more like a path is one, even if mistyped."""
+    if not (isinstance(name, str) and (found := _HUB_ID.fullmatch(name))):
+        return None
+    owner, rest = found[1], found[2]
+    if _FILE_NAME.search(rest) or _USUAL_FOLDER.fullmatch(owner) or _USUAL_FOLDER.fullmatch(rest):
+        return None
+    siblings = os.listdir(folder) if os.path.isdir(folder) else []
+    close = nearest(owner, siblings)
+    is_nearly_there = close and os.path.exists(os.path.join(folder, close, rest))
+    return None if owner in siblings or is_nearly_there else HUB + name
+
+
+def split_address(address: str) -> tuple[str, str]:
+    """`PATH#SPLIT` as its two parts. A local name may hold a `#` of its own."""
+    found = _SELECTOR.fullmatch(getattr(address, "with_secrets", address))
+    if not found or not (_URI.match(address) or (_is_there(found[1]) and not _is_there(address))):
+        return address, ""
+    return as_location(found[1]), found[2]
+
+
+def with_selector(path: str, selector: str) -> str:
+    return as_location(f"{getattr(path, 'with_secrets', path)}#{selector}") if selector else path
 
 
 def anchored_job(keys: Mapping[str, Any], folder: str) -> dict[str, Any]:
@@ -37,11 +72,13 @@ def anchored_value(key: str, value: Any, task: Any, folder: str) -> Any:
     if key == "tune.space" and isinstance(value, Mapping):
         return {name: _anchored_spec(str(name), spec, task, folder) for name, spec in value.items()}
     if key in _PATHS and isinstance(value, list):
-        return [absolute(item, folder) if isinstance(item, str) and item else item for item in value]
+        return [anchored_value(key, item, task, folder) if isinstance(item, str) else item for item in value]
     if not (isinstance(value, str) and value):
         return value
     if key == "train.mlflow":
         return as_location(value)
+    if key in _DATA and (address := hub_address(value, folder)):
+        return address
     is_path = key in _PATHS or (key in _PATHS_OR_NAMES and _names_a_path(value, key, task, folder))
     return absolute(value, folder) if is_path else value
 
@@ -82,6 +119,7 @@ def _relative(path: Any, folder: str) -> str | None:
 
 
 def _is_there(path: str) -> bool:
+    path = os.path.expanduser(path)
     return os.path.exists(path) or any(glob.iglob(path, recursive=True))
 
 
@@ -89,7 +127,8 @@ def _moved_input(path: Any, old: str, new: str) -> Any:
     if (relative := _relative(path, old)) is None:
         return path
     moved, is_inside = os.path.normpath(os.path.join(new, relative)), relative.split("/")[0] != ".."
-    return moved if _is_there(moved) and (is_inside or not _is_there(path)) else path
+    is_at_new, is_at_old = (_is_there(split_address(address)[0]) for address in (moved, path))
+    return moved if is_at_new and (is_inside or not is_at_old) else path
 
 
 def _moved_output(path: Any, old: str, new: str) -> Any:

@@ -3,8 +3,9 @@
 import os
 import time
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -14,19 +15,23 @@ from scarabs import checksums, plugins
 from scarabs.cluster.backends import Backend, Shared
 from scarabs.data.agreement import checked_splits
 from scarabs.data.formats.file import File
+from scarabs.data.formats.memory import is_dataset, is_dataset_dict, open_memory
+from scarabs.data.inputs import paths_in
 from scarabs.data.known import Known
 from scarabs.data.source import Source, every_source
 from scarabs.data.splits import open_splits
 from scarabs.errors import InputError
 from scarabs.hashing import fingerprint
-from scarabs.job import Job
+from scarabs.job import SPLITS, Job
 from scarabs.reporting.tracker import imported_mlflow
 from scarabs.run_folder import RunFolder
 from scarabs.run_record import OtherJob, Record, defining_keys, naming_keys, with_stored_defaults
 from scarabs.storage import Place, refuse_file_as_folder
 from scarabs.submitted import earlier_output, lasting_output, within_working_copy
 from scarabs.tasks.base import Task
+from scarabs.tasks.label_columns import align_splits
 from scarabs.tasks.loading import load_task, task_class
+from scarabs.tasks.opening import open_data
 from scarabs.tasks.origin import Origin, open_origin, refuse_as_output
 from scarabs.tasks.preparation import Prepared, cache_key, find_prepared, prepare
 from scarabs.tasks.rules import COLUMNS
@@ -41,6 +46,7 @@ class Inputs:
     job: Job
     sources: dict[str, list[Source]]
     origin: Origin | None
+    data_commits: dict[str, str] = field(default_factory=dict)
 
     def are_small(self) -> bool:
         if task_class(self.job.task).reads == "images":  # a short table may name any number of them
@@ -60,28 +66,53 @@ def open_inputs(job: Job, kind: str = "", *more: Any) -> Inputs:
         imported_mlflow()
     origin = open_origin(job)
     roles = [role for role in COLUMNS.get(job.task, ()) if role not in job.data.columns]
-    sources = open_splits(job, task_class(job.task).reads, origin.task.known() if origin else Known(roles))
-    in_memory = [split for split, opened in sources.items() if not isinstance(opened[0], File)]
-    output = job.output_dir
-    if output is None:
-        # Named by the job, so that the same command continues its run and another job does not collide with it.
-        paths = {split: str(getattr(job.data, split)) for split in sources if split not in in_memory}
-        data = {split: within_working_copy(path) or path for split, path in paths.items()}
-        data |= {split: sources[split][0].stamp() for split in in_memory}
-        output = os.path.abspath(
-            f"runs/{job.task}-{kind and f'{kind}-'}{fingerprint([naming_keys(job), data, *more])[:8]}"
-        )
+    known = origin.task.known() if origin else Known(roles)
+    job = job.updated(data=_opened_tables(job))
+    output = job.output_dir or _default_output(job, kind, more)
     cache = job.data.cache_dir and lasting_output(job.data.cache_dir, "data.cache_dir")
-    notes = dict.fromkeys(in_memory, "(given in memory)")
-    job = job.updated(output_dir=lasting_output(output, "output_dir"), data={**notes, "cache_dir": cache})
+    job = job.updated(output_dir=lasting_output(output, "output_dir"), data={"cache_dir": cache})
     folder = RunFolder(Place.of(str(job.output_dir)))
     earlier = folder.read_record() if folder.place.is_folder() and not job.overwrite else None
-    if not earlier or earlier.release:  # a run of 0.2.0 keeps the split that it began with
+    commits = dict(earlier.data_commits) if earlier else {}
+    keeps_its_rows = earlier and not earlier.release  # a run of 0.2.0 goes on with the split that it began with
+    if keeps_its_rows:
+        sources = open_splits(job, task_class(job.task).reads, known)
+    else:
+        job, sources = open_data(job, known, commits)
         sources = checked_splits(sources)
+    in_memory = [split for split, opened in sources.items() if not isinstance(opened[0], File)]
+    job = job.updated(data=dict.fromkeys(in_memory, "(given in memory)"))
     if origin and not origin.stands_in_for:
         refuse_as_output(origin.folder, Place.of(str(job.output_dir)))
     (origin.task if origin else task_class(job.task)).check_input(job, sources, origin)
-    return Inputs(job, sources, origin)
+    if not keeps_its_rows:
+        align_splits(job, sources, origin)
+    return Inputs(job, sources, origin, commits)
+
+
+def _opened_tables(job: Job) -> dict[str, Any]:
+    """Those in memory, so that each is converted once. A Dataset waits, since it may be a split of `data.train`."""
+    opened = {}
+    for split in SPLITS:
+        rows, key = getattr(job.data, split), f"data.{split}"
+        if rows is not None and paths_in(rows, key) is None and not (is_dataset(rows) or is_dataset_dict(rows)):
+            opened[split] = open_memory(rows, key)
+    return opened
+
+
+def _default_output(job: Job, kind: str, more: Sequence[Any]) -> str:
+    """Named by the job, so that the same command continues its run and another job does not collide with it."""
+    data: dict[str, Any] = {}
+    for split in SPLITS:
+        rows, key = getattr(job.data, split), f"data.{split}"
+        if is_dataset_dict(rows):
+            data[split] = {str(name): open_memory(own, key).stamp() for name, own in rows.items()}
+        elif isinstance(rows, Source) or is_dataset(rows):
+            data[split] = open_memory(rows, key).stamp()
+        elif rows is not None:
+            data[split] = within_working_copy(str(rows)) or str(rows)
+    name = fingerprint([naming_keys(job), data, *more])[:8]
+    return os.path.abspath(f"runs/{job.task}-{kind and f'{kind}-'}{name}")
 
 
 def shared_places(inputs: Inputs, folder: RunFolder) -> Shared:
@@ -186,6 +217,7 @@ def make_plan(
         release=scarabs.__version__,
         overwrites_with=_code_digest() if job.overwrite else None,
         keeps_older_model=folder.has_model(),
+        data_commits=inputs.data_commits,
     )
     sources = every_source(inputs.sources)
     return Plan(

@@ -42,6 +42,7 @@ def train(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Result:
             return backend.follow(stop)
         try:
             inputs = open_inputs(job)
+            check_validation_is_there(inputs.job)  # data.train may have brought a validation split
             folder = RunFolder(Place.of(str(inputs.job.output_dir)))
             with disk_errors(folder), folder.claimed():
                 report = run_in(folder, inputs, backend, stop, Display(stop))

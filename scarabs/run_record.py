@@ -1,7 +1,7 @@
 """What makes a job this job and no other, and `run.json`, by which a later command knows the run in a folder."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from scarabs.errors import InputError, quoted
@@ -58,6 +58,7 @@ class Record:
     # model is still that of the run before.
     overwrites_with: str | None = None
     keeps_older_model: bool = False
+    data_commits: dict[str, str] = field(default_factory=dict)  # of data sets on the hub, by the job's names for them
 
     def refuse_other_job(self, folder: object, keys: dict[str, Any], identity: dict[str, str]) -> None:
         """Compare as far as `keys` and `identity` go. A key that one release lacks says nothing."""

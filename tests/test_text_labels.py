@@ -127,7 +127,8 @@ def test_class_names_come_from_the_files_metadata(bases, tmp_path):
     names = {"info": {"features": {"label": {"names": ["no", "unused", "yes"], "_type": "ClassLabel"}}}}
     table = pa.Table.from_pylist(labelled([2, 0]), metadata={"huggingface": json.dumps(names)})
     model = scarabs.load(classify(tmp_path, bases, table).model_dir)
-    assert (model.model.config.id2label, model.predict({"text": TEXTS[0]})[0]["prediction"]) == ({0: "no", 1: "yes"}, 2)
+    expected = {0: "no", 1: "unused", 2: "yes"}
+    assert (model.model.config.id2label, model.predict({"text": TEXTS[0]})[0]["prediction"]) == (expected, 2)
 
 
 def test_other_scripts_get_a_multilingual_default():

@@ -17,6 +17,9 @@ def checked_splits(splits: Mapping[str, list[Source]]) -> dict[str, list[Source]
     train = splits["train"]
     for split in [split for split in splits if split != "train"]:
         train = _without(train, splits[split], split)
+    valid, test = ({file for source in splits.get(split, ()) for file in _files(source)} for split in ("valid", "test"))
+    if both := valid & test:
+        warn_once(f"{min(both)} is in both data.valid and data.test, so the test is not independent.")
     return {**splits, "train": train}
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from urllib.parse import unquote
 
 from scarabs.console import warn
+from scarabs.data.data_set import DataSet, find_data_set
 from scarabs.data.formats.delimited import DelimitedFile
 from scarabs.data.formats.file import reading
 from scarabs.data.formats.image_files import image_files
@@ -14,11 +15,13 @@ from scarabs.data.formats.memory import open_memory
 from scarabs.data.formats.opening import open_file
 from scarabs.data.formats.plain import PlainFile
 from scarabs.data.known import NOTHING, Known
-from scarabs.data.listing import HIDDEN, NOT_DATA, NOT_TEXT, find_files
+from scarabs.data.layout import SPLIT_PARTITION
+from scarabs.data.listing import HIDDEN, NOT_DATA, NOT_TEXT
 from scarabs.data.own_files import earlier_predictions
 from scarabs.data.source import Piece, Source
 from scarabs.errors import InputError, listed, nearest, quoted, suggestion
 from scarabs.job import Reading
+from scarabs.job_paths import hub_address
 from scarabs.location import as_location
 from scarabs.storage import Place
 
@@ -43,31 +46,48 @@ def open_sources(
     return sources
 
 
+def paths_in(given: Any, key: str) -> list[str] | None:
+    """`None` for rows in memory."""
+    given = [given] if isinstance(given, str | os.PathLike) else given
+    if not (isinstance(given, list | tuple) and all(isinstance(item, str | os.PathLike) for item in given)):
+        return None
+    if not given or "" in given:
+        raise InputError(f"{key} is empty. Name at least one file.")
+    return [hub_address(path) or as_location(os.fspath(path)) for path in given]
+
+
+def _takes_text(options: Reading, reads: Reads) -> bool:
+    return options.format == "text" or (options.format == "auto" and reads == "documents")
+
+
+def skipped_files(options: Reading, reads: Reads) -> re.Pattern[str]:
+    return HIDDEN if reads == "images" else NOT_TEXT if _takes_text(options, reads) else NOT_DATA
+
+
 def _open(given: Any, key: str, options: Reading, reads: Reads, known: Known) -> list[Source]:
-    is_paths = isinstance(given, list | tuple) and all(isinstance(item, str | os.PathLike) for item in given)
-    if isinstance(given, str | os.PathLike):
-        given, is_paths = [given], True
-    if not is_paths:
+    if (paths := paths_in(given, key)) is None:
         source = open_memory(given, key)
         if source.is_empty():
             raise InputError(f"{source.name} is empty: it has no rows.")
         return [source]
-    if not given or "" in given:
-        raise InputError(f"{key} is empty. Name at least one file.")
     sources = []
-    for entry, path in enumerate(given):
-        for source in _open_path(as_location(os.fspath(path)), key, options, reads, known):
-            source.entry = entry
+    for entry, path in enumerate(paths):
+        with reading(path):
+            found = find_data_set(path, key, skipped_files(options, reads), is_chosen=True)
+        for source in _open_files(found, options, reads, known):
+            source.entry, source.noted_classes = entry, found.class_names
             sources.append(source)
     return sources
 
 
-def _open_path(path: str, key: str, options: Reading, reads: Reads, known: Known) -> list[Source]:
-    takes_text = options.format == "text" or (options.format == "auto" and reads == "documents")
-    with reading(path):
-        if reads == "images" and (images := image_files(path, find_files(path, key, HIDDEN))):
-            return [images]
-        places = find_files(path, key, NOT_TEXT if takes_text else NOT_DATA)
+def _open_files(found: DataSet, options: Reading, reads: Reads, known: Known) -> list[Source]:
+    path, key, places = found.address_of(found.chosen), found.key, found.places()
+    if reads == "images":
+        with reading(path):
+            if images := image_files(found.image_root(), places):
+                return [images]
+        places = found.without_notes(places)
+    takes_text = _takes_text(options, reads)
     opened = [(place, open_file(place, options, takes_text, reads != "tables", known)) for place in places]
     sources: list[Source] = [source for _, source in opened if source]
     if predictions := earlier_predictions(sources):
@@ -75,9 +95,10 @@ def _open_path(path: str, key: str, options: Reading, reads: Reads, known: Known
         sources = [source for source in sources if source not in predictions]
     if not sources:
         raise InputError(f"{path} is empty: it has no rows. Point {key} at a file with data.")
+    named = found.root if found.hub else Place.of(found.path)
     for place, source in opened if options.partitions is not False else ():
         if source:
-            _note_partitions(source, place, Place.of(path))
+            _note_partitions(source, place, named, found.chosen in found.splits)
     # Spark and Hive leave empty parts behind as a matter of course.
     if empty := [place.name for place, source in opened if not (source or re.match(r"part-|\d+_\d", place.name))]:
         warn(f"Skipping files without rows in {path}: {listed(empty, 3)}.")
@@ -87,13 +108,13 @@ def _open_path(path: str, key: str, options: Reading, reads: Reads, known: Known
     return sources
 
 
-def _note_partitions(source: Source, file: Place, named: Place) -> None:
+def _note_partitions(source: Source, file: Place, named: Place, is_a_split: bool) -> None:
     """As for Spark, a folder such as `day=3` gives a column if it lies below the path that was named."""
     folders, given = file.parent.path.split("/"), named.path.split("/")
     for depth, folder in enumerate(folders):
         if (found := re.fullmatch(r"([^\W\d][\w%.-]*)=(.*)", folder)) and unquote(found[1]) not in source.header:
             cell = {unquote(found[1]): None if found[2] in ("", "__HIVE_DEFAULT_PARTITION__") else unquote(found[2])}
-            if depth >= len(given):
+            if depth >= len(given) and not (is_a_split and SPLIT_PARTITION.fullmatch(folder)):
                 source.partitions = {**source.partitions, **cell}
             else:
                 source.outer_partitions = {**source.outer_partitions, **cell}

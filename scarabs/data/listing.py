@@ -42,10 +42,15 @@ def find_files(path: str, key: str, skipped: re.Pattern[str]) -> list[Place]:
     return files
 
 
+def root_of(named: Place) -> Place:
+    """The folder itself, or where the wildcards of a glob begin."""
+    while not named.is_folder() and named.parent.path != named.path:
+        named = named.parent
+    return named
+
+
 def _without_own_files(named: Place, matches: list[Place], skipped: re.Pattern[str]) -> list[Place]:
-    root = named
-    while not root.is_folder() and root.parent.path != root.path:
-        root = root.parent
+    root = root_of(named)
     start = len(root.path.rstrip("/")) + 1
     names, everything = dict[str, None](), set[str]()
     for match in matches:

@@ -8,12 +8,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scarabs.data.class_columns import ClassColumn, class_names_of, is_unlabelled
 from scarabs.data.sizes import CHUNK_ROWS, in_chunks
 from scarabs.errors import InputError, quoted
 
@@ -41,6 +43,10 @@ class Source(ABC):
     has_header = True
     folder: str | None = ""  # where relative paths in its cells start; `None` where they may name no file
     entry = 0  # the place of its path in the list that the job gives
+    noted_classes: Mapping[str, list[str]] = {}  # the names of each column's classes, from a file beside it
+    class_columns: Mapping[str, ClassColumn] = {}  # the label columns whose numbers stand for names
+    required_labels: Sequence[str] = ()  # a row with -1 in one of these is neither learnt nor scored
+    unlabelled_rows = 0
 
     @abstractmethod
     def stamp(self) -> Any:
@@ -107,9 +113,22 @@ class Source(ABC):
         present = set(self.columns)
         return [column for column in columns if column not in present]
 
-    def class_names(self, column: str) -> list[str]:
-        """What the numbers in a column stand for, if the source says."""
+    def stored_classes(self, own_name: str) -> list[str]:
+        """The names of a column's classes, in a format that can hold them."""
         return []
+
+    def own_classes(self, column: str) -> list[str]:
+        """What the numbers that it stores in a column stand for, if it says."""
+        return self.stored_classes(self.own_name(column)) or self.noted_classes.get(self.own_name(column), [])
+
+    def class_names(self, column: str) -> list[str]:
+        """The same for the numbers in its chunks, which may be those of another file."""
+        return list(self.class_columns[column].names) if column in self.class_columns else self.own_classes(column)
+
+    def skip_unlabelled(self, columns: Sequence[str]) -> None:
+        self.required_labels = columns
+        tables = self.tables((0, None), columns) if columns else ()
+        self.unlabelled_rows = sum(int(_unlabelled_in(table, columns).sum()) for table in tables)
 
     def name_row(self, row: int) -> str:
         return f"{self.name}, row {row + 1}"
@@ -164,6 +183,9 @@ class Piece:
     span: Span = (0, None)
 
     def chunks(self, columns: Sequence[str] | None = None, skip_blank_rows: bool = False) -> Iterator["Chunk"]:
+        """Rows that are learnt or scored `skip_blank_rows`, which also leaves out the unlabelled ones."""
+        required = self.source.required_labels if skip_blank_rows and self.source.unlabelled_rows else ()
+        columns = columns and list(dict.fromkeys([*columns, *required]))
         skip_blank_rows = skip_blank_rows and self.source.is_delimited
         done = 0
         # Only all of its cells show that a row is blank. So a chunk may hold more columns than were asked for.
@@ -171,11 +193,13 @@ class Piece:
             for start in range(0, len(table), 2 * CHUNK_ROWS):
                 part = table.slice(start, 2 * CHUNK_ROWS)
                 chunk = Chunk(part, self, np.arange(done, done + len(part)))
-                yield chunk.without_blank_rows() if skip_blank_rows else chunk
+                chunk = chunk.without_blank_rows() if skip_blank_rows else chunk
+                if not required or len(chunk := chunk.select(~_unlabelled_in(chunk.table, required))):
+                    yield chunk.with_classes_translated()
                 done += len(part)
 
     def count_rows(self) -> int:
-        known = self.source.row_count(self.span)
+        known = None if self.source.unlabelled_rows else self.source.row_count(self.span)
         return sum(map(len, self.chunks(self.source.columns[:1], skip_blank_rows=True))) if known is None else known
 
     def locate(self, row: int) -> str:
@@ -216,6 +240,14 @@ class Chunk:
                 break
         return self.select(~blank)
 
+    def with_classes_translated(self) -> "Chunk":
+        table = self.table
+        for name, classes in self.piece.source.class_columns.items():
+            if name in table.column_names:
+                translated = classes.translated(column_of(table, name))
+                table = table.set_column(table.column_names.index(name), name, translated)
+        return self if table is self.table else replace(self, table=table)
+
     @contextmanager
     def blame(self) -> Iterator[None]:
         try:
@@ -249,9 +281,20 @@ def _with_common_types(table: pa.Table) -> pa.Table:
 def class_names_in(schema: pa.Schema, column: str) -> list[str]:
     """As Hugging Face's `datasets` notes them."""
     with suppress(ValueError, KeyError, TypeError, IndexError):
-        feature = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]
-        return list(map(str, (feature[0] if isinstance(feature, list) else feature.get("feature", feature))["names"]))
+        return class_names_of(_features_in(schema.metadata[b"huggingface"])[column])
     return []
+
+
+@lru_cache(maxsize=16)  # a wide table is asked about each of its columns
+def _features_in(notes: bytes) -> Any:
+    return json.loads(notes)["info"]["features"]
+
+
+def _unlabelled_in(table: pa.Table, columns: Sequence[str]) -> np.ndarray:
+    found = np.zeros(len(table), bool)
+    for name in set(columns).intersection(table.column_names):
+        found |= is_unlabelled(column_of(table, name))
+    return found
 
 
 def column_of(table: pa.Table, name: str) -> pa.Array:

@@ -80,18 +80,23 @@ class Share:
                 return
 
 
-def open_splits(job: Job, reads: Reads = "tables", known: Known = NOTHING) -> dict[str, list[Source]]:
-    """The training files' names, order and numbers settle what the others leave open."""
-    data, sources = job.data, dict[str, list[Source]]()
+def open_split(job: Job, split: str, reads: Reads, known: Known, first: Source | None) -> list[Source]:
+    """The names, order and numbers of the `first` training file settle what the other splits leave open."""
+    data = job.data
     named = [*data.labels, *data.features, *data.ignore, *data.columns.values(), *data.user_features]
     named += filter(None, [*data.item_features, data.weight, data.group_by, data.split_by or None])
     words = [name for name, feature in data.features.items() if not isinstance(feature, QUANTITIES)]
     known = replace(known, names=[*named, *known.names], not_numeric=[*known.not_numeric, *words, *data.ignore])
-    for split in SPLITS:
-        if (rows := getattr(data, split)) is not None:
-            sources[split] = open_sources(rows, f"data.{split}", data, reads, known)
-            first = sources["train"][0]
-            known = replace(known, names=[*known.names, *first.columns], decimal=first.decimal or known.decimal)
+    if first:
+        known = replace(known, names=[*known.names, *first.columns], decimal=first.decimal or known.decimal)
+    return open_sources(getattr(data, split), f"data.{split}", data, reads, known)
+
+
+def open_splits(job: Job, reads: Reads = "tables", known: Known = NOTHING) -> dict[str, list[Source]]:
+    sources = {"train": open_split(job, "train", reads, known, None)}
+    for split in SPLITS[1:]:
+        if getattr(job.data, split) is not None:
+            sources[split] = open_split(job, split, reads, known, sources["train"][0])
     if job.data.split_by:
         require_columns(sources["train"], [job.data.split_by], "which data.split_by names")
     return sources

@@ -8,12 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from scarabs.console import warn_once
+from scarabs.data.choosing import chosen_rows
 from scarabs.data.inputs import open_sources
+from scarabs.data.layout import TEST, VALIDATION
 from scarabs.data.source import Chunk, Piece, Source
 from scarabs.errors import InputError
 from scarabs.job import Reading
+from scarabs.labels.named import has_labels
 from scarabs.settings.base import parse
 from scarabs.tasks.base import Graph, Task
+from scarabs.tasks.label_columns import align_with_model, model_label_columns
 from scarabs.tasks.loading import find_model, load_task
 
 _FEW_ROWS = 64
@@ -24,8 +28,19 @@ def open_input(
 ) -> tuple[Task, list[Source]]:
     """The task with its own options applied, and the input read with the others."""
     chosen = task.with_options(options)
-    sources = open_sources(rows, "INPUT", parse(Reading, options, at), task.reads, task.known())
+    reading = parse(Reading, options, at)
+
+    def opened(given: Any) -> list[Source]:
+        return open_sources(given, "INPUT", reading, task.reads, task.known())
+
+    def suits(split: Any) -> bool:
+        chosen.check_sources(sources := opened(split), labelled=False)
+        return has_labels(sources, model_label_columns(chosen))
+
+    sources = opened(chosen_rows(rows, "INPUT", reading, task.reads, [TEST, VALIDATION], suits if labelled else None))
     chosen.check_sources(sources, labelled)
+    if labelled:
+        align_with_model(chosen, sources)
     return chosen, sources
 
 

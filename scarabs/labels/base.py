@@ -1,5 +1,6 @@
 """What every kind of label provides, and what the scan learns about a label's column."""
 
+import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -54,6 +55,16 @@ def chosen_of(names: pa.Array, labels: np.ndarray) -> np.ndarray:
     return names.take(places).to_numpy(zero_copy_only=False)
 
 
+def named_predictions(predictions: dict[str, Any], class_names: Sequence[str]) -> dict[str, Any]:
+    """Adds the name of each predicted class, where the training rows held its number."""
+    if not class_names:
+        return predictions
+    numbers, names = predictions["prediction"], pa.array(class_names)
+    if pa.types.is_list(numbers.type):
+        return predictions | {"prediction_name": pa.ListArray.from_arrays(numbers.offsets, names.take(numbers.values))}
+    return predictions | {"prediction_name": names.take(numbers)}
+
+
 def refuse_missing(is_missing: np.ndarray) -> None:
     if is_missing.any():
         raise BadValue(int(np.argmax(is_missing)), "the label is missing. Fill it in, or remove such rows.")
@@ -65,6 +76,7 @@ class Label(ABC):
 
     kind: ClassVar[str]
     name: str
+    class_names: list[str] = field(default_factory=list, kw_only=True)  # what the files call its numbers, from 0
 
     @staticmethod
     @abstractmethod
@@ -97,6 +109,12 @@ class Label(ABC):
     def names(self) -> list[str]:
         """Of its classes, in order."""
         return []
+
+    def values_by_name(self) -> dict[str, Any]:
+        """What the training rows hold for each class."""
+        if self.class_names:
+            return {name: number for number, name in enumerate(self.class_names)}
+        return {name: int(name) if re.fullmatch(r"0|-?[1-9]\d*", name) else name for name in self.names()}
 
     def observe(self, logits: np.ndarray, labels: np.ndarray | None) -> dict[str, np.ndarray]:
         """What `metrics` and `predictions` need of each row's logits."""

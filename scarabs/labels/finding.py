@@ -74,7 +74,7 @@ def found_outputs(tally: Counter[Any], columns: dict[str, str], stated: str | No
         return _columns(tally, columns)
     ((role, name),), entries = columns.items(), [(key, n) for key, n in tally.items() if isinstance(key, tuple)]
     lists = [key[1] for key, _ in entries if key[0] == "list"]
-    if len(lists) == 1 and (size := lists[0]) > 1:  # of one length, and with nothing but 0 and 1
+    if len(lists) == 1 and (size := lists[0]) > 1 and len(given_names) <= 2:  # of one length, and only 0 and 1
         hot = [tally["hot", at] for at in range(size)]
         return Vector([role], list(map(str, range(size))), list(range(size)), hot, tally["rows"])
     spellings: dict[str, Counter[tuple[Any, bool]]] = defaultdict(Counter)
@@ -100,10 +100,14 @@ def found_outputs(tally: Counter[Any], columns: dict[str, str], stated: str | No
             f"The label {quoted(name)} has {len(keys):,} classes in the training rows ({listed(keys, 3)}), and needs "
             f"from 2 to {MOST_CLASSES:,}. For a quantity, set data.label_kinds.{name}=number."
         )
+    kind = AnyOf if lists else OneOf
+    if all(key.isdecimal() and int(key) < len(given_names) for key in keys):
+        # Each name is a class, also if no training row has it, so that the model's numbers are the file's.
+        numbered = list(range(len(given_names)))
+        rows = [spellings[str(number)].total() for number in numbered]
+        return kind([role], given_names, numbered, rows, tally["rows"], are_named=True)
     spelt = _as_written([spellings[key] for key in keys])
-    are_named = all(key.isdecimal() and int(key) < len(given_names) for key in keys)
-    names = [given_names[int(key)] for key in keys] if are_named else list(map(written, spelt))
-    return (AnyOf if lists else OneOf)([role], names, spelt, [spellings[key].total() for key in keys], tally["rows"])
+    return kind([role], list(map(written, spelt)), spelt, [spellings[key].total() for key in keys], tally["rows"])
 
 
 def doubts(outputs: Outputs) -> list[str]:

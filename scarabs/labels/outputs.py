@@ -14,7 +14,7 @@ import pyarrow as pa
 from scarabs import metrics
 from scarabs.data.cells import Cells
 from scarabs.errors import quoted, suggestion
-from scarabs.labels.base import Metrics, Observed
+from scarabs.labels.base import Metrics, Observed, named_predictions
 from scarabs.labels.reading import FLAGS, flag_in, key_of, number_in, several, single
 
 if TYPE_CHECKING:
@@ -64,6 +64,7 @@ class Classes(Outputs):
     values: list[Any]  # as the user wrote them
     counts: list[int]
     rows: int
+    are_named: bool = False  # whether the values are the numbers from 0, and the files gave their names
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
@@ -71,7 +72,8 @@ class Classes(Outputs):
 
     def number_of(self, cells: Cells, value: Any) -> int:
         if (number := self._numbers.get(key_of(value))) is None:
-            hint = suggestion(key_of(value), map(key_of, self.values), "labels")
+            known = self.names if self.are_named and isinstance(value, str) else map(key_of, self.values)
+            hint = suggestion(key_of(value), known, "labels")
             raise cells.bad(self.roles[0], f"the training rows do not have the label {quoted(value)}. {hint}")
         return number
 
@@ -120,7 +122,8 @@ class OneOf(Classes):
         return found | ({"roc_auc": metrics.roc_auc(observed["probability"], truth, 1 - truth)} if is_binary else {})
 
     def predictions(self, observed: Observed) -> dict[str, Any]:
-        return {"prediction": pa.array(self.values).take(observed["best"]), "probability": observed["probability"]}
+        found = {"prediction": pa.array(self.values).take(observed["best"]), "probability": observed["probability"]}
+        return named_predictions(found, self.names if self.are_named else [])
 
     def truths(self, observed: Observed) -> dict[str, Any]:
         return {"label": pa.array(self.values).take(observed["truth"]).to_numpy(zero_copy_only=False)}
@@ -180,7 +183,8 @@ class AnyOf(Classes):
     def predictions(self, observed: Observed) -> dict[str, Any]:
         chosen = observed["logits"] >= 0
         probabilities = self._listed(chosen, metrics.sigmoid(observed["logits"][chosen]))
-        return {"prediction": self._written(chosen), "probability": probabilities}
+        found = {"prediction": self._written(chosen), "probability": probabilities}
+        return named_predictions(found, self.names if self.are_named else [])
 
     def truths(self, observed: Observed) -> dict[str, Any]:
         return {"label": self._written(observed["truth"]).to_pylist()}

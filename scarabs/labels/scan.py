@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -53,7 +53,10 @@ class LabelFindings:
         if kind is None and name in self.not_binary:
             self._refuse_doubtful_number(name)
         kind = kind or (NumberLabel.kind if name in self.not_binary else BinaryLabel.kind)
-        return KINDS[kind].fit(name, profile, self.pieces)
+        label = KINDS[kind].fit(name, profile, self.pieces)
+        given = self.pieces[0].source.class_names(name) if self.pieces else []
+        are_named = label.names() and set(label.names()) <= set(map(str, range(len(given))))
+        return replace(label, class_names=given) if are_named and not profile.is_text else label
 
     def _refuse_doubtful_number(self, name: str) -> None:
         histogram = self.profiles[name].histogram

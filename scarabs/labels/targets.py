@@ -13,7 +13,7 @@ from scarabs.data import values
 from scarabs.data.source import column_of, in_column
 from scarabs.hashing import hash_text
 from scarabs.labels import METRIC_SIGNS
-from scarabs.labels.base import Label, Metrics, Observed, refuse_missing
+from scarabs.labels.base import Label, Metrics, Observed, named_predictions, refuse_missing
 from scarabs.labels.scan import KINDS, label_column, row_weights
 
 
@@ -109,12 +109,15 @@ class Targets:
         return {
             self.prefix(label) + name: column
             for at, label in enumerate(self.labels)
-            for name, column in label.predictions(_own(observed, at)).items()
+            for name, column in named_predictions(label.predictions(_own(observed, at)), label.class_names).items()
         }
 
     def describe(self) -> dict[str, Any]:
         """As JSON values. A label without a `kind` is binary."""
         labels = [asdict(label) | ({} if label.kind == "binary" else {"kind": label.kind}) for label in self.labels]
+        for label in labels:
+            if not label["class_names"]:  # so that stored models keep their identity
+                del label["class_names"]
         others = {key.name: value for key in fields(self)[1:] if (value := getattr(self, key.name)) != key.default}
         return {"labels": labels, **others}
 

@@ -80,11 +80,12 @@ class Ranking(Settings):
 
 class Data(Ranking, Reading):
     train: Any
-    """The training rows: [a file, folder, glob or URI, or a list of them](data.md#files-and-folders)."""
+    """The training rows: [a file, folder, glob, URI or id on the hub, or a list of them](data.md#files-and-folders)."""
     valid: Any = None
-    """The rows that choose the best model. Unset: [part of `data.train`](data.md#validation-rows)."""
+    """The rows that choose the best model. Unset: [the validation split](data.md#splits) of `data.train`, or else
+    [some of its rows](data.md#validation-rows)."""
     test: Any = None
-    """Rows that are scored once, with the best model."""
+    """Rows that are scored once, with the best model. Unset: any [test split](data.md#splits) of `data.train`."""
     labels: Names = Field(default_factory=list)
     """The columns to predict. The tasks on tables require them. In `retrieval`, at most one, whose positive rows are
     the choices."""
@@ -150,8 +151,9 @@ class Data(Ranking, Reading):
     def _paths_or_rows(cls, source: Any) -> Any:
         if isinstance(source, list | tuple):
             return [path_as_text(item) for item in source]
-        if isinstance(source, int | float | bytes | Mapping):
-            raise ValueError("expected a path, a list of paths, a DataFrame, an Arrow table or a Ray Dataset")
+        is_dataset_dict = any(kind.__module__.startswith("datasets.") for kind in type(source).__mro__)
+        if isinstance(source, int | float | bytes | Mapping) and not is_dataset_dict:
+            raise ValueError("expected a path, a list of paths, a DataFrame, an Arrow table or a Dataset")
         return path_as_text(source)
 
     @field_validator("features", mode="before")

@@ -75,6 +75,8 @@ def cache_key(job: Job, sources: dict[str, list[Source]], origin: Origin | None,
     stamps = {split: [kind.stamp(job, source) for source in opened] for split, opened in sources.items()}
     seed = job.seed if (job.data.holds_out and not job.data.split_by) or job.data.keep_negatives < 1 else None
     earlier = origin and origin.task.identity()
+    # A README beside the files may name their classes, and no stamp covers it.
+    settings["classes"] = [repr(source.class_columns) for source in every_source(sources) if source.class_columns]
     return fingerprint([FORMAT_VERSION, scarabs.__version__, job.task, settings, stamps, seed, earlier, *more])
 
 
@@ -220,7 +222,7 @@ def _write_rows(
         task.adopt_validation(validated)
     if job.data.holds_out and not parts.keys() >= {"train", "valid"}:
         raise InputError(TOO_FEW_ROWS)
-    if empty := [share.split for share in shares if share.split not in parts]:
+    if empty := [split for split in SPLITS if getattr(job.data, split) is not None and split not in parts]:
         raise InputError(f"data.{empty[0]} has no row that this task can use. Check its content.")
     part_files = {part["file"] for listed in parts.values() for part in listed}
     if part_files - folder.sizes().keys():
@@ -239,11 +241,13 @@ def _write_rows(
 
 
 def _account(task: Task, shares: Sequence[Share], counted: Counter[str]) -> Account:
+    training = {id(share.piece.source): share.piece.source for share in shares if share.split == "train"}
+    unlabelled = sum(source.unlabelled_rows for source in training.values())
     rows = {
-        "read": counted["read"],
+        "read": counted["read"] + unlabelled,
         "trained_on": counted["train"],
         "held_out": counted["valid"],
-        "skipped": counted["skipped"] + counted["left out"],
+        "skipped": counted["skipped"] + counted["left out"] + unlabelled,
     }
     sources = {id(share.piece.source): share.piece.source for share in shares}.values()
     used = dict.fromkeys(name for source in sources for name in task.labelled_columns(source))

@@ -19,8 +19,8 @@ class ArrowFile(File):
         self.header = self.schema.names
         self.check_names()
 
-    def class_names(self, column: str) -> list[str]:
-        return class_names_in(self.schema, self.own_name(column))
+    def stored_classes(self, own_name: str) -> list[str]:
+        return class_names_in(self.schema, own_name)
 
     def spans(self) -> list[Span]:
         return [(0, None)]

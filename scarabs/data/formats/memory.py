@@ -1,4 +1,4 @@
-"""Rows that are already in memory: DataFrames, Arrow tables, lists of dicts and Ray Datasets."""
+"""Rows that are already in memory: DataFrames, Arrow tables, lists of dicts, and Datasets of Ray or `datasets`."""
 
 import hashlib
 import io
@@ -14,10 +14,11 @@ import pyarrow as pa
 
 from scarabs.data.sizes import CHUNK_BYTES, CHUNK_ROWS
 from scarabs.data.source import MOST_COLUMNS, Source, Span, class_names_in, too_many_columns
-from scarabs.errors import InputError
+from scarabs.errors import InputError, listed
 
 _LISTS = (list, tuple, np.ndarray)
 _SPARSE_CELLS = 20_000_000  # a table has a cell for every key in every row
+_DATASET_BATCH_ROWS = 1000  # as `datasets` stores them, so that rows in their stored order are not copied
 _UNCONVERTIBLE = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
@@ -119,8 +120,8 @@ class MemoryTable(Source):
     def size(self) -> int:
         return self.table.nbytes
 
-    def class_names(self, column: str) -> list[str]:
-        return class_names_in(self.table.schema, self.own_name(column))
+    def stored_classes(self, own_name: str) -> list[str]:
+        return class_names_in(self.table.schema, own_name)
 
     def row_count(self, span: Span) -> int | None:
         return len(self.table[slice(*span)])
@@ -165,7 +166,45 @@ class RayBlocks(Source):
                 yield table.select(columns or self.header)
 
 
+def _is_of_datasets(rows: Any, *classes: str) -> bool:
+    """Told by name, since `datasets` need not be installed."""
+    return any(kind.__module__.startswith("datasets.") and kind.__name__ in classes for kind in type(rows).__mro__)
+
+
+def is_dataset(rows: Any) -> bool:
+    return _is_of_datasets(rows, "Dataset")
+
+
+def is_dataset_dict(rows: Any) -> bool:
+    return _is_of_datasets(rows, "DatasetDict", "IterableDatasetDict")
+
+
+def _table_from_dataset(dataset: Any, name: str) -> pa.Table:
+    """In the order and selection that `shuffle`, `select` and `filter` left, with images still encoded."""
+    if dataset.format["type"] == "custom":
+        raise InputError(
+            f"{name} is a Dataset with a transform, which is not part of its rows. Apply it with map(), or drop it "
+            "with with_format(None)."
+        )
+    # Once shuffled, a batch comes as one chunk for each row.
+    batches = [batch.combine_chunks() for batch in dataset.with_format("arrow").iter(_DATASET_BATCH_ROWS)]
+    schema = dataset.features.arrow_schema
+    return pa.concat_tables(batches).replace_schema_metadata(schema.metadata) if batches else schema.empty_table()
+
+
 def open_memory(rows: Any, name: str) -> Source:
+    if isinstance(rows, Source):
+        return rows
+    if is_dataset(rows):
+        return MemoryTable(_table_from_dataset(rows, name), f"{name} (a Dataset)")
+    if _is_of_datasets(rows, "IterableDataset", "IterableDatasetDict"):
+        raise InputError(
+            f"{name} is an {type(rows).__name__}, which may never end, and its rows are needed more than once. Load "
+            "it without streaming=True, or give some rows, as in list(rows.take(100_000))."
+        )
+    # `predict` takes any mapping for one row.
+    if is_dataset_dict(splits := rows[0] if isinstance(rows, list) and rows else rows):
+        raise InputError(f"{name} has the splits {listed(splits)}. Give one, as in rows['test'].")
     library = type(rows).__module__.partition(".")[0]
     if library == "ray":
         return RayBlocks(rows, f"{name} (a Ray Dataset)")
@@ -176,5 +215,5 @@ def open_memory(rows: Any, name: str) -> Source:
     if hasattr(rows, "__arrow_c_stream__") and hasattr(rows, "schema"):
         return MemoryTable(pa.table(rows), f"{name} (a table)")
     raise InputError(
-        f"{name} is a {type(rows).__name__}. Give paths, a list of dicts, a DataFrame, an Arrow table or a Ray Dataset."
+        f"{name} is a {type(rows).__name__}. Give paths, a list of dicts, a DataFrame, an Arrow table or a Dataset."
     )

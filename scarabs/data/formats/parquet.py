@@ -40,8 +40,8 @@ class ParquetFile(File):
                     f"{self.name} is encrypted Parquet, and scarabs takes no keys. Save a decrypted copy of it."
                 ) from None
 
-    def class_names(self, column: str) -> list[str]:
-        return class_names_in(self.schema, self.own_name(column))
+    def stored_classes(self, own_name: str) -> list[str]:
+        return class_names_in(self.schema, own_name)
 
     def is_empty(self) -> bool:
         return not any(self.group_rows)
