@@ -16,6 +16,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from scarabs import task_registry
 from scarabs.errors import InputError, listed, quoted, suggestion
+from scarabs.hashing import fingerprint
 
 T = TypeVar("T")
 Goal = Literal["max", "min"]
@@ -117,7 +118,7 @@ _OWNERS: dict[tuple[str, str], Any] = {}
 
 def claim(kind: str, name: str, owner: Any, taken: Collection[str]) -> None:
     """The same definition may run again, as in a notebook."""
-    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w*", name)):
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][\w-]*", name)):
         raise InputError(f"{quoted(name)} cannot name a {kind}. Write @scarabs.register_{kind}('my_name').")
     before = _OWNERS.get((kind, name))
     if before.__qualname__ != owner.__qualname__ if before else name in taken:
@@ -184,6 +185,15 @@ def own_modules() -> dict[str, Path]:
         os.path.dirname(own[name]) + os.sep for name in {x.__module__ for x in _OWNERS.values()} & own.keys()
     )
     return {name: Path(file) for name, file in own.items() if file.startswith(folders)}
+
+
+def code_digests(owner: type) -> list[str] | None:
+    """Of the files that a registered class comes from, or `None` if it has none, as in a notebook."""
+    try:
+        files = {inspect.getfile(kind) for kind in owner.__mro__[:-1]} | set(map(str, own_modules().values()))
+        return sorted(fingerprint(Path(file).read_bytes().hex()) for file in files)
+    except (OSError, TypeError):
+        return None
 
 
 def require(names: Iterable[str], registry: Mapping[str, Any], key: str) -> None:

@@ -3,7 +3,8 @@
 import logging
 import tempfile
 import warnings
-from contextlib import redirect_stderr
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from scarabs.errors import InputError, disk_errors, optional
 from scarabs.inference.predictor import Predictor
 from scarabs.inference.reading import graph_of
 from scarabs.model_folder import PREPROCESSING_FILE
+from scarabs.models.layers.torch_layers import disable_fused_layers
 from scarabs.storage import Place, refuse_file_as_folder
 from scarabs.tasks.base import Graph
 from scarabs.tasks.loading import find_model, load_task
@@ -27,10 +29,14 @@ _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 class _Function(torch.nn.Module):
     def __init__(self, model: Any, graph: Graph, names: list[str]) -> None:
         super().__init__()
-        self.model, self.outputs, self.names = model, graph.outputs, names
+        self.model, self.outputs, self.predict, self.names = model, graph.outputs, graph.predict, names
 
     def forward(self, *inputs: torch.Tensor) -> dict[str, torch.Tensor]:
-        logits = self.model(**dict(zip(self.names, inputs, strict=True))).logits
+        named = dict(zip(self.names, inputs, strict=True))
+        if self.predict:
+            return self.predict(self.model, named)
+        assert self.outputs
+        logits = self.model(**named).logits
         return {"logits": logits, **self.outputs(logits)}
 
 
@@ -63,26 +69,81 @@ def export_onnx(location: str, output: str, trusted: bool) -> Place:
 
 def write_graph(model: Any, graph: Graph, path: Path) -> None:
     inputs = graph.inputs(graph.examples.slice(0, 3))
-    function, free = _Function(model, graph, list(inputs)).eval(), torch.export.Dim.DYNAMIC
-    shapes = [{0: free} | ({1: free} if name in _TEXT_INPUTS else {}) for name in inputs]
+    function = _Function(model, graph, list(inputs)).eval()
+    disable_fused_layers(model)
+    with torch.no_grad():
+        outputs = list(function(*inputs.values()))
+    # Users' models have things that only torch's older exporter can write, such as packed sequences.
+    failures = []
+    for export in (_export, _trace) if graph.predict else (_export,):
+        try:
+            with _silenced(), torch.no_grad():
+                export(function, inputs, outputs, path)
+                _check(function, graph, path)
+            return
+        except Exception as error:
+            failures.append(error)
+    if isinstance(failure := failures[0], InputError):
+        raise failure
+    cause = str(failure.__cause__ or failure).strip().partition("\n")[0][:300].rstrip(".")
+    raise InputError(f"torch cannot write this model as ONNX: {cause}. Use `scarabs serve`.")
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
     logging.disable(logging.WARNING)
     try:
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
-            names: Any = {"input_names": list(inputs), "output_names": list(function(*inputs.values()))}
-            program: Any = torch.onnx.export(
-                function, tuple(inputs.values()), dynamic_shapes=(tuple(shapes),), verbose=False, **names
-            )
-            sizes = zip(program.model.graph.inputs[0].shape, ("batch", "length"), strict=False)
-            program.rename_axes({str(size): name for size, name in sizes if not isinstance(size, int)})
-            program.save(path)
-            _check(function, graph, path)
-    except InputError:
-        raise
-    except Exception as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0][:300].rstrip(".")
-        raise InputError(f"torch cannot write this model as ONNX: {cause}. Use `scarabs serve`.") from None
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+            yield
     finally:
         logging.disable(logging.NOTSET)
+
+
+def _export(function: _Function, inputs: dict[str, torch.Tensor], outputs: list[str], path: Path) -> None:
+    shapes = _free_axes(inputs, is_users=function.predict is not None)
+    names: Any = {"input_names": list(inputs), "output_names": outputs}
+    program: Any = torch.onnx.export(
+        function, tuple(inputs.values()), dynamic_shapes=(tuple(shapes),), verbose=False, **names
+    )
+    program.rename_axes(_axis_names(program.model.graph.inputs))
+    program.save(path)
+
+
+def _trace(function: _Function, inputs: dict[str, torch.Tensor], outputs: list[str], path: Path) -> None:
+    axes = {name: {0: "batch"} for name in (*inputs, *outputs)}
+    for name, tensor in inputs.items():
+        if tensor.ndim > 1:
+            axes[name][1] = f"{name.removesuffix('_mask')}_length"
+    names: Any = {"input_names": list(inputs), "output_names": outputs, "dynamic_axes": axes}
+    torch.onnx.export(function, tuple(inputs.values()), path, dynamo=False, **names)
+    # It leaves out the inputs that the model ignores, which `scarabs.encoder` gives all the same.
+    onnx = optional("onnx")
+    written = onnx.load(path, load_external_data=False)
+    for name in sorted(inputs.keys() - {given.name for given in written.graph.input}):
+        kind = onnx.helper.np_dtype_to_tensor_dtype(inputs[name].numpy().dtype)
+        written.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, list(axes[name].values())))
+    onnx.save(written, path)
+
+
+def _free_axes(inputs: dict[str, torch.Tensor], is_users: bool) -> list[dict[int, Any]]:
+    shapes: list[dict[int, Any]] = []
+    for name, tensor in inputs.items():
+        shapes.append({0: torch.export.Dim.DYNAMIC})
+        if is_users and tensor.ndim > 1:  # a user's list is of any length, unless their model fixes it
+            shapes[-1][1] = torch.export.Dim.AUTO
+        elif name in _TEXT_INPUTS:
+            shapes[-1][1] = torch.export.Dim.DYNAMIC
+    return shapes
+
+
+def _axis_names(inputs: Any) -> dict[str, str]:
+    names: dict[str, str] = {}
+    for given in inputs:
+        length = "length" if given.name in _TEXT_INPUTS else f"{given.name.removesuffix('_mask')}_length"
+        for size, name in zip(given.shape, ("batch", length), strict=False):
+            if not isinstance(size, int):
+                names.setdefault(str(size), name)
+    return names
 
 
 def _check(function: _Function, graph: Graph, path: Path) -> None:
@@ -92,6 +153,6 @@ def _check(function: _Function, graph: Graph, path: Path) -> None:
         inputs = graph.inputs(rows)
         found = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
         for own, (name, expected) in zip(found, function(*inputs.values()).items(), strict=True):
-            scale = max(float(expected.abs().max()), 1)
+            scale = max(float(expected.abs().max()), 1) if expected.is_floating_point() else 0
             if own.shape != expected.shape or not np.allclose(own, expected, rtol=0, atol=TOLERANCE * scale):
                 raise InputError(f"Under onnxruntime this model gives another {name}. Use `scarabs serve`.")

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-import safetensors.torch
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
 from scarabs.errors import InputError, listed
+from scarabs.models.weights import WEIGHTS_FILE, declare_shared, misfits, read_weights, write_weights
 
 
 @contextmanager
@@ -30,10 +30,12 @@ def quietly() -> Iterator[None]:
 def save_model(model: PreTrainedModel, folder: Path, weights: dict[str, Any] | None = None) -> None:
     """`weights` stand in for those of a model that is spread over its workers."""
     if not hasattr(model, "save_pretrained"):  # a user's plain module
-        safetensors.torch.save_model(model, str(folder / "model.safetensors"))
+        write_weights(model, folder, weights)
         (folder / "config.json").write_text("{}")
         return
     is_adapter = hasattr(model, "peft_config")
+    if isinstance(model, PreTrainedModel) and not type(model).__module__.startswith(("transformers.", "scarabs.")):
+        declare_shared(model)
     keys = ({"state_dict": weights} if weights else {}) | ({"save_embedding_layers": False} if is_adapter else {})
     # To look for a wrapper, which is never there, transformers would import DeepSpeed wherever that is installed.
     with quietly(), patch("transformers.modeling_utils.unwrap_model", lambda model: model):
@@ -62,15 +64,23 @@ def load_whole(auto_class: Any, folder: Path) -> PreTrainedModel:
 
 
 def load_into(model: Any, folder: Path) -> Any:
-    """The saved weights, in a model such as this one."""
-    if isinstance(model, PreTrainedModel):
-        return load_whole(type(model), folder)
+    """The saved weights, in a model that the user's code has just built."""
     try:
-        safetensors.torch.load_model(model, folder / "model.safetensors")
-    except (OSError, RuntimeError, SafetensorError) as error:
-        cause = " ".join(str(error).split())[:300].rstrip(".")
-        raise InputError(f"The weights in {folder} do not fit the model that your code builds now: {cause}.") from None
-    return model
+        wrong = misfits(model, folder) if (folder / WEIGHTS_FILE).exists() else [WEIGHTS_FILE]
+        if not wrong:
+            read_weights(model, folder)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"The model in {folder} is damaged: {error}. Copy the whole folder again.") from None
+    if not wrong:
+        return model
+    if not (isinstance(model, PreTrainedModel) and hasattr(model, "all_tied_weights_keys")):
+        raise InputError(f"The weights in {folder} do not fit the model that your code builds now: {listed(wrong, 3)}.")
+    # transformers saves some of its models under the names of an earlier release, which only it can read.
+    loaded = load_whole(type(model), folder)
+    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    for name, parameter in loaded.named_parameters():
+        parameter.requires_grad_(name not in frozen)
+    return loaded
 
 
 def in_own_memory(model: PreTrainedModel) -> PreTrainedModel:

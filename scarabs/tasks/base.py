@@ -61,8 +61,11 @@ class Findings:
 @dataclass(frozen=True)
 class Graph:
     inputs: Callable[[pa.Table], dict[str, torch.Tensor]]  # from encoded rows, named as the model's arguments
-    outputs: Callable[[torch.Tensor], dict[str, torch.Tensor]]  # from the logits, named as the columns of `predict`
+    # From the logits, named as the columns of `predict`.
+    outputs: Callable[[torch.Tensor], dict[str, torch.Tensor]] | None
     examples: pa.Table  # at least three encoded rows, of different lengths where the length is free
+    # In place of `outputs`, where the task calls the model in its own way: from the model and the inputs.
+    predict: Callable[[Any, dict[str, torch.Tensor]], dict[str, torch.Tensor]] | None = None
 
 
 class Task(ABC):

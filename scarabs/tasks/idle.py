@@ -36,6 +36,7 @@ Reasons = Iterator[tuple[str, str]]  # a dotted key, and why it has no effect
 _ALWAYS_WRITTEN = ("max_grad_norm", "schedule", "warmup_steps", "plateau_patience", "early_stopping", "metric")
 _FILLED_IN = ("train.plateau_patience", "train.metric", "train.id_dropout")
 _TABLE_TASKS = (*LABEL_KINDS, "retrieval")
+_WITH_LABELS = ("text_classification", "text_matching", "token_classification", "image_classification")
 
 
 def refuse_idle_keys(
@@ -69,6 +70,8 @@ def idle_keys(job: Job, sources: Sources, origin: Origin | None, settled: Job | 
         has_towers = job.model.two_towers or job.model.pooling or job.train.loss
         entries = idle_entries(replace(named, head=ENCODER) if has_towers else named, kind.model_of(job)[1])
         idle |= {f"model.config.{key}": reason for key, reason in entries}
+    if job.model.name in plugins.MODELS and job.task in _WITH_LABELS:
+        idle |= _of_an_own_classifier(job)
     return idle
 
 
@@ -134,6 +137,14 @@ def _of_the_files(sources: Sources) -> Reasons:
     for key, (what, concerned) in acts_on.items():
         if not concerned:
             yield f"data.{key}", f"it is for {what}, and the job has none"
+
+
+def _of_an_own_classifier(job: Job) -> Reasons:
+    from scarabs.models.own_config import means
+
+    for key in job.model.config:
+        if means(key, "num_labels"):
+            yield f"model.config.{key}", "the model's outputs follow the task and its labels"
 
 
 def _of_the_columns(job: Job) -> Reasons:

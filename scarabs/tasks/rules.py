@@ -35,6 +35,7 @@ _ONLY_FOR: dict[str, Collection[str]] = {
     "train.class_weights": _CLASSIFIERS,
     "train.label_smoothing": ("seq2seq", *_CLASSIFIERS),
 }
+_FOR_OWN_TASKS = ("model.lora", "train.gradient_checkpointing", "train.zero_stage", "train.offload", "train.deepspeed")
 COLUMNS = {
     "pretrain": ("text",),
     "sft": ("prompt", "completion", "messages", "text", "input", "system", "history", "tools"),
@@ -122,7 +123,7 @@ def check_retrieval(job: Job) -> None:
 
 
 def check_language(job: Job) -> None:
-    data, train = job.data, job.train
+    data = job.data
     _check_shared(job, COLUMNS[job.task])
     _refuse_keys(job, tuple(key for key in _TABLE_KEYS if key != "data.ignore" or job.task == "pretrain"))
     _check_roles({"data.columns": list(data.columns.values()), "data.ignore": data.ignore})
@@ -133,6 +134,11 @@ def check_language(job: Job) -> None:
     if data.mix and not (isinstance(data.train, list) and len(data.train) == len(data.mix)):
         raise InputError("data.mix needs one weight for each entry in the list data.train.")
     check_metric(job, LANGUAGE_METRICS[job.task])
+    _check_deepspeed(job)
+
+
+def _check_deepspeed(job: Job) -> None:
+    train = job.train
     if asks := [f"train.{key}" for key in ("zero_stage", "offload", "deepspeed") if getattr(train, key)]:
         if train.engine == "ddp":
             raise InputError(f"{asks[0]} belongs to DeepSpeed, and train.engine is ddp. Remove one of them.")
@@ -166,16 +172,19 @@ def check_users(job: Job) -> None:
     _check_shared(job, [*own.inputs, *own.labels])
     _refuse_keys(job, (*_TABLE_KEYS, "model.name"))
     check_metric(job, own.goals)
+    _check_deepspeed(job)
 
 
 def _check_shared(job: Job, roles: Collection[str] | None = None) -> None:
-    _refuse_keys(job, tuple(key for key, tasks in _ONLY_FOR.items() if job.task not in tasks))
+    is_own = job.task in plugins.TASKS
+    of_others = [key for key, tasks in _ONLY_FOR.items() if job.task not in tasks]
+    _refuse_keys(job, tuple(key for key in of_others if not (is_own and key in _FOR_OWN_TASKS)))
     if job.task not in (*METRICS, *plugins.TASKS):
         _refuse_keys(job, ("data.skip_bad_rows",))
     if roles and (odd := [role for role in job.data.columns if role not in roles]):
         raise InputError(f"data.columns has the key {quoted(odd[0])}. For {job.task} it takes {listed(roles)}.")
-    if job.train.engine == "deepspeed" and not job.is_language:
-        raise InputError("train.engine is deepspeed, which trains language models. Use ddp.")
+    if job.train.engine == "deepspeed" and not (job.is_language or is_own):
+        raise InputError("train.engine is deepspeed, which trains language models and tasks of your own. Use ddp.")
     check_own_metrics(job.task, job.train.metrics, "train.metrics")
     plugins.require(job.train.callbacks, plugins.CALLBACKS, "train.callbacks")
 

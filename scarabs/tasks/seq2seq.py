@@ -6,21 +6,24 @@ import json
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scarabs import plugins
 from scarabs.data.cache import Split
 from scarabs.data.cells import Cells
 from scarabs.data.loader import Examples
 from scarabs.data.splits import Mapper, Share
-from scarabs.errors import optional
+from scarabs.errors import InputError, optional
 from scarabs.job import Job
 from scarabs.pretrained.heads import SEQ2SEQ
 from scarabs.pretrained.sources import settled_length
 from scarabs.settings.base import Count, Settings, parse
+from scarabs.storage import Place
 from scarabs.tasks.base import Findings, Use
 from scarabs.tasks.origin import Origin
 from scarabs.tasks.rows import Example
@@ -33,6 +36,7 @@ from scarabs.text.overlap import bleu, rouge
 if TYPE_CHECKING:
     import torch
 
+    from scarabs.pretrained.text.decoding import Convention
     from scarabs.tasks.base import Batch
 
 _TOKENIZING = threading.Lock()  # a tokenizer switches to its target language and back
@@ -54,11 +58,23 @@ class Seq2SeqTask(TextTask):
     max_target_length: int
     beams: int
     max_new_tokens = 0
+    convention: dict[str, Any] | None = None  # how a user's own model is called
 
     @classmethod
     def check_config(cls, job: Job, config: Any) -> None:
         optional("sacrebleu")
         super().check_config(job, config)
+
+    @classmethod
+    def preparation_settings(cls, job: Job, origin: Origin | None) -> Any:
+        """Fitting tries a user's own model, and does so again once its code has changed."""
+        settings, own = super().preparation_settings(job, origin), _own_class(cls.config_of(job))
+        return [settings, plugins.code_digests(own) or np.random.default_rng().random()] if own else settings
+
+    @classmethod
+    def longest(cls, config: Any) -> int | None:
+        """A trial pass measures it for a user's own model."""
+        return None if _own_class(config) else super().longest(config)
 
     def better_model(self, shares: Sequence[Share]) -> str | None:
         return None
@@ -72,7 +88,44 @@ class Seq2SeqTask(TextTask):
             data.max_target_length, limit, 256, self.start(job).name, "max_target_length"
         )
         self.prefix, self.beams = data.prefix, data.beams or 4
-        return super().learn(job, shares, mapper, findings)
+        summary = super().learn(job, shares, mapper, findings)
+        if _own_class(self.start_config(job)):
+            self._try_own_model(job, findings)
+        return summary | {"Length": f"{self.max_length:,}"}
+
+    def _try_own_model(self, job: Job, findings: Findings) -> None:
+        """With new weights, since only its code is on trial."""
+        from scarabs.models.own_heads import padding_warning
+        from scarabs.pretrained.building import drawn
+        from scarabs.pretrained.text.decoding import Convention
+        from scarabs.pretrained.text.trial import try_model
+
+        named, overrides, tokenizer = self.start(job), self.model_of(job)[1], self.tokens.tokenizer
+        if not self.is_trained:
+            overrides = self.new_config_keys(self.start_config(job)) | overrides
+        model = drawn(named, overrides)
+        special = Convention(self._start_token(model.config), tokenizer.eos_token_id, tokenizer.pad_token_id, [])
+        vocabulary = len(tokenizer) - len(self.tokens.new) * self.is_trained  # their rows are added later
+        tried = try_model(model, special, vocabulary, self.max_length, self.max_target_length)
+        for key, longest in ("max_length", tried.longest_source), ("max_target_length", tried.longest_target):
+            setattr(self, key, settled_length(getattr(job.data, key), longest, longest, named.name, key))
+        tokenizer.model_max_length, self.convention = self.max_length, asdict(tried.convention)
+        if tried.convention.unpadded:
+            findings.warnings.append(padding_warning(type(model).__name__))
+
+    def _start_token(self, config: Any) -> int:
+        """Of a user's own model: the one that its config names, if any."""
+        from scarabs.models.own_config import own_names
+
+        names = ["decoder_start_token_id", *own_names(config, "bos_token_id")]
+        stated = [token for name in names if (token := getattr(config, name, None)) is not None]
+        return stated[0] if stated else self._new_start_token()
+
+    def _new_start_token(self) -> int:
+        """Not the padding, as in T5, since a model may mask that wherever it stands."""
+        tokenizer = self.tokens.tokenizer
+        tokens = tokenizer.bos_token_id, tokenizer.cls_token_id
+        return next((token for token in tokens if token not in (None, tokenizer.pad_token_id)), tokenizer.eos_token_id)
 
     def _tokens(self, cells: Cells, text: str, is_target: bool) -> list[int]:
         """They end with the end token, whether or not the tokenizer adds it."""
@@ -116,15 +169,42 @@ class Seq2SeqTask(TextTask):
 
     def new_config_keys(self, config: Any) -> dict[str, Any]:
         keys, tokenizer = super().new_config_keys(config), self.tokens.tokenizer
+        if _own_class(config):
+            return keys | self._own_config_keys(config)
         forced = {"forced_eos_token_id": tokenizer.eos_token_id} if hasattr(config, "forced_eos_token_id") else {}
         rotates = config.model_type in ("mbart", "plbart")  # they move a target's last token to its start
         return keys | forced | {"decoder_start_token_id": tokenizer.eos_token_id if rotates else tokenizer.pad_token_id}
+
+    def _own_config_keys(self, config: Any) -> dict[str, Any]:
+        from scarabs.models.own_config import own_names
+
+        tokenizer, start = self.tokens.tokenizer, self._new_start_token()
+        values = {"vocab_size": len(tokenizer), "bos_token_id": start}
+        values |= {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
+        keys = {name: value for key, value in values.items() for name in own_names(config, key)}
+        return keys | {"decoder_start_token_id": start}
+
+    def describe(self, folder: Place) -> dict[str, Any]:
+        return super().describe(folder) | ({"convention": self.convention} if self.convention else {})
+
+    @classmethod
+    def restore(cls, described: dict[str, Any], folder: Place) -> Self:
+        task = super().restore(described, folder)
+        task.convention = described.get("convention")
+        return task
+
+    def _own_convention(self) -> Convention | None:
+        from scarabs.pretrained.text.decoding import Convention
+
+        return Convention(**self.convention) if self.convention else None
 
     def _search(self) -> dict[str, Any]:
         return {"num_beams": self.beams, "max_new_tokens": self.max_new_tokens, "min_length": 0, "do_sample": False}
 
     def adjust(self, model: Any, job: Job) -> None:
         """So that the saved model searches alike in transformers."""
+        if not model.can_generate():
+            return
         model.generation_config.update(**self._search(), max_length=None)
         if self.beams == 1:
             model.generation_config.update(early_stopping=None, length_penalty=None)
@@ -133,6 +213,8 @@ class Seq2SeqTask(TextTask):
         super().meet(model, job)
         self._smoothing = job.train.label_smoothing or 0.0 if job else 0.0
         self._shift = getattr(model, "prepare_decoder_input_ids_from_labels", None)
+        if own := self._own_convention():
+            model.set_unpadded(own.unpadded)
 
     def loss_terms(self, examples: Examples) -> int:
         return len(pc.list_flatten(examples.table["second"]))
@@ -144,8 +226,12 @@ class Seq2SeqTask(TextTask):
         """Of each row, with teacher forcing."""
         from torch.nn.functional import cross_entropy
 
-        forced = {"decoder_input_ids": self._shift(labels)} if self._shift else {"labels": labels}
-        logits = model(**model_inputs(inputs), **forced, use_cache=False).logits.flatten(0, 1).float()
+        if own := self._own_convention():
+            logits = own.logits(model, model_inputs(inputs), labels)
+        else:
+            forced = {"decoder_input_ids": self._shift(labels)} if self._shift else {"labels": labels}
+            logits = model(**model_inputs(inputs), **forced, use_cache=False).logits
+        logits = logits.flatten(0, 1).float()
         return (
             cross_entropy(logits, labels.flatten(), reduction="none", label_smoothing=smoothing).view_as(labels).sum(1)
         )
@@ -153,12 +239,19 @@ class Seq2SeqTask(TextTask):
     def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
         return self._losses(model, batch, batch["labels"], self._smoothing).sum()
 
-    def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
+    def _generated(self, model: Any, inputs: Batch) -> torch.Tensor:
         from scarabs.models.loading import quietly
+        from scarabs.pretrained.text.decoding import decode
 
+        own = self._own_convention()
+        with quietly():
+            if own and not own.generates:
+                return decode(model, own, model_inputs(inputs), self.beams, self.max_new_tokens)
+            return model.generate(**model_inputs(inputs), **self._search(), use_cache=True)
+
+    def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         def written(inputs: Batch, _: list[Example]) -> list[str]:
-            with quietly():
-                tokens = model.generate(**model_inputs(inputs), **self._search(), use_cache=True)
+            tokens = self._generated(model, inputs)
             return [
                 text.strip() for text in self.tokens.tokenizer.batch_decode(tokens[:, 1:], skip_special_tokens=True)
             ]
@@ -200,7 +293,17 @@ class Seq2SeqTask(TextTask):
             vars(task).update(
                 parse(_Search, {key: options.pop(key, getattr(self, key)) for key in _Search.model_fields})
             )
+            if self.convention and not self.convention["generates"] and task.max_new_tokens > self.max_target_length:
+                raise InputError(
+                    f"max_new_tokens is {task.max_new_tokens:,}, but this model has been tried on targets of "
+                    f"{self.max_target_length:,} tokens at most. Lower it."
+                )
         return task
+
+
+def _own_class(config: Any) -> type | None:
+    """The user's model, if the config is that of one."""
+    return plugins.MODELS[config.model_type][0] if config.model_type in plugins.MODELS else None
 
 
 def _overlaps(texts: list[str], references: list[str]) -> dict[str, float | None]:

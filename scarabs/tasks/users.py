@@ -7,6 +7,7 @@ import numbers
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -14,15 +15,19 @@ import numpy as np
 import pyarrow as pa
 
 from scarabs import plugins
+from scarabs.console import warn
 from scarabs.data.cells import Cells
+from scarabs.data.source import BadValue, Source
 from scarabs.data.splits import Mapper, Share
-from scarabs.errors import InputError, listed, quoted
+from scarabs.errors import InputError, listed, optional, quoted
 from scarabs.hashing import fingerprint
-from scarabs.job import Job
+from scarabs.job import Job, Lora
+from scarabs.language.zero import own_settings, uses_deepspeed
 from scarabs.storage import Place
-from scarabs.tasks.base import Findings, Use
+from scarabs.tasks.base import Findings, Graph, Use
 from scarabs.tasks.origin import Origin
 from scarabs.tasks.rows import Example, RowTask
+from scarabs.tasks.users_graph import Prediction, made_up_examples, outline_of
 
 if TYPE_CHECKING:
     import torch
@@ -34,6 +39,9 @@ _DEFAULTS = {"batch_size": 32, "learning_rate": 1e-3, "max_grad_norm": 1.0}
 
 class UsersTask(RowTask):
     own_class: ClassVar[type[plugins.Task]]
+    lora: Lora | None = None
+    outline: dict[str, Any] | None = None  # of the fields that `predict` gets
+    is_fused = False  # whether torch's encoder layers score with their one kernel, as in the models of 0.2.0
 
     def __init__(self, names: dict[str, str], config: dict[str, Any], counts: dict[str, int]) -> None:
         self.names, self.config, self.own = names, config, self.own_class()
@@ -52,12 +60,17 @@ class UsersTask(RowTask):
     @classmethod
     def preparation_settings(cls, job: Job, origin: Origin | None) -> Any:
         """Rows are read again once the code has changed. Where it has no file, they always are."""
-        with suppress(OSError, TypeError):
-            files = {inspect.getfile(kind) for kind in cls.own_class.__mro__[:-1]} | {
-                *map(str, plugins.own_modules().values())
-            }
-            return [job.model.config, sorted(fingerprint(Path(file).read_bytes().hex()) for file in files)]
-        return np.random.default_rng().random()
+        digests = plugins.code_digests(cls.own_class) or np.random.default_rng().random()
+        return [job.model.config, digests, *([job.model.lora.model_dump()] if job.model.lora else [])]
+
+    @classmethod
+    def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
+        super().check_input(job, sources, origin)
+        if uses_deepspeed(job.train):
+            if find_spec("deepspeed") is None:
+                optional("deepspeed")
+            for message in own_settings(job.train)[1]:
+                warn(message)
 
     @classmethod
     def fit(cls, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
@@ -71,7 +84,15 @@ class UsersTask(RowTask):
             training, _ = task.scan(task._count, shares, mapper)
             counts = {key[0]: count for key, count in training.items()}
             task.own.counts = Counter(dict(sorted(counts.items(), key=lambda item: (-item[1], item[0]))))
+        task.lora, task.outline = job.model.lora, outline_of(task._first_inputs(shares))
         return task, Findings([["Task", "Fields"], [cls.name, ", ".join(task.own.fields)]], [])
+
+    def _first_inputs(self, shares: Sequence[Share]) -> list[Example]:
+        examples = []
+        for cells in self.first_rows(shares, 256):
+            with suppress(BadValue, InputError):  # the encoding names it, or leaves it out
+                examples += self.examples(cells, "predict")
+        return examples
 
     def _call(self, method: Callable[[dict[str, Any]], Any], cells: Cells, roles: Sequence[str]) -> Any:
         try:
@@ -111,22 +132,43 @@ class UsersTask(RowTask):
         return job.updated(train=job.train.unset_among(_DEFAULTS))
 
     def describe(self, folder: Place) -> dict[str, Any]:
-        return {"columns": self.names, "config": self.config, "counts": dict(self.own.counts)}
+        described = {"columns": self.names, "config": self.config, "counts": dict(self.own.counts)}
+        return described | {
+            "lora": self.lora and self.lora.model_dump(),
+            "outline": self.outline,
+            "is_fused": self.is_fused,
+        }
 
     @classmethod
     def restore(cls, described: dict[str, Any], folder: Place) -> Self:
-        return cls(described["columns"], described["config"], described["counts"])
+        task = cls(described["columns"], described["config"], described["counts"])
+        task.lora = Lora(**described["lora"]) if described.get("lora") else None
+        task.outline, task.is_fused = described.get("outline"), described.get("is_fused", True)
+        return task
 
     def identity(self) -> str:
         return fingerprint([self.names, self.own.counts])
 
     def new_model(self, job: Job) -> Any:
-        return self.own.build(**self.config)
+        return self._built()
+
+    def _built(self) -> Any:
+        from scarabs.pretrained.own_adapters import with_own_adapter
+
+        return with_own_adapter(self.own.build(**self.config), self.lora, self.name)
 
     def load_model(self, folder: Path) -> Any:
         from scarabs.models.loading import load_into
 
-        return load_into(self.own.build(**self.config), folder)
+        return load_into(self._built(), folder)
+
+    def meet(self, model: Any, job: Job | None) -> None:
+        from scarabs.models.layers.torch_layers import checkpoint_blocks, disable_fused_layers
+
+        if not self.is_fused or (job and uses_deepspeed(job.train)):
+            disable_fused_layers(model)
+        if job and job.train.gradient_checkpointing:
+            checkpoint_blocks(model)
 
     def collate(self, table: pa.Table) -> Batch:
         """A list is padded with zeros, and `NAME_mask` marks its own items."""
@@ -182,6 +224,20 @@ class UsersTask(RowTask):
 
     def truths(self, observed: Mapping[str, np.ndarray]) -> dict[str, Any]:
         return _part(observed, "field/")
+
+    def graph(self) -> Graph:
+        if not (outline := self.outline):
+            raise InputError(
+                f"This model of {self.name} has no record of its inputs' lengths, which an export needs. Train it "
+                "again, with a method read that also takes a row without its labels."
+            )
+
+        def inputs(table: pa.Table) -> Batch:
+            names = {*outline, *(f"{name}_mask" for name in outline)}
+            return {name: tensor for name, tensor in self.collate(table).items() if name in names}
+
+        examples = pa.Table.from_pylist(made_up_examples(outline, self.own.fields), self.schema)
+        return Graph(inputs, None, examples, Prediction(self.own, self.name))
 
 
 def _is_whole(kind: Any) -> bool:
