@@ -164,7 +164,11 @@ def publish(tmp_path, monkeypatch):
     return commit
 
 
-@NEEDING_THEIR_START
+@pytest.mark.parametrize(
+    ("task", "model"),
+    [("sft", LORA), ("sft", LORA | {"config": {"rope_theta": 2.0}}), ("dpo", {})],
+    ids=["adapter", "changed", "dpo"],
+)
 def test_a_run_keeps_to_its_commits(task, model, publish, tmp_path):
     run, model = tmp_path / "run", model | {"tokenizer": "acme/words"}
     save_base(publish("acme/tiny", "a"))

@@ -115,7 +115,8 @@ def test_an_adapter_learns_its_new_tokens_and_folds_in(is_tied, tmp_path):
     before, merged = (AutoModelForCausalLM.from_pretrained(folder) for folder in (base, tmp_path / "merged"))
     for side in ("get_input_embeddings", "get_output_embeddings"):
         old, new = (getattr(model, side)().weight for model in (before, merged))
-        assert torch.equal(new[:size], old)
+        changed = (new[:size] != old).any(1).nonzero().flatten().tolist()
+        assert tokenizer().convert_ids_to_tokens(changed) == ["<|im_start|>", "<|im_end|>"]  # new to this base too
         assert (new[size:] - old.mean(0)).abs().amax(1).min() > 0.01
     tokens = torch.tensor([[5, size, size + 1]])
     adapted = AutoPeftModelForCausalLM.from_pretrained(result.model_dir)

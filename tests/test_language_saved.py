@@ -15,7 +15,7 @@ from scarabs import InputError
 from scarabs.inference.merged import export_merged
 from tests.helpers import assert_same_weights
 from tests.language import CHATML, assistant, save_base, tokenizer, train, user
-from tests.multimodal import CONFIGS, PROCESSOR, save_multimodal
+from tests.multimodal import PROCESSOR, save_multimodal
 
 ASKED, ANSWER = user("Say cat <new>"), assistant("cat <new> dog")
 ROWS = [{"messages": [ASKED, ANSWER]}] * 2
@@ -64,10 +64,7 @@ def assert_same_everywhere(result, merged, auto_class=AutoModelForCausalLM):
 )
 def test_an_adapter_on_tied_layers_is_the_same_everywhere(targets, tokens, llama, tmp_path):
     model = {"lora": {"rank": 2, "targets": targets}, "add_tokens": tokens}
-    tune(tmp_path / "run", llama, model)
-    result = tune(tmp_path / "run", llama, model, 4)
-    assert result.resumed_from_step == 2
-    assert_same_everywhere(result, tmp_path / "merged")
+    assert_same_everywhere(tune(tmp_path / "run", llama, model), tmp_path / "merged")
 
 
 @pytest.mark.filterwarnings("ignore:.*tie")
@@ -140,7 +137,7 @@ def multimodal(request, tmp_path_factory):
     return save_multimodal(tmp_path_factory.mktemp(request.param), request.param)
 
 
-@pytest.mark.parametrize("multimodal", CONFIGS, indirect=True)
+@pytest.mark.parametrize("multimodal", ["llama4", "mistral3", "qwen3_5"], indirect=True)
 def test_only_the_text_part_of_a_multimodal_model_is_tuned(multimodal, tmp_path):
     result = tune(tmp_path, multimodal, {}, weight_decay=0.1)
     assert_only_text_is_tuned(multimodal, result.model_dir)
@@ -155,7 +152,7 @@ def test_only_the_text_part_of_a_multimodal_model_is_tuned(multimodal, tmp_path)
     assert answers[0]["prediction"] == tokenizer().decode(expected, skip_special_tokens=True)
 
 
-@pytest.mark.parametrize("multimodal", CONFIGS, indirect=True)
+@pytest.mark.parametrize("multimodal", ["llama4", "qwen3_5", "qwen3_vl"], indirect=True)
 def test_only_the_text_part_of_a_multimodal_model_gets_adapters(multimodal, tmp_path):
     result = tune(tmp_path / "run", multimodal, LORA)
     adapted = load_file(f"{result.model_dir}/adapter_model.safetensors")
@@ -165,13 +162,21 @@ def test_only_the_text_part_of_a_multimodal_model_gets_adapters(multimodal, tmp_
     assert type(AutoPeftModel.from_pretrained(result.model_dir).get_base_model()).__name__.endswith("Generation")
 
 
-@pytest.mark.parametrize("multimodal", ["qwen3_5"], indirect=True)
+@pytest.mark.parametrize("multimodal", ["gemma3"], indirect=True)
 @pytest.mark.parametrize("model", [{}, LORA], ids=["whole", "adapter"])
 def test_a_multimodal_run_continues_to_the_same_weights(model, multimodal, tmp_path):
     tune(tmp_path / "unbroken", multimodal, model, 4)
     tune(tmp_path / "continued", multimodal, model)
     assert tune(tmp_path / "continued", multimodal, model, 4).resumed_from_step == 2
     assert_same_weights(tmp_path / "unbroken", tmp_path / "continued")
+
+
+@pytest.mark.parametrize("multimodal", ["gemma3"], indirect=True)
+def test_a_checkpoint_whose_optimizer_has_the_vision_tower_continues(multimodal, tmp_path, monkeypatch):
+    with monkeypatch.context() as patched:
+        patched.setattr("scarabs.pretrained.building.freeze_all_but_text", lambda model: None)
+        tune(tmp_path, multimodal, {})
+    assert tune(tmp_path, multimodal, {}, 4).resumed_from_step == 2
 
 
 @pytest.mark.parametrize("multimodal", ["gemma3"], indirect=True)

@@ -15,6 +15,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from scarabs.console import warn
 from scarabs.errors import InputError, listed, optional, quoted, suggestion
 from scarabs.job import Lora
+from scarabs.model_folder import OPTIMIZER_FILE
 from scarabs.models.loading import in_own_memory
 from scarabs.pretrained.heads import CAUSAL, Head
 from scarabs.pretrained.multimodal import freeze_all_but_text, is_multimodal, text_layers
@@ -34,7 +35,10 @@ def _keys(config: Any, trusted: bool) -> dict[str, Any]:
 def drawn(named: Named, overrides: dict[str, Any]) -> Any:
     config = named.config(overrides)
     with explained("a model with this model.config", "Correct it"):
-        return named.head.auto_class.from_config(config, **_keys(config, named.trusted))
+        model = named.head.auto_class.from_config(config, **_keys(config, named.trusted))
+    if named.head == CAUSAL:
+        freeze_all_but_text(model)
+    return model
 
 
 def loaded(named: Named, overrides: dict[str, Any], is_verified: bool = False, text_only: bool = False) -> Any:
@@ -59,6 +63,17 @@ def loaded_for_use(named: Named) -> Any:
     return model
 
 
+def loaded_to_continue(checkpoint: Named) -> Any:
+    """A whole model. It goes on training every weight that its optimizer has a state for."""
+    model = loaded(checkpoint, {}, is_verified=True)
+    if is_multimodal(model.config) and (optimizer := checkpoint.file(OPTIMIZER_FILE)):
+        with explained(str(optimizer)), safe_open(optimizer.path, "pt") as state:
+            trained = {key.rpartition("/")[0] for key in state.keys()}  # noqa: SIM118
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad |= name in trained
+    return model
+
+
 def _from_files(named: Named, overrides: dict[str, Any], text_only: bool) -> Any:
     config = named.config(overrides)
     whole = None if text_only and named.head.fits(config) else named.multimodal_class(config)
@@ -79,7 +94,11 @@ def _from_files(named: Named, overrides: dict[str, Any], text_only: bool) -> Any
         raise InputError(f"{named.name} lacks the weights {listed(missing, 3)}. Check model.config, or copy it again.")
     if unused := sorted(report["unexpected_keys"]) if overrides and not named.head.is_added else []:
         warn(f"With this model.config, the weights {listed(unused, 3)} of {named.name} are left out.")
-    return model if is_deepspeed_zero3_enabled() else in_own_memory(model)
+    if not is_deepspeed_zero3_enabled():
+        return in_own_memory(model)
+    # On saving, transformers would also undo the renamings that it never made, and so garble Qwen3.5's names.
+    model._weight_conversions = [one for one in getattr(model, "_weight_conversions", None) or () if one.was_used()]
+    return model
 
 
 def beneath(adapter: Named, overrides: dict[str, Any], text_only: bool = False) -> Any:

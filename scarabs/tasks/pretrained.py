@@ -279,7 +279,7 @@ class PretrainedTask(Task):
         start = self.start(job)
         named = replace(start, name=str(folder.resolve()), base=start.location if job.model.lora else None)
         if not job.model.lora:
-            return building.loaded(named, {}, is_verified=True)
+            return building.loaded_to_continue(named)
         model = building.beneath(named, {})
         base = self._base_for_peft(model, job)
         model = building.with_stored_adapter(model, named, is_trainable=True)
