@@ -18,7 +18,7 @@ _FILE_NAME = re.compile(
     r"\.(parquet|arrow|feather|orc|csv|tsv|(nd)?jsonl?|xls\w?|ods|txt|md|dat|conllu?|gz|zstd?|bz2|xz|lz4|zip|jpe?g|png)$",
     re.IGNORECASE,
 )
-_USUAL_FOLDER = re.compile(r"data(sets?)?|inputs?|tmp|runs|train|valid(ation)?|val|dev|test", re.IGNORECASE)
+_USUAL_FOLDER = re.compile(r"data(sets?)?|inputs?|tmp|runs", re.IGNORECASE)
 _SELECTOR = re.compile(r"(.+)#([\w.-]+(?:/[\w.-]+)?)", re.DOTALL)
 _URI = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 _DATA = tuple(f"data.{split}" for split in SPLITS)
@@ -39,7 +39,7 @@ def hub_address(name: object, folder: str = ".") -> str | None:
     if not (isinstance(name, str) and (found := _HUB_ID.fullmatch(name))):
         return None
     owner, rest = found[1], found[2]
-    if _FILE_NAME.search(rest) or _USUAL_FOLDER.fullmatch(owner) or _USUAL_FOLDER.fullmatch(rest):
+    if _FILE_NAME.search(rest) or _USUAL_FOLDER.fullmatch(owner) or rest in ("train", "valid", "validation"):
         return None
     siblings = os.listdir(folder) if os.path.isdir(folder) else []
     close = nearest(owner, siblings)

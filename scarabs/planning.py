@@ -74,7 +74,8 @@ def open_inputs(job: Job, kind: str = "", *more: Any) -> Inputs:
     folder = RunFolder(Place.of(str(job.output_dir)))
     earlier = folder.read_record() if folder.place.is_folder() and not job.overwrite else None
     commits = dict(earlier.data_commits) if earlier else {}
-    keeps_its_rows = earlier and not earlier.release  # a run of 0.2.0 goes on with the split that it began with
+    # A run or a sweep of 0.2.0 goes on with the split that it began with.
+    keeps_its_rows = not earlier.release if earlier else not job.overwrite and _is_in_first_sweep(folder.place)
     if keeps_its_rows:
         sources = open_splits(job, task_class(job.task).reads, known)
     else:
@@ -88,6 +89,14 @@ def open_inputs(job: Job, kind: str = "", *more: Any) -> Inputs:
     if not keeps_its_rows:
         align_splits(job, sources, origin)
     return Inputs(job, sources, origin, commits)
+
+
+def _is_in_first_sweep(output: Place) -> bool:
+    """Whether this is the folder of a sweep that 0.2.0 began, or of a trial of one."""
+    sweep = output.parent.parent if output.parent.name == "trials" else output
+    with suppress(OSError, ValueError, AttributeError):
+        return (sweep / "sweep.json").read_json().get("release") is None
+    return False
 
 
 def _opened_tables(job: Job) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import json
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import datasets
@@ -199,6 +200,16 @@ def test_only_the_chosen_subset_is_fetched(hub, clicks, tmp_path):
         sizes(table_job(tmp_path, "acme/clicks"))
     assert sizes(table_job(tmp_path, "acme/clicks#en")) == {"train": 10, "valid": 11}
     assert hub.fetched == {"README.md", *names[:2]}
+
+
+def test_a_cache_is_enough(hub, clicks, tmp_path, save, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    save("c" * 40, "hub/datasets--acme--clicks/refs/main")
+    snapshot = save('{"version": 1}', f"hub/datasets--acme--clicks/snapshots/{'c' * 40}/notes.json")
+    Path(snapshot).with_name("train.parquet").write_bytes(parquet(clicks, 0, 7))
+    assert sizes(table_job(tmp_path, "acme/clicks")) == {"train": 7}
+    with pytest.raises(InputError, match="acme/clocks does not exist as a path, and cannot be fetched"):
+        sizes(table_job(tmp_path, "acme/clocks"))
 
 
 def test_what_the_hub_lacks_is_named(hub, tmp_path):

@@ -27,6 +27,7 @@ LAYOUTS = [
     ("data/train/data-00000-of-00001.arrow", "", "data/test/data-00000-of-00001.arrow", ""),
     ("x_train.csv", "x_valid.csv", "x_test.csv", "contest.csv"),
     ("train.csv", "", "test.csv", "sample_submission.csv stores.csv oil.csv train.py"),
+    ("x_train.csv", "", "x_test.csv", "a.py b.py c.py"),
     ("TrainSet.csv", "", "TestSet.csv", ""),
     ("trainset.csv", "", "testdata.csv", ""),
     ("train-v1.1.json", "dev-v1.1.json", "", ""),
@@ -53,6 +54,8 @@ NOT_LAYOUTS = [
     "bus/1.jpg train/2.jpg car/test_3.jpg",
     "bus/1.jpg train/2.jpg test_tube/3.jpg",
     "emma.txt the_great_train_robbery.txt the_turing_test.txt",
+    "train.py test_model.py test_loop.py model.py",
+    "a.py b.py c.py tests/fixtures/train.json tests/fixtures/test.json",
     "training.md testing.md install.md index.md usage.md",
 ]
 
@@ -179,3 +182,5 @@ def test_a_run_of_the_earlier_release_keeps_its_split(folder, tmp_path):
     record = {"format_version": 1, "run_id": "1", "job": {}, "content": {}, "total_steps": 1}
     RunFolder(Place.of(tmp_path / "run")).record.write_json(record)
     assert opened(tmp_path, train=folder) == {"train": ["dev", "test", "train-0", "train-1"]}
+    Place.of(tmp_path / "sweep/sweep.json").write_json({"format_version": 1})
+    assert list(opened(tmp_path / "sweep/trials", train=folder)) == ["train"]

@@ -95,6 +95,8 @@ def find_data_set(address: str, key: str, skipped: re.Pattern[str], is_chosen: b
         return _with_chosen(found, selector)
     splits = saved_splits(found.root, found.files) if is_whole else {}
     splits = splits or layout.splits_by_name(found.files, reads_images)
+    if not splits and found.hub and is_whole:
+        splits = layout.only_training_split(found.files, reads_images)
     return _with_chosen(replace(found, splits=splits, class_names=card.class_names(None)), selector)
 
 

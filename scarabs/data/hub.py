@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 from scarabs.data.cards import DICT_FILE, INFO_FILE, INFOS_FILE, README, STATE_FILE
 from scarabs.errors import InputError
@@ -56,7 +56,7 @@ class HubDataSet:
         from huggingface_hub.errors import CachedRepoTreeNotFoundError
         from huggingface_hub.utils import disable_progress_bars
 
-        where = {"repo_type": "dataset", "revision": self.revision}
+        where: dict[str, Any] = {"repo_type": "dataset", "revision": self.revision}
         with self._explained(), disable_progress_bars():
             folder = Place.of(HfApi().snapshot_download(self.id, allow_patterns=list(_RECORDS), **where))
         try:

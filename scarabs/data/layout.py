@@ -19,6 +19,7 @@ _SHARD = re.compile(r"(?:^|/)(\w+)-\d{5}-of-\d{5}[^/]*$")  # as `push_to_hub` na
 _CODE = re.compile(r"\.(py|pyc|ipynb|sh|log)$", re.IGNORECASE)
 _TABLE = re.compile(r"\.(parquet|arrow|feather|orc|csv|tsv|(nd)?jsonl?|xlsx?)(\.\w+)?$", re.IGNORECASE)
 _ONLY_A_SPLIT = re.compile(r"(test|val|valid|validation)([-_.\d]|of)*\.[a-z.\d]+", re.IGNORECASE)
+_PLAINLY_TRAINING = re.compile(r"(data/)?(train/.+|(\w+[._-])?train([-_.\d]|of)*(\.(?!md|rst)\w+)*)", re.IGNORECASE)
 IMAGE = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|p[bgp]m|hei[cf])$", re.IGNORECASE)
 SPLIT_PARTITION = re.compile(r"(data_?)?(split|set|subset|fold|partition)=.*", re.IGNORECASE)
 
@@ -56,8 +57,8 @@ def splits_by_name(files: Sequence[str], reads_images: bool) -> Splits:
     """Empty unless the files are laid out in splits. Some of them may belong to none."""
     if shards := _sharded_splits(files):
         return shards
-    has_tables = any(_TABLE.search(file) for file in files)
-    files = [file for file in files if not (has_tables and _CODE.search(file))]
+    code = [file for file in files if _CODE.search(file)]  # `train.py` is no split
+    files = [file for file in files if not _CODE.search(file)]
     parts = {file: part for file in files if (part := _deciding_part(file, reads_images))}
     splits = _grouped(parts)
     others = [file for file in files if not any(map(names_a_split, _parts(file, reads_images)))]
@@ -70,10 +71,17 @@ def splits_by_name(files: Sequence[str], reads_images: bool) -> Splits:
     if others and not _belong_together(splits, parts):
         return {}
     # Among many documents, `training.md` and `testing.md` are two more.
-    is_corpus = not reads_images and not any(_TABLE.search(file) for file in parts)
-    if is_corpus and len(others) > len(parts) and not _are_plainly_named(parts.values()):
+    documents = [file for file in (*others, *code) if not (reads_images or _TABLE.search(file))]
+    if len(documents) > len(parts) and not any(map(_PLAINLY_TRAINING.fullmatch, parts)):
         return {}
     return splits
+
+
+def only_training_split(files: Sequence[str], reads_images: bool) -> Splits:
+    """On the hub, as for `datasets`, a training split alone sets its files apart from the others."""
+    own = [file for file in files if _splits_in(_deciding_part(file, reads_images) or "") == {TRAIN}]
+    is_a_class = all(IMAGE.search(file) and file.count("/") == 1 for file in own)
+    return {} if is_a_class else {TRAIN: own}
 
 
 def single_split(files: Sequence[str]) -> Splits:
@@ -142,8 +150,3 @@ def _belong_together(splits: Splits, parts: dict[str, str]) -> bool:
     remainders = [{_remainder(part) for part in {parts[file] for file in own}} for own in splits.values()]
     everything = set.union(*remainders)
     return () in everything or len(everything) < sum(map(len, remainders))
-
-
-def _are_plainly_named(parts: Iterable[str]) -> bool:
-    """As `train/`, `train.txt` and `wiki.train.raw` are."""
-    return any(re.fullmatch(r"(\w+\.)?train(\.(txt|raw|tokens|conllu?))?", part) for part in set(parts))

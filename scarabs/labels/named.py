@@ -94,7 +94,7 @@ def leave_out_unlabelled(sources: Sequence[Source], columns: Sequence[str], what
     if affected := [source for source in sources if source.unlabelled_rows]:
         rows, column = sum(source.unlabelled_rows for source in affected), affected[0].required_labels[0]
         files = listed((source.name for source in affected), 2)
-        warn_once(f"Leaving out {counted(rows, 'unlabelled row')} of {what}, with -1 in {quoted(column)}: in {files}.")
+        warn_once(f"Leaving out {counted(rows, 'unlabelled row')} of {what}, with -1 in {quoted(column)} ({files}).")
 
 
 def refuse_other_numbering(sources: Sequence[Source], features: Sequence[str]) -> None:
