@@ -63,6 +63,7 @@ FILES = {
     "header.txt": "word tag\n" + lines("{w} {t}"),
     "header.tsv": "Token\tPOS\tLabel\n" + lines("{w}\t{w}\t{t}"),
     "word_per_row.csv": FRAME.to_csv(index=False),
+    "stray-gap.csv": FRAME.to_csv(index=False).replace("0,Holt,", ",,\n0, Holt, "),
     "pandas.tsv": FRAME.to_csv(sep="\t"),
     "kaggle.csv": pd.DataFrame(
         {"Sentence #": ("Sentence: " + FRAME.sentence_id.astype(str)).where(IS_FIRST)}
@@ -139,11 +140,21 @@ def test_words_train_score_and_predict_as_their_sentences_do(bases, tmp_path):
         assert result.metrics == expected.metrics
     model = scarabs.load(result.model_dir)
     assert model.evaluate(tmp_path / "words.conll") == model.evaluate(FRAME) == model.evaluate(rows)
+    assert model.predict([{"text": "Mira sails", "token": "x1"}])[0]["predicted_tags"] is None
     (tmp_path / "untagged.txt").write_text("-DOCSTART-\n\n" + lines("{w}"))
     for given in tmp_path / "words.conll", tmp_path / "untagged.txt", FRAME.drop(columns="labels"):
         assert [row["predicted_tags"] for row in model.predict(given)] == [
             row["predicted_tags"] for row in model.predict(rows)
         ]
+
+
+def test_a_folder_of_conll_splits_leaves_out_an_untagged_test(bases, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    for name, form in {"train": "{w} {t}", "dev": "{w}\t{t}", "test": "{w}"}.items():
+        (folder / f"{name}.conll").write_text("-DOCSTART-\n\n" + lines(form))
+    result = train(tmp_path / "run", "token_classification", bases, str(folder), max_steps=1)
+    assert list(result.metrics) == ["valid"]
+    assert scarabs.load(result.model_dir).evaluate(folder / "dev.conll")["f1"] == result.metrics["valid"]["f1"]
 
 
 def squad(rows):

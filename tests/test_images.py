@@ -1,4 +1,5 @@
 import io
+import shutil
 import struct
 import sys
 from pathlib import Path
@@ -143,9 +144,9 @@ def test_no_image_is_passed_over_and_splits_are_no_classes(bases, tmp_path):
     (photos / "cross").rename(photos / "_background")
     model = scarabs.load(train(tmp_path / "run", TASK, bases, str(photos), max_steps=0).model_dir)
     assert (len(model.predict(photos)), model.model.config.id2label[0]) == (6, "_background")
-    write_photos(tmp_path / "all/test", 3)
-    with pytest.raises(InputError, match="The classes would be 'test', 'train'"):
-        train(tmp_path / "other", TASK, bases, str(tmp_path / "all"))
+    shutil.copytree(photos, tmp_path / "all/test")
+    result = train(tmp_path / "other", TASK, bases, str(tmp_path / "all"), max_steps=0)
+    assert scarabs.load(result.model_dir).model.config.id2label == model.model.config.id2label
 
 
 @pytest.mark.parametrize("kind", ["EfficientNet", "ConvNext", "Bit", "MobileViT"])

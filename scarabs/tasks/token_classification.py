@@ -110,7 +110,10 @@ class TokenClassificationTask(TextTask):
         return [self.text_column, self.names["tokens"]]
 
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
-        _join_words(sources, self.names, labelled)
+        # Beside a raw text to predict, a column such as `token` is just another column.
+        has_raw_texts = not labelled and not any(source.lacks([self.text_column]) for source in sources)
+        if not has_raw_texts or not any(source.lacks([self.names["tokens"]]) for source in sources):
+            _join_words(sources, self.names, labelled)
         super().check_sources(sources, labelled)
         self.require_roles([source for source in sources if source.lacks([self.names["tokens"]])], [self.text_column])
 

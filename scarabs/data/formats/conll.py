@@ -71,6 +71,7 @@ def open_conll(text: Text, options: Reading, known: Known) -> ConllFile | None:
         _name_columns(file, columns)
     elif "upos" in stated and not TAG_COLUMNS.intersection(map(folded, stated)):
         file.stand_ins = {"tags": "upos"}
+    file.renamed = {own: role for role, own in file.stand_ins.items()}
     return file
 
 

@@ -54,8 +54,8 @@ class DescribedImageFiles(ImageFiles):
     def stamp(self) -> Any:
         return [self.table["image"].to_pylist(), [file.stamp() for file in self.metadata]]
 
-    def class_names(self, column: str) -> list[str]:
-        return self.metadata[0].class_names(self.own_name(column))
+    def stored_classes(self, own_name: str) -> list[str]:
+        return self.metadata[0].own_classes(own_name)
 
 
 def image_files(path: str, places: Sequence[Place]) -> ImageFiles | None:

@@ -42,6 +42,7 @@ class Sentences(Source):
         self.words, self.word_column, self.ids = words, word_column, ids
         self.name, self.folder, self.entry, self.header = words.name, words.folder, words.entry, words.columns
         self.missing_column_hint = words.missing_column_hint
+        self._of_a_sentence = [*ids, *words.partitions]
 
     def stamp(self) -> Any:
         return ["sentences", self.words.stamp()]
@@ -49,8 +50,8 @@ class Sentences(Source):
     def size(self) -> int:
         return self.words.size()
 
-    def class_names(self, column: str) -> list[str]:
-        return self.words.class_names(column)
+    def stored_classes(self, own_name: str) -> list[str]:
+        return self.words.own_classes(own_name)
 
     def name_row(self, row: int) -> str:
         return f"{self.name}, sentence {row + 1}"
@@ -71,34 +72,36 @@ class Sentences(Source):
         """A piece starts at the first boundary that it can see by itself. The one before it reads on up to there."""
         start, end = span
         parts = [(0, None)] if span == (0, None) else self._word_spans
-        sentence, previous, has_begun = list[Word](), None, start == 0
+        sentence, previous, was_blank, has_begun = list[Word](), None, False, start == 0
         for number in range(start, len(parts)):
             is_beyond = end is not None and number >= end
-            for place, word in enumerate(_rows_of(self.words, parts[number])):
-                if previous is not None and self._is_boundary(previous, word):
+            for place, word in enumerate(self._rows(parts[number])):
+                is_blank = _is_blank(word, self.word_column, self._of_a_sentence)
+                if previous and (was_blank or any(_is_new(previous, word, name) for name in self.ids)):
                     if sentence:
                         yield sentence
                     sentence = []
                     if place > 0 and is_beyond:
                         return
                     has_begun = has_begun or place > 0
-                if has_begun and not self._is_blank(word):
+                if has_begun and not is_blank:
                     sentence.append(word)
-                previous = word
+                previous, was_blank = word, is_blank
         if sentence:
             yield sentence
 
-    def _is_blank(self, word: Word) -> bool:
-        return _is_blank(word, self.word_column, [*self.ids, *self.words.partitions])
-
-    def _is_boundary(self, previous: Word, word: Word) -> bool:
-        return self._is_blank(previous) or any(_is_new(previous, word, name) for name in self.ids)
+    def _rows(self, span: Span) -> Iterator[Word]:
+        """Where sentences have ids of their own, a blank row means nothing."""
+        has_sentence_ids = any(_SENTENCE_ID.fullmatch(folded(name)) for name in self.ids)
+        for word in _rows_of(self.words, span):
+            if not (has_sentence_ids and _is_blank(word, self.word_column, self._of_a_sentence)):
+                yield word
 
     def _joined(self, sentence: list[Word]) -> dict[str, Any]:
         row: dict[str, Any] = {name: [word.get(name) for word in sentence] for name in self.header}
         if isinstance(self.words, WordLines):  # there an empty cell is an empty word, and no missing value
             row[self.word_column] = [word or "" for word in row[self.word_column]]
-        return row | {name: sentence[0].get(name) for name in (*self.ids, *self.words.partitions)}
+        return row | {name: sentence[0].get(name) for name in self._of_a_sentence}
 
 
 class SentenceFile(Sentences, File):
@@ -132,6 +135,8 @@ def as_sentences(source: Source, tokens: str, tags: str, labelled: bool) -> Sour
     """The source itself, if a row is a sentence already. Its words and tags get these names."""
     if isinstance(source, Sentences):
         return source
+    if isinstance(source, ConllFile):
+        source.renamed = {}  # the job may name other columns than those that were guessed
     for role, name, usual in ("tokens", tokens, WORD_COLUMNS), ("tags", tags, TAG_COLUMNS):
         adopt_usual_name(source, name, usual, source.stand_ins.get(role) if isinstance(source, ConllFile) else None)
     if tokens not in source.columns or (labelled and tags not in source.columns):
@@ -141,12 +146,11 @@ def as_sentences(source: Source, tokens: str, tags: str, labelled: bool) -> Sour
         rows = [dict(zip(words.columns, row, strict=False)) for row in words.first_rows(_ROWS_EXAMINED)]
     else:
         rows = list(islice(_rows_of(words, (0, None)), _ROWS_EXAMINED))
-    # A word may hold a space, whereas a tag never does.
-    is_tagged = bool(_filled(rows, tags))
-    if not _are_single(rows, tokens, 0.5 if is_tagged else 0.9) or (is_tagged and not _are_single(rows, tags, 0.98)):
+    if not _has_a_word_a_row(rows, tokens, tags):
         return source
     ids = _id_columns(words, rows, others=(tokens, tags))
     has_gaps = any(_is_blank(above, tokens, ids) > _is_blank(below, tokens, ids) for above, below in pairwise(rows))
+    has_gaps = has_gaps and (labelled or isinstance(words, WordLines))  # or else it is an empty text to predict
     is_one_sentence = isinstance(words, ConllFile) and len(rows) < _ROWS_EXAMINED
     if ids or has_gaps or is_one_sentence:
         return SentenceFile(words, tokens, ids) if isinstance(words, File) else Sentences(words, tokens, ids)
@@ -162,11 +166,20 @@ def _filled(rows: Sequence[Word], column: str) -> list[Any]:
     return [row[column] for row in rows if not _is_missing(row.get(column))]
 
 
-def _are_single(rows: Sequence[Word], column: str, share: float) -> bool:
-    """Whether over this share of the cells holds one item, and not a list in any form."""
-    cells = [parsed(cell) if isinstance(cell, str) else cell for cell in _filled(rows, column)]
-    singles = [cell for cell in cells if isinstance(cell, str | int | float) and len(written(cell).split()) <= 1]
-    return len(singles) > share * len(cells)
+def _has_a_word_a_row(rows: Sequence[Word], tokens: str, tags: str) -> bool:
+    """Some words may hold a space, as in Vietnamese, and so may some tags."""
+    single_words = _share_of_single_items(_filled(rows, tokens))
+    if not (cells := _filled(rows, tags)):
+        return single_words > 0.9
+    shares = single_words, _share_of_single_items(cells)
+    return min(shares) > 0.5 and max(shares) > 0.98
+
+
+def _share_of_single_items(cells: Sequence[Any]) -> float:
+    """Those that are no list in any form."""
+    values = [parsed(cell) if isinstance(cell, str) else cell for cell in cells]
+    singles = [one for one in values if isinstance(one, str | int | float) and len(written(one).split()) <= 1]
+    return len(singles) / max(len(cells), 1)
 
 
 def _id_columns(words: Source, rows: Sequence[Word], others: Sequence[str]) -> list[str]:

@@ -75,7 +75,7 @@ class SquadFile(TextFile):
             return
         if not isinstance(value, dict):
             raise InputError(f"{self.name} has {quoted(value)} where SQuAD has an object. Correct it.")
-        own = {_CMRC_KEYS.get(key, key): cell for key, cell in value.items()}
+        own: Row = {_CMRC_KEYS.get(str(key), str(key)): cell for key, cell in value.items()}
         level = next((key for key in _LEVELS if key in own), None)
         if "question" in own:
             yield _with_plain_answers(inherited | own)

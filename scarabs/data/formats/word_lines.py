@@ -59,7 +59,7 @@ class WordLines(TextFile):
         quotes = True if dialect.quotes is None and (is_csv or is_quoted_header) else dialect.quotes
         lines = cls(file.text, file.header, dialect.delimiter, quotes, file.body)
         lines.renamed, lines.partitions, lines.entry = file.renamed, file.partitions, file.entry
-        lines.has_header = file.has_header
+        lines.has_header, lines.noted_classes = file.has_header, file.noted_classes
         return lines
 
     def is_empty(self) -> bool:
@@ -103,7 +103,7 @@ class WordLines(TextFile):
             cells = self._unquoted(line) or cells
         while len(cells) > width and not cells[-1].strip():
             cells.pop()
-        return [cell or None for cell in cells]
+        return [cell.strip(" ") or cell or None for cell in cells]
 
     def _unquoted(self, line: str) -> list[str] | None:
         """`None` if the quotes are words."""
