@@ -8,8 +8,10 @@ from pydantic import Field
 
 from scarabs.cluster.backends import Shared, backend_for
 from scarabs.console import say
+from scarabs.data.choosing import chosen_rows
 from scarabs.data.formats.file import File
 from scarabs.data.inputs import cut_into_pieces, open_sources, require_columns
+from scarabs.data.layout import TRAIN
 from scarabs.data.splits import Share
 from scarabs.errors import InputError, disk_errors
 from scarabs.inference.protected import refuse_replacing
@@ -38,7 +40,9 @@ class _Keys(Settings):
 def make_tokenizer(arguments: Sequence[str], column: str, settings: TokenizerSettings, output: str) -> None:
     keys = parse(_Keys, apply_overrides({}, filter(is_override, arguments)))
     model_format()  # says what to install before Ray starts
-    sources = open_sources([path for path in arguments if not is_override(path)], "INPUT", keys.data, "documents")
+    paths = [path for path in arguments if not is_override(path)]
+    training = chosen_rows(paths, "INPUT", keys.data, "documents", [TRAIN], None)
+    sources = open_sources(training, "INPUT", keys.data, "documents")
     require_columns(sources, [column], "which --column names")
     folder = Place.of(lasting_output(output, "--output"))
     _refuse_other_output(folder)

@@ -25,6 +25,7 @@ from scarabs.errors import InputError, Mishap, TrainingError, counted, disk_erro
 from scarabs.hashing import fingerprint
 from scarabs.job import SPLITS, Job
 from scarabs.job_file import load_job
+from scarabs.job_paths import HUB
 from scarabs.planning import Inputs, make_plan, open_inputs, plan_run, shared_places
 from scarabs.plugins import METRICS
 from scarabs.result import SweepResult
@@ -92,10 +93,12 @@ class _Sweep:
         self.ledger, self.overwrite = Ledger(Place.of(str(settled.output_dir))), job.overwrite
         cache = settled.data.cache_dir or str(self.ledger.run.cache)
         self.given = job
+        # With its commit, so that every trial reads the same rows.
+        on_hub = {split: paths for split in SPLITS if HUB in str(paths := getattr(settled.data, split))}
         self.job = job.updated(
             overwrite=False,
             output_dir=settled.output_dir,
-            data={**held, "cache_dir": cache},
+            data={**held, **on_hub, "cache_dir": cache},
             tune={"space": spaces.locations_in(self.space)},
         )
         self.stated = defining_keys(self.job)
@@ -262,7 +265,7 @@ class _Sweep:
         record = folder.read_record()
         is_refitted = not (record and record.job.get("train.refit")) or "refit" in (report or {})
         is_whole = folder.has_model() and not damaged_file(folder.model)
-        if report and is_refitted and is_whole and (job.data.test is None or "test" in report):
+        if report and is_refitted and is_whole and (self.inputs.job.data.test is None or "test" in report):
             return report
         is_here = is_small(job) and job.cluster.device == "cpu"
         on_ray = job.updated(cluster={"workers": job.cluster.workers or 1}).cluster
