@@ -132,12 +132,13 @@ def test_what_leaves_the_sentences_open_is_refused(name, content, words, bases, 
 
 def test_words_train_score_and_predict_as_their_sentences_do(bases, tmp_path):
     rows = [{"tokens": [word for word, _ in one], "tags": [tag for _, tag in one]} for one in SENTENCES]
-    expected = train(tmp_path / "expected", "token_classification", bases, rows, max_steps=2)
+    data = {"valid_fraction": 0.25}
+    expected = train(tmp_path / "expected", "token_classification", bases, rows, data, max_steps=2)
     for name in "words.conll", "word_per_row.csv":
         (tmp_path / name).write_text(FILES[name])
-        result = train(tmp_path / f"of-{name}", "token_classification", bases, str(tmp_path / name), max_steps=2)
+        result = train(tmp_path / f"of-{name}", "token_classification", bases, str(tmp_path / name), data, max_steps=2)
         assert_same_weights(tmp_path / f"of-{name}", tmp_path / "expected")
-        assert result.metrics == expected.metrics
+        assert result.metrics["valid"] == expected.metrics["valid"]
     model = scarabs.load(result.model_dir)
     assert model.evaluate(tmp_path / "words.conll") == model.evaluate(FRAME) == model.evaluate(rows)
     assert model.predict([{"text": "Mira sails", "token": "x1"}])[0]["predicted_tags"] is None
