@@ -80,6 +80,20 @@ def test_examples_in_one_row_stay_apart_under_flash_attention(kind, task, use_fl
     assert assert_learns_as_alone(kind, task, tmp_path, lambda: use_flash(flash_stand_in)) == {1}
 
 
+def test_a_run_in_bf16_tries_its_packing_after_it_has_switched_to_flash_attention(use_flash, monkeypatch, tmp_path):
+    def switch(model):
+        model.config._attn_implementation = STAND_IN
+
+    base, load = save_base(tmp_path / "base", "persimmon"), AutoModelForCausalLM.from_pretrained
+    train(tmp_path / "sdpa", "sft", base, chats(6), max_steps=1)
+    rows = use_flash(flash_stand_in)
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", load)
+    monkeypatch.setattr(attention, "attend_with_flash", switch)
+    train(tmp_path / "flash", "sft", base, chats(6), max_steps=1, precision="bf16")
+    assert rows == {1}
+    assert losses(tmp_path / "flash") == pytest.approx(losses(tmp_path / "sdpa"), abs=0.02)
+
+
 def test_a_model_that_hands_on_no_boundaries_gets_a_row_for_each_example(use_flash, tmp_path):
     def without_boundaries(*arguments, scaling, **keys):
         return flash_stand_in(*arguments, scaling=scaling)

@@ -120,7 +120,8 @@ def _model_source(own: Any) -> str | None:
 
 def _is_only_declared(own: Any, key: str) -> bool:
     """Such as the `router_jitter_noise` that a config took over from the family that it was copied from."""
-    if not (of_the_model := _model_source(own)) or key in own.sub_configs or key.endswith("_token_id"):
+    is_read_by_scarabs = key == "image_size" or key.endswith("_token_id")
+    if is_read_by_scarabs or key in own.sub_configs or not (of_the_model := _model_source(own)):
         return False
     modules = [type(own).__module__, *(f"transformers.{name}" for name in _SHARED_MODULES)]
     sources = [of_the_model, *(inspect.getsource(import_module(name)) for name in modules)]
