@@ -48,7 +48,7 @@ class ForeignLanguageModel(SftTask):
 
     def with_options(self, options: dict[str, Any]) -> Self:
         given, task = parse(_Options, _options_in(options), "data"), super().with_options(options)
-        task.names, task.stated_length = self.names | given.columns, given.max_length or self.stated_length
+        task.names, task.stated_length = {**self.names, **given.columns}, given.max_length or self.stated_length
         task.max_length = settled_length(task.stated_length, self.prompter.limit, self.max_length, "the model")
         return task
 
@@ -59,7 +59,7 @@ class ForeignLanguageModel(SftTask):
         layouts = [layout for source in sources for layout in layouts_in(source.columns, "sft", self.names, ())]
         if all("text" in layout for layout in layouts):
             length = self.stated_length or min(self.max_length, DEFAULT_LENGTH)
-            documents = PretrainTask(self.tokens, {"text": "text"} | self.names, length, "", is_chat=False)
+            documents = PretrainTask(self.tokens, {"text": "text", **self.names}, length, "", is_chat=False)
             documents.check_sources(sources, labelled=True)
             return documents
         task, chat = self.with_options({}), self.prompter.settings.chat
@@ -72,7 +72,7 @@ class ForeignLanguageModel(SftTask):
     def _with_template(self, template: str) -> Self:
         tokenizer = copy.deepcopy(self.tokens.tokenizer)  # later calls must find the model's own as it was
         tokenizer.chat_template = template
-        task = type(self)(Tokens(tokenizer, []), self.names, self.max_length, "", is_chat=True)
+        task = type(self)(Tokens(tokenizer, []), dict(self.names), self.max_length, "", is_chat=True)
         task.is_all_chat = True
         return task
 
