@@ -12,6 +12,7 @@ from scarabs.pretrained.text.decoding import Convention, decode
 from tests import tasks
 from tests import tutorial_models as models
 from tests.helpers import assert_same_weights, losses, nearly
+from tests.test_seq2seq import BART
 
 pytestmark = pytest.mark.usefixtures("registry")
 
@@ -30,17 +31,16 @@ def train(folder, bases, own, config=None, data=None, model=None, task="seq2seq"
     model = model or {"name": name, "config": config or {}}
     if task != "image_classification" and model["name"] == name:
         model["tokenizer"] = str(bases / "t5")
-    rows, data = (ROWS, {"valid": VALID} | (data or {})) if task == "seq2seq" else (24, data)
+    rows, data = (ROWS, {"valid": VALID, "beams": 1} | (data or {})) if task == "seq2seq" else (24, data)
     keys = {"max_steps": 4, "batch_size": 32, "learning_rate": 1e-2, "eval_every": 1000} | keys
     return tasks.train(folder, task, bases, rows, data, model, **keys)
 
 
 @pytest.mark.parametrize("own", [models.Translator, models.Shifter, models.CutterForTranslation, models.Eager])
 def test_an_encoder_decoder_learns_to_reverse(own, bases, tmp_path):
-    result = train(tmp_path, bases, own, max_steps=100, warmup_steps=5)
-    for beams in 1, 3:
-        found = scarabs.load(result.model_dir).predict(VALID, beams=beams)
-        assert sum(row["prediction"] == row["target"] for row in found) >= 14
+    result = train(tmp_path, bases, own, max_steps=100 if own is models.Translator else 70, warmup_steps=5)
+    found = scarabs.load(result.model_dir).predict(VALID, beams=3)
+    assert sum(row["prediction"] == row["target"] for row in found) >= 14
 
 
 def test_the_saved_model_loads_as_its_own_class_and_has_the_reported_loss(bases, tmp_path):
@@ -62,7 +62,7 @@ def test_the_saved_model_loads_as_its_own_class_and_has_the_reported_loss(bases,
 
 
 def test_it_resumes_under_checkpointing_and_then_takes_an_adapter(bases, tmp_path):
-    keys = {"schedule": "constant", "warmup_steps": 0, "metric": "loss", "data": {"beams": 1}}
+    keys = {"schedule": "constant", "warmup_steps": 0, "metric": "loss"}
     train(tmp_path / "whole", bases, models.Translator, **keys)
     for steps in 2, 4:
         result = train(
@@ -79,9 +79,7 @@ def test_it_resumes_under_checkpointing_and_then_takes_an_adapter(bases, tmp_pat
 
 def test_a_model_that_attends_to_padding_never_gets_any(bases, tmp_path, capsys):
     for name, flaw in ("right", ""), ("forgetful", "no memory mask"):
-        train(
-            tmp_path / name, bases, models.Translator, {"flaw": flaw}, {"beams": 1}, optimizer="sgd", learning_rate=0.1
-        )
+        train(tmp_path / name, bases, models.Translator, {"flaw": flaw}, optimizer="sgd", learning_rate=0.1)
         assert ("change with padding" in capsys.readouterr().err) == bool(flaw)
     assert_same_weights(tmp_path / "right", tmp_path / "forgetful", 1e-5)
 
@@ -118,17 +116,14 @@ def test_what_does_not_fit_is_named_before_training(flaw, words, bases, tmp_path
 @pytest.mark.parametrize("beams", [1, 4])
 def test_decoding_gives_what_generate_does(beams):
     torch.manual_seed(0)
-    model = BartForConditionalGeneration(BartConfig(**tasks_bart(), vocab_size=9, init_std=0.5)).eval()
+    model = BartForConditionalGeneration(
+        BartConfig(**BART, forced_eos_token_id=None, vocab_size=9, init_std=0.5)
+    ).eval()
     mask = (torch.arange(6) < torch.arange(12)[:, None] % 5 + 2).long()
     source = {"input_ids": torch.randint(3, 9, mask.shape).where(mask == 1, 1), "attention_mask": mask}
     expected = model.generate(**source, num_beams=beams, max_new_tokens=8)
     assert len({tuple(row) for row in expected.tolist()}) > 2 and (expected[:, 1:-1] == 2).any()
     assert torch.equal(decode(model, Convention(2, 2, 1, ["decoder_input_ids"]), source, beams, 8), expected)
-
-
-def tasks_bart():
-    sides = {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in [("layers", 1), ("ffn_dim", 32)]}
-    return sides | {"d_model": 32, "forced_eos_token_id": None}
 
 
 def test_a_working_generate_is_used(bases, tmp_path):

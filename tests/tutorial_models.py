@@ -26,7 +26,7 @@ class TranslatorConfig(PretrainedConfig):
     model_type = "my-translator"
 
     def __init__(self, src_vocab_size=10, tgt_vocab_size=10, d_model=32, pad_idx=1, sos_idx=2, flaw="", **kwargs):
-        super().__init__(**kwargs)
+        super().__init__(is_encoder_decoder=True, **kwargs)
         self.src_vocab_size, self.tgt_vocab_size, self.d_model = src_vocab_size, tgt_vocab_size, d_model
         self.pad_idx, self.sos_idx, self.flaw = pad_idx, sos_idx, flaw
 

@@ -3,11 +3,11 @@
 import logging
 import tempfile
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import ExitStack, redirect_stderr
 from io import StringIO
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -71,58 +71,43 @@ def write_graph(model: Any, graph: Graph, path: Path) -> None:
     inputs = graph.inputs(graph.examples.slice(0, 3))
     function = _Function(model, graph, list(inputs)).eval()
     disable_fused_layers(model)
-    with torch.no_grad():
+    with torch.no_grad(), ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.RNNBase):
+                hooks.enter_context(layer.register_forward_pre_hook(_refuse_packing))
         outputs = list(function(*inputs.values()))
-    # Users' models have things that only torch's older exporter can write, such as packed sequences.
-    failures = []
-    for export in (_export, _trace) if graph.predict else (_export,):
-        try:
-            with _silenced(), torch.no_grad():
-                export(function, inputs, outputs, path)
-                _check(function, graph, path)
-            return
-        except Exception as error:
-            failures.append(error)
-    if isinstance(failure := failures[0], InputError):
-        raise failure
-    cause = str(failure.__cause__ or failure).strip().partition("\n")[0][:300].rstrip(".")
-    raise InputError(f"torch cannot write this model as ONNX: {cause}. Use `scarabs serve`.")
-
-
-@contextmanager
-def _silenced() -> Iterator[None]:
+    names: Any = {"input_names": list(inputs), "output_names": outputs}
+    shapes = _free_axes(inputs, is_users=graph.predict is not None)
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
-            yield
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+            # torch's layers look into a mask to choose a kernel, and a graph cannot branch on values.
+            with patch("torch.nn.modules.transformer._detect_is_causal_mask", _is_said_to_be_causal):
+                program: Any = torch.onnx.export(
+                    function, tuple(inputs.values()), dynamic_shapes=(tuple(shapes),), verbose=False, **names
+                )
+            program.rename_axes(_axis_names(program.model.graph.inputs))
+            program.save(path)
+            _check(function, graph, path)
+    except InputError:
+        raise
+    except Exception as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0][:300].rstrip(".")
+        raise InputError(f"torch cannot write this model as ONNX: {cause}. Use `scarabs serve`.") from None
     finally:
         logging.disable(logging.NOTSET)
 
 
-def _export(function: _Function, inputs: dict[str, torch.Tensor], outputs: list[str], path: Path) -> None:
-    shapes = _free_axes(inputs, is_users=function.predict is not None)
-    names: Any = {"input_names": list(inputs), "output_names": outputs}
-    program: Any = torch.onnx.export(
-        function, tuple(inputs.values()), dynamic_shapes=(tuple(shapes),), verbose=False, **names
-    )
-    program.rename_axes(_axis_names(program.model.graph.inputs))
-    program.save(path)
+def _is_said_to_be_causal(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:
+    return is_causal is True
 
 
-def _trace(function: _Function, inputs: dict[str, torch.Tensor], outputs: list[str], path: Path) -> None:
-    axes = {name: {0: "batch"} for name in (*inputs, *outputs)}
-    for name, tensor in inputs.items():
-        if tensor.ndim > 1:
-            axes[name][1] = f"{name.removesuffix('_mask')}_length"
-    names: Any = {"input_names": list(inputs), "output_names": outputs, "dynamic_axes": axes}
-    torch.onnx.export(function, tuple(inputs.values()), path, dynamo=False, **names)
-    # It leaves out the inputs that the model ignores, which `scarabs.encoder` gives all the same.
-    onnx = optional("onnx")
-    written = onnx.load(path, load_external_data=False)
-    for name in sorted(inputs.keys() - {given.name for given in written.graph.input}):
-        kind = onnx.helper.np_dtype_to_tensor_dtype(inputs[name].numpy().dtype)
-        written.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, list(axes[name].values())))
-    onnx.save(written, path)
+def _refuse_packing(_: torch.nn.Module, inputs: tuple[Any, ...]) -> None:
+    if inputs and isinstance(inputs[0], torch.nn.utils.rnn.PackedSequence):
+        raise InputError(
+            "torch cannot write packed sequences as ONNX. Give the recurrent layer the padded batch and mask its "
+            "outputs, or use `scarabs serve`."
+        )
 
 
 def _free_axes(inputs: dict[str, torch.Tensor], is_users: bool) -> list[dict[int, Any]]:

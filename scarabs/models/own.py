@@ -16,7 +16,7 @@ from scarabs.errors import InputError, listed
 from scarabs.models import MODELS
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.own_calls import Signature
-from scarabs.models.own_config import complete_config_class
+from scarabs.models.own_config import accept_fixed_entries, complete_config_class
 from scarabs.models.own_heads import OUTPUTS, for_auto_class
 from scarabs.models.weights import WEIGHTS_FILE, misfits, read_weights
 from scarabs.zoo import MODEL_TYPE_PREFIX, ZOO, Entry
@@ -87,6 +87,7 @@ def _default_config(name: str, model: Any) -> Any:
         )
     config_class.model_type = name
     try:
+        accept_fixed_entries(config_class)
         config = config_class.from_dict(config_class().to_dict())
     except TypeError as error:
         raise InputError(

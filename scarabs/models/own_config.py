@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 _SIDE = r"((src|source|input|enc|encoder|tgt|trg|target|output|dec|decoder)_)?"
 _ID = r"_(token_)?(id|idx|index)"
 # By transformers' name for each.
@@ -26,6 +28,26 @@ def means(name: str, key: str) -> bool:
 def own_names(config: Any, key: str) -> list[str]:
     """The config's entries that mean what transformers calls `key`."""
     return [name for name in vars(config) if means(name, key) and name != "num_labels"]
+
+
+def accept_fixed_entries(config_class: Any) -> None:
+    """Let a config be read back whose `__init__` passes on, say, `is_encoder_decoder=True` beside its `**kwargs`."""
+    fixed = []
+    for key, value in config_class().to_dict().items():
+        try:
+            config_class(**{key: value})
+        except TypeError as error:
+            if "multiple values" in str(error):
+                fixed.append(key)
+    if fixed:
+        config_class._fixed_entries, config_class.from_dict = fixed, classmethod(_from_dict)
+
+
+def _from_dict(cls: Any, config_dict: dict[str, Any], **keys: Any) -> Any:
+    fixed = {key: value for key, value in config_dict.items() if key in cls._fixed_entries}
+    others = {key: value for key, value in config_dict.items() if key not in fixed}
+    # transformers sets its further arguments on the config once that is made.
+    return vars(PreTrainedConfig)["from_dict"].__func__(cls, others, **fixed | keys)
 
 
 def complete_config_class(config: Any) -> None:

@@ -68,7 +68,8 @@ class Seq2SeqTask(TextTask):
     @classmethod
     def preparation_settings(cls, job: Job, origin: Origin | None) -> Any:
         """Fitting tries a user's own model, and does so again once its code has changed."""
-        settings, own = super().preparation_settings(job, origin), _own_class(cls.config_of(job))
+        settings = super().preparation_settings(job, origin)
+        own = _own_class(cls.config_of(job)) if plugins.MODELS and not origin else None
         return [settings, plugins.code_digests(own) or np.random.default_rng().random()] if own else settings
 
     @classmethod

@@ -163,12 +163,15 @@ class UsersTask(RowTask):
         return load_into(self._built(), folder)
 
     def meet(self, model: Any, job: Job | None) -> None:
-        from scarabs.models.layers.torch_layers import checkpoint_blocks, disable_fused_layers
+        from scarabs.models.layers.torch_layers import checkpoint_blocks, checkpoints_itself, disable_fused_layers
 
         if not self.is_fused or (job and uses_deepspeed(job.train)):
             disable_fused_layers(model)
         if job and job.train.gradient_checkpointing:
-            checkpoint_blocks(model)
+            if checkpoints_itself(model):
+                model.activation_checkpointing_enable()
+            else:
+                checkpoint_blocks(model)
 
     def collate(self, table: pa.Table) -> Batch:
         """A list is padded with zeros, and `NAME_mask` marks its own items."""

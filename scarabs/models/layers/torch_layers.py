@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 
 def disable_fused_layers(model: nn.Module) -> None:
@@ -22,19 +23,28 @@ def disable_fused_layers(model: nn.Module) -> None:
             layer.activation_relu_or_gelu = 0  # it only chooses that kernel
 
 
-def checkpoint_blocks(model: nn.Module) -> None:
+def checkpoint_blocks(model: Any) -> None:
     """Recompute each repeated block in the backward pass. A model without such blocks is recomputed whole."""
     for block in dict.fromkeys(list(_blocks(model)) or [model]):
-        block.forward = partial(_checkpointed, block, block.forward)
+        if block is not model and checkpoints_itself(block):
+            block.activation_checkpointing_enable()
+        else:
+            block.forward = partial(_checkpointed, block, block.forward)
 
 
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+def checkpoints_itself(module: nn.Module) -> bool:
+    """As a model of transformers must, since it has to turn off its cache."""
+    return isinstance(module, PreTrainedModel) and module.supports_gradient_checkpointing
+
+
+def _blocks(module: nn.Module) -> Iterator[Any]:
     """The outermost members of lists and sequences that have layers of their own. One layer alone saves nothing."""
     for child in module.children():
         is_member = isinstance(module, nn.ModuleList | nn.Sequential)
         is_callable = not isinstance(child, nn.ModuleList | nn.ModuleDict)
         is_adapted_layer = hasattr(child, "base_layer") or hasattr(child, "original_module")
-        if is_member and is_callable and list(child.children()) and not is_adapted_layer:
+        is_block = is_member and is_callable and list(child.children()) and not is_adapted_layer
+        if is_block or checkpoints_itself(child):
             yield child
         else:
             yield from _blocks(child)
