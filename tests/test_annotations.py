@@ -136,14 +136,26 @@ def test_words_train_score_and_predict_as_their_sentences_do(bases, tmp_path):
     expected = train(tmp_path / "expected", "token_classification", bases, rows, data, max_steps=2)
     for name in "words.conll", "word_per_row.csv":
         (tmp_path / name).write_text(FILES[name])
-        result = train(tmp_path / f"of-{name}", "token_classification", bases, str(tmp_path / name), data, max_steps=2)
+        result = train(
+            tmp_path / f"of-{name}",
+            "token_classification",
+            bases,
+            str(tmp_path / name),
+            data | {"encoding": "utf-8"},
+            max_steps=2,
+        )
         assert_same_weights(tmp_path / f"of-{name}", tmp_path / "expected")
         assert result.metrics["valid"] == expected.metrics["valid"]
     model = scarabs.load(result.model_dir)
     assert model.evaluate(tmp_path / "words.conll") == model.evaluate(FRAME) == model.evaluate(rows)
     assert model.predict([{"text": "Mira sails", "token": "x1"}])[0]["predicted_tags"] is None
     (tmp_path / "untagged.txt").write_text("-DOCSTART-\n\n" + lines("{w}"))
-    for given in tmp_path / "words.conll", tmp_path / "untagged.txt", FRAME.drop(columns="labels"):
+    for given in (
+        tmp_path / "words.conll",
+        tmp_path / "untagged.txt",
+        FRAME.drop(columns="labels"),
+        FRAME.to_dict("records"),
+    ):
         assert [row["predicted_tags"] for row in model.predict(given)] == [
             row["predicted_tags"] for row in model.predict(rows)
         ]

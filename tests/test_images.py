@@ -227,6 +227,10 @@ def test_a_rotated_jpeg_whose_resolution_is_text_is_read(resolution, vit):
     tags = b"Exif\0\0II*\0\x08\0\0\0\3\0" + b"".join(struct.pack("<HHI4s", *entry) for entry in entries) + bytes(4)
     seen, image = seen_by(vit), Image.fromarray(COLOURS)
     np.testing.assert_array_equal(seen(saved(image, "JPEG", exif=tags)), np.rot90(seen(saved(image, "JPEG")), -1))
+    if resolution.startswith(b"72"):  # Pillow itself opens no other
+        content = saved(image, "JPEG", exif=tags)
+        rows = scarabs.load(vit).predict([{"image": Image.open(io.BytesIO(content))}])
+        assert rows[0]["probability"] == scarabs.load(vit).predict([{"image": content}])[0]["probability"]
 
 
 def test_transparency_is_laid_on_white_as_by_the_saved_processor(vit):

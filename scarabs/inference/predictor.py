@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from scarabs.console import warn
+from scarabs.data.formats.sentences import Sentences
 from scarabs.data.source import Piece, Source
 from scarabs.errors import InputError
 from scarabs.inference.foreign import find_any_model, open_task, task_for_rows
@@ -43,7 +44,8 @@ class Predictor:
         else:
             task, sources = open_input(self._task, rows, options, labelled=False)
             scored, inputs = list(self._with(task).scored(sources)), rows
-            if not (isinstance(rows, list | tuple) and isinstance(rows[0], Mapping)):
+            are_dicts = isinstance(rows, list | tuple) and isinstance(rows[0], Mapping)
+            if not are_dicts or isinstance(sources[0], Sentences):
                 as_given = (
                     table.rename_columns(list(map(sources[0].own_name, table.column_names))) for table, _ in scored
                 )

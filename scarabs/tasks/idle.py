@@ -13,6 +13,7 @@ from typing import Any
 from scarabs import plugins
 from scarabs.console import warn
 from scarabs.data.formats.file import File
+from scarabs.data.formats.sentences import Sentences
 from scarabs.data.formats.text import TextFile
 from scarabs.data.formats.workbook import Sheet
 from scarabs.data.source import Source, every_source
@@ -123,7 +124,8 @@ def _of_the_rows(job: Job, origin: Origin | None) -> Reasons:
 
 
 def _of_the_files(sources: Sources) -> Reasons:
-    files = [source for source in every_source(sources) if isinstance(source, File)]
+    opened = [source.words if isinstance(source, Sentences) else source for source in every_source(sources)]
+    files = [source for source in opened if isinstance(source, File)]
     sheets = [file for file in files if isinstance(file, Sheet)]
     texts = [file for file in files if isinstance(file, TextFile) and not isinstance(file, Sheet)]
     delimited = [file for file in texts if file.is_delimited]

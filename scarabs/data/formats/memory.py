@@ -55,7 +55,14 @@ def _shared_texts(texts: Sequence[str | None]) -> pa.Array | None:
 
 
 def _image_bytes(image: Any) -> bytes:
-    image.save(file := io.BytesIO(), "TIFF" if image.mode in ("CMYK", "F", "I") else "PNG", exif=image.getexif())
+    """Of its tags only the orientation is kept, since Pillow cannot write one that has an unusual type."""
+    from PIL import ExifTags, Image
+
+    image.load()  # which turns a TIFF upright, and removes its tag
+    tags, orientation = Image.Exif(), image.getexif().get(ExifTags.Base.Orientation)
+    if orientation in range(2, 9):
+        tags[ExifTags.Base.Orientation] = int(orientation)
+    image.save(file := io.BytesIO(), "TIFF" if image.mode in ("CMYK", "F", "I", "LAB") else "PNG", exif=tags)
     return file.getvalue()
 
 
