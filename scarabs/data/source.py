@@ -37,6 +37,7 @@ class Source(ABC):
     outer_partitions: Mapping[str, str | None] = {}  # from above the path that was named: columns only if asked for
     decimal: str | None = None  # set where its numbers need rewriting
     day_first: bool | None = None
+    task_notes: Mapping[bytes, str] = {}  # what a task has found out about it as a whole
     missing_column_hint = ""
     is_delimited = False  # every cell is text, and a row may be blank
     has_fixed_types = True
@@ -92,7 +93,7 @@ class Source(ABC):
 
     def notes(self) -> dict[bytes, str]:
         notes = {DECIMAL_MARK: self.decimal, DAY_FIRST: self.day_first}
-        return {key: str(note) for key, note in notes.items() if note is not None}
+        return {key: str(note) for key, note in notes.items() if note is not None} | dict(self.task_notes)
 
     def tables(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
         """What `read` gives, under the adopted names, and with what is known of the source as a whole."""

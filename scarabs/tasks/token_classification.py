@@ -90,8 +90,10 @@ class TokenClassificationTask(TextTask):
         self.tags, self.tag_names, self.text_column = list(tags), tags, job.data.columns.get("text", "text")
         if all(tag.isdecimal() and str(int(tag)) == tag for tag in tags):
             self.tags, given = sorted(map(int, tags)), shares[0].piece.source.class_names(self.names["tags"])
-            self.tag_names = [given[tag] if self.tags[-1] < len(given) else str(tag) for tag in self.tags]
-            if self.tags[-1] >= len(given):
+            if max(map(int, tags)) < len(given):  # a tag that training lacks keeps its number too
+                self.tags, self.tag_names = list(range(len(given))), list(given)
+            else:
+                self.tag_names = list(map(str, self.tags))
                 findings.warnings.append("The tags are numbers, so each word is an entity. Write names such as B-PER.")
         return {"Tags": f"{len(tags):,}"} | super().learn(job, shares, mapper, findings)
 

@@ -7,7 +7,6 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import islice, product
 from typing import NamedTuple
 
@@ -129,7 +128,7 @@ def settle_countings(
             warn_once(f"Reading the offsets in {source.name} as {best[0]}. Those of predictions count characters.")
         # As a note it reaches every chunk of the source, and also the rows that prove the saved model.
         note = " ".join(str(_COUNTINGS.index(counting)) for counting in best)
-        vars(source)["notes"] = partial(dict, source.notes() | {_NOTE: note})
+        source.task_notes = {**source.task_notes, _NOTE: note}
 
 
 def spans_of(cells: Cells, text: str, marks: Sequence[Mark]) -> dict[Mark, Span]:
