@@ -16,7 +16,7 @@ ONCE, BRIEF = "train.epochs=1", ("train.max_steps=80", "train.warmup_steps=10", 
 JOBS = {
     "banking77": ("text_classification", "banking77", "data.columns.label=label_text"),
     "rotten_tomatoes": ("text_classification", "rotten_tomatoes", ONCE),
-    "thucnews": ("text_classification", "thucnews_titles", "data.columns.label=label_text", ONCE, "data.test=null"),
+    "thucnews": ("text_classification", "thucnews_titles", "data.columns.label=label_text", "data.test=null"),
     "stsb": ("text_matching", "stsb", "train.epochs=2"),
     "stsb_towers": ("text_matching", "stsb", "model.two_towers=true", ONCE),
     "mrpc": ("text_matching", "mrpc", ONCE),

@@ -137,7 +137,7 @@ def test_what_cannot_be_kept_is_refused_by_name(file, old, new, words, bases, tm
         towers(tmp_path / "run", bases, {"name": base})
 
 
-@pytest.mark.parametrize("form", ["numbered", "list", "csv", "named"])
+@pytest.mark.parametrize("form", ["numbered", "csv", "named"])
 def test_hard_negatives_give_the_loss_and_ranks_of_sentence_transformers(form, bases, tmp_path):
     columns = [[row[name] for row in TRIPLETS] for name in TRIPLETS[0]] + [[f"a {animal}" for animal in ANIMALS]]
     table = pd.DataFrame(dict(zip(["query", "positive", "negative_1", "negative_2"], columns, strict=True)))

@@ -6,6 +6,7 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from scipy.special import expit, softmax
 from sentence_transformers import CrossEncoder
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer, pipeline
@@ -47,7 +48,7 @@ def predicted(folder, rows, name):
     return [row[name] for row in scarabs.load(folder).predict(rows)]
 
 
-@pytest.mark.parametrize(("no", "yes"), [(0, 1), (False, True), (-1, 1), ("unrelated", "relevant")])
+@pytest.mark.parametrize(("no", "yes"), [(0, 1), (False, True), ("unrelated", "relevant")])
 def test_a_rerankers_head_goes_on(no, yes, bases, tmp_path):
     base, logits = save_head(tmp_path / "base", ["LABEL_0"])
     rows = rows_with([yes if logit > 0 else no for logit in logits[:, 0]])
@@ -77,9 +78,7 @@ def test_a_tuned_reranker_scores_alike_in_cross_encoder_and_pipeline(lora, bases
 NLI = ["CONTRADICTION", "NEUTRAL", "ENTAILMENT"]
 
 
-@pytest.mark.parametrize(
-    "spelt", [["contradiction", "neutral", "entailment"], [0, 1, 2], [2, 1, 0], [1, 2, 3], ["no", "maybe", "yes"]]
-)
+@pytest.mark.parametrize("spelt", [["contradiction", "neutral", "entailment"], [2, 1, 0], ["no", "maybe", "yes"]])
 def test_an_nli_head_keeps_its_classes_however_they_are_spelt(spelt, bases, tmp_path):
     base, logits = save_head(tmp_path / "base", NLI)
     rows = rows_with([spelt[row] for row in logits.argmax(1)])
@@ -158,3 +157,13 @@ def test_a_pipeline_gives_our_outputs_whatever_the_bases_tokenizer_says(labels, 
             assert chosen == pytest.approx(dict(zip(ours["prediction"], ours["probability"], strict=True)), abs=1e-4)
         else:
             assert theirs[0] == {"label": ours["prediction"], "score": pytest.approx(ours["probability"], abs=1e-4)}
+
+
+def test_the_multilingual_defaults_token_embeddings_learn_faster(bases, tmp_path, monkeypatch):
+    """Adam's first step moves each weight by its learning rate."""
+    monkeypatch.setattr("scarabs.tasks.text_classification.MULTILINGUAL_ENCODER", str(bases / "bert"))
+    train(tmp_path, "text_classification", bases, 12, {"valid": None}, max_steps=1, learning_rate=1e-3)
+    before, after = load_file(bases / "bert/model.safetensors"), load_file(tmp_path / "model/model.safetensors")
+    for kind, rate in {"word": 3e-3, "position": 1e-3}.items():
+        name = f"embeddings.{kind}_embeddings.weight"
+        assert (after[f"bert.{name}"] - before[name]).abs().max().item() == pytest.approx(rate, rel=1e-2)

@@ -20,13 +20,17 @@ from scarabs.tasks.base import Findings, Graph, Use
 from scarabs.tasks.classifier import Classifier
 from scarabs.tasks.rows import Example
 from scarabs.tasks.supervised import as_numbers
-from scarabs.tasks.text import SMALL_ENCODER, TextTask, model_inputs
+from scarabs.tasks.text import MULTILINGUAL_ENCODER, SMALL_ENCODER, TextTask, model_inputs
 from scarabs.tasks.text_head import fit_to_head, head_names
 
 if TYPE_CHECKING:
     import torch
 
     from scarabs.tasks.base import Batch
+
+# The multilingual default has 250,000 tokens, so most of those in a training set occur only a few times. At the other
+# weights' rate they would hardly learn which class they speak for. At 20 times that rate they lose their meaning.
+_RARE_TOKENS_FACTOR = 3
 
 
 class TextClassificationTask(Classifier, TextTask):
@@ -37,9 +41,12 @@ class TextClassificationTask(Classifier, TextTask):
     truncates = True
     counts_ends = False  # an encoder-decoder wants as many end tokens in every row
     kept_head: Mapping[str, Any] = {}  # see `fit_to_head`
+    token_rate_factor = 1
 
     def learn(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
         self.counts_ends = self.start_config(job).is_encoder_decoder
+        if job.model.name == MULTILINGUAL_ENCODER and len(self.inputs) == 1:
+            self.token_rate_factor = _RARE_TOKENS_FACTOR
         found = self.learn_labels(job, shares, mapper, findings) | super().learn(job, shares, mapper, findings)
         if self.head == TEXTS:
             self.kept_head = fit_to_head(self, job, shares, findings)
@@ -63,10 +70,14 @@ class TextClassificationTask(Classifier, TextTask):
     def fitted(self) -> dict[str, Any]:
         return super().fitted() | ({"kept_head": self.kept_head} if self.kept_head else {})
 
+    def describe(self, folder: Place) -> dict[str, Any]:
+        return super().describe(folder) | {"token_rate_factor": self.token_rate_factor}
+
     @classmethod
     def restore(cls, described: dict[str, Any], folder: Place) -> Self:
         task = super().restore(described, folder)
         task.kept_head = described.get("kept_head", {})
+        task.token_rate_factor = described.get("token_rate_factor", 1)
         return task
 
     def tokenized(self, *texts: str, tally: Counter[Any] | None = None) -> Any:
@@ -104,6 +115,12 @@ class TextClassificationTask(Classifier, TextTask):
             rescale_output(model, *self.kept_head["rescaling"])
         else:
             super().adjust(model, job)
+
+    def _paced(self, model: Any, job: Job) -> Any:
+        if self.token_rate_factor != 1:
+            for table in model.get_input_embeddings().parameters():
+                table.rate_factor = self.token_rate_factor
+        return super()._paced(model, job)
 
     def _with_both_classes(self, logits: torch.Tensor) -> torch.Tensor:
         """The sigmoid of one logit is its softmax beside a logit of 0."""

@@ -54,6 +54,7 @@ def fit_to_head(task: TextClassificationTask, job: Job, shares: Sequence[Share],
     if len(earlier) == 1 and len(labels.names) == 2:
         if _positive_comes_first(task, job, shares, earlier[0]):
             turned = replace(labels, names=labels.names[::-1], values=labels.values[::-1], counts=labels.counts[::-1])
+            turned = replace(turned, are_named=False)  # which promises the file's own order
             task.label, task.head_labels = {"kind": turned.kind, **asdict(turned)}, turned
         return {"one_logit": True}
     if len(labels.names) > min(len(earlier), _MOST_CLASSES_TRIED) or _names_decide(labels.names, earlier):

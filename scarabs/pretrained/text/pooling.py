@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from scarabs.errors import InputError
 from scarabs.models.loading import save_model
 from scarabs.pretrained.sources import Named, explained
-from scarabs.pretrained.text.sentence_files import SentenceModules, find_file, weights_file
+from scarabs.pretrained.text.sentence_files import SentenceModules, weights_file
 
 
 def pooled(states: Tensor, mask: Tensor, modes: Sequence[str]) -> Tensor:
@@ -64,7 +64,7 @@ class EncoderWithLayers(nn.Module):
                 self.layers.append(built := _built(layer))
                 if layer["kind"] == "Normalize":
                     continue
-                if not (file := find_file(source, weights_file(layer))):
+                if not (file := source.file(weights_file(layer))):
                     raise InputError(f"{source.name} lacks {weights_file(layer)}. Copy the whole folder again.")
                 built.load_state_dict(safetensors.torch.load(file.read_bytes()))
             self.files[weights_file(layer)] = built

@@ -69,19 +69,6 @@ class SentenceModules:
         return ", ".join([" + ".join(self.pooling), *(layer["kind"] for layer in self.layers), *ending])
 
 
-def find_file(model: Named, name: str) -> Place | None:
-    """A file of a model's folder or of its repository on the hub, if it has that one."""
-    if model.folder:
-        return model.folder / name if (model.folder / name).exists() else None
-    if not model.is_on_hub:
-        return None
-    from transformers.utils import cached_file
-
-    with explained(f"{name} of {model.name}"):
-        path = cached_file(model.name, name, revision=model.revision, _raise_exceptions_for_missing_entries=False)
-    return Place.of(path) if path else None
-
-
 def module_checksums(model: Named) -> dict[str, str]:
     """Of these files in a model's folder, since its identity covers only the encoder."""
     if not (folder := model.folder):
@@ -90,7 +77,7 @@ def module_checksums(model: Named) -> dict[str, str]:
 
 
 def _read_json(model: Named, name: str) -> Any:
-    if not (file := find_file(model, name)):
+    if not (file := model.file(name)):
         return {}
     with explained(f"{name} of {model.name}"):
         return file.read_json()
@@ -177,7 +164,7 @@ def _read_layer(model: Named, module: Mapping[str, Any]) -> dict[str, Any]:
             raise _unsupported(model, f"the activation {quoted(activation)} in its {file}")
     if not re.fullmatch(rf"\d+_{kind}", module["path"]):
         raise _unsupported(model, f"a {kind} module in the folder {quoted(module['path'])}")
-    if kind != "Normalize" and not (config and find_file(model, weights_file(module))):
+    if kind != "Normalize" and not (config and model.file(weights_file(module))):
         raise InputError(
             f"{model.name} lacks {file} or {weights_file(module)}. Copy the whole folder again, or if the weights "
             "are a pickle, load the model in sentence-transformers and save it anew."

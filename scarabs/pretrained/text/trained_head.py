@@ -3,7 +3,7 @@
 import numpy as np
 
 ROWS_PER_CLASS = 32
-_FEWEST_ROWS_PER_CLASS = 16
+_FEWEST_ROWS = 16  # with fewer, an agreement may be chance
 _CLEAR_SHARE = 0.6
 _LEAST_CORRELATION = 0.1
 
@@ -13,7 +13,7 @@ def rows_by_agreement(logits: np.ndarray, classes: np.ndarray, count: int) -> li
     rows = []
     for number in range(count):
         winners = logits[classes == number].argmax(1)
-        if len(winners) < _FEWEST_ROWS_PER_CLASS:
+        if len(winners) < _FEWEST_ROWS:
             return None
         wins = np.bincount(winners)
         if wins.max() < _CLEAR_SHARE * len(winners):
@@ -33,7 +33,7 @@ def rescaling(outputs: np.ndarray, scores: np.ndarray, is_near: bool) -> tuple[f
 
     `is_near` says that training alone would soon get there. The factor is positive, so rows are ranked as before.
     """
-    if len(scores) < 2 or not (outputs.std() > 0 and scores.std() > 0):
+    if len(scores) < _FEWEST_ROWS or not (outputs.std() > 0 and scores.std() > 0):
         return None
     beats_the_mean = np.mean((outputs - scores) ** 2) < scores.var()
     varies_too_much = outputs.std() > 2 * scores.std()  # as a reranker's logits do beside grades
