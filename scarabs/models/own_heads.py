@@ -122,7 +122,7 @@ class OwnModel:
         model._unsaved = dict(model.named_non_persistent_buffers())
         return model
 
-    def _initialize_weights(self: Any, module: torch.nn.Module, *arguments: Any) -> None:
+    def _initialize_weights(self: Any, module: Any, *arguments: Any) -> None:
         super()._initialize_weights(module, *arguments)  # type: ignore[misc]
         if module is self:
             for name, values in self._unsaved.items():

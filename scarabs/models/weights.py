@@ -24,7 +24,7 @@ def _names_by_tensor(model: nn.Module) -> list[list[str]]:
 
 def declare_shared(model: Any) -> None:
     """Tell `save_pretrained` of each tensor with several names, since it refuses those that it does not know."""
-    declared, shared = getattr(model, "all_tied_weights_keys", {}), {}
+    declared, shared = getattr(model, "all_tied_weights_keys", {}), dict[str, str]()
     for names in _names_by_tensor(model):
         source = next((name for name in names if name not in declared), names[0])
         shared |= {name: source for name in names if name != source}

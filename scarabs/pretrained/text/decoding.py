@@ -50,7 +50,7 @@ class _Decoder(PreTrainedModel, GenerationMixin):
         self.next_logits = next_logits
         self.anchor = torch.nn.Parameter(torch.zeros(1, device=device))  # `generate` asks a weight for the device
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, rows: Tensor, **_: Any) -> dict[str, Tensor]:  # type: ignore[override]
+    def prepare_inputs_for_generation(self, input_ids: Tensor, rows: Tensor, **_: Any) -> dict[str, Tensor]:
         return {"input_ids": input_ids, "rows": rows}
 
     def forward(self, input_ids: Tensor, rows: Tensor, **_: Any) -> CausalLMOutput:

@@ -155,12 +155,12 @@ class _Trial:
         """Inheriting `generate` is not enough: it would give a model that keeps no cache only the newest token."""
         if not self.model.can_generate():
             return False
-        keys = {"input_ids": self.source, "attention_mask": torch.ones_like(self.source), "use_cache": True}
-        keys |= {"min_new_tokens": _TARGET_LENGTH, "max_new_tokens": _TARGET_LENGTH, "do_sample": False}
+        inputs = {"input_ids": self.source, "attention_mask": torch.ones_like(self.source)}
+        lengths = {"min_new_tokens": _TARGET_LENGTH, "max_new_tokens": _TARGET_LENGTH}
+        keys = {**inputs, **lengths, "use_cache": True, "do_sample": False}
         try:
             self.model.generate(**keys, num_beams=2)
             found = self.model.generate(**keys, num_beams=1, output_logits=True, return_dict_in_generate=True)
-            inputs = {"input_ids": self.source, "attention_mask": keys["attention_mask"]}
             forced = self.convention.logits(self.model, inputs, found.sequences[:, 1:])
             return not differ(forced, torch.stack(found.logits, 1))
         except Exception:  # whatever it lacks, scarabs decodes for it
