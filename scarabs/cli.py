@@ -217,10 +217,13 @@ def export(
     format: Annotated[
         Literal["onnx", "llama2c", "merged"],
         typer.Option(
-            help="onnx: for tables and classifiers. llama2c: for llama2.c. merged: with its adapter folded in."
+            help="onnx: for tables, classifiers and own tasks. llama2c: for llama2.c. merged: adapter folded in."
         ),
     ],
     output: OutputFolder,
+    settings: Annotated[
+        list[str] | None, typer.Argument(metavar="[code=FILE]", help="The code of your own model or task.")
+    ] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let the model's own code run.")
     ] = False,
@@ -229,9 +232,15 @@ def export(
     from scarabs.console import say
     from scarabs.inference.llama2c import export_llama2c
     from scarabs.inference.merged import export_merged
+    from scarabs.job_file import apply_overrides
+    from scarabs.plugins import import_code
     from scarabs.submitted import earlier_output, lasting_output
 
     with plain_errors():
+        keys = apply_overrides({}, settings or [])
+        import_code(keys.pop("code", []))
+        if keys:
+            raise InputError(f"export has no setting {next(iter(keys))!r}. It takes only code=FILE.")
         model, output = earlier_output(model), lasting_output(output, "--output")
         if format == "onnx":
             from scarabs.inference.onnx import export_onnx

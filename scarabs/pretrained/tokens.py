@@ -5,6 +5,7 @@ import re
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -58,12 +59,17 @@ class Tokens:
         elif model.has_weights or not columns:
             raise InputError(f"{model.name} needs a tokenizer that is already trained. Name one with model.tokenizer.")
         else:
+            from scarabs.tokenizer.pieces import TooLittleText
             from scarabs.tokenizer.training import train_tokenizer
 
             with tempfile.TemporaryDirectory() as folder:
-                notes = train_tokenizer(
-                    shares, columns, given or TokenizerSettings(vocab_size=4096), job.seed, mapper, Path(folder)
-                )
+                learn = partial(train_tokenizer, shares, columns, seed=job.seed, mapper=mapper, folder=Path(folder))
+                try:
+                    notes = learn(given or TokenizerSettings(vocab_size=4096))
+                except TooLittleText as short:
+                    if given:
+                        raise
+                    notes = learn(TokenizerSettings(vocab_size=short.most))
                 tokens = cls(Named(folder).tokenizer(), [], Named(folder).sentencepiece_model())
         size, rows = len(tokens.tokenizer), config.get_text_config().vocab_size
         if (model.has_weights or "vocab_size" in job.model.config) and size > rows and not model.adapted():

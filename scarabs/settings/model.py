@@ -44,20 +44,20 @@ class Model(Settings):
     your own task's `build`."""
     tokenizer: Path | TokenizerSettings | None = None
     """Another tokenizer's folder or hub id, or [the settings of a new one](#modeltokenizer). Unset: the model's own. A
-    new model without one gets one of 4,096 tokens, except in `sft`."""
+    new model without one gets one of up to 4,096 tokens, except in `sft`."""
     chat_template: Path | None = None
     """A Jinja template, or its file, in place of the tokenizer's."""
     add_tokens: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
     """Tokens to append. Old rows stay, and a new one starts as their mean."""
     lora: Lora | None = None
-    """Trains [an adapter](#modellora) on trained weights, and with it any new head and the rows of added tokens. `{}`
-    takes its defaults."""
+    """Trains [an adapter](#modellora) on trained weights, and with it any new head and the rows of added tokens. A
+    task of your own takes it too. `{}` takes its defaults."""
     two_towers: bool | None = None
     """[Encodes each text alone](text.md#matching), and compares the two by cosine. Setting `model.pooling` or
     `train.loss` chooses that too."""
     pooling: Literal["mean", "first"] | None = None
     """A tower's vector: the mean of the tokens' states, or the first token's. Unset: as in the model that it starts
-    from, or else `mean`."""
+    from, of any kind, or else `mean`."""
     trust_remote_code: bool = False
     """Lets the model's own code run."""
 

@@ -99,8 +99,9 @@ class Train(Settings):
     gradient_checkpointing: bool = False
     """Recomputes each layer in the backward pass instead of keeping its activations."""
     engine: Literal["auto", "ddp", "deepspeed"] = "auto"
-    """[DeepSpeed](language-models.md#deepspeed) is for language models. `auto` takes it on several GPUs, if it is
-    installed and the precision is not `fp16`, and wherever one of the next three keys is set."""
+    """[DeepSpeed](language-models.md#deepspeed) is for language models and tasks of your own. `auto` takes it wherever
+    one of the next three keys is set; and for a language model on several GPUs, if it is installed and the precision
+    is not `fp16`."""
     zero_stage: Annotated[Count, Field(le=3)] | None = None
     """Shards the optimizer's state (1), the gradients too (2), or the weights too (3). Unset: the stage in
     `train.deepspeed`; else 2, or 3 with `train.offload=all`."""

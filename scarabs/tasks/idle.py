@@ -71,6 +71,11 @@ def idle_keys(job: Job, sources: Sources, origin: Origin | None, settled: Job | 
         has_towers = job.model.two_towers or job.model.pooling or job.train.loss
         entries = idle_entries(replace(named, head=ENCODER) if has_towers else named, kind.model_of(job)[1])
         idle |= {f"model.config.{key}": reason for key, reason in entries}
+    if job.task == "dpo":
+        rates = [
+            key for key, rate in job.model.config.items() if rate and key.endswith(("dropout", "pdrop", "layerdrop"))
+        ]
+        idle |= {f"model.config.{key}": "dpo turns the model's dropout off" for key in rates}
     if job.model.name in plugins.MODELS and job.task in _WITH_LABELS:
         idle |= _of_an_own_classifier(job)
     return idle

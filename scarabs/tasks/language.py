@@ -32,6 +32,7 @@ from scarabs.pretrained.causal.turns import ChatWriter
 from scarabs.pretrained.heads import CAUSAL
 from scarabs.pretrained.sources import explained, longest_sequence, settled_length
 from scarabs.pretrained.tokens import Tokens
+from scarabs.pretrained.tying import says_tied
 from scarabs.settings.base import parse
 from scarabs.storage import Place
 from scarabs.tasks.base import Findings
@@ -196,6 +197,8 @@ class LanguageTask(PretrainedTask):
         """A new model is drawn whole, to start alike on any engine. peft needs whole weights to fold or add rows."""
         if continues and not job.model.lora:
             return True
+        if job.model.lora and job.model.lora.targets and says_tied(self.start_config(job)):
+            return False  # it may have to be untied
         named = self.start(job)
         return named.has_weights and not named.adapted() and not (job.model.lora and self.tokens_to_train())
 

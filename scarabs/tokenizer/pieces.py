@@ -17,6 +17,17 @@ ALPHABET_SHARE = 0.75  # of the learned pieces at most, which leaves room for me
 _NEVER_MERGED = re.compile("[\x00-\x08\x0a-\x1f\u2585]")
 
 
+class TooLittleText(InputError):
+    def __init__(self, wanted: int, most: int) -> None:
+        super().__init__(wanted, most)
+        self.wanted, self.most = wanted, most
+
+    def __str__(self) -> str:
+        return (
+            f"The sampled text cannot fill a vocabulary size of {self.wanted}. Use at most {self.most}, or more text."
+        )
+
+
 def model_format() -> Any:
     """The protocol buffer of a `tokenizer.model`."""
     try:
@@ -40,10 +51,7 @@ def learn_pieces(passages: Sequence[str], settings: TokenizerSettings) -> Any:
     if len(model.pieces) < wanted and len(alphabet) < len(letters):
         model = _train(passages, letters[room:], settings)
     if missing := wanted - len(model.pieces):
-        raise InputError(
-            f"The sampled text cannot fill a vocabulary size of {settings.vocab_size}. "
-            f"Use at most {settings.vocab_size - missing}, or more text."
-        )
+        raise TooLittleText(settings.vocab_size, settings.vocab_size - missing)
     # SentencePiece's own place for them is before the bytes, which would move those.
     for offset, token in enumerate(settings.special_tokens):
         piece = model.SentencePiece(piece=token, score=0, type=model.SentencePiece.USER_DEFINED)

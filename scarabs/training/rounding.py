@@ -47,6 +47,7 @@ def _published_weights(model: nn.Module) -> dict[str, nn.Parameter]:
         for name, parameter in model.named_parameters()
         if id(parameter) in cast
         and parameter.requires_grad
+        and not hasattr(parameter, "rate_factor")  # a new head, which may be kept in full precision
         and parameter.dtype == torch.float32
         and "lora_" not in name  # an adapter's weights start off the grid
     }

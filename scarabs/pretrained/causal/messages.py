@@ -193,7 +193,9 @@ def _calls(calls: Any) -> list[Message]:
         function = call.get("function", call) if isinstance(call, dict) else None
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             raise BadChat(f"has a tool call without a function's 'name': {quoted(call)}. Add it.")
-        given: Any = next((function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), {})
+        given: Any = next(
+            (function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), {}
+        )
         if not isinstance(arguments := _parsed(given, "arguments"), dict):
             raise BadChat(f"has the arguments {quoted(given)}. Write them as a JSON object.")
         own_id = {"id": str(call["id"])} if call.get("id") is not None else {}
