@@ -5,6 +5,7 @@ import re
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from safetensors.torch import load_file
 
@@ -40,6 +41,29 @@ FORMATS = {
     "alpaca without input": ({"instruction": "A", "input": "", "output": "cat"}, PLAIN),
     "alpaca in capitals": ({"Instruction": "A", "Input": "B", "Output": "cat"}, ASKED),
     "alpaca with history": ({"instruction": "A", "output": "cat", "history": [["B", "dog"]]}, CONTINUED),
+    "a prompt with an input": ({"prompt": "A", "input": "B", "output": "cat"}, ASKED),
+    "alpaca with its rendering": (
+        {"instruction": "A", "input": "B", "output": "cat", "prompt": "# A # B # cat"},
+        ASKED,
+    ),
+    "a flag for reasoning": ({"input": [user("A")], "output": "cat", "reasoning": "off"}, PLAIN),
+    "a list for each key": ({"conversations": {"from": ["human", "gpt"], "value": ["A", "cat"]}}, PLAIN),
+    "messages beside their parts": (
+        {"prompt": "A", "response": "cat", "messages": [user("A"), assistant("cat")]},
+        PLAIN,
+    ),
+    "an answer in JSON": (
+        {"question": "A", "response": '{"from": "Bob", "value": 5}'},
+        expected(user("A"), assistant('{"from": "Bob", "value": 5}')),
+    ),
+    "an answer that shows a chat": (
+        {"instruction": "A", "output": json.dumps([user("B"), assistant("cat")])},
+        expected(user("A"), assistant(json.dumps([user("B"), assistant("cat")]))),
+    ),
+    "a greeting first": (
+        {"messages": [assistant("dog"), user("A"), assistant("cat")]},
+        expected(assistant("dog"), user("A"), assistant("cat")),
+    ),
     "dolly": ({"instruction": "A", "context": "B", "response": "cat", "category": "qa"}, ASKED),
     "orca": ({"id": "1", "system_prompt": "Be brief", "question": "A", "response": "cat"}, INSTRUCTED),
     "input and output": ({"input": "A", "output": "cat"}, PLAIN),
@@ -73,8 +97,7 @@ FORMATS = {
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format_is_read_with_no_settings(name, llama, tmp_path):
     row, text = FORMATS[name]
-    as_cells = {key: json.dumps(cell) if isinstance(cell, list) else cell for key, cell in row.items()}
-    pd.DataFrame([as_cells] * 3).to_csv(tmp_path / "rows.csv", index=False)
+    pd.DataFrame([row] * 3).to_csv(tmp_path / "rows.csv", index=False)
     for given in write_rows(tmp_path / "rows.jsonl", [row] * 3), str(tmp_path / "rows.csv"):
         assert marked(prepared(tmp_path, "sft", llama, given)) == [text] * 3
 
@@ -148,6 +171,10 @@ def answered(**keys):
     ("row", "words", "ignored"),
     [
         ({"prompt": [user("A")], "completion": "cat", "label": False}, "column 'label'.*bad one", "label"),
+        ({"prompt": [user("A")], "completion": "cat", "label": "no"}, "column 'label'.*bad one", "label"),
+        (answered() | {"response": "dog"}, "column 'response'.*part of the example", "response"),
+        ({"instruction": "A", "question": "B", "output": "cat"}, "column 'question'.*part of the example", "question"),
+        ({"text": "A", "answer": "cat"}, "column 'answer'.*part of the example", None),
         (answered() | {"images": ["a.png"]}, "column 'images'.*media", "images"),
         (answered(reasoning_content="Hm"), "no place for the reasoning in message 2", "reasoning_content"),
         (answered(channel="analysis"), "message 2 has the key 'channel'", "channel"),
@@ -191,3 +218,32 @@ def test_predict_reads_each_row_in_its_own_format(llama, tmp_path):
     rows = [{"instruction": "A", "input": "B"}, {"prompt": "A\n\nB"}, {"messages": [user("A\n\nB")]}]
     prompts = task.prompter.encode(pa.Table.from_pandas(pd.DataFrame(rows)), task.names)
     assert [tokenizer().decode(prompt) for prompt in prompts] == [ASKED.partition("«")[0]] * 3
+
+
+def test_objects_that_datasets_keeps_as_json_text_are_objects(llama, tmp_path):
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"a": {"type": "number"}}}}]
+    stored = [{"type": "function", "function": {"name": "f", "parameters": '{"a":{"type":"number"}}'}}]
+    kind = pa.list_(
+        pa.struct({"type": pa.string(), "function": pa.struct({"name": pa.string(), "parameters": pa.json_()})})
+    )
+    table = pa.table({"messages": [[user("A"), assistant("cat")]], "tools": pa.array([stored]).cast(kind)})
+    pq.write_table(table, tmp_path / "rows.parquet")
+    for given in table, str(tmp_path / "rows.parquet"):
+        assert marked(prepared(tmp_path, "sft", llama, given)) == [expected(user("A"), assistant("cat"), tools=tools)]
+
+
+def test_a_model_that_was_tuned_on_chats_keeps_its_template_for_plain_pairs(llama, tmp_path):
+    tuned = train(tmp_path / "chat", "sft", llama, chats(6), max_steps=1)
+    found = prepared(tmp_path, "dpo", tuned.model_dir, [{"prompt": "A", **SIDES}])
+    assert marked(found, "chosen") == [PLAIN]
+
+
+def test_a_file_beside_its_test_file_is_the_training_split(llama, tmp_path):
+    (tmp_path / "set").mkdir()
+    for name, count in ("chat", 7), ("chat_val", 3), ("chat_test", 2):
+        write_rows(
+            tmp_path / f"set/{name}.jsonl",
+            [FORMATS["input and output"][0] | {"input": f"{name}{at}"} for at in range(count)],
+        )
+    result = train(tmp_path / "run", "sft", llama, str(tmp_path / "set"), {"valid_fraction": 0.1}, max_steps=1)
+    assert [result.metrics[split]["rows"] for split in ("valid", "test")] == [3, 2]

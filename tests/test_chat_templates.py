@@ -132,3 +132,8 @@ def test_a_tool_call_ends_where_its_result_is_awaited(name, stop):
     call, _ = answers_of(name, CONVERSATIONS["tools"])
     assert call.endswith(stop)
     assert "weather" in call
+
+
+def test_an_answer_that_speaks_of_the_closing_tag_is_no_thought():
+    row = {"messages": [{"role": "user", "content": "A"}, {"role": "assistant", "content": "It writes </think> last."}]}
+    assert answers_of("qwen3", row) == ["<think>\n\n</think>\n\nIt writes </think> last.<|im_end|>"]

@@ -36,7 +36,7 @@ def test_the_examples_run(tmp_path, monkeypatch, bases, registry, ray_instance):
     environment = clean_environment()
     environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
     blocks = [block for page in PAGES for block in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)]
-    assert {language for language, _ in blocks} == {"yaml", "console", "python", "sh"}
+    assert {language for language, _ in blocks} == {"yaml", "console", "python", "sh", "text"}
     for language, code in blocks:
         if re.match(r"# \S+\.(yaml|py)\n", code):
             Path(code.partition("\n")[0].removeprefix("# ")).write_text(code)

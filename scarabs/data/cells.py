@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from scarabs.data.source import BadValue, Chunk, column_of
+from scarabs.data.source import BadValue, Chunk, column_of, python_values
 from scarabs.errors import quoted
 
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
@@ -114,7 +114,7 @@ def cells_of(chunk: Chunk, names: Mapping[str, str]) -> Iterator[Cells]:
 def _as_python(chunk: Chunk, name: str) -> list[Any]:
     array = column_of(chunk.table, name)
     try:
-        return array.to_pylist()
+        return python_values(array)
     except UnicodeDecodeError:  # Parquet's reader does not check
         with chunk.blame():
             for row, cell in enumerate(array):

@@ -124,10 +124,13 @@ def _grouped(parts: dict[str, str]) -> Splits:
 
 
 def _rest_as_training_split(files: Sequence[str], splits: Splits) -> list[str]:
-    """For `data.csv` beside `test.csv`. Only the plainest names count, since nothing else shows a layout."""
+    """For `data.csv` beside `test.csv` or `data_test.csv`. Only the plainest names count."""
     held_out = {file for own in splits.values() for file in own}
     rest = [file for file in files if file not in held_out]
-    are_plain = all(_ONLY_A_SPLIT.fullmatch(file) and _TABLE.search(file) for file in held_out)
+    stems = set(map(_remainder, rest)) - {()}
+    are_plain = all(
+        _TABLE.search(file) and (_ONLY_A_SPLIT.fullmatch(file) or _remainder(file) in stems) for file in held_out
+    )
     has_opposite = any("invalid" in file.lower() for file in rest)
     return rest if held_out and are_plain and not has_opposite and all(map(_TABLE.search, rest)) else []
 

@@ -307,3 +307,20 @@ def column_of(table: pa.Table, name: str) -> pa.Array:
     if pa.types.is_run_end_encoded(array.type):
         return pc.run_end_decode(array)
     return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+
+
+def python_values(array: pa.Array) -> list[Any]:
+    """With the objects that `datasets` keeps as JSON text, where those of a field have no type in common."""
+    cells = array.to_pylist()
+    return [_with_objects(cell, array.type) for cell in cells] if "arrow.json" in str(array.type) else cells
+
+
+def _with_objects(value: Any, kind: pa.DataType) -> Any:
+    if value is None:
+        return None
+    if isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if pa.types.is_struct(kind):
+        return {field.name: _with_objects(value[field.name], field.type) for field in kind}
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    return [_with_objects(item, kind.value_type) for item in value] if is_list else value

@@ -49,7 +49,7 @@ class Train(Settings):
     """Stops after so many evaluations in a row without a gain; 0 turns it off. Unset: three times the default patience;
     but off for language models, text and images, and if the job gives its length."""
     min_gain: NonNegative = 0.0
-    """A gain must be larger than this, for early stopping and `plateau`. In a tie, the log loss decides."""
+    """A gain must be larger than this, for early stopping and `plateau`. In a tie, the loss decides."""
     metric: str | None = None
     """The metric that chooses the best model, and says what a gain is. Unset: the task's headline."""
     refit: bool | None = None

@@ -59,6 +59,8 @@ class InformationExtractionTask(TextTask):
     def named_columns(cls, job: Job, source: Source) -> dict[str, str]:
         """Either of the entities and the triples may be absent."""
         names = super().named_columns(job, source)
+        if "triples" not in job.data.columns and source.lacks(["triples"]) and not source.lacks(["relations"]):
+            names["triples"] = "relations"
         absent = [role for role in cls.labels if role not in job.data.columns and source.lacks([names[role]])]
         return {role: name for role, name in names.items() if [role] != absent}
 

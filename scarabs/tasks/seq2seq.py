@@ -32,6 +32,7 @@ from scarabs.tasks.samples import cells_in
 from scarabs.tasks.supervised import as_numbers, objects, table_of
 from scarabs.tasks.text import IGNORED, TextTask, model_inputs, padded, training_sizes
 from scarabs.text.overlap import bleu, rouge
+from scarabs.text.words import WORD
 
 if TYPE_CHECKING:
     import torch
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from scarabs.pretrained.text.decoding import Convention
     from scarabs.tasks.base import Batch
 
+_BLEU_ORDER = 4  # BLEU is 0 for outputs of fewer words, also for perfect ones
 _TOKENIZING = threading.Lock()  # a tokenizer switches to its target language and back
 
 
@@ -58,6 +60,7 @@ class Seq2SeqTask(TextTask):
     max_target_length: int
     beams: int
     max_new_tokens = 0
+    has_short_targets = False
     convention: dict[str, Any] | None = None  # how a user's own model is called
 
     @classmethod
@@ -149,6 +152,7 @@ class Seq2SeqTask(TextTask):
             raise cells.bad("target", "the target is missing. Fill it in.")
         example["second"] = self._tokens(cells, target := cells.text("target"), True)
         cells.tally[f"target of {len(example['second'])}"] += 1
+        cells.tally["short target"] += len(WORD.findall(target)) < _BLEU_ORDER
         return [example | {"about": json.dumps(target) if use == "score" else None}]
 
     def remarks(self) -> Mapping[str, str]:
@@ -160,9 +164,11 @@ class Seq2SeqTask(TextTask):
         super().conclude(tallies, findings)
         if sizes := training_sizes(tallies, "target"):
             self.max_new_tokens = min(max(sizes) * 3 // 2 + 4, self.max_target_length - 1)
+            self.has_short_targets = 2 * tallies["train"]["short target"] >= sum(sizes.values())
 
     def own_defaults(self, examples: int) -> dict[str, Any]:
-        return {} if self.is_trained else {"batch_size": 64, "epochs": 8, "label_smoothing": 0.1}
+        own: dict[str, Any] = {} if self.is_trained else {"batch_size": 64, "epochs": 8, "label_smoothing": 0.1}
+        return own | ({"metric": "rouge_l"} if self.has_short_targets else {})
 
     def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
         own = {"max_target_length": self.max_target_length, "beams": self.beams}
@@ -186,12 +192,13 @@ class Seq2SeqTask(TextTask):
         return keys | {"decoder_start_token_id": start}
 
     def describe(self, folder: Place) -> dict[str, Any]:
-        return super().describe(folder) | ({"convention": self.convention} if self.convention else {})
+        described = super().describe(folder) | {"has_short_targets": self.has_short_targets}
+        return described | ({"convention": self.convention} if self.convention else {})
 
     @classmethod
     def restore(cls, described: dict[str, Any], folder: Place) -> Self:
         task = super().restore(described, folder)
-        task.convention = described.get("convention")
+        task.convention, task.has_short_targets = described.get("convention"), described.get("has_short_targets", False)
         return task
 
     def _own_convention(self) -> Convention | None:

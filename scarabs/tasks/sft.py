@@ -31,6 +31,7 @@ class SftTask(LanguageTask):
     usual_roles: ClassVar[tuple[str, ...]] = ("prompt", "completion")
     is_all_chat = False  # whether prompts and answers in plain text go through the template too
     untrained_markers: Sequence[int] = ()  # tokens of the template that the starting model has not learnt to write
+    _first_layout: Mapping[str, str] = {}  # of the training files
     _fits_length = False  # whether `max_length` is still the model's limit, and is to be lowered to the data's
 
     # Preparing
@@ -53,12 +54,11 @@ class SftTask(LanguageTask):
         task.ignored = job.data.ignore
         sources = {id(share.piece.source): share.piece.source for share in shares}.values()
         layouts = [layout for source in sources for layout in cls._layouts(source, task.names, task.ignored)]
-        # So that `predict` finds its prompts in a file like the first.
-        first = {role: name for role, name in layouts[0].items() if role in ("messages", "prompt")}
-        task.names = {**first, **task.names}
+        task._first_layout = layouts[0]
         has_chats = any(map(is_chat_format, layouts))
         if job.data.chat is None:
-            task.is_all_chat = has_chats or any(mapper(partial(_has_messages, task), shares))
+            is_chat_model = bool(task.start(job).record().get("is_chat"))  # as scarabs trained it
+            task.is_all_chat = has_chats or is_chat_model or any(mapper(partial(_has_messages, task), shares))
         else:
             task.is_all_chat = job.data.chat
         tokenizer, are_texts = task.tokens.tokenizer, not any("messages" in layout for layout in layouts)
@@ -97,6 +97,9 @@ class SftTask(LanguageTask):
         findings.warnings.extend(problems := warnings_of(tallies, self.max_length))
         if empty := [split for split, tally in tallies.items() if not tally["kept"]]:
             raise InputError(f"None of the {empty[0]} rows is left to use. {' '.join(problems)}")
+        # So that `predict` finds its prompts in a file like the first.
+        asked = {role: name for role, name in self._first_layout.items() if role in ("messages", "prompt", "input")}
+        self.names = {**asked, **self.names}
         if self._fits_length:
             self.max_length = min(max(length_needed(tallies), DEFAULT_LENGTH), self.max_length)
             findings.table[-1][-1] = f"{self.max_length:,}"

@@ -48,12 +48,24 @@ def _entities(cells: Cells) -> list[tuple[Part, str]]:
 def _triples(cells: Cells) -> list[tuple[Part, str, Part]]:
     found = []
     for item in cells.objects("triples", _FORMS["triples"]):
+        if "from_id" in item:
+            found.append(_relation(cells, item))
+            continue
         sides: list[Part] = []
         for side in ("subject", "object"):
             text, start = _word(cells, "triples", item, side), _offset(cells, "triples", item, f"{side}_start")
             sides.append(text if start is None else Mark("triples", start, None, text))
         found.append((sides[0], _word(cells, "triples", item, "predicate", "relation").strip(), sides[1]))
     return found
+
+
+def _relation(cells: Cells, item: dict[str, Any]) -> tuple[Part, str, Part]:
+    """Between the ids of two entities, as Doccano writes it."""
+    ids = [entity.get("id") for entity in cells.objects("entities", _FORMS["entities"])]
+    parts = {number: part for number, (part, _) in zip(ids, _entities(cells), strict=True) if number is not None}
+    if not (item["from_id"] in parts and item.get("to_id") in parts):
+        raise cells.bad("triples", f"{quoted(item)} names an id that none of the entities has. Correct it.")
+    return parts[item["from_id"]], _word(cells, "triples", item, "type", "label").strip(), parts[item["to_id"]]
 
 
 def _marks(parts: Iterable[object]) -> list[Mark]:

@@ -57,15 +57,15 @@ class Progress:
         """`score` is the chosen metric, turned so that more is better.
 
         The starting model stays the best only if it leads by more than `allowance`, and so loses a tie. Other ties go
-        to the lower log loss: accuracy stands still for as long as a model that is learning names the commonest class.
+        to the lower loss: accuracy stands still for as long as a model that is learning names the commonest class.
         """
         self.evaluated_step = self.step
         best = -math.inf if self.best_score is None else self.best_score
-        loss = metrics.get("log_loss")
+        loss = _loss_in(metrics)
         if self.best_step == 0:
             is_best = score >= best - allowance
         else:
-            is_best = score > best or (score == best and _has_fallen(self.best_metrics.get("log_loss"), loss))
+            is_best = score > best or (score == best and _has_fallen(_loss_in(self.best_metrics), loss))
         if is_best:
             self.best_step, self.best_score, self.best_metrics = self.step, score, metrics
         if not is_regular:
@@ -83,3 +83,7 @@ class Progress:
 
 def _has_fallen(earlier: float | None, loss: float | None, by: float = 0.0) -> bool:
     return earlier is not None and loss is not None and loss < earlier - max(by, _LEAST_FALL)
+
+
+def _loss_in(metrics: dict[str, Any]) -> float | None:
+    return metrics.get("log_loss", metrics.get("loss"))

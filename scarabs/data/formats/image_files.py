@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from scarabs.console import warn
 from scarabs.data.formats.file import File
-from scarabs.data.formats.image_metadata import described_images, is_metadata, metadata_files
+from scarabs.data.formats.image_metadata import described_images, metadata_files
 from scarabs.data.source import Span
 from scarabs.errors import listed
 from scarabs.storage import Place
@@ -63,13 +63,14 @@ def image_files(path: str, places: Sequence[Place]) -> ImageFiles | None:
     images, root = [place for place in places if _IMAGE.search(place.name)], Place.of(path)
     if not images:
         return None
-    if others := [place.name for place in places if not (_IMAGE.search(place.name) or is_metadata(place))]:
-        warn(f"Passing over files in {path} that are not named as images: {listed(others, 3)}.")
     while not root.is_folder() and root.parent.path != root.path:
         root = root.parent
     folders = (os.path.relpath(image.path, root.path).partition("/") for image in images)
     classes = [first if below else None for first, _, below in folders]
-    if metadata := metadata_files(root, images):
+    metadata = metadata_files(root, images)
+    if others := [place.name for place in places if not (_IMAGE.search(place.name) or place in metadata)]:
+        warn(f"Passing over files in {path} that are not named as images: {listed(others, 3)}.")
+    if metadata:
         table, used = described_images(metadata, images, classes, named=places)
         if used:
             return DescribedImageFiles(root, table, used)

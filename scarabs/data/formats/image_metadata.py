@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from scarabs.data.formats.file import File
 from scarabs.data.formats.memory import table_from_rows
 from scarabs.data.formats.opening import open_file
 from scarabs.data.known import Known
+from scarabs.data.layout import names_a_split
 from scarabs.data.source import Piece, folded
 from scarabs.errors import InputError, listed, quoted
 from scarabs.job import Reading
@@ -22,11 +24,22 @@ from scarabs.storage import Place
 # Folded, and in the order in which they are looked for.
 PATH_COLUMNS = ("filename", "imagefilename", "image", "imagepath", "filepath", "path", "file", "imagename", "imageid")
 _NAMED = re.compile(r"(metadata|labels|annotations)\.(csv|tsv|jsonl|parquet)(\.gz)?", re.IGNORECASE)
+_TABLE = re.compile(r"(?!.*submission).*\.(csv|tsv|jsonl?|parquet)(\.gz)?", re.IGNORECASE)
+_COLUMNS = Known(["file_name", "label"])
 Row = dict[str, Any]
 
 
 def is_metadata(place: Place) -> bool:
     return bool(_NAMED.fullmatch(place.name))
+
+
+def _has_labels(place: Place) -> bool:
+    """A table of any other name describes the images only if its columns say so."""
+    with suppress(InputError):
+        if _TABLE.fullmatch(place.name) and (file := open_file(place, Reading(), False, True, _COLUMNS)):
+            names = set(map(folded, file.columns))
+            return "label" in names and "prediction" not in names and not names.isdisjoint(PATH_COLUMNS)
+    return False
 
 
 def metadata_files(root: Place, images: Sequence[Place]) -> list[Place]:
@@ -37,8 +50,10 @@ def metadata_files(root: Place, images: Sequence[Place]) -> list[Place]:
         while folder.path not in folders and len(folder.path) >= len(root.path):
             folders[folder.path] = folder
             folder = folder.parent
-    found = [child for folder in folders.values() for child in folder.children() if is_metadata(child)]
-    above = (root.parent / f"metadata.{suffix}" for suffix in ("csv", "jsonl", "parquet"))
+    children = [child for folder in folders.values() for child in folder.children()]
+    found = list(filter(is_metadata, children)) or list(filter(_has_labels, children))
+    stems = ["metadata", *(["labels"] if names_a_split(root.name) else [])]
+    above = (root.parent / f"{stem}.{suffix}" for stem in stems for suffix in ("csv", "jsonl", "parquet"))
     return found or [place for place in above if place.exists()]
 
 
@@ -67,7 +82,7 @@ def described_images(
     """
     known, rows, used = _Images(images), dict[str, Row](), list[File]()
     for place in metadata:
-        if not (file := open_file(place, Reading(), False, True, Known(["file_name", "label"]))):
+        if not (file := open_file(place, Reading(), False, True, _COLUMNS)):
             continue
         is_named, size = place in named, len(rows)
         for where, cell, row in _rows(file, is_named):

@@ -11,6 +11,7 @@ from scarabs.data.source import BadValue
 from scarabs.errors import listed
 from scarabs.pretrained.causal.encoding import encoded
 from scarabs.pretrained.causal.formats import Row
+from scarabs.pretrained.causal.literal import as_text
 from scarabs.pretrained.causal.messages import Chat, Message
 from scarabs.pretrained.causal.turns import ChatWriter, Segment
 
@@ -82,7 +83,7 @@ class Answers:
 
     def _is_plain(self, row: Row, answers: Sequence[str]) -> bool:
         are_texts = all(isinstance(row.get(role), str | None) for role in ("prompt", *answers))
-        has_more = any(map(row.get, ("system", "tools", "history", "reasoning")))
+        has_more = any(map(row.get, ("system", "tools", "history"))) or bool(row.reasoning())
         return are_texts and not has_more and not self.is_all_chat
 
     def _whole_text(self, text: str) -> list[np.ndarray]:
@@ -94,7 +95,10 @@ class Answers:
     def _continuation(self, row: Row, role: str) -> list[np.ndarray]:
         self.tally["plain"] += 1
         self.tally["unasked"] += "prompt" in row.layout and row.get("prompt") is None
-        return self._plain(row.prompt_text(), row.get(role))
+        answer = row.get(role)
+        end = next((stop for stop in self.writer.stops if answer.rstrip().endswith(stop)), "")
+        words = answer.rstrip().removesuffix(end) if end else answer
+        return self._plain(row.prompt_text(), as_text(words, self.writer.stops) + end)
 
     def _plain(self, prompt: str, answer: str) -> list[np.ndarray]:
         stops = tuple(self.writer.stops)
@@ -109,6 +113,9 @@ class Answers:
         if not chat.learnt_turns():
             self.tally["empty"] += 1
             return []
+        if chat.learnt_turns()[0] == 0 and len(chat.learnt_turns()) > 1:
+            chat = replace(chat, first_learnt=1)
+            self.tally["opening"] += 1
         with row.blame(role):
             examples = self.writer.examples(chat, thinks)
             self.tally["tools unseen"] += bool(chat.tools) and not self.writer.shows_tools(chat)
@@ -134,8 +141,8 @@ class Answers:
 def _exchange(row: Row, role: str) -> Chat:
     """The row's prompt, followed by the answer in the column of `role`."""
     asked, said = row.asked(), row.messages(role, "assistant")
-    if isinstance(reasoning := row.get("reasoning"), str) and reasoning.strip():
-        said[-1] = {"reasoning": reasoning.strip()} | said[-1]
+    if reasoning := row.reasoning():
+        said[-1] = {"reasoning": reasoning} | said[-1]
     if said[0]["role"] != "assistant" or not asked:
         # The answer comes with its conversation, of which only the last turn counts. It may repeat the prompt.
         asked, said = _not_among(asked, said) + said[:-1], said[-1:]
@@ -162,6 +169,7 @@ def warnings_of(tallies: Mapping[str, Mapping[str, int]], max_length: int) -> li
         "cut off": f"were left out, since they start beyond data.max_length ({max_length:,})",
         "alike": "were left out as the same as their rival, as far as data.max_length goes",
         "unasked": "have no prompt, and are learnt without one",
+        "opening": "open their conversation, so nothing asks for them and they are only context",
         "empty": "were left out as empty",
         "tools unseen": "are learnt without the list of tools, which this chat template never shows to the model",
     }

@@ -8,9 +8,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from scarabs.data.source import BadValue, column_of
-from scarabs.errors import quoted
-from scarabs.pretrained.causal.messages import BadChat, Chat, Message, messages_in, objects_in, one_line_end
+from scarabs.data.source import BadValue, column_of, python_values
+from scarabs.errors import listed, quoted
+from scarabs.pretrained.causal.messages import (
+    REASONING_KEYS,
+    BadChat,
+    Chat,
+    Message,
+    messages_in,
+    objects_in,
+    one_line_end,
+)
 
 Layout = dict[str, str]  # the column of each role
 
@@ -28,7 +36,7 @@ LAYOUTS: dict[str, list[Layout]] = {
         *({"messages": name} for name in _CONVERSATIONS),
         *(
             {"prompt": prompt, "completion": answer}
-            for prompt in ("prompt", *INSTRUCTIONS)
+            for prompt in ("instruction", "prompt", *INSTRUCTIONS[1:])
             for answer in ("completion", "output", "response")
         ),
         {"text": "text"},
@@ -54,7 +62,15 @@ _BESIDE = {
     "media": ("images", "image", "videos", "video", "audios", "audio"),
 }
 _BESIDE_IN_SFT = {"label": ("label", "kto_tag"), "reasoning": ("reasoning_content", "reasoning", "thinking")}
-_ROLES_OF_A_CHAT = {"messages", "system", "history", "tools", "options", "reasoning"}
+# Columns that would be part of an example in some format, by the role that `data.columns` settles them with.
+_RIVALS = {
+    "prompt": ("prompt", *INSTRUCTIONS, "context", "choices", "options", *_CONVERSATIONS),
+    "completion": ("completion", "output", "response", "answer", *_BESIDE_IN_SFT["reasoning"]),
+}
+_RIVAL = "rival "  # how the role of such a column starts
+_SHORT_TEXT = 20  # characters, which may stand in a prompt by chance
+_FLAGS = ("on", "off", "true", "false", "yes", "no", "0", "1", "low", "medium", "high")
+_ROLES_OF_A_CHAT = {"messages", "input", "system", "history", "tools", "options", "reasoning"}
 
 
 def layouts_in(columns: Collection[str], use: str, names: Mapping[str, str], ignored: Collection[str]) -> list[Layout]:
@@ -71,15 +87,24 @@ def layouts_in(columns: Collection[str], use: str, names: Mapping[str, str], ign
         # Only messages may leave some rows to a prompt. A text beside either is the same row in some other template.
         others = [one for one in layouts if "completion" in one] if layouts and "messages" in layouts[0] else []
         layouts = layouts[:1] + others[:1]
-    return [layout | _beside(layout, columns, use, names) for layout in layouts]
+    layouts = [layout | _beside(layout, columns, use, names) for layout in layouts]
+    return layouts if use == "predict" else [layout | _rivals(layout, columns, use, names) for layout in layouts]
+
+
+def _rivals(layout: Layout, columns: Collection[str], use: str, names: Mapping[str, str]) -> Layout:
+    if "messages" in names or names.get("text", "text") != "text":
+        return {}
+    roles = [role for role in _RIVALS if role not in names and (use == "sft" or role == "prompt")]
+    left = [name for role in roles for name in _RIVALS[role] if name in columns and name not in layout.values()]
+    return {_RIVAL + name: name for name in left}
 
 
 def _beside(layout: Layout, columns: Collection[str], use: str, names: Mapping[str, str]) -> Layout:
     wanted = _BESIDE | (_BESIDE_IN_SFT if use == "sft" else {})
     found: Layout = {}
     for role, usual in wanted.items():
-        if role == "input" and layout.get("prompt") not in INSTRUCTIONS:
-            usual = ()
+        if role == "input" and use == "predict" and "input" not in names and layout.get("prompt") not in INSTRUCTIONS:
+            usual = ()  # the model was trained without
         if role in ("input", "history", "reasoning") and "prompt" not in layout:
             continue
         if "text" in layout and use == "sft" and role not in ("label", "media"):
@@ -114,8 +139,12 @@ class Row:
 
     def get(self, role: str) -> Any:
         """Text, messages or other objects; `None` for a role that the row lacks."""
+        cell = self.cells.get(role)
+        # An instruction may well ask for a chat in JSON.
+        is_text = role in ("input", "reasoning") or (role == "completion" and self.layout.get("prompt") == "instruction")
         with self.blame(role):
-            cell = objects_in(self.cells.get(role), of_any_kind=role in ("tools", "history", "options"))
+            if not (is_text and isinstance(cell, str)):
+                cell = objects_in(cell, of_any_kind=role in ("messages", "tools", "history", "options"))
             if isinstance(cell, bytes):
                 raise BadChat("these are bytes. Store the column as text.")
         # A column of sums' answers may well be numbers, and one fraction among them makes floats of all.
@@ -133,17 +162,51 @@ class Row:
 
     def asked(self) -> list[Message]:
         """The earlier turns of `history`, and then the prompt with its `input`."""
-        prompt, given = self.get("prompt"), self.get("input")
+        prompt, given = self.get("prompt"), self._input()
         if given and not (isinstance(given, str) and isinstance(prompt, str | None)):
-            raise BadValue(self.number, f"{quoted(given)} must be text, beside a prompt in text.", self.layout["input"])
+            name = self.layout["input"]
+            problem = f"{quoted(given)} must be text, beside a prompt in text. Correct it, or set data.ignore=[{name}]."
+            raise BadValue(self.number, problem, name)
         if prompt and not isinstance(prompt, str):
             return self._history() + self.messages("prompt", None)
         text = self.prompt_text()
         return self._history() + ([{"role": "user", "content": text}] if text else [])
 
     def prompt_text(self) -> str:
-        prompt, given = self.get("prompt") or "", self.get("input") or ""
-        return "\n\n".join(filter(None, [prompt, given if given.strip() else ""]))
+        if not isinstance(given := self._input(), str):
+            self.asked()  # which refuses it
+        return "\n\n".join(filter(None, [self.get("prompt"), given]))
+
+    def _input(self) -> Any:
+        """Empty where a `prompt` was made from it."""
+        given = self.get("input")
+        if not _words_of(given):
+            return ""
+        is_repeated = len(words := _words_of(given)) > _SHORT_TEXT and words in _words_of(self.get("prompt"))
+        return "" if is_repeated and self.layout["prompt"] not in INSTRUCTIONS else given
+
+    def reasoning(self) -> str:
+        """Some sets have a column of that name to say whether there is any."""
+        text = self.get("reasoning")
+        return text.strip() if isinstance(text, str) and text.strip().lower() not in _FLAGS else ""
+
+    def refuse_lost_parts(self) -> None:
+        """Another column may repeat the example, or be the same prompt in some template."""
+        if not (rivals := [role for role in self.layout if role.startswith(_RIVAL)]):
+            return
+        read = "".join(_words_of(self.get(role)) for role in self.layout if role not in rivals)
+        prompt = _words_of(self.get("prompt"))
+        for role in rivals:
+            name, cell = self.layout[role], self.get(role)
+            texts = [_words_of(part) for part in (cell if isinstance(cell, list) else [cell])]
+            is_rendering = name == "prompt" and bool(prompt) and prompt in "".join(texts)
+            if not (is_rendering or all(text in read or text.lower() in _FLAGS for text in texts)):
+                used = listed(name for role, name in self.layout.items() if role not in rivals)
+                problem = (
+                    f"this may be part of the example, which is read from {used} and lacks it. Name the columns to "
+                    f"learn from in data.columns, or set data.ignore=[{name}]."
+                )
+                raise BadValue(self.number, problem, name)
 
     def _history(self) -> list[Message]:
         history = self.get("history")
@@ -197,7 +260,7 @@ class Reader:
         self.layouts = layouts_in(table.column_names, use, names, ignored) or [LAYOUTS[use][-1]]
         self.ignored, self.size, self.unused_keys = ignored, len(table), set[str]()
         read = {name for layout in self.layouts for name in layout.values()}.intersection(table.column_names)
-        self.columns = {name: column_of(table, name).to_pylist() for name in read}
+        self.columns = {name: python_values(column_of(table, name)) for name in read}
 
     def __iter__(self) -> Iterator[Row]:
         for number in range(self.size):
@@ -205,6 +268,7 @@ class Reader:
             layout = next((one for one in self.layouts if _is_filled(one, cells)), self.layouts[-1])
             row = Row(number, layout, {role: cells.get(name) for role, name in layout.items()}, self)
             self._refuse_other_kinds(row)
+            row.refuse_lost_parts()
             yield row
 
     def _refuse_other_kinds(self, row: Row) -> None:
@@ -226,14 +290,27 @@ class Reader:
         return {name for name in names if all(map(_is_verdict, self.columns[name]))}
 
 
+def _words_of(cell: Any) -> str:
+    """Without white space. Of a message, those of its content and its reasoning."""
+    if isinstance(cell, dict):
+        return _words_of([cell.get(key) for key in ("messages", *REASONING_KEYS, "content", "value", "text")])
+    if isinstance(cell, list):
+        return "".join(map(_words_of, cell))
+    return "" if cell is None else "".join(str(cell).split())
+
+
 def _is_filled(layout: Layout, cells: Mapping[str, Any]) -> bool:
     main = next(iter(layout.values()))
     return cells.get(main) not in (None, "")
 
 
 def _is_no(label: Any) -> bool:
-    return str(label).strip().lower() in ("false", "0", "0.0", "-1")
+    return str(label).strip().lower() in ("false", "no", "bad", "undesirable", "0", "0.0", "-1")
 
 
 def _is_verdict(label: Any) -> bool:
-    return label is None or _is_no(label) or str(label).strip().lower() in ("true", "1", "1.0", "")
+    return (
+        label is None
+        or _is_no(label)
+        or str(label).strip().lower() in ("true", "yes", "good", "desirable", "1", "1.0", "")
+    )

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from scarabs.data.cells import parsed
 from scarabs.errors import listed, quoted
 
 Message = dict[str, Any]
@@ -31,6 +32,9 @@ _BOOKKEEPING = re.compile(
     r"(.*_)?(id|uuid|index|identifier|time|timestamp|date|at|tokens|count)"
     r"|created|lang|language|model|source|metadata|annotations|logprobs|finish_reason|usage|status"
 )
+_STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_MEDIA_PART = re.compile(r"'type': '(input_)?(image|audio|video)")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _FORM = 'A conversation is a list such as [{"role": "user", "content": "Hello"}].'
 
 
@@ -68,14 +72,17 @@ def objects_in(cell: Any, of_any_kind: bool = False) -> Any:
         return _without_nulls(cell)
     if not cell.lstrip().startswith(("[", "{")):
         return cell
-    try:
-        found = json.loads(cell)
-        json.dumps(found, ensure_ascii=False).encode()  # half of an escaped pair is no character
-    except (ValueError, RecursionError):
-        if re.match(r"""[\[\s]*\{["'](role|content|from|messages)["']""", cell):
-            raise BadChat(f"{quoted(cell)} looks like messages, but is not JSON. {_FORM}") from None
+    found = parsed(cell)
+    if isinstance(found, str) or not _is_unicode(found):
+        if _STARTS_AS_MESSAGES.match(cell):
+            raise BadChat(f"{quoted(cell)} looks like messages, but is not JSON. {_FORM}")
         return cell
     return found if of_any_kind or _holds_messages(found) else cell
+
+
+def _is_unicode(value: Any) -> bool:
+    """Half of an escaped pair is no character."""
+    return not _SURROGATE.search(json.dumps(value, ensure_ascii=False))
 
 
 def _without_nulls(value: Any) -> Any:
@@ -86,17 +93,21 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _holds_messages(value: Any) -> bool:
+    """An answer may be any JSON, such as `{"from": "Bob", "value": 5}`."""
     if isinstance(value, dict) and "messages" in value:
         value = value["messages"]
-    items = value if isinstance(value, list) else [value]
-    return any(isinstance(item, dict) and item.keys() >= keys for item in items for keys in _MESSAGE_KEYS)
+    objects = [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict)]
+    messages = [item for item in objects if any(item.keys() >= keys for keys in _MESSAGE_KEYS)]
+    roles = {str(message.get("role", message.get("from"))).strip().lower() for message in messages}
+    return not roles.isdisjoint([*ROLES, *_OTHER_ROLES, *_CALLING_ROLES])
 
 
 def messages_in(cell: Any, role: str | None, ignored: Collection[str], unused: set[str]) -> list[Message]:
     """Plain text is one message of `role`, where there is one. `unused` gains the keys that have no bearing."""
     if isinstance(cell, str) and role:
         return [{"role": role, "content": one_line_end(cell)}]
-    cell = [cell] if isinstance(cell, dict) else cell
+    if isinstance(cell, dict):
+        cell = _rows_of(cell)
     if not (isinstance(cell, list) and cell and all(isinstance(item, dict) for item in cell)):
         raise BadChat(f"{'the cell' if cell is None else quoted(cell)} holds no messages. {_FORM}")
     messages = []
@@ -109,6 +120,14 @@ def messages_in(cell: Any, role: str | None, ignored: Collection[str], unused: s
         except BadChat as bad:
             raise BadChat(f"message {number} {bad}") from None
     return messages
+
+
+def _rows_of(cell: dict[str, Any]) -> list[dict[str, Any]]:
+    """One message, or a list for each of their keys, as older files of `datasets` have."""
+    is_by_key = isinstance(cell.get("role", cell.get("from")), list)
+    if is_by_key and len({len(own) if isinstance(own, list) else -1 for own in cell.values()}) == 1:
+        return [dict(zip(cell, values, strict=True)) for values in zip(*cell.values(), strict=True)]
+    return [cell]
 
 
 def _message(keys: dict[str, Any]) -> Message:
@@ -150,9 +169,12 @@ def _text_and_thoughts(content: Any, role: str) -> tuple[str, list[str]]:
     if content is None or isinstance(content, str):
         return content or "", []
     parts = content if isinstance(content, list) else [content]
-    if not all(isinstance(part, str) or (isinstance(part, dict) and "type" in part) for part in parts):
-        if role == "tool" or isinstance(content, int | float):  # a tool's result may be any object
-            return json.dumps(content, ensure_ascii=False, default=str), []
+    are_parts = all(isinstance(part, str) or (isinstance(part, dict) and "type" in part) for part in parts)
+    are_text_parts = are_parts and all(isinstance(part, str) or part["type"] in _TEXT_PARTS for part in parts)
+    is_result = role == "tool" and not are_text_parts and not (are_parts and _MEDIA_PART.search(str(parts)))
+    if is_result or isinstance(content, int | float):  # a tool's result may be any object
+        return json.dumps(content, ensure_ascii=False, default=str), []
+    if not are_parts:
         raise BadChat(f"needs text as its 'content', and has {quoted(content)}. {_FORM}")
     texts, thoughts = list[str](), list[str]()
     for part in parts:

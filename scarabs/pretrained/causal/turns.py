@@ -97,6 +97,8 @@ class ChatWriter:
         if message["role"] != "assistant" or closing not in message["content"] or not self.template.takes_reasoning:
             return message
         thoughts, _, content = message["content"].partition(closing)
+        if not (thoughts.lstrip().startswith(opening) or thoughts.endswith("\n") or content.startswith("\n")):
+            return message | {"content": as_text(message["content"], [closing])}  # it only speaks of the tag
         both = [message.get("reasoning"), thoughts.strip().removeprefix(opening).strip()]
         reasoning = "\n".join(dict.fromkeys(filter(None, both)))
         return message | {"content": content.lstrip()} | ({"reasoning": reasoning} if reasoning else {})

@@ -90,6 +90,12 @@ class _Trial:
     def find_shift(self) -> None:
         """The last token of what it is given counts only if the model takes that as its decoder's input."""
         logits = self._logits(self.source, self.labels)
+        if logits.isnan().any():
+            raise self._refusal(
+                "gives NaN, as attention does where all is masked. attention_mask holds 1 for a token, so torch's "
+                "padding mask is attention_mask == 0. If the model masks config.pad_token_id, model.tokenizer needs a "
+                "padding token that is not also its start token, or leave that key out."
+            )
         if logits.ndim == 3 and logits.shape[:2] == (_ROWS, _TARGET_LENGTH - 1):
             self.convention = replace(self.convention, holds="whole")
             return
@@ -116,11 +122,6 @@ class _Trial:
             raise self._refusal(
                 f"gives {logits.shape[-1]:,} logits for each place, and the tokenizer has {self.vocabulary:,} tokens. "
                 "Size its last layer by config.vocab_size."
-            )
-        if logits.isnan().any():
-            raise self._refusal(
-                "gives NaN, as attention does where all is masked. attention_mask holds 1 for a token, so torch's "
-                "padding mask is attention_mask == 0; and the padding's id is config.pad_token_id."
             )
         refuse_probabilities(logits, self.name)
         for place in range(_TARGET_LENGTH):
