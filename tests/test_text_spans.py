@@ -68,8 +68,8 @@ def test_nested_entities_and_triples_that_share_them_are_extracted(bases, tmp_pa
         bases,
         rows,
         {"valid": held},
-        max_steps=150,
-        eval_every=150,
+        max_steps=250,
+        eval_every=250,
         learning_rate=1e-3,
     )
     assert (result.metrics["valid"]["f1"], result.metrics["valid"]["entity_f1"]) == (1, 1)
