@@ -141,7 +141,9 @@ class Row:
         """Text, messages or other objects; `None` for a role that the row lacks."""
         cell = self.cells.get(role)
         # An instruction may well ask for a chat in JSON.
-        is_text = role in ("input", "reasoning") or (role == "completion" and self.layout.get("prompt") == "instruction")
+        is_text = role in ("input", "reasoning") or (
+            role == "completion" and self.layout.get("prompt") == "instruction"
+        )
         with self.blame(role):
             if not (is_text and isinstance(cell, str)):
                 cell = objects_in(cell, of_any_kind=role in ("messages", "tools", "history", "options"))
