@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 import scarabs
-from scarabs.console import console
-from scarabs.job_file import load_job
-from scarabs.machine import cores
+from scarabs.core.console import console
+from scarabs.core.job_file import load_job
+from scarabs.core.machine import cores
 from scarabs.training.hardware import best_precision
 
 HERE = Path(__file__).parent

@@ -13,7 +13,7 @@ ENOUGH = 0.981
 
 def with_scarabs(job: dict) -> None:
     import scarabs
-    from scarabs.plugins import Run
+    from scarabs.core.plugins import Run
 
     @scarabs.register_callback("good_enough")
     class GoodEnough(scarabs.Callback):

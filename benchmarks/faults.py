@@ -27,8 +27,8 @@ from common import arguments, report
 from fault_jobs import Scenario, scenarios
 
 import scarabs
-from scarabs.console import console
-from scarabs.storage import Place, is_partial
+from scarabs.core.console import console
+from scarabs.core.storage import Place, is_partial
 from scarabs.training.loop import Loop
 
 DAMAGES = ("flipped byte", "deleted file", "truncated file")

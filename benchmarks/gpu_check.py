@@ -15,7 +15,7 @@ NEEDED += ["ruamel", "rich", "typer", "tensorboardX", "chardet", "xxhash", "pyte
 PACKAGES = {"PIL": "pillow", "ruamel": "ruamel.yaml"}
 # Each part's arguments to Python, and the seconds that it may take.
 PARTS = {
-    "The CUDA tests": (["-m", "pytest", "-q", "--tb=short", "--show-capture=no", "tests/test_gpu.py"], 300),
+    "The CUDA tests": (["-m", "pytest", "-q", "--tb=short", "--show-capture=no", "tests/training/test_gpu.py"], 300),
     "The rates": (["benchmarks/plain_pytorch.py"], 150),
 }
 

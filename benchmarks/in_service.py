@@ -24,7 +24,7 @@ from common import HERE, arguments, data_section, report, run_timed
 from sklearn.metrics import roc_auc_score
 
 import scarabs
-from scarabs.console import console
+from scarabs.core.console import console
 from scarabs.inference.batch import write_predictions
 from scarabs.inference.opening import Opening
 

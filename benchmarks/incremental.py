@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from common import arguments, report
 
 import scarabs
-from scarabs.console import console
+from scarabs.core.console import console
 
 WAYS = ["Incremental", "Frozen vocabulary", "From scratch"]
 

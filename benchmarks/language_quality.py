@@ -7,7 +7,7 @@ from typing import Any
 from common import arguments, report
 
 import scarabs
-from scarabs.console import console
+from scarabs.core.console import console
 
 PARTS = ["pretrain", "sft", "adapter", "dpo"]
 CHATML = (

@@ -21,7 +21,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast, Qwen3Config
 
 import scarabs
-from scarabs.plugins import Run
+from scarabs.core.plugins import Run
 
 VOCABULARY, LENGTH = 151_936, 512
 SIZES = {"hidden_size": 128, "num_hidden_layers": 6, "num_attention_heads": 8, "num_key_value_heads": 4}

@@ -7,8 +7,8 @@ from typing import Any
 
 from common import HERE, arguments, data_section, report, train
 
-from scarabs.job_file import read_job_file
-from scarabs.zoo import ZOO
+from scarabs.core.job_file import read_job_file
+from scarabs.core.zoo import ZOO
 
 # Test AUC on Frappe_x1 in the BARS benchmark (Zhu et al. 2022), whose training split has other negatives.
 PUBLISHED = {

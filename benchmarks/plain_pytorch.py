@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import scarabs
-from scarabs.machine import cores
-from scarabs.plugins import Run
+from scarabs.core.machine import cores
+from scarabs.core.plugins import Run
 from scarabs.training.hardware import DTYPES, fast_products
 
 EMBEDDING_SIZE, RATE, MAX_GRAD_NORM = 10, 1e-3, 1.0

@@ -10,10 +10,10 @@ from contextlib import closing
 from importlib.util import find_spec
 
 from scarabs.cluster.backends import Shared, backend_for
-from scarabs.job_file import load_job
-from scarabs.run import open_inputs
-from scarabs.storage import Place
-from scarabs.tasks.preparation import cache_key, prepare
+from scarabs.commands.driver import open_inputs
+from scarabs.core.job_file import load_job
+from scarabs.core.storage import Place
+from scarabs.training.preparation.prepare import cache_key, prepare
 
 job = load_job(json.loads(sys.argv[1]) | ({} if find_spec("ray") else {"cluster": {"workers": 0}}))
 with tempfile.TemporaryDirectory() as folder, closing(backend_for(job.cluster)) as backend:

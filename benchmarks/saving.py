@@ -7,7 +7,7 @@ from typing import Any
 
 from common import arguments, data_section, report, train
 
-from scarabs import checksums
+from scarabs.core import checksums
 from scarabs.data import cache
 from scarabs.training import worker
 from scarabs.training.loop import Loop

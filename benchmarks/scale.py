@@ -21,14 +21,16 @@ from made_up import criteo_shaped, repeated_text
 from safetensors import safe_open
 
 import scarabs
-from scarabs.console import console
-from scarabs.plugins import Run
+from scarabs.core.console import console
+from scarabs.core.plugins import Run
 
 SMALL_LLAMA = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 4}
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
 GROWTH = ["Input", "Seconds", "Driver, MB", "A Ray Data worker", "The training worker"]
 # The smallest input would be prepared by the driver, and so not be comparable.
-ON_RAY_DATA = "import scarabs.cli, scarabs.run; scarabs.run.WORTH_RAY_DATA = 0; scarabs.cli.main()"
+ON_RAY_DATA = (
+    "import scarabs.cli, scarabs.commands.planning; scarabs.commands.planning.WORTH_RAY_DATA = 0; scarabs.cli.main()"
+)
 ROLES = {"ray::RayTrainWorker": "training", "ray::Map": "data", "ray::Read": "data"}
 
 

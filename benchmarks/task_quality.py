@@ -8,8 +8,8 @@ from typing import Any
 from common import arguments, report
 
 import scarabs
-from scarabs.console import console
-from scarabs.job_file import load_job
+from scarabs.core.console import console
+from scarabs.core.job_file import load_job
 
 # For each: the task, the data set, and what is laid over the job.
 ONCE, BRIEF = "train.epochs=1", ("train.max_steps=80", "train.warmup_steps=10", "train.batch_size=8")

@@ -12,8 +12,8 @@ import pandas as pd
 import torch
 from common import arguments, report, run_timed, train
 
-from scarabs.machine import cores
-from scarabs.tasks.text import SMALL_ENCODER
+from scarabs.core.machine import cores
+from scarabs.pretrained.text.parts import SMALL_ENCODER
 
 BATCH, RATE = 32, 1e-4
 

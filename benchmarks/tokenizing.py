@@ -31,7 +31,7 @@ if __name__ == "__main__":
     from common import HERE, arguments, report, run_timed
     from made_up import repeated_text
 
-    from scarabs.machine import cores
+    from scarabs.core.machine import cores
 
     parser = arguments(__doc__, data=True)
     parser.add_argument("--megabytes", type=int, default=200)

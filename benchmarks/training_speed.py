@@ -12,7 +12,7 @@ import torch
 from common import BARE, BARS_REGULARISERS, DEVICE, PRECISIONS, arguments, report, run_peer, train
 from made_up import id_counts, numbered_clicks
 
-from scarabs.machine import cores
+from scarabs.core.machine import cores
 from scarabs.training.hardware import DTYPES, fast_products
 
 PEERS = {

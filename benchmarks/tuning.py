@@ -8,8 +8,8 @@ from typing import Any
 from common import arguments, data_section, report, train
 
 import scarabs
-from scarabs.console import console
-from scarabs.machine import cores
+from scarabs.core.console import console
+from scarabs.core.machine import cores
 
 
 def searched(job: dict[str, Any], scheduler: str, trials: int) -> list[Any]:

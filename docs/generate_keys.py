@@ -12,13 +12,13 @@ from unittest.mock import patch
 
 from pydantic.fields import FieldInfo
 
-from scarabs import plugins
-from scarabs.job import Cluster, Data, Generation, Job, Lora, Model, Ranking, Reading, Train, Tune
-from scarabs.settings.base import Settings
-from scarabs.settings.features import KINDS, Feature
-from scarabs.settings.tokenizer import TokenizerSettings
-from scarabs.task_registry import LANGUAGE_TASKS, PRETRAINED_TASKS, TASKS
-from scarabs.tasks import rules
+from scarabs.core import plugins
+from scarabs.core.job import Cluster, Data, Generation, Job, Lora, Model, Ranking, Reading, Train, Tune
+from scarabs.core.settings.base import Settings
+from scarabs.core.settings.features import KINDS, Feature
+from scarabs.core.settings.tokenizer import TokenizerSettings
+from scarabs.core.task_registry import LANGUAGE_TASKS, PRETRAINED_TASKS, TASKS
+from scarabs.training.tasks import checks as rules
 
 PAGE = Path(__file__).with_name("keys.md")
 OWN_TASK = "own"

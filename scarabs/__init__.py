@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from scarabs.errors import InputError, TrainingError
+    from scarabs.commands.driver import train
+    from scarabs.commands.sweep.driver import tune
+    from scarabs.core.errors import InputError, TrainingError
+    from scarabs.core.job import Job
+    from scarabs.core.plugins import Callback, Task, register_callback, register_metric, register_task
+    from scarabs.core.result import Result
     from scarabs.inference.predictor import load
     from scarabs.inference.reading import encoder
-    from scarabs.job import Job
     from scarabs.models.own import register_model
-    from scarabs.plugins import Callback, Task, register_callback, register_metric, register_task
-    from scarabs.result import Result
-    from scarabs.run import train
-    from scarabs.sweep.driver import tune
 
 __version__ = "0.3.0"
 __all__ = [
@@ -34,16 +34,18 @@ __all__ = [
 
 # Imported on first use, so that `--help` does not wait for Arrow, torch or Ray.
 _HOMES = {
-    "InputError": "scarabs.errors",
-    "Job": "scarabs.job",
-    "Result": "scarabs.result",
-    "TrainingError": "scarabs.errors",
+    "InputError": "scarabs.core.errors",
+    "Job": "scarabs.core.job",
+    "Result": "scarabs.core.result",
+    "TrainingError": "scarabs.core.errors",
     "encoder": "scarabs.inference.reading",
     "load": "scarabs.inference.predictor",
-    "train": "scarabs.run",
-    "tune": "scarabs.sweep.driver",
+    "train": "scarabs.commands.driver",
+    "tune": "scarabs.commands.sweep.driver",
     "register_model": "scarabs.models.own",
-    **dict.fromkeys(["Callback", "Task", "register_callback", "register_metric", "register_task"], "scarabs.plugins"),
+    **dict.fromkeys(
+        ["Callback", "Task", "register_callback", "register_metric", "register_task"], "scarabs.core.plugins"
+    ),
 }
 
 

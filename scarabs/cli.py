@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 import scarabs
-from scarabs.errors import InputError, TrainingError
+from scarabs.core.errors import InputError, TrainingError
 
 app = typer.Typer(
     help="Train a model from raw files, on this machine or on a Ray cluster.",
@@ -33,7 +33,7 @@ OutputFolder = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """End with one message and a status, not a traceback."""
-    from scarabs.console import say
+    from scarabs.core.console import say
 
     try:
         yield
@@ -71,7 +71,7 @@ def train(
     \b
     scarabs train task=ctr data.train=clicks.csv 'data.labels=[click]' output_dir=runs/clicks
     """
-    from scarabs.job_file import job_from_arguments
+    from scarabs.core.job_file import job_from_arguments
 
     with plain_errors():
         job = job_from_arguments(arguments or [])
@@ -90,7 +90,7 @@ def tune(
     \b
     scarabs tune job.yaml tune.trials=16
     """
-    from scarabs.job_file import job_from_arguments
+    from scarabs.core.job_file import job_from_arguments
 
     with plain_errors():
         job = job_from_arguments(arguments or [])
@@ -104,20 +104,20 @@ def inspect(
     ] = None,
 ) -> None:
     """Show what training would see, without training."""
-    from scarabs.job_file import job_from_arguments
+    from scarabs.core.job_file import job_from_arguments
 
     with plain_errors():
         job = job_from_arguments(arguments or [])
-        from scarabs.inspection import inspect
+        from scarabs.commands.inspection import inspect
 
         inspect(job)
 
 
 def _write(model: str, inputs: Sequence[str], output: str, side: str | None = None) -> None:
-    from scarabs.console import say
+    from scarabs.core.console import say
+    from scarabs.core.submitted import lasting_output
     from scarabs.inference.batch import write_predictions
     from scarabs.inference.opening import Opening
-    from scarabs.submitted import lasting_output
 
     with plain_errors():
         opening, output = Opening.of(model, inputs, side), lasting_output(output, "--output")
@@ -146,7 +146,7 @@ def embed(
 @app.command()
 def models(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="One model, in full.")] = None) -> None:
     """List the models, with their papers and settings."""
-    from scarabs.zoo.listing import show_model, show_models
+    from scarabs.core.zoo.listing import show_model, show_models
 
     with plain_errors():
         show_model(name) if name else show_models()
@@ -179,7 +179,7 @@ def serve(
 ) -> None:
     """Answer POST /predict with a model's predictions, until stopped."""
     from scarabs.inference.opening import Opening
-    from scarabs.serving.server import serve_until_stopped
+    from scarabs.inference.serving.server import serve_until_stopped
 
     with plain_errors():
         serve_until_stopped(Opening.of(model, settings or []), host, port, replicas, timeout)
@@ -201,9 +201,9 @@ def tokenizer(
     \b
     scarabs tokenizer books/ --vocab-size 4096 --output tokenizer
     """
-    from scarabs.settings.base import parse
-    from scarabs.settings.tokenizer import TokenizerSettings
-    from scarabs.tokenizer_command import make_tokenizer
+    from scarabs.commands.tokenizer import make_tokenizer
+    from scarabs.core.settings.base import parse
+    from scarabs.core.settings.tokenizer import TokenizerSettings
 
     given = {"vocab_size": vocab_size, "special_tokens": special_token, "sample_mb": sample_mb}
     with plain_errors():
@@ -229,12 +229,12 @@ def export(
     ] = False,
 ) -> None:
     """Write a model in another form."""
-    from scarabs.console import say
+    from scarabs.core.console import say
+    from scarabs.core.job_file import apply_overrides
+    from scarabs.core.plugins import import_code
+    from scarabs.core.submitted import earlier_output, lasting_output
     from scarabs.inference.llama2c import export_llama2c
     from scarabs.inference.merged import export_merged
-    from scarabs.job_file import apply_overrides
-    from scarabs.plugins import import_code
-    from scarabs.submitted import earlier_output, lasting_output
 
     with plain_errors():
         keys = apply_overrides({}, settings or [])

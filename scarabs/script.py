@@ -8,8 +8,8 @@ from typing import Any
 
 import scarabs
 from scarabs.cli import plain_errors
-from scarabs.console import say
-from scarabs.job_file import apply_overrides, load_job
+from scarabs.core.console import say
+from scarabs.core.job_file import apply_overrides, load_job
 
 
 def run_script(

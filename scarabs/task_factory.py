@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from scarabs.core.errors import InputError, disk_errors, listed, quoted
 from scarabs.data.splits import map_in_threads
-from scarabs.errors import InputError, disk_errors, listed, quoted
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.config import NovaConfig
 from scarabs.nova.encoder import Encoder

@@ -84,9 +84,9 @@ def registry(monkeypatch):
     """Forgets what a test registers."""
     from transformers import CONFIG_MAPPING
 
-    from scarabs import plugins
+    from scarabs.core import plugins
+    from scarabs.core.zoo import ZOO
     from scarabs.models import MODELS
-    from scarabs.zoo import ZOO
 
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(plugins, "IMPORTED", {})

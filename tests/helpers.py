@@ -12,12 +12,12 @@ from typer.testing import CliRunner
 
 import scarabs
 from scarabs.cli import app
+from scarabs.core.job import Reading
+from scarabs.core.job_file import load_job
+from scarabs.core.zoo import ZOO
 from scarabs.data.inputs import cut_into_pieces, open_sources
 from scarabs.data.splits import divide, map_in_threads, open_splits
-from scarabs.job import Reading
-from scarabs.job_file import load_job
-from scarabs.tasks.tabular import CtrTask
-from scarabs.zoo import ZOO
+from scarabs.tables.tabular import CtrTask
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"embedding_size": 4, "hidden_units": [16, 8]}

@@ -9,11 +9,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import scarabs
+from scarabs.core.job_file import load_job
+from scarabs.core.storage import Place
 from scarabs.data.splits import map_in_threads, open_splits
-from scarabs.job_file import load_job
-from scarabs.storage import Place
-from scarabs.tasks.loading import task_class
-from scarabs.tasks.preparation import prepare
+from scarabs.training.preparation.prepare import prepare
+from scarabs.training.tasks.loading import task_class
 
 ANIMALS = ["cat", "dog", "owl", "fox", "hen", "élan", "猫"]
 CHATML = (

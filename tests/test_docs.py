@@ -8,11 +8,11 @@ from typer.testing import CliRunner
 
 from docs import generate_keys
 from scarabs.cli import app
-from scarabs.job import Job
-from scarabs.job_file import load_job
-from scarabs.settings.base import keys_of
+from scarabs.core.job import Job
+from scarabs.core.job_file import load_job
+from scarabs.core.settings.base import keys_of
 from scarabs.simulate import click_log, findings
-from scarabs.tasks.loading import task_class
+from scarabs.training.tasks.loading import task_class
 from tests.helpers import ROOT, clean_environment
 from tests.language import write_rows
 from tests.stories import write_stories

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from scarabs.console import console
+from scarabs.core.console import console
 from tests.helpers import ROOT
 
 
@@ -14,7 +14,7 @@ def test_the_rates_are_printed_beside_those_of_plain_pytorch(registry, monkeypat
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.setattr(sys, "argv", ["plain_pytorch.py", "--small"])
     monkeypatch.setattr(console, "quiet", console.quiet)
-    monkeypatch.setattr("scarabs.machine.machine_cores", torch.get_num_threads)
+    monkeypatch.setattr("scarabs.core.machine.machine_cores", torch.get_num_threads)
     runpy.run_path(str(ROOT / "benchmarks/plain_pytorch.py"), run_name="__main__")
     rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if " | fp32 | " in line]
     assert [row[0] for row in rows] == ["DeepFM, rows", "Llama, tokens"]

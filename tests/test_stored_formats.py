@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 import scarabs
 from scarabs import InputError
-from scarabs.job_file import load_job
+from scarabs.core.job_file import load_job
+from scarabs.core.zoo import ZOO
 from scarabs.models import MODELS
-from scarabs.zoo import ZOO
 from tests.helpers import ROOT, losses, nearly
 from tests.toy import IDS, VALUES
 

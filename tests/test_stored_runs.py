@@ -14,11 +14,11 @@ import pytest
 import torch
 
 import scarabs
-from scarabs.job_file import load_job
+from scarabs.core.job_file import load_job
 from scarabs.nova import models
 from scarabs.nova.config_file import MODEL_NAMES
-from scarabs.run_folder import RunFolder
 from scarabs.task_factory import TaskFactoryWithTabularCtr
+from scarabs.training.run_folder import RunFolder
 from tests.helpers import ROOT, losses, nearly, snapshot
 
 FIXTURES = ROOT / "tests/fixtures"

@@ -2,8 +2,8 @@
 
 import torch
 
+from scarabs.core.zoo import ZOO
 from scarabs.models import MODELS
-from scarabs.zoo import ZOO
 from tests.helpers import small
 
 LAYOUT = {

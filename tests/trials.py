@@ -6,8 +6,8 @@ from types import SimpleNamespace
 from ray import cloudpickle
 
 from scarabs.cluster import own_code
-from scarabs.sweep.trainable import TrialRun
-from scarabs.sweep.watching import Watch
+from scarabs.commands.sweep.trainable import TrialRun
+from scarabs.commands.sweep.watching import Watch
 
 
 class HereTrial(TrialRun):

@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from scarabs.core.job import Cluster
+from scarabs.core.machine import importing, machine_cores, threads_for
+from scarabs.core.result import Result
+from scarabs.core.signals import StopRequest
+from scarabs.core.storage import Place
 from scarabs.data.splits import Mapper, map_in_threads
-from scarabs.job import Cluster
-from scarabs.machine import importing, machine_cores, threads_for
-from scarabs.result import Result
-from scarabs.signals import StopRequest
-from scarabs.storage import Place
 from scarabs.training.plan import Channel, Plan
 
 
@@ -62,7 +62,7 @@ class InProcess(Backend):
     def fit(self, plan: Plan, channel: Channel) -> None:
         with importing():
             from scarabs.training.worker import run_worker
-            from scarabs.world import World
+            from scarabs.training.world import World
 
         threads = threads_for(self.cluster.cpus_per_worker or machine_cores())
         run_worker(plan, World(self.device, distributed=False), threads, channel)

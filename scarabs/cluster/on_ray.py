@@ -7,10 +7,10 @@ from contextlib import ExitStack, chdir
 
 from scarabs.cluster.backends import Backend, Shared
 from scarabs.cluster.ray_log import RayLog
+from scarabs.core.job import Cluster
+from scarabs.core.machine import importing, machine_cores
+from scarabs.core.submitted import within_working_copy
 from scarabs.data.splits import Mapper, map_in_threads
-from scarabs.job import Cluster
-from scarabs.machine import importing, machine_cores
-from scarabs.submitted import within_working_copy
 from scarabs.training.plan import Channel, Plan
 
 

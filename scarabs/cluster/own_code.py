@@ -8,9 +8,9 @@ from typing import Any
 
 from ray import cloudpickle
 
-from scarabs import plugins
-from scarabs.errors import InputError
-from scarabs.job import Job
+from scarabs.core import plugins
+from scarabs.core.errors import InputError
+from scarabs.core.job import Job
 
 
 def send_by_value() -> None:

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import ray.data
 
-from scarabs.errors import InputError, TrainingError
-from scarabs.machine import keep_freed_memory
+from scarabs.core.errors import InputError, TrainingError
+from scarabs.core.machine import keep_freed_memory
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from scarabs.storage import Place
+from scarabs.core.storage import Place
 
 _LOGGERS = ("ray", "ray.data", "ray.train", "ray.tune", "ray.serve")
 

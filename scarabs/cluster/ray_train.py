@@ -20,9 +20,9 @@ from scarabs.cluster.ray_log import RayLog
 from scarabs.cluster.ray_worker import train_on_worker
 from scarabs.cluster.resources import Workers, fit_to_what_is_free
 from scarabs.cluster.workarounds import torch_trainer
-from scarabs.errors import Mishap, counted
-from scarabs.signals import Interrupted
-from scarabs.storage import partial_name
+from scarabs.core.errors import Mishap, counted
+from scarabs.core.signals import Interrupted
+from scarabs.core.storage import partial_name
 from scarabs.training.plan import Channel, Plan
 
 # How long the other workers get to notice that one has met an error.

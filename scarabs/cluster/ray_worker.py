@@ -9,9 +9,9 @@ import ray
 
 from scarabs.cluster.mailbox import MailboxChannel
 from scarabs.cluster.own_code import install
-from scarabs.errors import InputError, TrainingError
-from scarabs.machine import importing
-from scarabs.signals import Interrupted
+from scarabs.core.errors import InputError, TrainingError
+from scarabs.core.machine import importing
+from scarabs.core.signals import Interrupted
 
 
 def train_on_worker(config: dict[str, Any]) -> None:
@@ -21,7 +21,7 @@ def train_on_worker(config: dict[str, Any]) -> None:
         import torch.distributed as dist
 
         from scarabs.training.worker import run_worker
-        from scarabs.world import World, is_lost_peer
+        from scarabs.training.world import World, is_lost_peer
 
     mailbox, workers = config["mailbox"], config["workers"]
     try:

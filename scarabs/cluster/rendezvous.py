@@ -12,7 +12,7 @@ from typing import Any
 import ray
 from ray.train.backend import Backend, BackendConfig
 
-from scarabs.machine import importing
+from scarabs.core.machine import importing
 
 
 def _join(file: str, backend: str, rank: int, size: int) -> None:

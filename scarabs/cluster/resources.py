@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import ray
 
 from scarabs.cluster.workarounds import autoscaler_node_types, free_resources
-from scarabs.console import say
-from scarabs.errors import InputError
-from scarabs.job import Cluster
-from scarabs.machine import threads_for
+from scarabs.core.console import say
+from scarabs.core.errors import InputError
+from scarabs.core.job import Cluster
+from scarabs.core.machine import threads_for
 
 # Two workers may share a core, which lets a laptop try a job at a cluster's worker count.
 LEAST_CPUS = 0.5

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from scarabs.errors import Mishap
+from scarabs.core.errors import Mishap
 
 _HOUR = 3600
 _TIME_OUTS = {

@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 
 from scarabs.cluster.backends import InProcess, Shared
-from scarabs.errors import InputError, TrainingError
-from scarabs.job import Cluster
-from scarabs.machine import machine_cores, threads_for
-from scarabs.result import Result
-from scarabs.signals import Interrupted, StopRequest
+from scarabs.core.errors import InputError, TrainingError
+from scarabs.core.job import Cluster
+from scarabs.core.machine import machine_cores, threads_for
+from scarabs.core.result import Result
+from scarabs.core.signals import Interrupted, StopRequest
 from scarabs.training.hardware import choose_device
 from scarabs.training.plan import Channel, Plan
 from scarabs.training.worker import run_worker
-from scarabs.world import World, is_lost_peer
+from scarabs.training.world import World, is_lost_peer
 
 
 class Torchrun(InProcess):

@@ -7,8 +7,8 @@ from contextlib import suppress
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from scarabs.errors import not_shared
-from scarabs.storage import Place, partial_name
+from scarabs.core.errors import not_shared
+from scarabs.core.storage import Place, partial_name
 
 _PATIENCE_SECONDS = 300  # a node may first have to set up the job's environment
 

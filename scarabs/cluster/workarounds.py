@@ -21,9 +21,9 @@ import ray
 
 import scarabs
 from scarabs.cluster.slow_start import waiting_for_ray
-from scarabs.errors import InputError
-from scarabs.machine import importing, thread_limit_for_workers
-from scarabs.submitted import within_working_copy
+from scarabs.core.errors import InputError
+from scarabs.core.machine import importing, thread_limit_for_workers
+from scarabs.core.submitted import within_working_copy
 
 # A token of its own keeps other users of the machine out, and writes nothing into the home folder.
 _TOKEN = secrets.token_hex(32)

@@ -1,0 +1,1 @@
+"""Readers, values, labels, splits, the cache and the loader."""

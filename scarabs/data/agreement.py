@@ -3,11 +3,11 @@
 import os
 from collections.abc import Mapping, Sequence
 
-from scarabs.console import warn_once
+from scarabs.core.console import warn_once
+from scarabs.core.errors import InputError, listed
 from scarabs.data.formats.file import File
 from scarabs.data.formats.image_files import ImageFiles
 from scarabs.data.source import Source
-from scarabs.errors import InputError, listed
 
 
 def checked_splits(splits: Mapping[str, list[Source]]) -> dict[str, list[Source]]:

@@ -10,8 +10,8 @@ from itertools import groupby
 import numpy as np
 import pyarrow as pa
 
+from scarabs.core.errors import InputError
 from scarabs.data.cache import Split, column_matrix, matrix_column
-from scarabs.errors import InputError
 
 _ID_BITS = 24
 

@@ -17,9 +17,9 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
-from scarabs.errors import Mishap
-from scarabs.hashing import mix, seeded
-from scarabs.storage import Place
+from scarabs.core.errors import Mishap
+from scarabs.core.hashing import mix, seeded
+from scarabs.core.storage import Place
 
 # The least that a worker can read. Small, so that workers seldom need the same batch.
 BATCH_BYTES = 16 << 10

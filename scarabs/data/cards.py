@@ -8,10 +8,10 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
+from scarabs.core.errors import InputError
+from scarabs.core.storage import Place
 from scarabs.data.class_columns import class_names_of
 from scarabs.data.layout import TRAIN, Splits, splits_by_name
-from scarabs.errors import InputError
-from scarabs.storage import Place
 
 README, DICT_FILE, STATE_FILE = "README.md", "dataset_dict.json", "state.json"
 INFO_FILE, INFOS_FILE = "dataset_info.json", "dataset_infos.json"

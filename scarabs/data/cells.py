@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from scarabs.core.errors import quoted
 from scarabs.data.source import BadValue, Chunk, column_of, python_values
-from scarabs.errors import quoted
 
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 # The parts of a list or dict as Python and NumPy print them, which is what pandas writes into a CSV file.

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from scarabs.console import say, warn_once
+from scarabs.core.console import say, warn_once
+from scarabs.core.errors import InputError, listed, quoted
+from scarabs.core.job import Reading
+from scarabs.core.job_paths import HUB, split_address, with_selector
 from scarabs.data.data_set import DataSet, find_data_set
 from scarabs.data.formats.file import reading
 from scarabs.data.formats.memory import is_dataset_dict
 from scarabs.data.hub import HubDataSet
 from scarabs.data.inputs import Reads, paths_in, skipped_files
 from scarabs.data.layout import TEST, TRAIN, VALIDATION, splits_in_role
-from scarabs.errors import InputError, listed, quoted
-from scarabs.job import Reading
-from scarabs.job_paths import HUB, split_address, with_selector
 
 ROLES = {"train": TRAIN, "valid": VALIDATION, "test": TEST}  # by the job's key
 

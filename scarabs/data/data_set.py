@@ -5,15 +5,15 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from scarabs.console import warn_once
+from scarabs.core.console import warn_once
+from scarabs.core.errors import InputError, listed, quoted, suggestion
+from scarabs.core.job_paths import HUB, split_address, with_selector
+from scarabs.core.storage import Place
 from scarabs.data import layout
 from scarabs.data.cards import Card, noted_class_names, saved_splits, without_records
 from scarabs.data.hub import HubDataSet
 from scarabs.data.layout import Splits
 from scarabs.data.listing import HIDDEN, NOT_DATA, find_files, root_of
-from scarabs.errors import InputError, listed, quoted, suggestion
-from scarabs.job_paths import HUB, split_address, with_selector
-from scarabs.storage import Place
 
 ALL = "all"  # as a split's name: every file
 _ROWS = re.compile(

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from scarabs.core.job import Job
 from scarabs.data import values
 from scarabs.data.source import BadValue, Piece, column_of
-from scarabs.job import Job
 
 LOG_TASKS = ("ctr", "retrieval")
 _TABLE_TASKS = ("tabular_classification", "tabular_regression")  # a log only if its users come back

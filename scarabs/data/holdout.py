@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
+from scarabs.core.errors import InputError
+from scarabs.core.hashing import seeded
+from scarabs.core.job import Job
 from scarabs.data import values
 from scarabs.data.event_time import LOG_TASKS, event_time_columns
 from scarabs.data.histogram import Histogram
 from scarabs.data.source import BadValue, Chunk, Piece, column_of, in_column
-from scarabs.errors import InputError
-from scarabs.hashing import seeded
-from scarabs.job import Job
 
 Map = Callable[[Any, Sequence[Any]], Iterator[Any]]
 MOST_HELD_OUT = 0.55  # two days of about equal size can still be split

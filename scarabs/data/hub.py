@@ -10,10 +10,10 @@ from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Self
 
+from scarabs.core.errors import InputError
+from scarabs.core.job_paths import HUB
+from scarabs.core.storage import Place
 from scarabs.data.cards import DICT_FILE, INFO_FILE, INFOS_FILE, README, STATE_FILE
-from scarabs.errors import InputError
-from scarabs.job_paths import HUB
-from scarabs.storage import Place
 
 _ADDRESS = re.compile(rf"{HUB}([\w.-]+/[\w.-]+)(?:@(refs/(?:convert|pr)/[\w-]+|[^/]+))?(?:/(.*))?")
 _RECORDS = (README, ".gitattributes", DICT_FILE, INFOS_FILE, f"*{INFO_FILE}", STATE_FILE, f"*/{STATE_FILE}")

@@ -6,7 +6,12 @@ from collections.abc import Sequence
 from typing import Any, Literal
 from urllib.parse import unquote
 
-from scarabs.console import warn
+from scarabs.core.console import warn
+from scarabs.core.errors import InputError, listed, nearest, quoted, suggestion
+from scarabs.core.job import Reading
+from scarabs.core.job_paths import hub_address
+from scarabs.core.location import as_location
+from scarabs.core.storage import Place
 from scarabs.data.data_set import DataSet, find_data_set
 from scarabs.data.formats.delimited import DelimitedFile
 from scarabs.data.formats.file import reading
@@ -19,11 +24,6 @@ from scarabs.data.layout import SPLIT_PARTITION
 from scarabs.data.listing import HIDDEN, NOT_DATA, NOT_TEXT
 from scarabs.data.own_files import earlier_predictions
 from scarabs.data.source import Piece, Source
-from scarabs.errors import InputError, listed, nearest, quoted, suggestion
-from scarabs.job import Reading
-from scarabs.job_paths import hub_address
-from scarabs.location import as_location
-from scarabs.storage import Place
 
 # Records hold nested objects, which are kept exactly. So do documents, where a file of no stated format is plain text
 # unless it is Parquet or is named as a table. Images are files of their own, or lie in a table.

@@ -4,10 +4,10 @@ import fnmatch
 import re
 from pathlib import PurePosixPath
 
-from scarabs.console import warn_once
+from scarabs.core.console import warn_once
+from scarabs.core.errors import InputError, listed, nearest
+from scarabs.core.storage import Place
 from scarabs.data.own_files import OwnFiles
-from scarabs.errors import InputError, listed, nearest
-from scarabs.storage import Place
 
 # Markers, checksums, hidden files, notes, job files and spreadsheets' lock files that lie beside data.
 _BESIDE = r"(^|/)([._]|~\$|(thumbs\.db|desktop\.ini)$|(readme|licen[cs]e)(\.txt|\.rst|\.md)?$)|\.(crc|md5|sha256)$"

@@ -10,9 +10,9 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
+from scarabs.core.hashing import shuffled
 from scarabs.data.cache import Split
 from scarabs.data.order import Order, cut
-from scarabs.hashing import shuffled
 
 Lengths = Callable[[pa.Table], np.ndarray]
 # Rows are sorted within so many batches. With more, the same rows would meet in every epoch.

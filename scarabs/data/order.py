@@ -13,7 +13,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from scarabs.hashing import shuffled
+from scarabs.core.hashing import shuffled
 
 LANES = 64
 BLOCKS_IN_A_LANE_WINDOW = 32

@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import takewhile
 
+from scarabs.core.storage import Place
 from scarabs.data.source import Source
-from scarabs.model_folder import PREPROCESSING_FILE
-from scarabs.storage import Place
+from scarabs.training.model_folder import PREPROCESSING_FILE
 
 PREDICTIONS_SIGNATURE = b"scarabs predict\n"  # in the `_SUCCESS` of a folder of parts
 _IN_A_RUN = re.compile(

@@ -15,9 +15,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scarabs.core.errors import InputError, quoted
 from scarabs.data.class_columns import ClassColumn, class_names_of, is_unlabelled
 from scarabs.data.sizes import CHUNK_ROWS, in_chunks
-from scarabs.errors import InputError, quoted
 
 MOST_COLUMNS = 50_000
 # In a table's metadata: how its file writes numbers and dates. Only a column's kind tells whether `1,2` is a number.

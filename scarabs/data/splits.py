@@ -9,13 +9,13 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from scarabs.core.job import SPLITS, Job
+from scarabs.core.machine import cores
+from scarabs.core.settings.features import QUANTITIES
 from scarabs.data.holdout import LatestHoldout, SeededHoldout, choose_holdout
 from scarabs.data.inputs import Reads, cut_into_pieces, open_sources, require_columns
 from scarabs.data.known import NOTHING, Known
 from scarabs.data.source import Chunk, Piece, Source
-from scarabs.job import SPLITS, Job
-from scarabs.machine import cores
-from scarabs.settings.features import QUANTITIES
 
 TOO_FEW_ROWS = "data.train has too few rows to hold some out. Give data.valid, or data.valid_fraction=0."
 MOST_SHARES_OF_A_PIECE = 64  # each reads the piece up to its own rows

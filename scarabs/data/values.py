@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scarabs.core.errors import quoted
 from scarabs.data import dates
 from scarabs.data.source import DAY_FIRST, DECIMAL_MARK, BadValue, column_of
-from scarabs.errors import quoted
 
 GAP = ""
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"

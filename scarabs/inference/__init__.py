@@ -1,0 +1,1 @@
+"""`load`, `predict`, `evaluate`, serving and exports."""

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from scarabs.cluster.backends import Shared
 from scarabs.cluster.on_ray import OnRay
-from scarabs.console import console, say
+from scarabs.core.console import console, say
+from scarabs.core.machine import threads_for
 from scarabs.data.formats.file import File
 from scarabs.data.inputs import cut_into_pieces
 from scarabs.data.source import Piece, Source
@@ -16,8 +17,7 @@ from scarabs.inference.opening import Opening
 from scarabs.inference.output import Output
 from scarabs.inference.predictor import Predictor, Scored, with_remarks
 from scarabs.inference.reading import open_input
-from scarabs.machine import threads_for
-from scarabs.tasks.base import Task
+from scarabs.training.tasks.task import Task
 
 if TYPE_CHECKING:
     from scarabs.inference.snapshot import Snapshot

@@ -5,17 +5,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from scarabs.checksums import CHECKSUMS_FILE
+from scarabs.core.checksums import CHECKSUMS_FILE
+from scarabs.core.errors import InputError
+from scarabs.core.job import is_path
+from scarabs.core.job_paths import located
+from scarabs.core.storage import Place
 from scarabs.data.source import Source
-from scarabs.errors import InputError
-from scarabs.job import is_path
-from scarabs.job_paths import located
-from scarabs.model_folder import PREPROCESSING_FILE
 from scarabs.pretrained.heads import TEXTS
-from scarabs.pretrained.sources import ADAPTER_FILE, Named, explained
-from scarabs.storage import Place
-from scarabs.tasks.base import Task
-from scarabs.tasks.loading import find_model, is_in_old_format, load_task
+from scarabs.pretrained.named import ADAPTER_FILE, Named, explained
+from scarabs.training.model_folder import PREPROCESSING_FILE
+from scarabs.training.tasks.loading import find_model, is_in_old_format, load_task
+from scarabs.training.tasks.task import Task
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 # Without the pickles and other copies of the weights that a repository may hold.

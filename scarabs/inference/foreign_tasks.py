@@ -6,18 +6,18 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
+from scarabs.core.settings.base import Count, Settings, parse
+from scarabs.data.labels.outputs import AnyOf, OneOf, Outputs, Score
 from scarabs.data.source import Source
-from scarabs.labels.outputs import AnyOf, OneOf, Outputs, Score
-from scarabs.pretrained.causal.formats import all_names, is_chat_format, layouts_in
-from scarabs.pretrained.causal.template import INSTRUCTION_TEMPLATE
-from scarabs.pretrained.sources import Named, longest_sequence, settled_length
+from scarabs.pretrained.causal.chats.formats import all_names, is_chat_format, layouts_in
+from scarabs.pretrained.causal.chats.template import INSTRUCTION_TEMPLATE
+from scarabs.pretrained.causal.parts import DEFAULT_LENGTH
+from scarabs.pretrained.causal.pretrain import PretrainTask
+from scarabs.pretrained.causal.sft import SftTask
+from scarabs.pretrained.named import Named, longest_sequence, settled_length
+from scarabs.pretrained.text.text_classification import TextClassificationTask
 from scarabs.pretrained.tokens import Tokens
-from scarabs.settings.base import Count, Settings, parse
-from scarabs.tasks.base import Task
-from scarabs.tasks.language import DEFAULT_LENGTH
-from scarabs.tasks.pretrain import PretrainTask
-from scarabs.tasks.sft import SftTask
-from scarabs.tasks.text_classification import TextClassificationTask
+from scarabs.training.tasks.task import Task
 
 _WITHOUT_A_LIMIT = 1 << 20  # tokens, for a model that states none
 

@@ -6,18 +6,18 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from scarabs.core.errors import InputError
+from scarabs.core.job import Generation
+from scarabs.core.job_file import apply_overrides
+from scarabs.core.job_paths import located
+from scarabs.core.settings.base import parse
+from scarabs.core.submitted import earlier_output
 from scarabs.data.source import BadValue
-from scarabs.errors import InputError
 from scarabs.inference.foreign_tasks import ForeignLanguageModel
-from scarabs.job import Generation
-from scarabs.job_file import apply_overrides
-from scarabs.job_paths import located
-from scarabs.model_folder import PREPROCESSING_FILE
-from scarabs.pretrained.sources import Named, longest_sequence
-from scarabs.settings.base import parse
-from scarabs.submitted import earlier_output
-from scarabs.tasks.language import LanguageTask
-from scarabs.tasks.loading import load_task
+from scarabs.pretrained.causal.parts import LanguageTask
+from scarabs.pretrained.named import Named, longest_sequence
+from scarabs.training.model_folder import PREPROCESSING_FILE
+from scarabs.training.tasks.loading import load_task
 
 
 def _task_of(named: Named) -> LanguageTask:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from scarabs.checksums import verify
-from scarabs.errors import InputError, disk_errors
+from scarabs.core.checksums import verify
+from scarabs.core.errors import InputError, disk_errors
+from scarabs.core.storage import Place, refuse_other_files
 from scarabs.inference.llama2c_limits import read_config, read_pieces
-from scarabs.storage import Place, refuse_other_files
 
 if TYPE_CHECKING:
     import torch

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from scarabs.errors import InputError, quoted
-from scarabs.settings.tokenizer import FIXED_PIECES, SPACE
-from scarabs.tokenizer.pieces import MODEL_FILE, model_format
+from scarabs.core.errors import InputError, quoted
+from scarabs.core.settings.tokenizer import FIXED_PIECES, SPACE
+from scarabs.pretrained.tokenizer.pieces import MODEL_FILE, model_format
 
 _ARCHITECTURES = {"llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM"}
 _NEVER_MERGED = -1e30  # run.c joins two tokens only into one whose score is above -1e10

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from scarabs.checksums import CHECKSUMS_FILE, read_checksums, write_checksums
-from scarabs.errors import InputError, disk_errors
-from scarabs.job_paths import located
-from scarabs.model_folder import own_files
+from scarabs.core.checksums import CHECKSUMS_FILE, read_checksums, write_checksums
+from scarabs.core.errors import InputError, disk_errors
+from scarabs.core.job_paths import located
+from scarabs.core.storage import Place, refuse_file_as_folder
 from scarabs.pretrained.heads import CAUSAL, HEADS
-from scarabs.pretrained.sources import ADAPTER_FILE, ADAPTER_WEIGHTS, Named
+from scarabs.pretrained.named import ADAPTER_FILE, ADAPTER_WEIGHTS, Named
 from scarabs.pretrained.tokens import Tokens, is_tokenizer_file, processor_files
-from scarabs.storage import Place, refuse_file_as_folder
+from scarabs.training.model_folder import own_files
 
 _OF_THE_ADAPTER = (ADAPTER_FILE, ADAPTER_WEIGHTS, CHECKSUMS_FILE)
 

@@ -12,15 +12,15 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from scarabs.checksums import write_checksums
-from scarabs.errors import InputError, disk_errors, optional
+from scarabs.core.checksums import write_checksums
+from scarabs.core.errors import InputError, disk_errors, optional
+from scarabs.core.storage import Place, refuse_file_as_folder
 from scarabs.inference.predictor import Predictor
 from scarabs.inference.reading import graph_of
-from scarabs.model_folder import PREPROCESSING_FILE
 from scarabs.models.layers.torch_layers import disable_fused_layers
-from scarabs.storage import Place, refuse_file_as_folder
-from scarabs.tasks.base import Graph
-from scarabs.tasks.loading import find_model, load_task
+from scarabs.training.model_folder import PREPROCESSING_FILE
+from scarabs.training.tasks.loading import find_model, load_task
+from scarabs.training.tasks.task import Graph
 
 TOLERANCE = 1e-4
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from scarabs.core.job import Cluster
+from scarabs.core.job_file import apply_overrides, is_override
+from scarabs.core.location import as_location
+from scarabs.core.plugins import import_code
+from scarabs.core.settings.base import parse
+from scarabs.core.storage import Place
+from scarabs.core.submitted import earlier_output
 from scarabs.inference.foreign import find_any_model, open_task
-from scarabs.job import Cluster
-from scarabs.job_file import apply_overrides, is_override
-from scarabs.location import as_location
-from scarabs.plugins import import_code
-from scarabs.settings.base import parse
-from scarabs.storage import Place
-from scarabs.submitted import earlier_output
-from scarabs.tasks.base import Task
+from scarabs.training.tasks.task import Task
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import csv
 
+from scarabs.core.errors import InputError, disk_errors
+from scarabs.core.storage import Place, refuse_file_as_folder
 from scarabs.data import values
 from scarabs.data.formats.file import File
 from scarabs.data.own_files import PREDICTIONS_SIGNATURE
 from scarabs.data.source import Source, column_of
 from scarabs.data.splits import Mapper, map_in_threads
-from scarabs.errors import InputError, disk_errors
 from scarabs.inference.predictor import input_name
 from scarabs.inference.protected import refuse_replacing
 from scarabs.inference.schema import as_json, as_text, conform, output_schema
-from scarabs.storage import Place, refuse_file_as_folder
 
 _SUFFIX = re.compile(r"\.(parquet|csv|tsv|jsonl)(\.gz)?$", re.IGNORECASE)
 _PART = re.compile(r"part-\d+\.parquet|_SUCCESS")

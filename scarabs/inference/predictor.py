@@ -8,15 +8,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from scarabs.console import warn
+from scarabs.core.console import warn
+from scarabs.core.errors import InputError
+from scarabs.core.storage import Place
 from scarabs.data.formats.sentences import Sentences
 from scarabs.data.source import Piece, Source
-from scarabs.errors import InputError
 from scarabs.inference.foreign import find_any_model, open_task, task_for_rows
 from scarabs.inference.reading import encoded_chunks, encoded_few, open_input
-from scarabs.storage import Place
-from scarabs.tasks.base import Findings, Task, tally_of
-from scarabs.tasks.rules import check_own_metrics
+from scarabs.training.tasks.checks import check_own_metrics
+from scarabs.training.tasks.task import Findings, Task, tally_of
 
 Scored = tuple[pa.Table, pa.Table, dict[str, Any]]  # rows, their predictions, and what their encoding counted
 

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from scarabs.checksums import checksum, read_checksums
-from scarabs.errors import InputError
-from scarabs.job import SPLITS
-from scarabs.job_file import parse_job_text, read_job_file
-from scarabs.model_folder import PREPROCESSING_FILE
-from scarabs.storage import Place
+from scarabs.core.checksums import checksum, read_checksums
+from scarabs.core.errors import InputError
+from scarabs.core.job import SPLITS
+from scarabs.core.job_file import parse_job_text, read_job_file
+from scarabs.core.storage import Place
+from scarabs.training.model_folder import PREPROCESSING_FILE
 
 _RUN_MARKERS = ("run.json", "sweep.json")
 _RUN_ENTRY = re.compile(

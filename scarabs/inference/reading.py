@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from scarabs.console import warn_once
+from scarabs.core.console import warn_once
+from scarabs.core.errors import InputError
+from scarabs.core.job import Reading
+from scarabs.core.settings.base import parse
 from scarabs.data.choosing import chosen_rows
 from scarabs.data.inputs import open_sources
+from scarabs.data.labels.named import has_labels
 from scarabs.data.layout import TEST, VALIDATION
 from scarabs.data.source import Chunk, Piece, Source
-from scarabs.errors import InputError
-from scarabs.job import Reading
-from scarabs.labels.named import has_labels
-from scarabs.settings.base import parse
-from scarabs.tasks.base import Graph, Task
-from scarabs.tasks.label_columns import align_with_model, model_label_columns
-from scarabs.tasks.loading import find_model, load_task
+from scarabs.training.preparation.label_columns import align_with_model, model_label_columns
+from scarabs.training.tasks.loading import find_model, load_task
+from scarabs.training.tasks.task import Graph, Task
 
 _FEW_ROWS = 64
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 import ray
 import xxhash
 
-from scarabs.checksums import checksum, read_checksums
-from scarabs.errors import InputError, disk_errors
+from scarabs.core.checksums import checksum, read_checksums
+from scarabs.core.errors import InputError, disk_errors
+from scarabs.core.storage import Place
 from scarabs.inference.opening import Opening
 from scarabs.inference.predictor import Predictor
-from scarabs.model_folder import find_beside
-from scarabs.pretrained.sources import KEPT_FOLDER, Named
-from scarabs.storage import Place
-from scarabs.tasks.base import Task
+from scarabs.pretrained.named import KEPT_FOLDER, Named
+from scarabs.training.model_folder import find_beside
+from scarabs.training.tasks.task import Task
 
 _BLOCK_BYTES = 64 << 20
 

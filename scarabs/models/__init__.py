@@ -6,12 +6,12 @@ from typing import Any
 
 from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM
 
-from scarabs.errors import InputError
+from scarabs.core.errors import InputError
+from scarabs.core.zoo import ZOO
 from scarabs.models.base import TabularModel
 from scarabs.models.extractor import SpanExtractor
 from scarabs.models.loading import load_whole
 from scarabs.models.transformer import Seq2SeqTransformer
-from scarabs.zoo import ZOO
 
 MODELS: dict[str, type[TabularModel]] = {
     name: getattr(import_module(f"{__name__}.{name}"), entry.model) for name, entry in ZOO.items()

@@ -8,16 +8,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, initialization
 from transformers.modeling_outputs import SequenceClassifierOutput
 
-from scarabs.errors import check_version
+from scarabs.core.errors import check_version
+from scarabs.core.zoo import MODEL_TYPE_PREFIX, ZOO, stored_config
 from scarabs.models.layers import MLP, FieldEmbedding, Intercept, Layer, Logit
 from scarabs.models.losses import label_losses
-from scarabs.zoo import MODEL_TYPE_PREFIX, ZOO, stored_config
 
 FORMAT_VERSION = 1
 
 
 class TabularConfig(PreTrainedConfig):
-    """The layout of the features and labels, and the settings that `scarabs.zoo` lists for the model.
+    """The layout of the features and labels, and the settings that `scarabs.core.zoo` lists for the model.
 
     `tables` gives the `rows` of each embedding table. `fields` gives, for each input field, the indices of its
     `tables`, its `dense_size` if it has dense values, and for a sequence its `length` and `pooling`. `targets` gives

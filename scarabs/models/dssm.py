@@ -3,9 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from scarabs.core.zoo.needs import field_numbers
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Intercept, Total, Tower
-from scarabs.zoo.needs import field_numbers
 
 
 class DSSMConfig(TabularConfig):

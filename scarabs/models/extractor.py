@@ -13,8 +13,8 @@ from torch.nn.functional import gelu
 from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel, initialization
 from transformers.utils import ModelOutput
 
-from scarabs.errors import check_version
-from scarabs.text.annotations import LONGEST_ENTITY
+from scarabs.core.errors import check_version
+from scarabs.pretrained.text.spans.annotations import LONGEST_ENTITY
 
 FORMAT_VERSION = 1
 MOST_ENTITIES = 64  # in a window

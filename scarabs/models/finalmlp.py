@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization
 
+from scarabs.core.zoo.needs import field_numbers
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Layer, Logit, Tower
-from scarabs.zoo.needs import field_numbers
 
 
 class FeatureGate(Layer):

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
-from scarabs.errors import InputError, listed
+from scarabs.core.errors import InputError, listed
 from scarabs.models.weights import WEIGHTS_FILE, declare_shared, misfits, read_weights, write_weights
 
 

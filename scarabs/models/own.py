@@ -11,16 +11,16 @@ import transformers
 from pydantic import create_model
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModel
 
-from scarabs import plugins
-from scarabs.errors import InputError, listed
+from scarabs.core import plugins
+from scarabs.core.errors import InputError, listed
+from scarabs.core.zoo import MODEL_TYPE_PREFIX, ZOO, Entry
+from scarabs.core.zoo.settings import Mlp
 from scarabs.models import MODELS
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.own_calls import Signature
 from scarabs.models.own_config import accept_fixed_entries, complete_config_class
 from scarabs.models.own_heads import OUTPUTS, for_auto_class
 from scarabs.models.weights import WEIGHTS_FILE, misfits, read_weights
-from scarabs.zoo import MODEL_TYPE_PREFIX, ZOO, Entry
-from scarabs.zoo.settings import Mlp
 
 T = TypeVar("T")
 _FROM_PRETRAINED = vars(transformers.PreTrainedModel)["from_pretrained"].__func__

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from scarabs.errors import InputError, listed
+from scarabs.core.errors import InputError, listed
 
 _OTHER_NAMES = {
     "attention_mask": ("mask",),

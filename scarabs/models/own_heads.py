@@ -6,8 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from scarabs.console import warn_once
-from scarabs.errors import InputError
+from scarabs.core.console import warn_once
+from scarabs.core.errors import InputError
 from scarabs.models import own_calls
 from scarabs.models.layers.torch_layers import checkpoint_blocks, disable_fused_layers
 from scarabs.models.own_config import own_names

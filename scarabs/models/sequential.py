@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from scarabs.core.zoo.needs import history_fields
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Logit
-from scarabs.zoo.needs import history_fields
 
 
 class History(NamedTuple):

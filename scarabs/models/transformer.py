@@ -16,7 +16,7 @@ from transformers import (
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
 
-from scarabs.errors import check_version
+from scarabs.core.errors import check_version
 
 FORMAT_VERSION = 1
 IGNORED = -100

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from transformers import initialization
 
+from scarabs.core.zoo.needs import crossed_fields
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Layer, Logit, Table
-from scarabs.zoo.needs import crossed_fields
 
 DEFAULT_CROSSES = 45
 _PRIME, _MULTIPLIER = 2**31 - 1, 1_583_458_089

@@ -7,8 +7,8 @@ from typing import Any, Literal, get_type_hints
 
 from pydantic import TypeAdapter, ValidationError
 
-from scarabs.errors import InputError, quoted
-from scarabs.settings.base import Count, NonNegative, Positive, Rate, Whole
+from scarabs.core.errors import InputError, quoted
+from scarabs.core.settings.base import Count, NonNegative, Positive, Rate, Whole
 
 Strategy = Literal["no", "steps", "epoch"]
 

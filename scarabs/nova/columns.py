@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from scarabs.core.errors import quoted
 from scarabs.data import values
 from scarabs.data.source import BadValue
-from scarabs.errors import quoted
 from scarabs.nova.features import UNKNOWN, Feature
 
 # What pandas, which read CSV files for 0.1.2 and still does for its programs' inference, takes for a gap.

@@ -8,12 +8,12 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field
 from transformers import PreTrainedConfig
 
-from scarabs.errors import InputError, listed
+from scarabs.core.errors import InputError, listed
+from scarabs.core.settings.base import Count, Names, NonNegative, Rate, Settings, parse
+from scarabs.core.storage import Place
 from scarabs.nova.config_file import CONFIG_FILE, FORMAT_VERSION, read_config
 from scarabs.nova.features import has_old_encoding
 from scarabs.nova.log import logger
-from scarabs.settings.base import Count, Names, NonNegative, Rate, Settings, parse
-from scarabs.storage import Place
 
 # What transformers writes into any config.json. None of it bears on these models.
 _GENERIC = {"architectures", "model_type", "transformers_version", "torch_dtype", "dtype", "format_version"}

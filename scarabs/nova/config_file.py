@@ -4,9 +4,9 @@ import json
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from scarabs.checksums import checksum, file_checksum
-from scarabs.errors import InputError, check_version, quoted
-from scarabs.storage import Place
+from scarabs.core.checksums import checksum, file_checksum
+from scarabs.core.errors import InputError, check_version, quoted
+from scarabs.core.storage import Place
 
 if TYPE_CHECKING:
     from scarabs.nova.models.base import NovaModel

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from scarabs.core.errors import InputError, quoted
 from scarabs.data import values
 from scarabs.data.source import BadValue, column_of, in_column
 from scarabs.data.splits import Mapper, Share
-from scarabs.errors import InputError, quoted
 from scarabs.nova.columns import Column, Vocabulary
 from scarabs.nova.features import has_old_encoding, parse_features
 

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from scarabs.errors import InputError, quoted, suggestion
-from scarabs.settings.base import Count, Settings, parse
+from scarabs.core.errors import InputError, quoted, suggestion
+from scarabs.core.settings.base import Count, Settings, parse
 
 # Only vocabularies built since 0.1.2 have this key. Every other key starts with its feature's name and "_".
 UNKNOWN = "<unknown>"

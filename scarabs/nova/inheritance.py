@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scarabs.errors import InputError
+from scarabs.core.errors import InputError
+from scarabs.core.storage import Place
 from scarabs.nova.encoder import Encoder
 from scarabs.nova.models.base import NovaModel, read_weights
-from scarabs.storage import Place
 
 _TABLE = "net.embedding.table.weight"
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from scarabs import metrics
+from scarabs.core import metrics
+from scarabs.core.errors import quoted
 from scarabs.data import values
 from scarabs.data.source import BadValue, column_of, in_column
-from scarabs.errors import quoted
 
 
 @dataclass(frozen=True)

@@ -16,14 +16,14 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
-from scarabs.errors import InputError, check_version
-from scarabs.model_folder import OPTIMIZER_FILE
+from scarabs.core.errors import InputError, check_version
+from scarabs.core.signals import StopRequest
+from scarabs.core.storage import Place, is_partial
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.log import log_values, logger, print_metrics
 from scarabs.nova.reporting import prefixed
-from scarabs.signals import StopRequest
-from scarabs.storage import Place, is_partial
-from scarabs.training.engine import Snapshot
+from scarabs.training.engines.ddp import Snapshot
+from scarabs.training.model_folder import OPTIMIZER_FILE
 from scarabs.training.plan import Plan
 from scarabs.training.progress import Progress
 from scarabs.training.recorder import Recorder

@@ -6,12 +6,12 @@ from typing import Any
 
 from transformers import set_seed
 
-from scarabs.errors import InputError, disk_errors
+from scarabs.core.errors import InputError, disk_errors
+from scarabs.core.storage import Place, refuse_file_as_folder
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.log import logger, set_log
 from scarabs.nova.session import Session
 from scarabs.nova.start import Start
-from scarabs.storage import Place, refuse_file_as_folder
 
 
 def open_task(args: TaskArguments) -> None:

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from scarabs.metrics import sigmoid
+from scarabs.core.metrics import sigmoid
+from scarabs.core.storage import Place
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.task import NovaTask
-from scarabs.storage import Place
 
 METRICS = ("roc_auc", "accuracy")
 RECENT_ROWS = 100_000  # the training metrics are of the last rows since the line before

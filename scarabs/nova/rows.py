@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from scarabs.core.errors import InputError
+from scarabs.core.job import Reading
+from scarabs.core.storage import Place
 from scarabs.data import values
 from scarabs.data.cache import Part, write_part
 from scarabs.data.inputs import cut_into_pieces, open_sources, require_columns
 from scarabs.data.source import BadValue, Source, column_of, in_column
 from scarabs.data.splits import Share, map_in_threads
-from scarabs.errors import InputError
-from scarabs.job import Reading
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.columns import Column
 from scarabs.nova.encoder import Encoder
 from scarabs.nova.log import logger
 from scarabs.nova.task import NovaTask
-from scarabs.storage import Place
 
 
 def named_files(args: TaskArguments, split: str, for_language: bool = False) -> list[Source]:

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 
+from scarabs.core.errors import InputError, disk_errors
+from scarabs.core.job import Cluster, Job
+from scarabs.core.lock import locked
+from scarabs.core.machine import cores
+from scarabs.core.signals import Interrupted, StopRequest
+from scarabs.core.storage import Place, refuse_file_as_folder
 from scarabs.data.cache import Part, Split
 from scarabs.data.loader import evaluation_batches
-from scarabs.errors import InputError, disk_errors
-from scarabs.job import Cluster, Job
-from scarabs.lock import locked
-from scarabs.machine import cores
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.log import log_values, logger
 from scarabs.nova.models.base import NovaModel, read_weights
@@ -23,19 +25,17 @@ from scarabs.nova.reporting import ReportingTask, prefixed, speeds
 from scarabs.nova.rows import write_split
 from scarabs.nova.start import Start
 from scarabs.nova.translation import followed_metric, train_section
-from scarabs.run_folder import RunFolder
-from scarabs.signals import Interrupted, StopRequest
-from scarabs.storage import Place, refuse_file_as_folder
-from scarabs.tasks.base import Findings
-from scarabs.tasks.preparation import Prepared
 from scarabs.training import hardware
-from scarabs.training.engine import Engine
+from scarabs.training.engines.ddp import Engine
 from scarabs.training.loop import Loop
 from scarabs.training.plan import Plan
+from scarabs.training.preparation.prepare import Prepared
 from scarabs.training.progress import Progress
 from scarabs.training.recorder import Recorder
+from scarabs.training.run_folder import RunFolder
 from scarabs.training.scoring import joined, observe
-from scarabs.world import World
+from scarabs.training.tasks.task import Findings
+from scarabs.training.world import World
 
 
 class _Stop(StopRequest):

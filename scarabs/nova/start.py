@@ -8,17 +8,17 @@ from typing import Any
 
 import torch
 
-from scarabs.errors import InputError, suggestion
-from scarabs.model_folder import OPTIMIZER_FILE
+from scarabs.core.errors import InputError, suggestion
+from scarabs.core.storage import Place
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.inheritance import inherit
 from scarabs.nova.log import logger
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.outputs import RunState, checkpoints_in, read_state
 from scarabs.nova.task import NovaTask
-from scarabs.storage import Place
 from scarabs.training.checkpoints import load_optimizer
-from scarabs.training.engine import Engine
+from scarabs.training.engines.ddp import Engine
+from scarabs.training.model_folder import OPTIMIZER_FILE
 from scarabs.training.progress import Progress
 
 

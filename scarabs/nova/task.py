@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pyarrow as pa
 
+from scarabs.core.errors import InputError
+from scarabs.core.hashing import fingerprint
+from scarabs.core.job import SPLITS, Data, Job, Reading
+from scarabs.core.storage import Place
+from scarabs.core.task_registry import OLD_FORMAT
 from scarabs.data.cache import matrix_column
 from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Share
-from scarabs.errors import InputError
-from scarabs.hashing import fingerprint
-from scarabs.job import SPLITS, Data, Job, Reading
 from scarabs.nova.config_file import CLASSIFIER, CONFIG_FILE, FORMAT_VERSION, model_class, model_name, read_config
 from scarabs.nova.encoder import Encoder
 from scarabs.nova.labels import Label
-from scarabs.storage import Place
-from scarabs.task_registry import OLD_FORMAT
-from scarabs.tasks.base import Findings, Task
-from scarabs.tasks.table import LAZY_FROM_ROWS, matrix_tensors
+from scarabs.tables.parts import LAZY_FROM_ROWS, matrix_tensors
+from scarabs.training.tasks.task import Findings, Task
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     import torch
 
     from scarabs.nova.models.base import NovaModel
-    from scarabs.tasks.base import Batch, Carry
-    from scarabs.tasks.origin import Origin
+    from scarabs.training.preparation.origin import Origin
+    from scarabs.training.tasks.task import Batch, Carry
 
 # The keys of `data` that leave the encoding to the model.
 _DATA_KEYS = {*Reading.model_fields, *SPLITS, "labels", "ignore", "valid_fraction", "split_by", "cache_dir"}

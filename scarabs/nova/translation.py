@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from scarabs.errors import InputError, listed, quoted
-from scarabs.job import Interval
+from scarabs.core.errors import InputError, listed, quoted
+from scarabs.core.job import Interval
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.log import logger
 

@@ -12,17 +12,17 @@ from torch import nn
 from transformers import GenerationConfig
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from scarabs.console import warn
-from scarabs.errors import InputError, listed, optional, quoted, suggestion
-from scarabs.job import Lora
-from scarabs.model_folder import OPTIMIZER_FILE
+from scarabs.core.console import warn
+from scarabs.core.errors import InputError, listed, optional, quoted, suggestion
+from scarabs.core.job import Lora
 from scarabs.models.loading import in_own_memory
 from scarabs.pretrained.heads import CAUSAL, Head
 from scarabs.pretrained.multimodal import freeze_all_but_text, is_multimodal, text_layers
+from scarabs.pretrained.named import ADAPTER_FILE, ADAPTER_WEIGHTS, GENERATION_FILE, Named, explained
 from scarabs.pretrained.outputs import added_parts, with_outputs
-from scarabs.pretrained.sources import ADAPTER_FILE, ADAPTER_WEIGHTS, GENERATION_FILE, Named, explained
 from scarabs.pretrained.tying import is_target, tied_layers, token_layers, untie, untie_for_adapter
-from scarabs.pretrained.unused import carry_unused
+from scarabs.pretrained.unused_weights import carry_unused
+from scarabs.training.model_folder import OPTIMIZER_FILE
 
 
 def _keys(config: Any, trusted: bool) -> dict[str, Any]:

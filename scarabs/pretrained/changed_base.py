@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scarabs import checksums
+from scarabs.core import checksums
+from scarabs.core.storage import Place
 from scarabs.models.loading import save_model
 from scarabs.pretrained.kept import link_or_copy
-from scarabs.pretrained.sources import WEIGHTS_INDEX, Named
-from scarabs.storage import Place
+from scarabs.pretrained.named import WEIGHTS_INDEX, Named
 
 
 def write_changed_base(model: Any, same_weights: Named | None, folder: Place, add: Callable[[Place], object]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from scarabs.labels.reading import FLAGS
+from scarabs.data.labels.reading import FLAGS
 
 
 @dataclass(frozen=True)

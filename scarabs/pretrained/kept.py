@@ -9,12 +9,12 @@ import os
 import re
 from contextlib import suppress
 
-from scarabs import checksums
-from scarabs.errors import InputError
-from scarabs.model_folder import PREPROCESSING_FILE, TOKENIZER_FILE
-from scarabs.pretrained.sources import ADAPTER_FILE, CHANGED_BASE, KEPT_FOLDER, LOCAL_IDENTITY, Named
-from scarabs.run_folder import RunFolder
-from scarabs.storage import Place, is_partial
+from scarabs.core import checksums
+from scarabs.core.errors import InputError
+from scarabs.core.storage import Place, is_partial
+from scarabs.pretrained.named import ADAPTER_FILE, CHANGED_BASE, KEPT_FOLDER, LOCAL_IDENTITY, Named
+from scarabs.training.model_folder import PREPROCESSING_FILE, TOKENIZER_FILE
+from scarabs.training.run_folder import RunFolder
 
 # What transformers reads beside the weights. The folder may hold anything else too, such as data.
 _SMALL_FILE = re.compile(

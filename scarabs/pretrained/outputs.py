@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from scarabs.errors import InputError
+from scarabs.core.errors import InputError
 from scarabs.models.extractor import SpanExtractor
 from scarabs.pretrained.heads import kept_rows
 

@@ -9,15 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from scarabs.core.errors import InputError
+from scarabs.core.hashing import fingerprint
+from scarabs.core.job import Job
+from scarabs.core.settings.tokenizer import TokenizerSettings
+from scarabs.core.storage import Place
 from scarabs.data.splits import Mapper, Share
-from scarabs.errors import InputError
-from scarabs.hashing import fingerprint
-from scarabs.job import Job
-from scarabs.model_folder import TOKENIZER_FILE
 from scarabs.pretrained.multimodal import is_multimodal
-from scarabs.pretrained.sources import Named, explained
-from scarabs.settings.tokenizer import TokenizerSettings
-from scarabs.storage import Place
+from scarabs.pretrained.named import Named, explained
+from scarabs.training.model_folder import TOKENIZER_FILE
 
 # With which a multimodal model's processor is loaded, beside those of the tokenizer.
 PROCESSOR_FILES = (
@@ -59,8 +59,8 @@ class Tokens:
         elif model.has_weights or not columns:
             raise InputError(f"{model.name} needs a tokenizer that is already trained. Name one with model.tokenizer.")
         else:
-            from scarabs.tokenizer.pieces import TooLittleText
-            from scarabs.tokenizer.training import train_tokenizer
+            from scarabs.pretrained.tokenizer.pieces import TooLittleText
+            from scarabs.pretrained.tokenizer.training import train_tokenizer
 
             with tempfile.TemporaryDirectory() as folder:
                 learn = partial(train_tokenizer, shares, columns, seed=job.seed, mapper=mapper, folder=Path(folder))

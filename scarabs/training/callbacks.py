@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from scarabs import plugins
-from scarabs.errors import InputError
-from scarabs.training.engine import Engine
+from scarabs.core import plugins
+from scarabs.core.errors import InputError
+from scarabs.training.engines.ddp import Engine
 from scarabs.training.progress import Progress
 
 

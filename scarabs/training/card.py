@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import scarabs
-from scarabs.job import is_path
-from scarabs.run_folder import CARD_FILE, CARD_SIGNATURE, RunFolder
+from scarabs.core.job import is_path
 from scarabs.training.plan import Plan
+from scarabs.training.run_folder import CARD_FILE, CARD_SIGNATURE, RunFolder
 
 _PIPELINES = {
     "ctr": "tabular-classification",

@@ -9,20 +9,27 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from scarabs import checksums
-from scarabs.checksums import CHECKSUMS_FILE
+from scarabs.core import checksums
+from scarabs.core.checksums import CHECKSUMS_FILE
+from scarabs.core.errors import InputError
+from scarabs.core.storage import Place
 from scarabs.data.cache import DamagedCache
-from scarabs.errors import InputError
-from scarabs.model_folder import OPTIMIZER_FILE, PREPROCESSING_FILE, STATE_FILE, facts_of, publish_model, remove_model
 from scarabs.models.loading import save_model
-from scarabs.storage import Place
-from scarabs.tasks.preparation import PREPROCESSING
-from scarabs.training.engine import Engine, Snapshot
+from scarabs.training.engines.ddp import Engine, Snapshot
+from scarabs.training.model_folder import (
+    OPTIMIZER_FILE,
+    PREPROCESSING_FILE,
+    STATE_FILE,
+    facts_of,
+    publish_model,
+    remove_model,
+)
 from scarabs.training.plan import Plan
+from scarabs.training.preparation.prepare import PREPROCESSING
 from scarabs.training.progress import Progress
 
 if TYPE_CHECKING:
-    from scarabs.tasks.base import Carry
+    from scarabs.training.tasks.task import Carry
 
 FORMAT_VERSION = 2
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from scarabs.errors import InputError, TrainingError
-from scarabs.machine import keeping_all_freed_memory
+from scarabs.core.errors import InputError, TrainingError
+from scarabs.core.machine import keeping_all_freed_memory
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _TO_SAVE_MEMORY = {

@@ -11,8 +11,8 @@ from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
-from scarabs.run_folder import RunFolder
-from scarabs.storage import Place
+from scarabs.core.storage import Place
+from scarabs.training.run_folder import RunFolder
 
 
 class History:

@@ -12,24 +12,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from scarabs import plugins
+from scarabs.core import plugins
+from scarabs.core.errors import TrainingError
+from scarabs.core.hashing import seeded
+from scarabs.core.job import Interval
+from scarabs.core.signals import Interrupted
 from scarabs.data.loader import Examples, shares_of_whole_batches, training_batches
-from scarabs.errors import TrainingError
-from scarabs.hashing import seeded
-from scarabs.job import Interval
-from scarabs.signals import Interrupted
-from scarabs.tasks.base import Task
-from scarabs.tasks.surveys import SurveysBatch
-from scarabs.training import rivalry
+from scarabs.training import significance as rivalry
 from scarabs.training.callbacks import Callbacks
-from scarabs.training.engine import Engine
+from scarabs.training.engines.ddp import Engine
 from scarabs.training.plan import Channel, Plan
 from scarabs.training.progress import Progress
 from scarabs.training.proof import own_figures
 from scarabs.training.recorder import Recorder
 from scarabs.training.schedules import learning_rate
 from scarabs.training.scoring import Observed, metrics_of, observe_split
-from scarabs.world import on_device
+from scarabs.training.tasks.abilities import SurveysBatch
+from scarabs.training.tasks.task import Task
+from scarabs.training.world import on_device
 
 # Reading a loss makes the host wait for its device and for the other workers, so several are read at once.
 LOSSES_READ_TOGETHER = 10

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from scarabs.core.errors import InputError
+from scarabs.core.job import Job
+from scarabs.core.storage import Place
 from scarabs.data.order import WINDOW_ROWS, Order
-from scarabs.errors import InputError
-from scarabs.job import Job
-from scarabs.run_folder import RunFolder
-from scarabs.run_record import Record, defining_keys
-from scarabs.storage import Place
-from scarabs.tasks.base import Task
-from scarabs.tasks.idle import is_written_out
-from scarabs.tasks.preparation import Prepared
-from scarabs.tasks.sample import Sample
+from scarabs.training.preparation.ineffective_keys import is_written_out
+from scarabs.training.preparation.prepare import Prepared
+from scarabs.training.preparation.sample import Sample
+from scarabs.training.run_folder import RunFolder
+from scarabs.training.run_record import Record, defining_keys
+from scarabs.training.tasks.task import Task
 
 # Without a stated length, early stopping ends a run, and this only bounds it.
 MOST_EPOCHS = 100

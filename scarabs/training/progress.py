@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from scarabs.job import Train
+from scarabs.core.job import Train
 
 _LEAST_FALL = 1e-3  # on separable rows a loss goes on falling for ever
 

@@ -10,15 +10,15 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from scarabs.errors import InputError, Mishap, TrainingError
-from scarabs.storage import Place
-from scarabs.tasks.base import Task
-from scarabs.tasks.loading import find_model, load_task
-from scarabs.tasks.sample import examples_from
-from scarabs.training.engine import Engine
+from scarabs.core.errors import InputError, Mishap, TrainingError
+from scarabs.core.storage import Place
+from scarabs.training.engines.ddp import Engine
 from scarabs.training.plan import Outcome, Plan
+from scarabs.training.preparation.sample import examples_from
 from scarabs.training.scoring import load_for_scoring
-from scarabs.world import on_device
+from scarabs.training.tasks.loading import find_model, load_task
+from scarabs.training.tasks.task import Task
+from scarabs.training.world import on_device
 
 Figures = dict[str, list[float]]  # for each of the task's outputs, one number for each example
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 5e-2

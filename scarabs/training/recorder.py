@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from scarabs.training.checkpoints import Checkpoints
-from scarabs.training.engine import Snapshot
+from scarabs.training.engines.ddp import Snapshot
 from scarabs.training.history import History
 from scarabs.training.plan import Channel, Plan
 from scarabs.training.progress import Progress

@@ -7,14 +7,14 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from scarabs.checksums import checksum
+from scarabs.core.checksums import checksum
+from scarabs.core.storage import Place
 from scarabs.data.cache import Split
-from scarabs.storage import Place
-from scarabs.tasks.base import Task
-from scarabs.training.engine import Engine
+from scarabs.training.engines.ddp import Engine
 from scarabs.training.plan import Channel, Plan
 from scarabs.training.scoring import observe_split
-from scarabs.world import World
+from scarabs.training.tasks.task import Task
+from scarabs.training.world import World
 
 
 class WithReference(Split):

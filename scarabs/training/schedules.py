@@ -2,7 +2,7 @@
 
 import math
 
-from scarabs.job import Train
+from scarabs.core.job import Train
 
 
 def learning_rate(train: Train, step: int, total_steps: int, plateau_cuts: int) -> float:

@@ -9,13 +9,13 @@ import pyarrow as pa
 import torch
 from transformers import PreTrainedModel
 
-from scarabs import checksums, plugins
+from scarabs.core import checksums, plugins
+from scarabs.core.storage import Place
 from scarabs.data.loader import evaluation_batches
-from scarabs.storage import Place
-from scarabs.tasks.base import Task
-from scarabs.training.engine import Engine
+from scarabs.training.engines.ddp import Engine
 from scarabs.training.plan import Plan
-from scarabs.world import on_device
+from scarabs.training.tasks.task import Task
+from scarabs.training.world import on_device
 
 Observed = dict[str, np.ndarray]
 

@@ -9,27 +9,27 @@ from typing import Any
 
 import torch
 
-from scarabs import checksums
+from scarabs.core import checksums
+from scarabs.core.errors import InputError, Mishap, TrainingError, disk_errors, not_shared
+from scarabs.core.signals import Interrupted
+from scarabs.core.storage import Place
+from scarabs.core.task_registry import OLD_FORMAT
 from scarabs.data.cache import DamagedCache
-from scarabs.errors import InputError, Mishap, TrainingError, disk_errors, not_shared
-from scarabs.language.zero import uses_deepspeed
-from scarabs.model_folder import OPTIMIZER_FILE
 from scarabs.pretrained.causal.experts import autocast_experts
-from scarabs.signals import Interrupted
-from scarabs.storage import Place
-from scarabs.task_registry import OLD_FORMAT
-from scarabs.tasks.base import Task
-from scarabs.tasks.loading import load_task, task_class
 from scarabs.training import hardware
 from scarabs.training.checkpoints import Checkpoints, damage_in_state, load_optimizer
-from scarabs.training.engine import Engine
+from scarabs.training.engines.ddp import Engine
+from scarabs.training.engines.deepspeed_settings import uses_deepspeed
 from scarabs.training.loop import Loop
+from scarabs.training.model_folder import OPTIMIZER_FILE
 from scarabs.training.plan import Channel, Outcome, Plan
 from scarabs.training.progress import Progress
 from scarabs.training.proof import prove, scores_exactly
 from scarabs.training.recorder import Recorder, WritingRecorder
 from scarabs.training.reference import with_reference
-from scarabs.world import World
+from scarabs.training.tasks.loading import load_task, task_class
+from scarabs.training.tasks.task import Task
+from scarabs.training.world import World
 
 _LARGE_MODEL = 20_000_000  # weights
 
@@ -44,7 +44,7 @@ def run_worker(plan: Plan, world: World, threads: int, channel: Channel) -> None
             stack.enter_context(context)
         plan = _with_precision(plan, world, channel)
         if _on_deepspeed(plan, world):
-            from scarabs.training.deepspeed_engine import deepspeed_ready
+            from scarabs.training.engines.deepspeed import deepspeed_ready
 
             engines.enter_context(deepspeed_ready(world))
         for folder, file in (plan.folder, plan.folder.record), (plan.prepared.folder, plan.prepared.preprocessing):
@@ -141,7 +141,7 @@ def _on_deepspeed(plan: Plan, world: World) -> bool:
 def _engine(plan: Plan, task: Task, world: World, build: Callable[[], Any], continues: bool = True) -> Engine:
     torch.default_generator.manual_seed(plan.job.seed)
     if _on_deepspeed(plan, world):
-        from scarabs.training.deepspeed_engine import DeepSpeedEngine
+        from scarabs.training.engines.deepspeed import DeepSpeedEngine
 
         in_shards = task.loads_in_shards(plan.job, continues)
         engine: Engine = DeepSpeedEngine(lambda: build().train(), plan.job.train, world, in_shards)

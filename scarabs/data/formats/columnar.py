@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
+from scarabs.core.storage import Place
 from scarabs.data.formats.file import File, reading
 from scarabs.data.sizes import gathered
 from scarabs.data.source import Span, class_names_in
-from scarabs.storage import Place
 
 
 class ArrowFile(File):

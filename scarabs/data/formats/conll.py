@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
+from scarabs.core.job import Reading
 from scarabs.data.formats.dialect import WHITESPACE
 from scarabs.data.formats.heading import by_place
 from scarabs.data.formats.sniffing import usual_width
@@ -12,7 +13,6 @@ from scarabs.data.formats.usual_names import TAG_COLUMNS, WORD_COLUMNS
 from scarabs.data.formats.word_lines import DOCUMENT_START, Row, WordLines, cells_in, head_lines, looks_like_comment
 from scarabs.data.known import Known
 from scarabs.data.source import folded
-from scarabs.job import Reading
 
 _NAMED = re.compile(r"\.(conll\w*|iob\w*|bio|bioes|bilou|bmes)(\.\w+)?$", re.IGNORECASE)
 _SPAN_TAG = re.compile(r"O|[BIESLUM]([-_]\S+)?")

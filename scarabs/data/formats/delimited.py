@@ -12,7 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from scarabs.console import warn_once
+from scarabs.core.console import warn_once
+from scarabs.core.errors import InputError, counted, quoted
+from scarabs.core.job import Reading
 from scarabs.data import values
 from scarabs.data.formats import heading
 from scarabs.data.formats.dialect import Dialect
@@ -22,8 +24,6 @@ from scarabs.data.formats.sniffing import ROWS_EXAMINED, likeliest_dialect, usua
 from scarabs.data.formats.text import HEAD_BYTES, Text, TextFile, count_lines, last_line_end
 from scarabs.data.known import Known
 from scarabs.data.source import MOST_COLUMNS, Span, folded, too_many_columns
-from scarabs.errors import InputError, counted, quoted
-from scarabs.job import Reading
 
 _PARSED_AT_ONCE = 1 << 18  # bytes; twice as fast while they fit in the processor's cache
 _PARSED_FOR_A_COLUMN = 1 << 12  # each such part gives every column an array of its own

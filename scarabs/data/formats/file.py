@@ -9,9 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from scarabs.core.errors import InputError
+from scarabs.core.storage import Place
 from scarabs.data.source import Source
-from scarabs.errors import InputError
-from scarabs.storage import Place
 
 _COMPRESSIONS = {
     "gzip": rb"\x1f\x8b",

@@ -2,8 +2,8 @@
 
 import re
 
-from scarabs.errors import InputError
-from scarabs.storage import Place
+from scarabs.core.errors import InputError
+from scarabs.core.storage import Place
 
 _SAVE = "Save its rows as Parquet, CSV or JSON Lines."
 _UNPACK = "Unpack it, and name the files inside."

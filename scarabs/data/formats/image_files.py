@@ -7,12 +7,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from scarabs.console import warn
+from scarabs.core.console import warn
+from scarabs.core.errors import listed
+from scarabs.core.storage import Place
 from scarabs.data.formats.file import File
 from scarabs.data.formats.image_metadata import described_images, metadata_files
 from scarabs.data.source import Span
-from scarabs.errors import listed
-from scarabs.storage import Place
 
 # Those that Pillow cannot open are images too, and must not be passed over in silence.
 _IMAGE = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|p[bgp]m|hei[cf])$", re.IGNORECASE)

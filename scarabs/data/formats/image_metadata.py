@@ -10,6 +10,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from scarabs.core.errors import InputError, listed, quoted
+from scarabs.core.job import Reading
+from scarabs.core.storage import Place
 from scarabs.data.formats.delimited import DelimitedFile
 from scarabs.data.formats.file import File
 from scarabs.data.formats.memory import table_from_rows
@@ -17,9 +20,6 @@ from scarabs.data.formats.opening import open_file
 from scarabs.data.known import Known
 from scarabs.data.layout import names_a_split
 from scarabs.data.source import Piece, folded
-from scarabs.errors import InputError, listed, quoted
-from scarabs.job import Reading
-from scarabs.storage import Place
 
 # Folded, and in the order in which they are looked for.
 PATH_COLUMNS = ("filename", "imagefilename", "image", "imagepath", "filepath", "path", "file", "imagename", "imageid")

@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from scarabs.console import warn_once
+from scarabs.core.console import warn_once
+from scarabs.core.errors import InputError, quoted
 from scarabs.data.formats.json_outline import as_lines, between_objects, deepest
 from scarabs.data.formats.memory import table_from_rows
 from scarabs.data.formats.text import HEAD_BYTES, Text, TextFile
 from scarabs.data.source import Span
-from scarabs.errors import InputError, quoted
 
 MOST_NESTING = 64
 _COMMENT = re.compile(r"(#|//|```)[^\r\n]*")

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from scarabs.core.errors import InputError, listed
 from scarabs.data.sizes import CHUNK_BYTES, CHUNK_ROWS
 from scarabs.data.source import MOST_COLUMNS, Source, Span, class_names_in, too_many_columns
-from scarabs.errors import InputError, listed
 
 _LISTS = (list, tuple, np.ndarray)
 _SPARSE_CELLS = 20_000_000  # a table has a cell for every key in every row

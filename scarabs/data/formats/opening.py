@@ -3,6 +3,9 @@
 import re
 from dataclasses import replace
 
+from scarabs.core.errors import InputError
+from scarabs.core.job import Reading
+from scarabs.core.storage import Place
 from scarabs.data.formats.columnar import ArrowFile, OrcFile
 from scarabs.data.formats.conll import open_conll
 from scarabs.data.formats.delimited import DelimitedFile
@@ -16,9 +19,6 @@ from scarabs.data.formats.text import Text
 from scarabs.data.formats.usual_names import TAG_COLUMNS, WORD_COLUMNS
 from scarabs.data.formats.workbook import Sheet
 from scarabs.data.known import Known
-from scarabs.errors import InputError
-from scarabs.job import Reading
-from scarabs.storage import Place
 
 _START_BYTES = 512
 _COMPRESSED = r"(\.(gz|gzip|zstd?|bz2|xz|lz4))?$"

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from scarabs.core.errors import InputError
+from scarabs.core.storage import Place
 from scarabs.data import sizes
 from scarabs.data.formats.file import File, reading
 from scarabs.data.source import Span, class_names_in
-from scarabs.errors import InputError
-from scarabs.storage import Place
 
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # the other types take 8, beside any text
 _PROBED_ROWS = 16

@@ -11,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from scarabs.core.errors import InputError, quoted
 from scarabs.data.cells import parsed, written
 from scarabs.data.formats.conll import ConllFile
 from scarabs.data.formats.delimited import DelimitedFile
@@ -19,7 +20,6 @@ from scarabs.data.formats.memory import table_from_rows
 from scarabs.data.formats.usual_names import TAG_COLUMNS, WORD_COLUMNS, adopt_usual_name
 from scarabs.data.formats.word_lines import DOCUMENT_START, WordLines
 from scarabs.data.source import Source, Span, folded
-from scarabs.errors import InputError, quoted
 
 _NUMBERED = r"(id|idx|index|no|nr|num|number|#)"
 _SENTENCE_ID = re.compile(rf"(sentence|sent|sen)s?{_NUMBERED}?")

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from scarabs.core.job import Reading
 from scarabs.data.formats.dialect import WHITESPACE, Dialect, Record
 from scarabs.data.formats.non_data import is_aside
 from scarabs.data.formats.shape import Shape, is_value
 from scarabs.data.source import folded
-from scarabs.job import Reading
 
 ROWS_EXAMINED = 200
 _DELIMITERS = (",", "\t", ";", "|", "\x01", "::", "|~|", "~|~", "|^|", "^|^")

@@ -8,12 +8,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from scarabs.core.errors import InputError, quoted
 from scarabs.data.cells import written
 from scarabs.data.formats.json_lines import unique_keys
 from scarabs.data.formats.memory import table_from_rows
 from scarabs.data.formats.text import BLOCK_BYTES, Text, TextFile
 from scarabs.data.source import Span
-from scarabs.errors import InputError, quoted
 
 _QUESTIONS = re.compile(rb'"qas"\s*:\s*\[')
 _ROWS_UNDER_DATA = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*("version"\s*:[^,]*,\s*)?"data"\s*:\s*\[')

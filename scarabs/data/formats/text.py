@@ -8,12 +8,12 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from scarabs.charsets import encoding_of
-from scarabs.console import warn_once
+from scarabs.core.charsets import encoding_of
+from scarabs.core.console import warn_once
+from scarabs.core.errors import InputError, quoted
+from scarabs.core.storage import Place
 from scarabs.data.formats.file import File, compression_of, reading, unpacked
 from scarabs.data.source import Span
-from scarabs.errors import InputError, quoted
-from scarabs.storage import Place
 
 BLOCK_BYTES = 30 << 20  # from 32 MB, glibc maps fresh pages for every block
 HEAD_BYTES = 1 << 18

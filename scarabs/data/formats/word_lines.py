@@ -11,11 +11,11 @@ from typing import Self
 
 import pyarrow as pa
 
+from scarabs.core.errors import InputError, counted, quoted
 from scarabs.data.formats.delimited import DelimitedFile
 from scarabs.data.formats.dialect import WHITESPACE
 from scarabs.data.formats.text import Text, TextFile, last_line_end
 from scarabs.data.source import Span
-from scarabs.errors import InputError, counted, quoted
 
 DOCUMENT_START = "-DOCSTART-"
 _COMMENT = re.compile(r"#+[ \t]+\S|#\w[\w.]* ?[=:]|#(begin|end) document|#{2,}$")

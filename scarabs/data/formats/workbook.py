@@ -14,16 +14,16 @@ from typing import Any
 import pyarrow as pa
 from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 
-from scarabs.console import warn_once
+from scarabs.core.console import warn_once
+from scarabs.core.errors import InputError, counted, listed, quoted, suggestion
+from scarabs.core.job import Reading
+from scarabs.core.storage import Place
 from scarabs.data.formats import heading
 from scarabs.data.formats.delimited import DelimitedFile
 from scarabs.data.formats.file import reading
 from scarabs.data.formats.sniffing import ROWS_EXAMINED
 from scarabs.data.formats.text import Text
 from scarabs.data.known import Known
-from scarabs.errors import InputError, counted, listed, quoted, suggestion
-from scarabs.job import Reading
-from scarabs.storage import Place
 
 MOST_BYTES = 1 << 30  # unpacked; a workbook can only be read whole
 MOST_CELLS = 50_000_000

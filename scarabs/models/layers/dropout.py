@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from scarabs.hashing import shuffled
+from scarabs.core.hashing import shuffled
 
 # A mask is copied together from runs of one fixed random pool, each from a random place in it.
 _POOL, _RUN = 1 << 18, 256

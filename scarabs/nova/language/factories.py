@@ -7,17 +7,17 @@ from typing import Any, ClassVar
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from scarabs.errors import InputError, listed, optional, quoted
-from scarabs.job_paths import located
-from scarabs.language.packing import sequences_in
+from scarabs.core.errors import InputError, listed, optional, quoted
+from scarabs.core.job_paths import located
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.language.rows import Reader
 from scarabs.nova.language.session import LanguageSession, ReportingBlocks, ReportingRows
 from scarabs.nova.log import logger
 from scarabs.pretrained.building import loaded
-from scarabs.pretrained.sources import Named, longest_sequence
+from scarabs.pretrained.causal.packing import sequences_in
+from scarabs.pretrained.causal.parts import DEFAULT_LENGTH
+from scarabs.pretrained.named import Named, longest_sequence
 from scarabs.pretrained.tokens import Tokens
-from scarabs.tasks.language import DEFAULT_LENGTH
 
 
 @dataclass

@@ -9,17 +9,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scarabs.core.job import Reading
 from scarabs.data.inputs import open_sources
 from scarabs.data.source import BadValue, column_of
-from scarabs.job import Reading
-from scarabs.language.packing import sequences_in, token_column
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.log import logger
 from scarabs.nova.rows import named_files, shares_of
-from scarabs.tasks.base import Findings, tally_of
-from scarabs.tasks.language import LanguageTask
-from scarabs.tasks.pretrain import PretrainTask
-from scarabs.tasks.sft import SftTask
+from scarabs.pretrained.causal.packing import sequences_in, token_column
+from scarabs.pretrained.causal.parts import LanguageTask
+from scarabs.pretrained.causal.pretrain import PretrainTask
+from scarabs.pretrained.causal.sft import SftTask
+from scarabs.training.tasks.task import Findings, tally_of
 
 
 @dataclass

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from safetensors.torch import load_file
 
+from scarabs.core.errors import InputError, optional
+from scarabs.core.job import Job
+from scarabs.core.storage import Place
 from scarabs.data.cache import Part, Split, write_part
-from scarabs.errors import InputError, optional
-from scarabs.job import Job
 from scarabs.models.loading import save_model
 from scarabs.nova.language.rows import Reader
 from scarabs.nova.outputs import RunState, read_state
@@ -20,11 +21,10 @@ from scarabs.nova.session import Session
 from scarabs.nova.start import Start, resumed, stopped_run
 from scarabs.nova.translation import followed_metric
 from scarabs.pretrained.building import loaded
-from scarabs.pretrained.sources import Named
-from scarabs.storage import Place
-from scarabs.tasks.language import LanguageTask
-from scarabs.tasks.pretrain import PretrainTask
-from scarabs.tasks.sft import SftTask
+from scarabs.pretrained.causal.parts import LanguageTask
+from scarabs.pretrained.causal.pretrain import PretrainTask
+from scarabs.pretrained.causal.sft import SftTask
+from scarabs.pretrained.named import Named
 
 
 class _Reporting(LanguageTask, ScoringClock):

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from scarabs.errors import InputError, optional, quoted
-from scarabs.job import Generation
-from scarabs.job_paths import located
-from scarabs.language.prompts import Prompter
+from scarabs.core.errors import InputError, optional, quoted
+from scarabs.core.job import Generation
+from scarabs.core.job_paths import located
+from scarabs.core.settings.base import parse
 from scarabs.nova.arguments import TaskArguments
 from scarabs.nova.language.factories import TrainerFactory
 from scarabs.nova.log import logger
 from scarabs.nova.program import open_task, run_session, warn_of_unfollowed
-from scarabs.pretrained.causal.turns import ChatWriter
-from scarabs.pretrained.sources import Named, explained
-from scarabs.settings.base import parse
+from scarabs.pretrained.causal.chats.turns import ChatWriter
+from scarabs.pretrained.causal.prompts import Prompter
+from scarabs.pretrained.named import Named, explained
 from scarabs.training.hardware import choose_device
 
 

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from scarabs.checksums import CHECKSUMS_FILE, verify
-from scarabs.errors import InputError, listed, quoted, suggestion
+from scarabs.core.checksums import CHECKSUMS_FILE, verify
+from scarabs.core.errors import InputError, listed, quoted, suggestion
+from scarabs.core.storage import Place
 from scarabs.models.base import TabularModel
 from scarabs.models.dnn import DNNConfig
 from scarabs.nova.columns import Column
@@ -23,7 +24,6 @@ from scarabs.nova.config import NovaConfig
 from scarabs.nova.config_file import CONFIG_FILE, check_saved_together, model_name, read_config, with_checksums
 from scarabs.nova.encoder import Encoder
 from scarabs.nova.models.names import Weights
-from scarabs.storage import Place
 
 WEIGHTS_FILE = "model.safetensors"
 

@@ -6,12 +6,12 @@ import torch.nn.functional as F
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from scarabs.errors import InputError
+from scarabs.core.errors import InputError
+from scarabs.core.settings.base import Count
 from scarabs.models.base import TabularModel
 from scarabs.nova.config import NovaConfig
 from scarabs.nova.models.base import Scored
 from scarabs.nova.models.ctr_with_dnn import CtrWithDNN, DnnKeys
-from scarabs.settings.base import Count
 
 
 class ClassifierKeys(DnnKeys):

@@ -5,13 +5,13 @@ from typing import Annotated, Any
 from pydantic import Field
 from torch import Tensor
 
+from scarabs.core.settings.base import Count, Rate
 from scarabs.models.afm import AFM
 from scarabs.models.base import TabularModel
 from scarabs.models.layers import Dropout, each_product
 from scarabs.nova.config import Keys, NovaConfig
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, layer
-from scarabs.settings.base import Count, Rate
 
 
 class AfmKeys(Keys):

@@ -6,14 +6,14 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from scarabs.core.settings.base import Count
+from scarabs.core.zoo.settings import Units
 from scarabs.models.afn import LogarithmicLayer
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Logit
 from scarabs.nova.config import NovaConfig, RegularisedKeys
 from scarabs.nova.models.base import Network, NovaModel
 from scarabs.nova.models.names import Weights, layers, mlp
-from scarabs.settings.base import Count
-from scarabs.zoo.settings import Units
 
 
 class AfnKeys(RegularisedKeys):

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from scarabs.core.settings.base import Count
 from scarabs.models.aoanet import AOANet
 from scarabs.models.base import TabularModel
 from scarabs.nova.config import DeepKeys, NovaConfig
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, layer, mlp
-from scarabs.settings.base import Count
 
 
 class AoaNetKeys(DeepKeys):

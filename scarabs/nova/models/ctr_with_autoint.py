@@ -5,13 +5,13 @@ from typing import Any
 from pydantic import Field
 from torch import Tensor, nn
 
+from scarabs.core.settings.base import Count
+from scarabs.core.zoo.settings import Units
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Dropout, Logit, SelfAttention
 from scarabs.nova.config import NovaConfig, RegularisedKeys, must_divide
 from scarabs.nova.models.base import Network, NovaModel
 from scarabs.nova.models.names import Weights, layers, mlp
-from scarabs.settings.base import Count
-from scarabs.zoo.settings import Units
 
 
 class AutoIntKeys(RegularisedKeys):

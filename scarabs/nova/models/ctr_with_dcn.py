@@ -4,13 +4,13 @@ from typing import Any
 
 from pydantic import Field
 
+from scarabs.core.settings.base import Count
+from scarabs.core.zoo.settings import Units
 from scarabs.models.base import TabularModel
 from scarabs.models.dcn import DCN
 from scarabs.nova.config import NovaConfig, RegularisedKeys
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, layer, mlp
-from scarabs.settings.base import Count
-from scarabs.zoo.settings import Units
 
 
 class DcnKeys(RegularisedKeys):

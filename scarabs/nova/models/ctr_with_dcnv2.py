@@ -6,13 +6,13 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from scarabs.core.settings.base import Count
+from scarabs.core.zoo.settings import Units
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import CrossNetwork, Logit, LowRankMixture
 from scarabs.nova.config import NovaConfig, RegularisedKeys
 from scarabs.nova.models.base import Network, NovaModel
 from scarabs.nova.models.names import Weights, layer, mlp
-from scarabs.settings.base import Count
-from scarabs.zoo.settings import Units
 
 
 class Dcnv2Keys(RegularisedKeys):

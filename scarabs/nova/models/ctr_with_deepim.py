@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from scarabs.core.settings.base import Count
 from scarabs.models.base import TabularModel
 from scarabs.models.deepim import DeepIM
 from scarabs.nova.config import DeepKeys, NovaConfig
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, layer, layers, mlp
-from scarabs.settings.base import Count
 
 
 class DeepImKeys(DeepKeys):

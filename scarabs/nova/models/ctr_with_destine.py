@@ -5,13 +5,13 @@ from typing import Any, Literal
 from pydantic import Field
 from torch import Tensor, nn
 
+from scarabs.core.settings.base import Count
+from scarabs.core.zoo.settings import Units
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Dropout, Logit, SelfAttention
 from scarabs.nova.config import DeepKeys, NovaConfig, must_divide
 from scarabs.nova.models.base import Network, NovaModel
 from scarabs.nova.models.names import Weights, layers, merged, mlp
-from scarabs.settings.base import Count
-from scarabs.zoo.settings import Units
 
 
 class DestineKeys(DeepKeys):

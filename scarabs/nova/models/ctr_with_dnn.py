@@ -8,13 +8,13 @@ from pydantic import Field
 from torch import Tensor, nn
 from transformers import initialization
 
+from scarabs.core.settings.base import Count
+from scarabs.core.zoo.settings import Units
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import BatchNorm, Dropout, Layer
 from scarabs.nova.config import MlpKeys, NovaConfig
 from scarabs.nova.models.base import Network, NovaModel
 from scarabs.nova.models.names import Weights, layer, merged, mlp
-from scarabs.settings.base import Count
-from scarabs.zoo.settings import Units
 
 # Below this, one batched product over the fields is faster than sorting out their distinct ids.
 DISTINCT_FROM_ROWS = 512

@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 from pydantic import Field
 from torch import Tensor, nn
 
-from scarabs.errors import InputError
+from scarabs.core.errors import InputError
+from scarabs.core.settings.base import Count, Names
+from scarabs.core.zoo.settings import SomeUnits
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Tower
 from scarabs.nova.config import MlpKeys, NovaConfig
 from scarabs.nova.models.base import Network, NovaModel
 from scarabs.nova.models.names import Weights, layers, mlp
-from scarabs.settings.base import Count, Names
-from scarabs.zoo.settings import SomeUnits
 
 
 class DssmKeys(MlpKeys):

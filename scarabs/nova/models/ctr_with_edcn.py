@@ -5,13 +5,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from scarabs.core.settings.base import Count, Positive
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.edcn import Bridge, Regulation
 from scarabs.models.layers import MLP, BatchNorm, Logit, VectorCross
 from scarabs.nova.config import MlpKeys, NovaConfig
 from scarabs.nova.models.base import Network, NovaModel
 from scarabs.nova.models.names import Weights, layer, layers, merged, mlp
-from scarabs.settings.base import Count, Positive
 
 BRIDGES = {
     "hadamard_product": "product",

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from scarabs.core.settings.base import Count
 from scarabs.models.base import TabularModel
 from scarabs.models.ffm import FFM
 from scarabs.nova.config import Keys, NovaConfig
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, merged
-from scarabs.settings.base import Count
 
 
 class FfmKeys(Keys):

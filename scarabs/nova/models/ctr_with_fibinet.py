@@ -5,13 +5,13 @@ from typing import Any, Literal
 import torch
 from pydantic import Field
 
+from scarabs.core.settings.base import Count, Positive
+from scarabs.core.zoo.settings import Units
 from scarabs.models.base import TabularModel
 from scarabs.models.fibinet import FiBiNET
 from scarabs.nova.config import MlpKeys, NovaConfig
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, layer, mlp
-from scarabs.settings.base import Count, Positive
-from scarabs.zoo.settings import Units
 
 SHARINGS = {"field_interaction": "pair", "field_all": "all", "field_each": "each"}
 STORED = "bilinear_layer.bilinear_layer"

@@ -4,13 +4,13 @@ from typing import Any
 
 from pydantic import Field
 
+from scarabs.core.settings.base import Count, Names
+from scarabs.core.zoo.settings import SomeUnits, Units
 from scarabs.models.base import TabularModel
 from scarabs.models.finalmlp import FinalMLP
 from scarabs.nova.config import MlpKeys, NovaConfig, must_divide
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, layer, layers, mlp
-from scarabs.settings.base import Count, Names
-from scarabs.zoo.settings import SomeUnits, Units
 
 
 class FinalMlpKeys(MlpKeys):

@@ -7,14 +7,14 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from scarabs.errors import InputError
+from scarabs.core.errors import InputError
+from scarabs.core.settings.base import Count, Rate
+from scarabs.core.zoo.settings import SomeUnits, Units
 from scarabs.models.base import TabularModel
 from scarabs.models.finalnet import FactorisedLayer, FinalNet
 from scarabs.nova.config import Keys, NovaConfig
 from scarabs.nova.models.base import NovaModel, Scored
 from scarabs.nova.models.names import Weights, layer
-from scarabs.settings.base import Count, Rate
-from scarabs.zoo.settings import SomeUnits, Units
 
 
 class FinalNetKeys(Keys):

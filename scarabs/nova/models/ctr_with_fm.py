@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from scarabs.core.settings.base import Count
 from scarabs.models.base import TabularModel
 from scarabs.models.fm import FM
 from scarabs.nova.config import Keys, NovaConfig
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights
-from scarabs.settings.base import Count
 
 
 class FmKeys(Keys):

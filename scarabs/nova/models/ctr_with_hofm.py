@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from scarabs.core.settings.base import Count
 from scarabs.models.base import TabularModel
 from scarabs.models.hofm import HOFM
 from scarabs.nova.config import Keys, NovaConfig
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, merged
-from scarabs.settings.base import Count
 
 
 class HofmKeys(Keys):

@@ -5,13 +5,13 @@ from typing import Any, Literal
 from pydantic import Field
 from torch import Tensor, nn
 
+from scarabs.core.settings.base import Count, Positive, Rate
+from scarabs.core.zoo.settings import SomeUnits
 from scarabs.models.base import TabularModel
 from scarabs.models.masknet import MaskNet
 from scarabs.nova.config import Keys, NovaConfig
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, layer, layers, mlp
-from scarabs.settings.base import Count, Positive, Rate
-from scarabs.zoo.settings import SomeUnits
 
 
 class MaskNetKeys(Keys):

@@ -2,12 +2,12 @@
 
 from typing import Any, Literal
 
+from scarabs.core.settings.base import Count, NonNegative, Rate
 from scarabs.models.base import TabularModel
 from scarabs.models.sam import SAM
 from scarabs.nova.config import Keys, NovaConfig
 from scarabs.nova.models.base import NovaModel
 from scarabs.nova.models.names import Weights, layer, layers
-from scarabs.settings.base import Count, NonNegative, Rate
 
 
 class SamKeys(Keys):

@@ -5,12 +5,12 @@ from typing import Any
 from pydantic import Field
 from torch import Tensor
 
+from scarabs.core.zoo.settings import SomeUnits
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import CIN, Logit
 from scarabs.nova.config import DeepKeys, NovaConfig
 from scarabs.nova.models.base import Network, NovaModel
 from scarabs.nova.models.names import Weights, layer, mlp
-from scarabs.zoo.settings import SomeUnits
 
 
 class XDeepFmKeys(DeepKeys):

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from scarabs.core.settings.base import Count, NonNegative, Rate
 from scarabs.models.layers import BatchNorm
 from scarabs.models.recdcl import redundancy
 from scarabs.nova.config import NovaConfig
 from scarabs.nova.models.base import Scored
 from scarabs.nova.models.ctr_with_dssm import DssmKeys, TowerModel
 from scarabs.nova.models.names import Weights, layer
-from scarabs.settings.base import Count, NonNegative, Rate
 
 
 class DclKeys(DssmKeys):

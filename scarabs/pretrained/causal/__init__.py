@@ -1,1 +1,1 @@
-"""Causal language models: from chats in any format to the tokens that are learnt."""
+"""Causal language models: `pretrain`, `sft` and `dpo`."""

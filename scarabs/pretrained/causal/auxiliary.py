@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scarabs.errors import InputError
-from scarabs.world import World
+from scarabs.core.errors import InputError
+from scarabs.training.world import World
 
 
 @dataclass(frozen=True)

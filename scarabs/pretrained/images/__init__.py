@@ -1,1 +1,1 @@
-"""Images as a viewer shows them."""
+"""`image_classification`, and images as a viewer shows them."""

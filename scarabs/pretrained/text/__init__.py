@@ -1,1 +1,1 @@
-"""Models of transformers that classify, tag, match or embed text."""
+"""The tasks that classify, tag, match, answer or translate text."""

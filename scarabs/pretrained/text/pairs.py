@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from scarabs.core.errors import quoted
 from scarabs.data.cells import Cells, written
-from scarabs.errors import quoted
 
 _USUAL_NAMES = {
     "sentence1": ("sentence1", "anchor", "query", "question", "premise"),

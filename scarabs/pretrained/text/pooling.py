@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from scarabs.errors import InputError
+from scarabs.core.errors import InputError
 from scarabs.models.loading import save_model
-from scarabs.pretrained.sources import Named, explained
+from scarabs.pretrained.named import Named, explained
 from scarabs.pretrained.text.sentence_files import SentenceModules, weights_file
 
 

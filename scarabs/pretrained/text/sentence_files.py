@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from scarabs.checksums import file_checksum
-from scarabs.errors import InputError, quoted
-from scarabs.model_folder import SENTENCE_FILE
-from scarabs.pretrained.sources import Named, explained
-from scarabs.storage import Place
+from scarabs.core.checksums import file_checksum
+from scarabs.core.errors import InputError, quoted
+from scarabs.core.storage import Place
+from scarabs.pretrained.named import Named, explained
+from scarabs.training.model_folder import SENTENCE_FILE
 
 MODULES_FILE, MODEL_FILE = "modules.json", "config_sentence_transformers.json"
 # Early releases named this file after the encoder's type.

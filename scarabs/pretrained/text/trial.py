@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scarabs.errors import InputError
+from scarabs.core.errors import InputError
 from scarabs.models.loading import quietly
 from scarabs.models.own_calls import differ, named_failure, on_trial, refuse_probabilities
 from scarabs.pretrained.text.decoding import Convention

@@ -1,0 +1,166 @@
+"""`scarabs inspect`: what training would see, without training and without touching the run's folder."""
+
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from scarabs.commands.driver import open_inputs
+from scarabs.core.console import drawn_table, printable
+from scarabs.core.errors import listed
+from scarabs.core.job import Job
+from scarabs.core.settings import features as settings
+from scarabs.core.storage import Place
+from scarabs.data import values
+from scarabs.data.source import BadValue, column_of
+from scarabs.data.splits import Share, divide, map_in_threads
+from scarabs.tables.features.columns import Column
+from scarabs.tables.features.reading import feature_column, read_items, read_quantities
+from scarabs.tables.features.vocabulary import UNKNOWN
+from scarabs.tables.parts import TableTask
+from scarabs.training.preparation.prepare import Prepared, cache_key, find_prepared, prepare
+from scarabs.training.tasks.task import Task
+
+_MOST_CLASSES_SHOWN, _MOST_LETTERS_SHOWN = 12, 2000
+_NOT_CLASSES = ("entities", "triples", "answers", "target")
+
+
+@dataclass
+class _Seen:
+    """Of one column in one split."""
+
+    counts: Counter[str] = field(default_factory=Counter)  # rows, gaps, values and unseen
+    examples: list[str] = field(default_factory=list)  # of unseen values
+    labels: Counter[str] = field(default_factory=Counter)
+
+    def add(self, other: "_Seen") -> None:
+        self.counts.update(other.counts)
+        self.examples = list(dict.fromkeys(self.examples + other.examples))[:3]
+        if len(self.labels) < 100_000:  # a quantity, which gets no list of classes
+            self.labels.update(other.labels)
+
+    def share(self, what: str, of: str) -> str:
+        return f"{self.counts[what] / self.counts[of]:.1%}" if self.counts[what] else "0"
+
+
+def inspect(job: Job) -> None:
+    inputs = open_inputs(job)
+    job, sources, origin = inputs.job, inputs.sources, inputs.origin
+    with tempfile.TemporaryDirectory() as scratch:
+        cache, key = Place.of(job.data.cache_dir or scratch), cache_key(job, sources, origin)
+        prepared = find_prepared(job, cache, key) or prepare(job, sources, origin, cache, key, map_in_threads)
+        task, seen = prepared.task(), defaultdict[tuple[str, str], _Seen](_Seen)
+        shares = divide(job, sources, map_in_threads, task.sampler(job))
+        for found in map_in_threads(partial(_examine, task), shares):
+            for place, part in found:
+                seen[place].add(part)
+        screen = Console(markup=False, highlight=False, emoji=False)
+        screen.width = screen.width if screen.is_terminal else 200
+        for paragraph in _paragraphs(task, prepared, seen):
+            screen.print(paragraph, end="\n\n" if isinstance(paragraph, Text) else "\n")
+
+
+def _label_columns(task: Task) -> list[str]:
+    if isinstance(task, TableTask):
+        return [label.name for label in task.targets.labels]
+    others = {*task.columns(labelled=False), *task.alternative_inputs(), *map(task.names.get, _NOT_CLASSES)}
+    return [name for name in task.columns(labelled=True) if name not in others]
+
+
+def _examine(task: Task, share: Share) -> list[tuple[tuple[str, str], _Seen]]:
+    features = {column.name: column for column in task.encoder.columns} if isinstance(task, TableTask) else {}
+    names, labels, found = task.labelled_columns(share.piece.source), _label_columns(task), []
+    for split, chunk in share.chunks(names):
+        for name in names:
+            seen, array = _Seen(Counter(rows=len(chunk))), column_of(chunk.table, name)
+            if name in features and isinstance(task, TableTask):
+                _examine_feature(seen, task, features[name], feature_column(chunk.table, name, features[name].feature))
+            else:
+                is_text = array.type in (pa.string(), pa.large_string())
+                seen.counts["gaps"] = array.null_count + (is_text and int(values.matches(array, r"^\s*$").sum()))
+            if name in labels:
+                with suppress(BadValue):
+                    is_list = name == task.names.get("tags")
+                    keys = values.keys(values.lists(array, " " if is_list else None).items)
+                    counts = np.bincount(keys.codes, minlength=len(keys.texts)).tolist()
+                    for text, count in zip(keys.texts.to_pylist(), counts, strict=True):
+                        seen.labels[text] += count
+            found.append(((name, split), seen))
+    return found
+
+
+def _examine_feature(seen: _Seen, task: TableTask, column: Column[Any], array: pa.Array) -> None:
+    feature = column.feature
+    lists = read_items(array, feature) if isinstance(feature, settings.Items | settings.Vector) else None
+    array = read_quantities(array, feature) if isinstance(feature, settings.Quantity) else array
+    keys = values.keys(lists.items if lists else array, getattr(feature, "normalize", True))
+    is_gap = (
+        values.flags(pc.equal(keys.texts, values.GAP))
+        if isinstance(feature, settings.Ids)
+        else values.gap_words(keys.texts)
+    )
+    seen.counts["gaps"] = int((lists.lengths == 0 if lists else is_gap[keys.codes]).sum())
+    if column.owner in task.encoder.vocabularies:
+        is_unseen = (task.encoder.vocabularies[column.owner].lookup(keys.texts) == UNKNOWN) & ~is_gap
+        seen.counts.update(values=int((~is_gap)[keys.codes].sum()), unseen=int(is_unseen[keys.codes].sum()))
+        seen.examples = keys.texts.filter(is_unseen)[:3].to_pylist()
+
+
+def _paragraphs(task: Task, prepared: Prepared, seen: dict[tuple[str, str], _Seen]) -> Iterator[RenderableType]:
+    findings, splits = prepared.findings, list(prepared.splits)
+    names = list(dict.fromkeys(name for name, _ in seen))
+    rows = ", ".join(f"{seen[names[0], split].counts['rows']:,} {split}" for split in splits)
+    examples = ", ".join(f"{len(split):,} {name}" for name, split in prepared.splits.items())
+    yield Text(f"Rows: {rows}." + f" They make these examples: {examples}." * (rows != examples))
+    yield from (drawn_table(findings.table[0], findings.table[1:]), "")
+    header = ["Column", *(f"Gaps in {split}" for split in splits)]
+    table = [[name, *(seen[name, split].share("gaps", "rows") for split in splits)] for name in names]
+    if any(part.counts["values"] for part in seen.values()):
+        header += [*(f"Unknown in {split}" for split in splits), "Such as"]
+        for row, name in zip(table, names, strict=True):
+            parts = [seen[name, split] for split in splits]
+            row += [part.share("unseen", "values") if part.counts["values"] else "" for part in parts]
+            row.append(listed(next((part.examples for part in parts[1:] + parts if part.examples), [])))
+    yield from (drawn_table(header, table), "")
+    for name in _label_columns(task):
+        yield from (_balance(name, splits, [seen[name, split].labels for split in splits]), "")
+    if runs := task.spelt_out(prepared.splits["train"].take(np.zeros(1, int))):
+        yield _example(runs)
+    for line in (*findings.notes, *(f"Warning: {message}" for message in findings.warnings)):
+        yield printable(line)
+
+
+def _balance(name: str, splits: Sequence[str], counts: Sequence[Counter[str]]) -> RenderableType:
+    classes = sorted({text for own in counts for text in own}, key=lambda text: (-counts[0][text], text))
+    numbers, is_word = values.parse_numbers(pa.array(classes, pa.large_string()))
+    if not is_word.any() and (len(classes) > 1000 or (len(classes) > _MOST_CLASSES_SHOWN and (numbers % 1 > 0).any())):
+        return printable(f"The label {name} is a number, such as {np.nanmin(numbers):g} and {np.nanmax(numbers):g}.")
+    half = _MOST_CLASSES_SHOWN // 2
+    shown = classes if len(classes) <= 2 * half else [*classes[:half], None, *classes[-half:]]
+    rows = [
+        [f"... {len(classes) - 2 * half:,} more"]
+        if text is None
+        else [text or "(missing)", *(f"{own[text]:,} ({own[text] / max(own.total(), 1):.1%})" for own in counts)]
+        for text in shown
+    ]
+    return drawn_table([f"Label {name}", *splits], rows)
+
+
+def _example(runs: Sequence[tuple[str, bool]]) -> Text:
+    """With marks as well as colour, since a log has none."""
+    has_mask = any(is_learnt for _, is_learnt in runs)
+    text = Text("The first training example" + ", with the loss on what stands between ⟦ and ⟧" * has_mask + ":\n")
+    for run, is_learnt in runs:
+        half = _MOST_LETTERS_SHOWN // 2
+        run = printable(run if len(run) <= 2 * half else f"{run[:half]} [...] {run[-half:]}")
+        text.append(f"⟦{run}⟧" if is_learnt else run, "green" if is_learnt else None)
+    return text

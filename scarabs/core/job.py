@@ -1,0 +1,150 @@
+"""A job: its sections, which `scarabs.core.settings` defines, checked together against the task."""
+
+import os
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
+
+from scarabs.core import plugins
+from scarabs.core.errors import InputError, quoted, suggestion
+from scarabs.core.location import Location, as_location, with_locations
+from scarabs.core.settings.base import Path, Settings, Whole, as_list, explain
+from scarabs.core.settings.cluster import Cluster, Tune
+from scarabs.core.settings.data import SPLITS, Data, Ranking, Reading
+from scarabs.core.settings.model import Generation, Lora, Model
+from scarabs.core.settings.train import Interval, Train
+from scarabs.core.task_registry import LANGUAGE_TASKS, PRETRAINED_TASKS, TASKS, task_rules
+from scarabs.core.zoo import ZOO
+
+__all__ = [
+    "SPLITS",
+    "Cluster",
+    "Data",
+    "Generation",
+    "Interval",
+    "Job",
+    "Lora",
+    "Model",
+    "Path",
+    "Ranking",
+    "Reading",
+    "Train",
+    "Tune",
+    "is_folder_name",
+    "is_path",
+]
+
+# The keys that may hold a URI, and so its secrets.
+_LOCATIONS = (
+    *("output_dir", "code", "data.cache_dir", *(f"data.{split}" for split in SPLITS)),
+    *("model.name", "model.tokenizer", "model.chat_template", "train.deepspeed", "train.mlflow"),
+)
+
+
+def _with_locations(key: str, value: Any, is_searched: bool = False) -> Any:
+    """Other keys stay as they are, since a column's name may look like a URI."""
+    if key == "tune.space":
+        return _with_locations("", value, is_searched=True)
+    if key in _LOCATIONS:
+        if is_searched:
+            return with_locations(value)
+        is_paths = isinstance(value, list | tuple) and any(isinstance(item, str) for item in value[:1])
+        return list(map(as_location, value)) if is_paths else as_location(value)
+    if key in ("", "data", "model", "train", "tune") and isinstance(value, Mapping):
+        return {name: _with_locations(f"{key}.{name}".lstrip("."), inner, is_searched) for name, inner in value.items()}
+    # A search may also choose among whole sections.
+    return with_locations(value) if is_searched and key.endswith((".choice", ".grid", ".grid_search")) else value
+
+
+def is_folder_name(name: str | None) -> bool:
+    """Whether a tabular job's `model.name` is a path, not the name of an architecture."""
+    return name is not None and name not in ZOO and ("/" in name or os.path.isdir(name))
+
+
+def is_path(name: str) -> bool:
+    """Whether a transformers model's name is a path, once the job's paths are absolute. A hub id has a slash too."""
+    return name.startswith("/") or "://" in name
+
+
+class Job(Settings):
+    """Everything that `scarabs.train` needs. Takes the keys of a job file, and raises `InputError` for a bad one."""
+
+    task: str
+    """[`ctr`, `tabular_classification`, `tabular_regression`](labels.md), [`retrieval`](retrieval.md), [`pretrain`,
+    `sft`, `dpo`](language-models.md), [a task on text](text.md), [`image_classification`](images.md), or [your
+    own](extending.md)."""
+    output_dir: Path | None = None
+    """[The run's folder](jobs.md#a-runs-folder). Unset: `runs/TASK-HASH`, where the hash comes from the job, so the
+    same job finds its run again."""
+    seed: Annotated[Whole, Field(lt=2**63)] = 2025
+    """Decides the initial weights, the order of rows, all dropout and the held-out rows."""
+    overwrite: bool = False
+    """Replaces the run in `output_dir` instead of [continuing it](resuming.md)."""
+    code: Annotated[list[Path], BeforeValidator(as_list)] = Field(default_factory=list)
+    """Python files that register [your own models, metrics, callbacks or tasks](extending.md)."""
+    data: Data
+    """[The rows, and what their columns mean](#data)."""
+    model: Model = Field(default_factory=Model)
+    """[What is trained](#model)."""
+    train: Train = Field(default_factory=Train)
+    """[The optimizer, the run's length, logging and saving](#train)."""
+    cluster: Cluster = Field(default_factory=Cluster)
+    """[The workers](#cluster)."""
+    tune: Tune = Field(default_factory=Tune)
+    """[A search](#tune)."""
+
+    def __init__(self, /, **keys: Any) -> None:
+        keys = _with_locations("", keys)
+        plugins.import_code(keys.get("code") or [])  # it may register the task
+        if (own := plugins.TASKS.get(str(keys.get("task")))) and isinstance(train := keys.get("train") or {}, Mapping):
+            keys["train"] = {**train, **{key: value for key, value in own.defaults.items() if train.get(key) is None}}
+        try:
+            super().__init__(**keys)
+        except ValidationError as error:
+            raise explain(error, Job) from None
+
+    @field_validator("model", "train", "cluster", "tune", mode="before")
+    @classmethod
+    def _empty_section(cls, section: Any) -> Any:
+        return {} if section is None else section
+
+    @model_validator(mode="after")
+    def _suits_the_task(self) -> Self:
+        if self.task not in (known := [*TASKS, *plugins.TASKS]):
+            raise InputError(f"Unknown task {quoted(self.task)}. {suggestion(self.task, known, 'tasks')}")
+        task_rules(self.task)(self)
+        return self
+
+    @property
+    def is_language(self) -> bool:
+        return self.task in LANGUAGE_TASKS
+
+    @property
+    def starts_from_folder(self) -> bool:
+        return is_path(self.model.name or "") if self.task in PRETRAINED_TASKS else is_folder_name(self.model.name)
+
+    @property
+    def needs_code(self) -> list[str]:
+        """The names of the user's own task and model."""
+        return [self.task] * (self.task in plugins.TASKS) + [str(self.model.name)] * (self.model.name in plugins.MODELS)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The job as plain nested values. Tables given in memory are passed through, not copied."""
+        keys = self.model_dump(mode="json", exclude={"data": set(SPLITS), "tune": True})
+        if self.tune.model_fields_set:  # its space may hold Ray Tune's own objects
+            keys["tune"] = {key: value for key, value in self.tune if key in self.tune.model_fields_set}
+        features = {name: kind.model_dump(mode="json", exclude_none=True) for name, kind in self.data.features.items()}
+        sources = {split: getattr(self.data, split) for split in SPLITS}
+        keys["data"] = {**sources, **keys["data"], "features": features}
+        for section, _, name in (key.rpartition(".") for key in _LOCATIONS):  # the dump has lost their secrets
+            if isinstance(value := getattr(getattr(self, section) if section else self, name), Location):
+                (keys[section] if section else keys)[name] = value
+        return keys
+
+    def updated(self, **changes: Any) -> "Job":
+        """A checked copy. A mapping changes some keys of a section; any other value replaces a top-level key."""
+        keys = self.to_dict()
+        for name, change in changes.items():
+            keys[name] = {**keys.get(name, {}), **change} if isinstance(change, Mapping) else change
+        return Job(**keys)

@@ -1,0 +1,178 @@
+"""What `data.features` may say about a column."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from scarabs.core.errors import InputError, listed, quoted, suggestion
+from scarabs.core.settings.base import Count, Settings, parse
+
+TimePart = Literal["hour", "weekday", "day", "month"]
+
+# A rarer whole number is read as a quantity alone.
+INTEGER_MIN_COUNT = 10
+
+
+class Feature(Settings):
+    kind: str
+    """[How the column becomes a vector](features.md#kinds)."""
+
+
+class Ids(Feature):
+    """A column whose values each get an embedding row."""
+
+    min_count: Count | None = None
+    """A value seen less often takes the unknown row. Unset: `data.min_count`; else 1, or 2 for an inferred column that
+    is unique per row."""
+    max_size: Count | None = None
+    """Keeps only so many values, the most frequent."""
+    hash_buckets: Annotated[Count, Field(lt=2**31 - 1)] | None = None  # ids are 32-bit
+    """Hashes values to so many rows, and keeps no vocabulary. Not with `min_count` or `max_size`."""
+    share: str | None = None
+    """The column whose table this one uses, with its `min_count`, `max_size` and `hash_buckets`."""
+    normalize: bool | None = None
+    """Whether [spellings that look alike](features.md#categories) are one value. Unset: they are."""
+
+    @model_validator(mode="after")
+    def _one_source_of_rows(self) -> Self:
+        limits = self.min_count or self.max_size
+        if self.share and (limits or self.hash_buckets):
+            raise ValueError("a shared table takes min_count, max_size and hash_buckets from its owner; set them there")
+        if self.hash_buckets and limits:
+            raise ValueError("hash_buckets keeps no vocabulary, so leave out min_count and max_size")
+        return self
+
+
+class Category(Ids):
+    kind: Literal["category"] = "category"
+
+
+class Items(Ids):
+    """A column with several ids in a row."""
+
+    length: Count | None = None
+    """The most items in a row. Unset: the most in the training rows. Above 50, as many as leave 99% of the rows whole,
+    up to 512."""
+
+
+class Sequence(Items):
+    kind: Literal["sequence"] = "sequence"
+    keep: Literal["last", "first"] = "last"
+    """Which end of a longer list stays."""
+    pooling: Literal["mean", "sum"] = "mean"
+    """How the items' rows become one vector."""
+    separator: str | None = Field(None, min_length=1)
+    """What cuts text such as `a|b` into a list; `whitespace` is any run of it. Unset: [detected](features.md#lists)."""
+    wrapped: bool | None = None
+    """Whether lists are also written as `(a, b)`, `{a,b}` or `array([1, 2])`. Unset: detected."""
+
+
+class Text(Items):
+    """Free text, read as its words."""
+
+    kind: Literal["text"] = "text"
+
+
+class Object(Items):
+    """A JSON object, struct or map, read as its entries."""
+
+    kind: Literal["object"] = "object"
+    numbers: list[str] | None = None
+    """The keys whose values are also quantities, with dots between nested keys. Unset: the 64 that most often hold a
+    number."""
+
+
+class Quantity(Feature):
+    unit: str | None = Field(None, min_length=1)
+    """[The unit or currency](features.md#numbers) that cells may carry, such as `kg`, `$` or `%`. `seconds` reads
+    durations, and `clock` times of day. Unset: detected."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark of text such as `1,234.50`. Unset: detected."""
+    words: list[str] | None = None
+    """Words among the numbers, such as `unknown`. Each gets a row, and any other word then counts as missing. Unset:
+    detected."""
+
+
+class Number(Quantity):
+    kind: Literal["number"] = "number"
+    bins: Count = 16
+    """How many quantile buckets."""
+
+
+class Integer(Quantity):
+    """Whole numbers, read both as ids and as quantities."""
+
+    kind: Literal["integer"] = "integer"
+    bins: Count = 16
+    """How many quantile buckets."""
+    min_count: Count | None = None
+    """A value seen less often is read as a quantity alone. Unset: 10, or 1 [where the values behave as
+    ids](features.md#inference); or `data.min_count` if that is more."""
+    max_size: Count | None = None
+    """Keeps only so many values, the most frequent."""
+
+
+class Bucket(Quantity):
+    kind: Literal["bucket"] = "bucket"
+    bins: Count | None = None
+    """How many quantile buckets. Unset: 16, unless there are `boundaries`."""
+    boundaries: list[float] | None = Field(None, min_length=1)
+    """Rising edges, in place of `bins`. A number on one goes above it."""
+
+    @model_validator(mode="after")
+    def _one_way_to_cut(self) -> Self:
+        if self.bins and self.boundaries:
+            raise ValueError("give bins or boundaries, not both")
+        if self.boundaries and self.boundaries != sorted(set(self.boundaries)):
+            raise ValueError("boundaries must rise")
+        return self
+
+
+class Timestamp(Feature):
+    kind: Literal["timestamp"] = "timestamp"
+    parts: list[TimePart] = Field(["hour", "weekday"], min_length=1)
+    """The places in the calendar that each have a row."""
+    timeline: bool | None = None
+    """`false` leaves out [the place on the time line and in the year](features.md#times). Unset: they are used."""
+    words: list[str] | None = None
+    """Words among the dates that count as missing, such as `never`. Unset: detected, where the kind is inferred."""
+    format: str | None = None
+    """As for `strptime`. Unset: [detected](data.md#formats)."""
+    day_first: bool | None = None
+    """`data.day_first` for this column."""
+    serial_days: bool | None = None
+    """Whether a number such as 45688 is a spreadsheet's count of days. Unset: [detected](data.md#formats)."""
+
+
+class Vector(Feature):
+    kind: Literal["vector"] = "vector"
+    size: Count | None = None
+    """How many numbers a row has. Unset: the commonest length."""
+    separator: str | None = Field(None, min_length=1)
+    """As for a `sequence`."""
+    wrapped: bool | None = None
+    """As for a `sequence`."""
+
+
+QUANTITIES = (Number, Integer, Bucket)
+KINDS: dict[str, type[Feature]] = {
+    kind.model_fields["kind"].default: kind
+    for kind in (Category, Sequence, Text, Object, Number, Integer, Bucket, Timestamp, Vector)
+}
+
+
+def parse_feature(column: str, given: Any) -> Feature:
+    at = f"data.features.{column}"
+    if isinstance(given, Feature):
+        return given
+    if isinstance(given, str):
+        given = {"kind": given}
+    if not isinstance(given, Mapping):
+        raise InputError(f"{at} is {quoted(given)}, but must be a kind or a mapping such as {{kind: category}}.")
+    if "kind" not in given:
+        raise InputError(f"{at} has the keys {listed(given)} but no 'kind'. Add one of {listed(KINDS)}.")
+    kind = str(given["kind"])
+    if kind not in KINDS:
+        raise InputError(f"{at}.kind cannot be {quoted(kind)}. {suggestion(kind, KINDS, 'kinds')}")
+    return parse(KINDS[kind], dict(given), at)

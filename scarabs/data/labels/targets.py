@@ -1,0 +1,143 @@
+"""A job's labels together, with the columns that weigh and group its rows."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from scarabs.core import metrics
+from scarabs.core.hashing import hash_text
+from scarabs.data import values
+from scarabs.data.labels import METRIC_SIGNS
+from scarabs.data.labels.base import Label, Metrics, Observed, named_predictions, refuse_missing
+from scarabs.data.labels.scan import KINDS, label_column, row_weights
+from scarabs.data.source import column_of, in_column
+
+
+@dataclass(frozen=True)
+class Targets:
+    labels: list[Label]
+    weight: str | None = None
+    mean_weight: float = 1.0  # divided out, so that the size of the weights does not change the penalties' share
+    group_by: str | None = None
+    starts: list[float] | None = None  # with weights, the first logits
+    # Of two binary labels: the rows that have the second without the first, and else its logit given the first.
+    second_alone: int = 0
+    second_start: float | None = None
+    kept_negatives: float = 1.0  # the share of them that the training rows have
+
+    @property
+    def optional_columns(self) -> list[str]:
+        return [name for name in (self.weight, self.group_by) if name]
+
+    def prefix(self, label: Label) -> str:
+        return f"{label.name}_" if len(self.labels) > 1 else ""
+
+    def encode(self, table: pa.Table) -> dict[str, np.ndarray]:
+        """Matrices of 32-bit values."""
+        columns = []
+        for label in self.labels:
+            with in_column(label.name):
+                columns.append(label.encode(label_column(table, label.name)))
+                if len(self.labels) == 1:
+                    refuse_missing(np.isnan(columns[0]))
+        encoded = {"labels": np.stack(columns, 1)} if columns else {}
+        if self.weight:
+            has_weights = self.weight in table.column_names
+            weights = row_weights(table, self.weight) / self.mean_weight if has_weights else np.ones(len(table))
+            encoded["weights"] = weights.astype(np.float32)[:, None]
+        if self.group_by:
+            encoded["groups"] = hashed_keys(table, self.group_by)[:, None].view(np.int32)
+        return encoded
+
+    def training_weights(self, labels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+        """What each training row stands for among all rows."""
+        weights = np.ones(len(labels)) if weights is None else weights[:, 0].astype(np.float64)
+        return np.where(labels[:, 0] == 0, weights / self.kept_negatives, weights)
+
+    def constant_logits(self, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """The best prediction for rows of which nothing is known: the mean, or each class's share."""
+        logits: list[float] = []
+        for label, own in zip(self.labels, labels.T, strict=True):
+            head = label.head()
+            known = ~np.isnan(own) if head["kind"] == "number" else own >= 0
+            if head["kind"] == "number":
+                logits.append(metrics.mean(own[known], weights[known]) or 0.0)
+                continue
+            sums = np.bincount(own[known].astype(np.intp), weights[known], max(head["size"], 2))
+            logs = np.log(np.maximum(sums / max(sums.sum(), 1e-12), 1e-9))
+            logits += [logs[1] - logs[0]] if head["kind"] == "binary" else logs.tolist()
+        return np.array(logits, np.float32)
+
+    def observe(self, logits: np.ndarray, labels: np.ndarray | None) -> dict[str, np.ndarray]:
+        observed, edges = dict[str, np.ndarray](), np.cumsum([label.head()["size"] for label in self.labels])
+        for at, (label, own) in enumerate(zip(self.labels, np.split(logits, edges[:-1], axis=1), strict=True)):
+            truth = None if labels is None else labels[:, at]
+            observed |= {f"{at}/{key}": rows for key, rows in label.observe(own, truth).items()}
+        return observed | ({} if labels is None else {"labels": labels})
+
+    def signs(self, kind: str) -> dict[str, int]:
+        """The metrics that can choose a model. With several labels, means over those of this kind come first."""
+        signs = dict(list(METRIC_SIGNS[kind].items())[:2])
+        for label in self.labels:
+            own = METRIC_SIGNS[label.kind] | METRIC_SIGNS["binary" if label.head()["kind"] == "binary" else label.kind]
+            own = {name: sign for name, sign in own.items() if name != "group_auc" or self.group_by}
+            signs |= {self.prefix(label) + name: sign for name, sign in own.items()}
+        return signs
+
+    def metrics(self, observed: Observed, kind: str) -> Metrics:
+        each: Metrics = {}
+        for at, label in enumerate(self.labels):
+            truth = observed["labels"][:, at]
+            present = ~np.isnan(truth)
+            weights = observed["weights"][present, 0].astype(np.float64) if self.weight else None
+            groups = observed["groups"].view(np.int64)[present, 0] if self.group_by else None
+            own = {key: rows[present] for key, rows in _own(observed, at).items()}
+            found = label.metrics(own, truth[present], weights, groups)
+            each |= {self.prefix(label) + name: value for name, value in found.items()}
+        means = {}
+        for name in list(METRIC_SIGNS[kind])[:2]:
+            found_values = [each[self.prefix(label) + name] for label in self.labels if label.kind == kind]
+            defined = [value for value in found_values if value is not None]
+            means[name] = sum(defined) / len(defined) if defined else None
+        return means | each
+
+    def predictions(self, observed: Observed) -> dict[str, Any]:
+        return {
+            self.prefix(label) + name: column
+            for at, label in enumerate(self.labels)
+            for name, column in named_predictions(label.predictions(_own(observed, at)), label.class_names).items()
+        }
+
+    def describe(self) -> dict[str, Any]:
+        """As JSON values. A label without a `kind` is binary."""
+        labels = [asdict(label) | ({} if label.kind == "binary" else {"kind": label.kind}) for label in self.labels]
+        for label in labels:
+            if not label["class_names"]:  # so that stored models keep their identity
+                del label["class_names"]
+        others = {key.name: value for key in fields(self)[1:] if (value := getattr(self, key.name)) != key.default}
+        return {"labels": labels, **others}
+
+    @classmethod
+    def restore(cls, described: Mapping[str, Any]) -> Self:
+        labels = [KINDS[entry.pop("kind", "binary")](**entry) for entry in map(dict, described["labels"])]
+        return cls(labels, **{key.name: described[key.name] for key in fields(cls)[1:] if key.name in described})
+
+    def renamed(self, names: list[str]) -> Self:
+        return replace(self, labels=[replace(old, name=name) for old, name in zip(self.labels, names, strict=True)])
+
+
+def _own(observed: Observed, at: int) -> dict[str, np.ndarray]:
+    return {key.removeprefix(f"{at}/"): rows for key, rows in observed.items() if key.startswith(f"{at}/")}
+
+
+def hashed_keys(table: pa.Table, name: str | None, normalize: bool = False) -> np.ndarray:
+    """A 64-bit hash of each row's value, and 0 for a row without one."""
+    if name is None or name not in table.column_names:
+        return np.zeros(len(table), np.uint64)
+    with in_column(name):
+        found = values.keys(column_of(table, name), normalize)
+    return np.where(values.flags(pc.equal(found.texts, values.GAP)), 0, hash_text(found.texts))[found.codes]

@@ -1,1 +1,0 @@
-"""Images as the pixels that a model takes."""

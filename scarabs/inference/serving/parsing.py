@@ -1,0 +1,67 @@
+"""A request's body as rows, within the server's limits."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from scarabs.core.errors import quoted
+from scarabs.data.formats.json_lines import MOST_NESTING, unique_keys
+from scarabs.data.formats.json_outline import deepest
+
+MOST_BYTES, MOST_ROWS = 32 << 20, 10_000
+MOST_ROW_LETTERS = 2_000_000  # one text is tokenized without a pause, in a hundred times its size
+_SLICE_LETTERS = 500_000
+_MOST_VALUES, _FREE_CELLS = 2_000_000, 200_000
+_FORM = 'Send {"rows": [{...}, ...]}.'
+Answer = tuple[int, str]  # a status and its JSON
+Rows = list[dict[str, Any]]
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.answer: Answer = status, json.dumps({"error": message})
+
+
+def too_large() -> Refusal:
+    return Refusal(413, f"A request may hold {MOST_BYTES >> 20} MB and {MOST_ROWS:,} rows. Send several.")
+
+
+def rows_in(body: bytes) -> Rows:
+    if len(body) > 2 * MOST_NESTING and deepest(body) > MOST_NESTING:
+        raise Refusal(400, f"The body has over {MOST_NESTING} levels. {_FORM}")
+    if body.count(b"{") + body.count(b"[") > _MOST_VALUES:  # each would take a hundred times its bytes
+        raise too_large()
+    try:
+        request = json.loads(body, object_pairs_hook=unique_keys)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(400, f"The body is not JSON: {error}. {_FORM}") from None
+    if not isinstance(request, dict) or not isinstance(rows := request.get("rows"), list):
+        raise Refusal(422, f"The body needs a list under 'rows'. {_FORM}")
+    if others := [key for key in request if key != "rows"]:
+        raise Refusal(422, f"Unknown key {quoted(others[0])}. {_FORM}")
+    if len(rows) > MOST_ROWS:
+        raise too_large()
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, dict):
+            raise Refusal(422, f"The request, row {number} is {quoted(row)}, not an object. {_FORM}")
+    # A table has a cell for every key in every row.
+    keys = len({key for row in rows for key in row})
+    if keys * len(rows) > max(_FREE_CELLS, 10 * sum(map(len, rows))):
+        raise Refusal(
+            422, f"The request has {keys:,} different keys, and each row only a few. Send the model's fields."
+        )
+    return rows
+
+
+def slices_of(rows: Rows, has_images: bool) -> Iterator[tuple[int, Rows]]:
+    """Runs of rows that are quick to encode, each with the number of rows before it."""
+    start = letters = 0
+    for end, row in enumerate(rows, 1):
+        size = len(str(row))
+        if size > MOST_ROW_LETTERS and not has_images:
+            raise Refusal(413, f"The request, row {end} has over {MOST_ROW_LETTERS:,} characters. Shorten it.")
+        letters += size
+        if letters >= _SLICE_LETTERS or end == len(rows):
+            yield start, rows[start:end]
+            start, letters = end, 0

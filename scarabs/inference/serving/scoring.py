@@ -1,0 +1,154 @@
+"""From the bodies of requests to their answers.
+
+Work is done in turns. In each, every request is read or scored a slice further, so a large one delays the others by
+one slice at most, and one that nobody waits for is dropped. Each is read alone, so that a bad one fails no other.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from scarabs.core.errors import InputError, listed, quoted
+from scarabs.data.formats.memory import MemoryTable, table_from_rows
+from scarabs.data.source import Piece
+from scarabs.inference.predictor import Predictor
+from scarabs.inference.reading import encoded_chunks, encoded_few
+from scarabs.inference.schema import as_json
+from scarabs.inference.serving.parsing import Answer, Refusal, Rows, rows_in, slices_of
+from scarabs.training.tasks.task import Task
+
+MOST_ANSWER_BYTES = 256 << 20
+
+
+@dataclass
+class Work:
+    """One request on its way."""
+
+    body: bytes
+    answer: Answer | None = None
+    is_abandoned: bool = False  # set from the server's thread, once its client has gone or its time is up
+    unread: deque[tuple[int, Rows]] | None = None  # slices of rows, each with the number of rows before it
+    unscored: deque[pa.Table] = field(default_factory=deque)
+    scored: list[str] = field(default_factory=list)  # each slice's predictions, as JSON without the brackets
+
+
+class _Abandoned(Exception):
+    pass
+
+
+class Scorer:
+    def __init__(self, predictor: Predictor, task: Task) -> None:
+        self.predictor, self.task, self.names = predictor, task, task.known().names
+        self._in_the_model: Sequence[Work] = ()
+        # A slice can take minutes to generate, and every new token passes through an embedding.
+        for module in predictor.model.modules():
+            if isinstance(module, torch.nn.Embedding):
+                module.register_forward_pre_hook(self._stop_if_abandoned)
+
+    def _stop_if_abandoned(self, *_: Any) -> None:
+        if any(work.is_abandoned for work in self._in_the_model):
+            raise _Abandoned
+
+    def answers(self, bodies: Sequence[bytes]) -> list[Answer]:
+        """Take turns until all are answered."""
+        works = list(map(Work, bodies))
+        while waiting := [work for work in works if not work.answer]:
+            self.take_turn(waiting)
+        return [work.answer for work in works if work.answer]
+
+    def take_turn(self, works: Sequence[Work]) -> None:
+        for work in works:
+            try:
+                if not work.is_abandoned:
+                    self._read_slice(work)
+            except Exception as error:
+                work.answer = _failure(error, "read")
+        # A request is read to its end first, so that a bad last row is refused before the model has run.
+        ready = [work for work in works if not (work.answer or work.unread or work.is_abandoned)]
+        self._score_slices([work for work in ready if work.unscored])
+        for work in ready:
+            if not (work.answer or work.unscored):
+                work.answer = 200, f'{{"predictions": [{", ".join(work.scored)}]}}'
+
+    def _read_slice(self, work: Work) -> None:
+        if work.unread is None:
+            rows, work.body = rows_in(work.body), b""
+            work.unread = deque(slices_of(rows, has_images=self.task.reads == "images"))
+        if work.unread:
+            encoded, size = self._encoded_or_blamed(*work.unread.popleft()), self.task.scoring_batch_size
+            work.unscored += (encoded.slice(start, size) for start in range(0, len(encoded), size))
+
+    def _encoded_or_blamed(self, before: int, rows: Rows) -> pa.Table:
+        """One list among single values makes lists of them all, so the row at fault is found by halving."""
+        try:
+            return self._encoded(rows)
+        except InputError as error:
+            start, end = 0, len(rows)
+            while end - start > 1:
+                middle = (start + end) // 2
+                start, end = (start, middle) if self._problem(rows[start:middle]) else (middle, end)
+            alone = self._problem(rows[start:end])
+            raise InputError(alone.replace("row 1", f"row {before + end}", 1) if alone else str(error)) from None
+
+    def _problem(self, rows: Rows) -> str | None:
+        try:
+            self._encoded(rows)
+        except InputError as error:
+            return str(error)
+        return None
+
+    def _encoded(self, rows: Rows) -> pa.Table:
+        if (few := encoded_few(self.task, rows)) is not None:
+            return few
+        source = MemoryTable(table_from_rows(rows, "The request"), "The request")
+        source.folder = None  # a client must not make the server open its files
+        source.adopt(self.names)
+        for name in map(source.own_name, self.task.columns(labelled=False)):
+            if number := next((number for number, row in enumerate(rows, 1) if name not in row), None):
+                raise InputError(f"The request, row {number} has no field {quoted(name)}. Send null for a gap.")
+        choices = list(map(source.own_name, self.task.alternative_inputs()))
+        for number, row in enumerate(rows, 1) if choices else ():
+            if all(row.get(name) is None for name in choices):
+                raise InputError(f"The request, row {number} needs one of the fields {listed(choices)}.")
+        self.task.check_sources([source], labelled=False)
+        return pa.concat_tables(part for _, part in encoded_chunks(self.task, Piece(source)))
+
+    def _score_slices(self, works: Sequence[Work]) -> None:
+        """The next slice of each, together. If that fails, or one is abandoned, each is scored alone."""
+        if not (works := [work for work in works if not work.is_abandoned]):
+            return
+        self._in_the_model = works
+        try:
+            predicted = self.predictor.predicted(pa.concat_tables(work.unscored[0] for work in works))
+        except Exception as error:
+            if len(works) > 1:
+                for work in works:
+                    self._score_slices([work])
+            elif not works[0].is_abandoned:
+                works[0].answer = _failure(error, "scored")
+            return
+        finally:
+            self._in_the_model = ()
+        start = 0
+        for work in works:
+            own = predicted.slice(start, len(work.unscored.popleft()))
+            start += len(own)
+            if sum(map(len, work.scored)) + own.nbytes > MOST_ANSWER_BYTES:
+                message = f"The answer would pass {MOST_ANSWER_BYTES >> 20} MB. Send fewer rows."
+                work.answer = Refusal(413, message).answer
+            else:
+                work.scored.append(as_json(own.to_pylist())[1:-1])
+
+
+def _failure(error: Exception, doing: str) -> Answer:
+    if isinstance(error, Refusal):
+        return error.answer
+    if isinstance(error, InputError):
+        return Refusal(422, str(error)).answer
+    logging.getLogger("ray.serve").error("A request could not be %s", doing, exc_info=error)
+    return Refusal(422 if doing == "read" else 500, f"The rows could not be {doing}: {type(error).__name__}.").answer

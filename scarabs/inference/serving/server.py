@@ -1,0 +1,87 @@
+"""`scarabs serve`: starting the replicas, on an embedded Ray or on the cluster at RAY_ADDRESS."""
+
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from scarabs.cluster.backends import Shared
+from scarabs.cluster.on_ray import OnRay
+from scarabs.core.console import say, warn
+from scarabs.core.errors import InputError, TrainingError, counted, optional, quoted
+from scarabs.core.machine import machine_cores
+from scarabs.inference.opening import Opening
+from scarabs.training.tasks.task import Task
+
+_NAME = "scarabs"
+# Requests wait inside a replica, where their time runs and /health can pass them, and not in Serve's queue before it.
+_MOST_OPEN_REQUESTS = 4096
+
+
+def serve_until_stopped(opening: Opening, host: str, port: int, replicas: int, timeout: float) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with serving(opening, host, port, replicas, timeout):
+        try:
+            while True:
+                time.sleep(3600)
+        except KeyboardInterrupt:
+            say("Finishing the open requests.")
+
+
+def _check(opening: Opening, host: str, port: int) -> Task:
+    """Refuses what it can before Ray starts."""
+    left = dict(opening.options)
+    task = opening.bare_task().with_options(left)
+    if odd := [*opening.paths, *left]:
+        raise InputError(f"A server for {task.name} has no setting {quoted(odd[0])}. Remove it.")
+    optional("fastapi")
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port or --host."
+        ) from None
+    return task
+
+
+@contextmanager
+def serving(opening: Opening, host: str, port: int, replicas: int, timeout: float = 60) -> Iterator[None]:
+    task = _check(opening, host, port)
+    import ray
+    from ray import serve
+
+    from scarabs.cluster.own_code import bundle_for_model
+    from scarabs.inference.serving.replica import Replica
+    from scarabs.inference.snapshot import Snapshot
+
+    with closing(OnRay(opening.cluster.model_copy(update={"workers": 1}))) as cluster:
+        cluster.start(Shared({}))
+        # Serve has one address for a whole cluster, so joining it could publish the model somewhere unasked.
+        if serve.status().proxies:
+            raise InputError("Ray Serve is already running on this cluster. Stop it, or unset RAY_ADDRESS.")
+        cpus = opening.cluster.cpus_per_worker or (machine_cores() / replicas if cluster.is_embedded else 1)
+        gpus = min(ray.cluster_resources().get("GPU", 0) / replicas, 1) * cluster.workers.use_gpu
+        resources = {"num_cpus": int(cpus) or int(cpus * 100) / 100, "num_gpus": int(gpus * 100) / 100}
+        if cluster.is_embedded and resources["num_cpus"] * replicas > machine_cores():
+            raise InputError(f"This machine has {machine_cores()} cores. Lower --replicas or cluster.cpus_per_worker.")
+        snapshot = Snapshot.of(opening, task)
+        quiet = {"enable_access_log": False, "log_level": "WARNING"}
+        deployment = serve.deployment(
+            Replica, num_replicas=replicas, ray_actor_options=resources, max_ongoing_requests=_MOST_OPEN_REQUESTS
+        )
+        try:
+            serve.start("HeadOnly", {"host": host, "port": port, "keep_alive_timeout_s": 75}, logging_config=quiet)
+            model = deployment.bind(snapshot, bundle_for_model(task.needs_code), cpus, timeout)
+            try:
+                handle = serve.run(model, name=_NAME, logging_config=quiet)
+            except RuntimeError as error:
+                raise TrainingError(f"The replicas did not start: {str(error).strip().splitlines()[-1]}") from None
+            if problem := handle.loading_problem.remote().result():
+                raise InputError(problem)
+            if not host.startswith(("127.", "::1", "localhost")):
+                warn("The server has no authentication. Anyone who can reach this address can use the model.")
+            say(f"Serving {opening.folder} at http://{host}:{port}/predict, with {counted(replicas, 'replica')}.")
+            yield
+        finally:
+            serve.shutdown()

@@ -1,1 +1,0 @@
-"""Causal language models from transformers: finding and loading them, chats, packing, the loss and generation."""

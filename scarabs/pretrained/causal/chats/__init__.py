@@ -1,0 +1,1 @@
+"""From chats in any format to the tokens that are learnt."""

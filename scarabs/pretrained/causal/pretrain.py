@@ -1,0 +1,98 @@
+"""Pretraining: every token of the text, cut into blocks of `max_length`."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.core.errors import quoted
+from scarabs.core.job import Job
+from scarabs.data import values
+from scarabs.data.blocks import Blocks, blocks_of, stream_table
+from scarabs.data.cache import Split
+from scarabs.data.source import BadValue, Source, column_of
+from scarabs.pretrained.causal.chats.literal import without_control_tokens
+from scarabs.pretrained.causal.chats.messages import one_line_end
+from scarabs.pretrained.causal.documents import document_tokens
+from scarabs.pretrained.causal.parts import LanguageTask
+from scarabs.training.tasks.checks import LANGUAGE_METRICS
+from scarabs.training.tasks.task import with_tally
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from scarabs.training.tasks.task import Batch, Findings
+
+
+class PretrainTask(LanguageTask):
+    name = "pretrain"
+    metric_signs = LANGUAGE_METRICS[name]
+    defaults: ClassVar[dict[str, Any]] = {"batch_size": 8, "learning_rate": 5e-5, "epochs": 1}
+
+    @classmethod
+    def named_columns(cls, job: Job) -> dict[str, str]:
+        return {"text": "text"} | job.data.columns
+
+    @classmethod
+    def columns_in(cls, source: Source, names: Mapping[str, str], ignored: Sequence[str]) -> list[str]:
+        cls.require_roles([source], [names["text"]])
+        return [names["text"]]
+
+    def encode_examples(self, table: pa.Table) -> pa.Table:
+        tokenizer, cells = self.tokens.tokenizer, column_of(table, self.names["text"]).to_pylist()
+        for row, cell in enumerate(cells):
+            if not isinstance(cell, str | int | float | None):
+                raise BadValue(
+                    row, f"{quoted(cell)} is not text. For conversations, use the task sft.", self.names["text"]
+                )
+        texts, end = [one_line_end(str(cell)) for cell in cells if cell not in (None, "")], tokenizer.eos_token_id
+        backend, marked = tokenizer.backend_tokenizer, self._count_with_control_tokens(texts)
+        documents = [
+            tokens if len(tokens) and tokens[-1] == end else np.append(tokens, np.int32(end))
+            for tokens in document_tokens(without_control_tokens(backend) if marked else backend, texts)
+        ]
+        sizes = [len(text.encode()) for text in texts]
+        tally = {"documents": len(texts), "tokens": sum(map(len, documents)), "bytes": sum(sizes), "marked": marked}
+        return with_tally(stream_table(documents, sizes), tally | {"rows_skipped": len(table) - len(texts)})
+
+    def _count_with_control_tokens(self, texts: list[str]) -> int:
+        control = [token.content for token in self.tokens.tokenizer.added_tokens_decoder.values() if token.special]
+        pattern = "|".join(map(re.escape, control))
+        return int(values.matches(pa.array(texts, pa.large_string()), pattern).sum()) if control and texts else 0
+
+    def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
+        for split, tally in tallies.items():
+            if tally["rows_skipped"]:
+                findings.warnings.append(f"Of the {split} rows, {tally['rows_skipped']:,} were left out as empty.")
+            if tally["marked"]:
+                findings.notes.append(
+                    f"Of the {split} documents, {tally['marked']:,} spell out a control token such as "
+                    f"{self.tokens.tokenizer.eos_token}. It is learnt as text, so give each document a row of its own."
+                )
+        if found := tallies.get("train"):
+            findings.notes.append(
+                f"The training text has {found['documents']:,} documents and {found['tokens']:,} tokens, of "
+                f"{found['bytes'] / max(found['tokens'], 1):.2f} bytes each. A row is a block of {self.max_length:,}."
+            )
+
+    def view(self, split: Split, job: Job | None) -> Split:
+        return Blocks(split, self.max_length, self.tokens.tokenizer.eos_token_id, job.data.mix if job else None)
+
+    def examples_of(self, encoded: pa.Table) -> pa.Table:
+        return blocks_of(encoded, self.max_length, self.tokens.tokenizer.eos_token_id)
+
+    def observe_examples(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
+        return super().observe_examples(model, batch) | {"bytes": batch["bytes"].cpu().numpy()}
+
+    def observe_unigrams(self, examples: pa.Table, nats: np.ndarray) -> dict[str, np.ndarray]:
+        return super().observe_unigrams(examples, nats) | {"bytes": examples["bytes"].to_numpy()}
+
+    def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+        bits = observed["nats"].sum() / math.log(2)
+        return super().metrics(observed) | {"bits_per_byte": float(bits / observed["bytes"].sum())}

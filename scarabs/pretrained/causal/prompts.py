@@ -1,0 +1,65 @@
+"""Asking a model: rows as the tokens of prompts, and the tokens that end an answer."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.core.job import Generation
+from scarabs.data.source import BadValue
+from scarabs.pretrained.causal.chats.encoding import encoded, ids_of
+from scarabs.pretrained.causal.chats.formats import Reader, Row
+from scarabs.pretrained.causal.chats.turns import ChatWriter, Segment
+
+PROMPT_ROLES = ("messages", "prompt", "text")
+
+
+@dataclass
+class Prompter:
+    writer: ChatWriter
+    is_chat: bool  # whether text goes through the template, unless the settings say
+    limit: int | None = None  # the longest sequence that the model takes
+    settings: Generation = field(default_factory=Generation)
+    thinks: bool = False  # whether the template is asked for reasoning, as in most of the training rows
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.writer.tokenizer
+
+    def encode(self, table: pa.Table, columns: Mapping[str, str], ignored: Collection[str] = ()) -> list[np.ndarray]:
+        return [self._prompt(row) for row in Reader(table, "predict", columns, ignored)]
+
+    def _prompt(self, row: Row) -> np.ndarray:
+        role, tokenizer = next(role for role in PROMPT_ROLES if role in row.layout), self.tokenizer
+        is_chat = self.is_chat if self.settings.chat is None else self.settings.chat
+        if isinstance(row.get(role), str | None) and not is_chat:
+            text = row.prompt_text() if role == "prompt" else row.get(role) or ""
+            tokens = ids_of(encoded(tokenizer, [Segment(text, False)], is_plain=True)).tolist()
+            tokens = tokens[:-1] if tokens[-1:] == [tokenizer.eos_token_id] else tokens
+        else:
+            tokens = ids_of(encoded(tokenizer, [Segment(self._asking(row, role), False)], is_plain=False)).tolist()
+        if self.limit and len(tokens) >= self.limit:
+            problem = f"the prompt has {len(tokens):,} tokens, and the model takes {self.limit:,}. Shorten it."
+            raise BadValue(row.number, problem, row.layout[role])
+        return np.array(tokens or [tokenizer.eos_token_id], np.int32)
+
+    def _asking(self, row: Row, role: str) -> str:
+        messages = row.messages(role, "user") if role != "prompt" and row.get(role) else row.asked()
+        while len(messages) > 1 and messages[-1]["role"] == "assistant":  # a file with its answers
+            messages.pop()
+        with row.blame(role):
+            return self.writer.prompt(row.chat(messages or [{"role": "user", "content": ""}]), self.thinks)
+
+    def stops(self, model: Any) -> list[int]:
+        tokenizer, own = self.tokenizer, model.generation_config.eos_token_id
+        stops = [tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids(self.writer.stops)]
+        return list(dict.fromkeys(stops + ([] if own is None else own if isinstance(own, list) else [own])))
+
+    def continued(
+        self, model: Any, prompts: Sequence[Sequence[int]], write: Callable[[str], object] | None = None
+    ) -> list[str]:
+        from scarabs.pretrained.causal.generation import continued
+
+        return continued(model, self.tokenizer, prompts, self.stops(model), self.settings, write)

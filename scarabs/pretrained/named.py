@@ -1,0 +1,365 @@
+"""What `model.name` and `model.tokenizer` name: a transformers model type, a hub id or a folder."""
+
+import difflib
+import hashlib
+import inspect
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from scarabs.core import checksums
+from scarabs.core.errors import InputError, quoted, suggestion
+from scarabs.core.job import Job, is_path
+from scarabs.core.storage import Place
+from scarabs.pretrained.heads import CAUSAL, SEQ2SEQ, Head
+from scarabs.pretrained.multimodal import multimodal_class
+from scarabs.training.model_folder import PREPROCESSING_FILE
+
+ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+KEPT_FOLDER = "base"  # in a run's folder, for the models that its own cannot do without
+LOCAL_IDENTITY = re.compile(r"[0-9a-f]{16}")
+CHANGED_BASE = re.compile(r"changed-[0-9a-f]{16}")  # beside the kept models
+WEIGHTS_INDEX, GENERATION_FILE = "model.safetensors.index.json", "generation_config.json"
+OWN_TYPES = {"transformer": "scarabs_transformer"}
+_OTHER_WEIGHTS = re.compile(r"(?!training_args).*\.(bin|pth?|ckpt|gguf|h5|msgpack|onnx|incomplete|index\.json)")
+
+
+def model_folder(name: str) -> Place:
+    """A run's folder stands for its model."""
+    folder = Place.of(name)
+    if not folder.is_folder():
+        raise InputError(f"{folder} is not a folder. Name a model's folder, a hub id or a model type such as llama.")
+    is_run = any((folder / "model" / mark).exists() for mark in (PREPROCESSING_FILE, checksums.CHECKSUMS_FILE))
+    return folder / "model" if is_run else folder
+
+
+def longest_sequence(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def settled_length(stated: int | None, limit: int | None, default: int, model: str, key: str = "max_length") -> int:
+    if limit and stated and stated > limit:
+        raise InputError(
+            f"data.{key} is {stated:,}, but {model} takes {limit:,} tokens at most. Lower it, or "
+            "for a new model raise model.config.max_position_embeddings."
+        )
+    return stated or min(limit or default, default)
+
+
+@contextmanager
+def explained(what: str, fix: str = "Check its name and its files") -> Iterator[None]:
+    """transformers' and the hub's errors, as one line."""
+    from scarabs.models.loading import quietly
+
+    try:
+        with quietly():
+            yield
+    except InputError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{what} brings its own code. If you trust it, set model.trust_remote_code=true in a job, "
+                "or trust_remote_code in a command."
+            ) from None
+        if isinstance(error, MemoryError) or "allocate memory" in str(error):
+            raise
+        cause = " ".join(str(error).strip().splitlines()[:2]).rstrip(". ")
+        raise InputError(f"Cannot load {what}: {cause}. {fix}.") from None
+
+
+@dataclass(frozen=True)
+class Named:
+    name: str
+    trusted: bool = False  # whether its own code may run
+    head: Head = CAUSAL
+    base: str | None = None  # where an adapter's base is now, which a checkpoint may not know
+    revisions: Mapping[str, str] = field(default_factory=dict)  # by hub id: of the model, and of a tokenizer beside it
+    downloaded_from: Place | None = None
+
+    @property
+    def revision(self) -> str | None:
+        return self.revisions.get(self.name)
+
+    @property
+    def is_on_hub(self) -> bool:
+        return not is_path(self.name) and not self.model_type
+
+    def hub_commit(self) -> str | None:
+        """What its revision stands for at present, asked of the hub or else of its cache."""
+        if not self.is_on_hub:
+            return None
+        from transformers.utils.hub import resolve_revision
+
+        # Where that fails, so does loading, which gives the reason.
+        return getattr(resolve_revision(self.name, self.revision), "resolved", None)
+
+    @property
+    def folder(self) -> Place | None:
+        return model_folder(self.name) if is_path(self.name) else None
+
+    @property
+    def location(self) -> str:
+        return str(self.folder or self.name)
+
+    @property
+    def model_type(self) -> str | None:
+        """What the name stands for, if it is no folder or hub id."""
+        from transformers import CONFIG_MAPPING
+
+        self.head.auto_class  # noqa: B018 (registers our own types)
+        name = OWN_TYPES.get(self.name, self.name)
+        return name if name in CONFIG_MAPPING else None
+
+    @contextmanager
+    def located(self) -> Iterator[str]:
+        """What `from_pretrained` takes."""
+        if self.folder is None:
+            yield self.name
+            return
+        with self.folder.on_disk() as local:
+            yield str(local)
+
+    def file(self, name: str) -> Place | None:
+        """One of the model's files, if it has that. A hub model's is downloaded."""
+        if self.folder:
+            return self.folder / name if (self.folder / name).exists() else None
+        if not self.is_on_hub:
+            return None
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+
+        with explained(f"{name} of {self.name}"), suppress(EntryNotFoundError):
+            return Place.of(hf_hub_download(self.name, name, revision=self.revision))
+        return None
+
+    def shards(self) -> list[Place]:
+        """The files that transformers reads the weights from."""
+        if whole := self.file("model.safetensors"):
+            return [whole]
+        index = self.file(WEIGHTS_INDEX)
+        names = sorted(set(index.read_json()["weight_map"].values())) if index else []
+        return [file for name in names if (file := self.file(name))]
+
+    def weight_files(self) -> dict[str, int]:
+        sizes = self.folder.sizes() if self.folder else {}
+        return {
+            name: size
+            for name, size in sizes.items()
+            if name.endswith(".safetensors") and "optimizer" not in name and "/" not in name
+        }
+
+    @property
+    def has_weights(self) -> bool:
+        """Only a folder with no trace of weights stands for a new model."""
+        if self.folder is None:
+            return not self.model_type
+        names = self.folder.sizes()
+        if ADAPTER_FILE in names and ADAPTER_WEIGHTS not in names:
+            raise InputError(f"{self.folder} has no {ADAPTER_WEIGHTS}. Copy it again, or convert a pickle to that.")
+        if not self.weight_files() and (trace := next(filter(_OTHER_WEIGHTS.fullmatch, names), None)):
+            raise InputError(
+                f"{self.folder} has {quoted(trace)}, but no weights in safetensors, and a pickle could run code. "
+                "Download it again or convert it; or, for a new model, remove that file."
+            )
+        return bool(self.weight_files())
+
+    def identity(self) -> str:
+        """A folder by its weights, which are sampled throughout since they may be very large. Anything else by name."""
+        if self.folder is None:
+            return self.name
+        digest = hashlib.sha256()
+        for name, size in sorted(self.weight_files().items()):
+            with (self.folder / name).open() as file:
+                for start in range(0, size, max(size // 64, 1 << 20)):
+                    digest.update(file.read_at(min(1 << 20, size - start), start))
+        for name in ("config.json", ADAPTER_FILE):
+            digest.update((self.folder / name).read_bytes() if (self.folder / name).exists() else b"")
+        return digest.hexdigest()[:16]
+
+    def has_identity(self, identity: str | None) -> bool:
+        """Any model that exists has the identity `None`."""
+        exists = not is_path(self.name) or Place.of(self.name).is_folder()
+        return exists and (identity is None or self.identity() == identity)
+
+    def stamp(self, job: Job) -> str:
+        """Changes with the files that the job's preprocessing comes from."""
+        given, template = job.model.tokenizer, job.model.chat_template
+        folder = (Named(given) if isinstance(given, str) else self).folder
+        starts = ("tokenizer", "chat_template", "vocab", "preprocessor")
+        files = [folder / name for name in folder.sizes() if name.startswith(starts)] if folder else []
+        files += [Place.of(template)] if template and "{" not in template and Place.of(template).exists() else []
+        return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+    def adapted(self) -> "Named | None":
+        """The model that an adapter's folder was trained on."""
+        if not (self.folder and (self.folder / ADAPTER_FILE).exists()):
+            return None
+        file, record = self.folder / ADAPTER_FILE, self.record()
+        with explained(str(file)):
+            settings = file.read_json()
+            name = self.folder.beside(str(settings["base_model_name_or_path"]))
+        noted = (checksums.read_checksums(self.folder) or {}).get("adapts", {})
+        identity = record.get("base", noted.get("identity"))
+        parent, _, last = name.rpartition("/")
+        if identity and CHANGED_BASE.fullmatch(last):  # which is for peft, and lies beside the original
+            name = self.folder.beside(f"{parent}/{identity}") if LOCAL_IDENTITY.fullmatch(identity) else identity
+        original = [self.folder.beside(record["start"])] if record.get("start") else []
+        if base := self.find_base(identity, [self.base or name, *original]):
+            revision = settings.get("revision") or noted.get("commit")
+            return replace(base, revisions={**self.revisions, base.name: revision}) if revision else base
+        problem = "whose weights have changed" if Named(self.base or name).has_identity(None) else "which is gone"
+        raise InputError(
+            f"{self.downloaded_from or self.folder} is an adapter for {self.base or name}, {problem}. "
+            f"Restore that, or put the path of a copy or of its checkpoint in {ADAPTER_FILE}."
+        )
+
+    def find_base(self, identity: str | None, names: Sequence[str]) -> "Named | None":
+        """The model with this identity: as the run that this folder lies in keeps it, or else under one of `names`."""
+        folder = self.downloaded_from or self.folder
+        if folder and identity and LOCAL_IDENTITY.fullmatch(identity):
+            parent = (Place.of(os.path.realpath(folder.path)) if folder.is_local else folder).parent
+            run = parent.parent if parent.name in ("checkpoints", KEPT_FOLDER) else parent
+            names = [str(run / KEPT_FOLDER / identity), *names]
+        candidates = (replace(self, name=name, base=None, downloaded_from=None) for name in dict.fromkeys(names))
+        return next((base for base in candidates if base.has_identity(identity)), None)
+
+    def verify(self, with_weights: bool = True) -> None:
+        """Refuse a folder that differs from its checksums, or an adapter whose base does."""
+        if self.folder:
+            checksums.verify(self.folder, with_weights)
+        if base := self.adapted():
+            base.verify(with_weights)
+
+    def record(self) -> dict[str, Any]:
+        """What scarabs noted in a folder that it wrote."""
+        file = self.folder and self.folder / PREPROCESSING_FILE
+        if not (file and file.exists()):
+            return {}
+        try:
+            return file.read_json()
+        except ValueError:
+            raise InputError(f"{file} is damaged. Copy the whole folder again.") from None
+
+    def over_base(self, overrides: dict[str, Any]) -> dict[str, Any]:
+        """An adapter has no config of its own to keep what its job changed in the base's."""
+        return self.record().get("config", {}) | overrides
+
+    def config(self, overrides: dict[str, Any]) -> Any:
+        from transformers import CONFIG_MAPPING, AutoConfig
+
+        if base := self.adapted():
+            return base.config(self.over_base(overrides))
+        # Old hub ids, such as t5-small, have no owner.
+        if not self.model_type and not {"/", "-"}.intersection(self.name):
+            for close in difflib.get_close_matches(self.name.lower(), [*CONFIG_MAPPING, *OWN_TYPES], 1, 0.75):
+                raise InputError(
+                    f"model.name is {quoted(self.name)}, which is neither a model type nor a folder. "
+                    f"Did you mean {close!r}?"
+                )
+        with self.located() as location, explained(f"the model {self.name}"):
+            config = (
+                AutoConfig.for_model(self.model_type)
+                if self.model_type
+                else AutoConfig.from_pretrained(location, revision=self.revision, trust_remote_code=self.trusted)
+            )
+        if not (self.head.fits(config) or (self.multimodal_class(config) and self.has_weights)):
+            raise InputError(f"{self.name} is a {config.model_type} model, not {self.head.what}. Name another.")
+        if not overrides:
+            return config
+        known = {
+            *config.to_dict(),
+            *config.attribute_map,
+            *inspect.signature(type(config).__init__).parameters,
+            "rope_theta",
+            "num_labels",
+            "torch_dtype",
+            "decoder_start_token_id",
+        }
+        if unknown := [key for key in overrides if key not in known]:
+            raise InputError(
+                f"{config.model_type} has no model.config.{unknown[0]}. {suggestion(unknown[0], sorted(known), 'keys')}"
+            )
+        # A type's defaults are left to the config, which derives some of them from the others.
+        stored = {} if self.model_type else config.to_dict()
+        for key in config.sub_configs.keys() & overrides.keys() & stored.keys():
+            if isinstance(overrides[key], Mapping) and stored[key]:  # what it leaves out stays as it is
+                overrides = overrides | {key: _laid_over(stored[key], overrides[key])}
+        with explained("model.config", "Correct it"):
+            renamed = {config.attribute_map.get(key, key): value for key, value in overrides.items()}
+            return type(config).from_dict(_laid_over(stored, renamed))
+
+    def multimodal_class(self, config: Any) -> Any | None:
+        return multimodal_class(config) if self.head == CAUSAL else None
+
+    def stop_tokens(self) -> list[int]:
+        """Those at which its own settings end an answer."""
+        from transformers import GenerationConfig
+
+        if (base := self.adapted()) and not self.file(GENERATION_FILE):
+            return base.stop_tokens()
+        with self.located() as location, explained(f"the model {self.name}"):
+            try:
+                stops = GenerationConfig.from_pretrained(location, revision=self.revision).eos_token_id
+            except OSError:  # it has no such file
+                stops = getattr(self.config({}).get_text_config(), "eos_token_id", None)
+        return [] if stops is None else stops if isinstance(stops, list) else [stops]
+
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+        if not self._has_own_tokenizer and (base := self.adapted()):
+            return base.tokenizer()
+        # Beside some configs, AutoTokenizer rebuilds the tokenizer as that model's own, which changes its ids.
+        is_exact = self.head == CAUSAL and self.folder and (self.folder / PREPROCESSING_FILE).exists()
+        with self.located() as location, explained(f"the tokenizer of {self.name}"):
+            kind = PreTrainedTokenizerFast if is_exact else AutoTokenizer
+            tokenizer = kind.from_pretrained(location, revision=self.revision, trust_remote_code=self.trusted)
+        backend = getattr(tokenizer, "backend_tokenizer", None)  # Marian has none, and seq2seq needs no offsets
+        if not (backend or self.head == SEQ2SEQ) or len(tokenizer) < 8:
+            raise InputError(f"{self.name} has no tokenizer.json. Name a tokenizer with model.tokenizer.")
+        if tokenizer.eos_token_id is None and self.head == SEQ2SEQ:
+            tokenizer.eos_token = tokenizer.sep_token
+        if tokenizer.eos_token_id is None and self.head in (CAUSAL, SEQ2SEQ):
+            raise InputError(f"The tokenizer of {self.name} has no end token. Name another with model.tokenizer.")
+        if self.head == CAUSAL and not tokenizer.chat_template:
+            tokenizer.chat_template = self._processor_template()
+        if backend:
+            backend.no_truncation()
+            backend.no_padding()
+        return tokenizer
+
+    def _processor_template(self) -> str | None:
+        """A multimodal model may keep its chat template where only its processor looks."""
+        for name in ("chat_template.json", "processor_config.json"):
+            with explained(f"{name} of {self.name}"):
+                if (file := self.file(name)) and (template := file.read_json().get("chat_template")):
+                    return template
+        return None
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._has_own_tokenizer or bool((base := self.adapted()) and base.has_tokenizer)
+
+    @property
+    def _has_own_tokenizer(self) -> bool:
+        if self.folder is None:
+            return not self.model_type
+        return any(name.startswith(("tokenizer", "vocab")) for name in self.folder.sizes())
+
+    def sentencepiece_model(self) -> bytes | None:
+        file = self.folder and self.folder / "tokenizer.model"
+        return file.read_bytes() if file and file.exists() else None
+
+
+def _laid_over(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config with other entries, and without those that were derived from the old ones."""
+    entries = dict(stored)
+    if "num_hidden_layers" in overrides:
+        entries.pop("layer_types", None)
+    if "rope_theta" in overrides and "rope_parameters" in entries:
+        entries["rope_parameters"] = (entries["rope_parameters"] or {}) | {"rope_theta": overrides["rope_theta"]}
+    return entries | dict(overrides)

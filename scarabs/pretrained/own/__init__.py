@@ -1,0 +1,1 @@
+"""Users' own tasks. They lie here because their models take peft's adapters."""

@@ -1,0 +1,264 @@
+"""A user's own `scarabs.Task`, as a task of the shared preparation, loop and predictor."""
+
+from __future__ import annotations
+
+import inspect
+import numbers
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.core import plugins
+from scarabs.core.console import warn
+from scarabs.core.errors import InputError, listed, optional, quoted
+from scarabs.core.hashing import fingerprint
+from scarabs.core.job import Job, Lora
+from scarabs.core.storage import Place
+from scarabs.data.cells import Cells
+from scarabs.data.source import BadValue, Source
+from scarabs.data.splits import Mapper, Share
+from scarabs.pretrained.own.graph import Prediction, made_up_examples, outline_of
+from scarabs.training.engines.deepspeed_settings import own_settings, uses_deepspeed
+from scarabs.training.preparation.origin import Origin
+from scarabs.training.tasks.rows import Example, RowTask
+from scarabs.training.tasks.task import Findings, Graph, Use
+
+if TYPE_CHECKING:
+    import torch
+
+    from scarabs.training.tasks.task import Batch
+
+_DEFAULTS = {"batch_size": 32, "learning_rate": 1e-3, "max_grad_norm": 1.0}
+
+
+class UsersTask(RowTask):
+    own_class: ClassVar[type[plugins.Task]]
+    lora: Lora | None = None
+    outline: dict[str, Any] | None = None  # of the fields that `predict` gets
+    is_fused = False  # whether torch's encoder layers score with their one kernel, as in the models of 0.2.0
+
+    def __init__(self, names: dict[str, str], config: dict[str, Any], counts: dict[str, int]) -> None:
+        self.names, self.config, self.own = names, config, self.own_class()
+        self.own.counts, fields = Counter(counts), self.own.fields.items()
+        self.schema = pa.schema(
+            {name: pa.large_list(pa.int32() if _is_whole(kind) else pa.float32()) for name, kind in fields}
+        )
+        self.metric_signs = {name: plugins.SIGNS[goal] for name, goal in self.own.goals.items()}
+        self.metric_signs.setdefault("loss", -1)
+
+    @classmethod
+    def of(cls, name: str) -> type[Self]:
+        own = plugins.TASKS[name]
+        return type(cls.__name__, (cls,), {"name": name, "own_class": own, "inputs": own.inputs, "labels": own.labels})
+
+    @classmethod
+    def preparation_settings(cls, job: Job, origin: Origin | None) -> Any:
+        """Rows are read again once the code has changed. Where it has no file, they always are."""
+        digests = plugins.code_digests(cls.own_class) or np.random.default_rng().random()
+        return [job.model.config, digests, *([job.model.lora.model_dump()] if job.model.lora else [])]
+
+    @classmethod
+    def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
+        super().check_input(job, sources, origin)
+        if uses_deepspeed(job.train):
+            if find_spec("deepspeed") is None:
+                optional("deepspeed")
+            for message in own_settings(job.train)[1]:
+                warn(message)
+
+    @classmethod
+    def fit(cls, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
+        task = cls(cls.named_columns(job, shares[0].piece.source), job.model.config, {})
+        try:
+            inspect.signature(task.own.build).bind(**task.config)
+        except TypeError as error:
+            raise InputError(f"model.config does not suit the method build of {cls.name}: {error}.") from None
+        if cls.own_class.count is not plugins.Task.count:
+            task.skips = job.data.skip_bad_rows
+            training, _ = task.scan(task._count, shares, mapper)
+            counts = {key[0]: count for key, count in training.items()}
+            task.own.counts = Counter(dict(sorted(counts.items(), key=lambda item: (-item[1], item[0]))))
+        task.lora, task.outline = job.model.lora, outline_of(task._first_inputs(shares))
+        return task, Findings([["Task", "Fields"], [cls.name, ", ".join(task.own.fields)]], [])
+
+    def _first_inputs(self, shares: Sequence[Share]) -> list[Example]:
+        examples = []
+        for cells in self.first_rows(shares, 256):
+            with suppress(BadValue, InputError):  # the encoding names it, or leaves it out
+                examples += self.examples(cells, "predict")
+        return examples
+
+    def _call(self, method: Callable[[dict[str, Any]], Any], cells: Cells, roles: Sequence[str]) -> Any:
+        try:
+            return method({role: cells.get(role) for role in roles})
+        except Exception as error:
+            raise cells.bad(None, f"{self.name} cannot read it ({type(error).__name__}: {error}).") from None
+
+    def _count(self, cells: Cells) -> None:
+        cells.tally.update(
+            self._call(lambda row: [(str(key),) for key in self.own.count(row)], cells, list(self.names))
+        )
+
+    def examples(self, cells: Cells, use: Use) -> list[Example]:
+        found, example = self._call(self.own.read, cells, self.inputs if use == "predict" else list(self.names)), {}
+        fields = self.own.fields
+        if not isinstance(found, Mapping) or found.keys() - fields or (use != "predict" and fields.keys() - found):
+            raise InputError(
+                f"The method read of {self.name} gave {quoted(found)}, but its fields are {listed(fields)}."
+            )
+        for name, value in found.items():
+            values = np.asarray(value, object)
+            kind: Any = numbers.Integral if _is_whole(fields[name]) else numbers.Real
+            most = 2**31 if _is_whole(fields[name]) else 3e38
+            if values.ndim != _is_list(fields[name]) or not all(
+                isinstance(x, kind) and abs(x) < most for x in values.flat
+            ):
+                raise cells.bad(
+                    None, f"the field {quoted(name)} is {quoted(value)}, which is no {fields[name]} of 32 bits."
+                )
+            example[name] = [int(x) if _is_whole(fields[name]) else float(x) for x in values.flat]
+        return [example]
+
+    def window_rows(self) -> int:
+        return 1 << 16
+
+    def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
+        return job.updated(train=job.train.unset_among(_DEFAULTS))
+
+    def describe(self, folder: Place) -> dict[str, Any]:
+        described = {"columns": self.names, "config": self.config, "counts": dict(self.own.counts)}
+        return described | {
+            "lora": self.lora and self.lora.model_dump(),
+            "outline": self.outline,
+            "is_fused": self.is_fused,
+        }
+
+    @classmethod
+    def restore(cls, described: dict[str, Any], folder: Place) -> Self:
+        task = cls(described["columns"], described["config"], described["counts"])
+        task.lora = Lora(**described["lora"]) if described.get("lora") else None
+        task.outline, task.is_fused = described.get("outline"), described.get("is_fused", True)
+        return task
+
+    def identity(self) -> str:
+        return fingerprint([self.names, self.own.counts])
+
+    def new_model(self, job: Job) -> Any:
+        return self._built()
+
+    def _built(self) -> Any:
+        from scarabs.pretrained.own.adapters import with_own_adapter
+
+        return with_own_adapter(self.own.build(**self.config), self.lora, self.name)
+
+    def load_model(self, folder: Path) -> Any:
+        from scarabs.models.loading import load_into
+
+        return load_into(self._built(), folder)
+
+    def meet(self, model: Any, job: Job | None) -> None:
+        from scarabs.models.layers.torch_layers import checkpoint_blocks, checkpoints_itself, disable_fused_layers
+
+        if not self.is_fused or (job and uses_deepspeed(job.train)):
+            disable_fused_layers(model)
+        if job and job.train.gradient_checkpointing:
+            if checkpoints_itself(model):
+                model.activation_checkpointing_enable()
+            else:
+                checkpoint_blocks(model)
+
+    def collate(self, table: pa.Table) -> Batch:
+        """A list is padded with zeros, and `NAME_mask` marks its own items."""
+        import torch
+
+        batch: dict[str, np.ndarray] = {}
+        for name, kind in self.own.fields.items():
+            if not (column := table[name].combine_chunks()).null_count:
+                lengths = column.value_lengths().to_numpy()
+                mask = np.arange(max(lengths.max(), 1)) < lengths[:, None]
+                matrix = np.zeros(mask.shape, np.int64 if _is_whole(kind) else np.float32)
+                matrix[mask] = column.flatten().to_numpy()
+                batch |= {name: matrix, f"{name}_mask": mask} if _is_list(kind) else {name: matrix[:, 0]}
+        return {name: torch.from_numpy(array) for name, array in batch.items()}
+
+    def _losses(self, model: Any, batch: Batch) -> torch.Tensor:
+        losses, rows = self.own.loss(model, batch), len(next(iter(batch.values())))
+        if tuple(losses.shape) != (rows,):  # a mean would weigh the workers' shares wrongly
+            raise InputError(
+                f"The loss of {self.name} has the shape {tuple(losses.shape)} for {rows} examples. Give one for each, "
+                "as reduction='none' does."
+            )
+        return losses.float()
+
+    def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
+        return self._losses(model, batch).sum()
+
+    def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
+        found = {f"predicted/{name}": _rows(values) for name, values in self.own.predict(model, batch).items()}
+        if odd := [name for name, values in found.items() if len(values) != len(next(iter(batch.values())))]:
+            raise InputError(
+                f"The column {quoted(odd[0].partition('/')[2])} of {self.name} needs a value for each example."
+            )
+        if self.own.fields.keys() - batch.keys():
+            return found
+        for name, kind in self.own.fields.items():
+            values = batch[name].cpu()
+            lists = zip(values, batch[f"{name}_mask"].cpu(), strict=True) if _is_list(kind) else None
+            found[f"field/{name}"] = _rows([row[mask].tolist() for row, mask in lists] if lists else values)
+        return found | {"loss": _rows(self._losses(model, batch))}
+
+    def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+        found = {"loss": observed["loss"].mean(dtype=np.float64)}
+        found |= self.own.metrics(_part(observed, "predicted/"), _part(observed, "field/"))
+        if absent := [name for name in self.metric_signs if name not in found]:
+            raise InputError(
+                f"The goals of {self.name} name {quoted(absent[0])}, which its method metrics does not give."
+            )
+        return {name: None if found[name] is None else float(found[name]) for name in {**self.metric_signs, **found}}
+
+    def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
+        return pa.table({name: values.tolist() for name, values in _part(observed, "predicted/").items()})
+
+    def truths(self, observed: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        return _part(observed, "field/")
+
+    def graph(self) -> Graph:
+        if not (outline := self.outline):
+            raise InputError(
+                f"This model of {self.name} has no record of its inputs' lengths, which an export needs. Train it "
+                "again, with a method read that also takes a row without its labels."
+            )
+
+        def inputs(table: pa.Table) -> Batch:
+            names = {*outline, *(f"{name}_mask" for name in outline)}
+            return {name: tensor for name, tensor in self.collate(table).items() if name in names}
+
+        examples = pa.Table.from_pylist(made_up_examples(outline, self.own.fields), self.schema)
+        return Graph(inputs, None, examples, Prediction(self.own, self.name))
+
+
+def _is_whole(kind: Any) -> bool:
+    return kind in (int, list[int])
+
+
+def _is_list(kind: Any) -> bool:
+    return kind not in (int, float)
+
+
+def _rows(values: Any) -> np.ndarray:
+    """Anything but single numbers is kept a row at a time, since batches may be padded to different lengths."""
+    values = values.cpu().numpy() if hasattr(values, "cpu") else values
+    if getattr(values, "ndim", None) == 1:
+        return values
+    rows = values.tolist() if hasattr(values, "tolist") else values
+    return np.fromiter(rows if isinstance(rows, list | tuple) else [], object)
+
+
+def _part(observed: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    return {name.removeprefix(prefix): values for name, values in observed.items() if name.startswith(prefix)}

@@ -1,0 +1,1 @@
+"""Features, and the tasks on tables."""

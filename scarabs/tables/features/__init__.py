@@ -1,0 +1,1 @@
+"""From a table's columns to the ids and numbers that a model takes."""

@@ -1,0 +1,119 @@
+"""The encoder of a whole table, used by preparation and prediction alike."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.core.settings import features as settings
+from scarabs.core.storage import Place
+from scarabs.data.formats.memory import array_from_values
+from scarabs.data.source import in_column
+from scarabs.data.values import GAP
+from scarabs.tables.features.columns import COLUMNS, PADDING, CategoryColumn, Column, Encoded, Hashed, ItemsColumn
+from scarabs.tables.features.reading import feature_column
+from scarabs.tables.features.vocabulary import Vocabulary
+
+
+class TableEncoder:
+    """Gives each row its `ids`, which count from 0 within each table, and its dense `values`."""
+
+    def __init__(self, columns: Sequence[Column[Any]], vocabularies: Mapping[str, Vocabulary]) -> None:
+        self.columns, self.vocabularies = list(columns), dict(vocabularies)
+        self.lookups: dict[str, Vocabulary | Hashed] = dict(vocabularies)
+        for column in columns:
+            if isinstance(column.feature, settings.Ids) and column.feature.hash_buckets:
+                self.lookups[column.name] = Hashed(column.feature.hash_buckets)
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @cached_property
+    def slots(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each column starts among a row's ids, and the last ends; and for each id, the row that a gap takes."""
+        starts, gap_rows = [0], []
+        for column, field in zip(self.columns, self.layout()["fields"], strict=True):
+            own = [0] * (len(field["tables"]) * field.get("length", 1))
+            if isinstance(column, CategoryColumn):
+                own[0] = self.lookups[column.owner].lookup(pa.array([GAP], pa.large_string()))[0]
+            gap_rows += own
+            starts.append(len(gap_rows))
+        return np.array(starts), np.array(gap_rows, np.int32)
+
+    def encode(self, table: pa.Table, fields: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+        parts = []
+        for column in self.columns[fields]:
+            with in_column(column.name):
+                parts.append(column.encode(feature_column(table, column.name, column.feature), self.lookups))
+        return _side_by_side(parts, len(table))
+
+    def encode_few(self, rows: Sequence[Mapping[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
+        parts = []
+        for column in self.columns:
+            cells = [row[column.name] for row in rows]
+            plain = column.encode_plain(cells, self.lookups)
+            parts.append(plain or column.encode(array_from_values(cells), self.lookups))
+        return _side_by_side(parts, len(rows))
+
+    def layout(self) -> dict[str, list[dict[str, Any]]]:
+        """The `tables` and `fields` of a model's config."""
+        sizes: dict[tuple[str, str], int] = {}
+        fields = []
+        for column in self.columns:
+            used = {(column.owner, "values"): self.lookups[column.owner].rows} if column.owner else {}
+            used |= {(column.name, role): rows for role, rows in column.own_tables().items()}
+            sizes |= used
+            field: dict[str, Any] = {"name": column.name, "tables": [list(sizes).index(key) for key in used]}
+            if isinstance(column, ItemsColumn):
+                field |= {"length": column.feature.length, "pooling": column.pooling}
+            fields.append(field | ({"dense_size": column.dense_size} if column.dense_size else {}))
+        tables = [{"column": name, "role": role, "rows": rows} for (name, role), rows in sizes.items()]
+        for column, field in zip(self.columns, fields, strict=True):
+            if "penalty" in column.fitted and column.owner == column.name:
+                tables[field["tables"][0]]["penalty"] = column.fitted["penalty"]
+        return {"tables": tables, "fields": fields}
+
+    def made_up_rows(self, count: int) -> dict[str, np.ndarray]:
+        """Seeded `ids` and `values` that the model could be given, with sequences of every length."""
+        random, layout, ids = np.random.default_rng(0), self.layout(), []
+        for field in layout["fields"]:
+            length = field.get("length", 1)
+            for table in field["tables"]:
+                drawn = random.integers(layout["tables"][table]["rows"], size=(count, length))
+                kept = np.linspace(0, length, count).round()[:, None] if "length" in field else length
+                ids.append(np.where(np.arange(length) < kept, drawn, PADDING))
+        dense = random.normal(size=(count, sum(column.dense_size for column in self.columns)))
+        return {"ids": np.hstack(ids, dtype=np.int32), "values": dense.astype(np.float32)}
+
+    def describe(self) -> list[dict[str, Any]]:
+        """The columns as JSON values."""
+        return [
+            {"name": column.name, **column.feature.model_dump(exclude_none=True), "fitted": column.fitted}
+            | ({"vocabulary": f"vocabularies/{index:03d}.parquet"} if column.name in self.vocabularies else {})
+            for index, column in enumerate(self.columns)
+        ]
+
+    def save_vocabularies(self, folder: Place) -> None:
+        for entry in self.describe():
+            if "vocabulary" in entry:
+                self.vocabularies[entry["name"]].save(folder / entry["vocabulary"])
+
+    @staticmethod
+    def load(described: list[dict[str, Any]], folder: Place) -> "TableEncoder":
+        columns, vocabularies = [], {}
+        for entry in map(dict, described):
+            name, fitted = entry.pop("name"), entry.pop("fitted")
+            if file := entry.pop("vocabulary", None):
+                vocabularies[name] = Vocabulary.load(folder / file)
+            columns.append(COLUMNS[entry["kind"]](name, settings.parse_feature(name, entry), fitted))
+        return TableEncoder(columns, vocabularies)
+
+
+def _side_by_side(parts: Sequence[Encoded], rows: int) -> tuple[np.ndarray, np.ndarray]:
+    ids = [table.T for part in parts for table in part.ids]
+    dense = [np.zeros((0, rows)), *(part.values.T for part in parts if part.values is not None)]
+    # Stacked a column at a time and turned once, which is several times as fast as strided writes.
+    return np.vstack(ids, dtype=np.int32).T.copy(), np.vstack(dense, dtype=np.float32).T.copy()

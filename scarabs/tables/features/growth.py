@@ -1,0 +1,128 @@
+"""Carrying an earlier model's preprocessing over to new data, with or without new values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from scarabs.core.errors import InputError, quoted, suggestion
+from scarabs.core.job import Data
+from scarabs.core.settings import features as settings
+from scarabs.data.labels.scan import LabelScan
+from scarabs.data.splits import Mapper, Share
+from scarabs.tables.features.columns import Column
+from scarabs.tables.features.encoder import TableEncoder
+from scarabs.tables.features.fitting import counts_for_table
+from scarabs.tables.features.scan import scan
+from scarabs.tables.features.vocabulary import UNKNOWN
+
+# These only decide which new values get a row, so a later run may change them.
+_LIMITS = ("min_count", "max_size")
+# The penalty on a new row is worth about so many examples. The bound lets even the best-known row follow a change.
+_EXAMPLES_IN_PENALTY, _MOST_FIRMNESS = 2, 1000
+# Nothing counts them, and most rows of a large table may be unused, so their mean would be too low.
+_EXAMPLES_OF_HASHED_ROW = 6
+
+
+def check_features(old: TableEncoder, data: Data, model: object) -> None:
+    """The daily job may repeat its features, but the model's tables were learnt with the old ones."""
+    known = {column.name: column.feature.model_dump() for column in old.columns}
+    for name in (*data.ignore, *data.labels):
+        if name in known:
+            raise InputError(f"{model} was trained with {quoted(name)} as a feature, so it must stay one.")
+    for name, feature in data.features.items():
+        if name not in known:
+            raise InputError(
+                f"data.features names {quoted(name)}, but {model} was trained without it, and a trained model cannot "
+                f"gain a column. {suggestion(name, known, 'columns')}"
+            )
+        stated = feature.model_dump(exclude_defaults=True) | {"kind": feature.kind}
+        for key, value in sorted(stated.items(), key=lambda item: item[0] != "kind"):
+            if value != known[name].get(key) and not (key in _LIMITS and name in old.vocabularies):
+                raise InputError(
+                    f"data.features.{name}.{key} is {quoted(value)}, but {model} was trained with "
+                    f"{quoted(known[name].get(key))}. Leave it out, or train a new model."
+                )
+
+
+def grow(old: TableEncoder, data: Data, shares: Sequence[Share], mapper: Mapper) -> tuple[TableEncoder, list[str]]:
+    """The encoder with the new training rows' values appended, and a line on each table's growth."""
+    columns = [_with_limits(column, data) if column.name in old.vocabularies else column for column in old.columns]
+    features = {column.name: _as_encoded(column.feature) for column in columns if column.owner in old.vocabularies}
+    profiles = scan(shares, LabelScan({}), features, mapper).profiles
+    vocabularies, lines = {}, []
+    for name, before in old.vocabularies.items():
+        feature, counts = features[name], counts_for_table(name, features, profiles)
+        after, retired = before.grown(counts, feature.min_count, feature.max_size, data.retire_after)
+        vocabularies[name] = after
+        new = after.rows - before.rows + retired
+        change = f"{new:,} new" + (f", {retired:,} retired" if data.retire_after else "")
+        lines.append(f"Table {quoted(name)}: {before.rows - 1:,} -> {after.rows - 1:,} values ({change}).")
+    return TableEncoder(columns, vocabularies), lines
+
+
+def _as_encoded(feature: Any) -> Any:
+    """A profile normalizes spellings unless told not to, and a model of version 0.2 does not."""
+    is_unset = isinstance(feature, settings.Ids) and feature.normalize is None
+    return feature.model_copy(update={"normalize": False}) if is_unset else feature
+
+
+def _with_limits(column: Column[Any], data: Data) -> Column[Any]:
+    stated = {key: getattr(data.features.get(column.name), key, None) for key in _LIMITS}
+    if data.min_count and not stated["min_count"]:
+        floor = column.feature.min_count if column.feature.kind == "integer" else 1
+        stated["min_count"] = max(data.min_count, floor)
+    feature = column.feature.model_copy(update={key: value for key, value in stated.items() if value})
+    return type(column)(column.name, feature, column.fitted)
+
+
+def rows_in(other: TableEncoder, own: TableEncoder, table: dict[str, Any]) -> np.ndarray | None:
+    """For each row of one of `own`'s tables, the row that its value has in `other`; `None` if it has no vocabulary."""
+    if table["role"] != "values" or (name := table["column"]) not in own.vocabularies:
+        return None
+    return np.append(UNKNOWN, other.vocabularies[name].lookup(own.vocabularies[name].values))
+
+
+def row_origins(old: TableEncoder, new: TableEncoder) -> tuple[np.ndarray, np.ndarray]:
+    """For each row of the new fused table: the old row that it starts from, and whether its value is new.
+
+    A new value starts from its table's unknown row, which is what the old model used for it.
+    """
+    origins, is_new, start = [np.zeros(1, np.int64)], [np.zeros(1, bool)], 1  # row 0 is for padding
+
+    for table in old.layout()["tables"]:
+        rows = rows_in(old, new, table)
+        rows = np.arange(table["rows"]) if rows is None else rows
+        origins.append(start + rows)
+        is_new.append((rows == UNKNOWN) & (np.arange(len(rows)) > 0))
+        start += table["rows"]
+    return np.concatenate(origins), np.concatenate(is_new)
+
+
+def examples_in(encoder: TableEncoder) -> int:
+    """The rows that a model has learnt from over all its runs, as far as its vocabularies show."""
+    lenders = {getattr(column.feature, "share", None) for column in encoder.columns}
+    names = [column.name for column in encoder.columns if column.feature.kind == "category"]
+    counted = [name for name in names if name in encoder.vocabularies and name not in lenders]
+    return max((int(encoder.vocabularies[name].counts().sum()) for name in counted), default=0)
+
+
+def shared_rate(examples: int, earlier_examples: int) -> float:
+    """The shared layers also serve the ids that a run never sees, whose rows cannot follow them.
+
+    So they learn slowly, unless the run has far more rows than the model has learnt from.
+    """
+    return float(f"{min(max(examples / earlier_examples / 20, 0.02), 1):.2g}")
+
+
+def row_firmness(old: TableEncoder, examples: int) -> np.ndarray:
+    """For each row of the fused table, how much better the model knows it than a new one."""
+    parts = [np.ones(1)]
+    for table in old.layout()["tables"]:
+        counts = np.full(table["rows"], examples / table["rows"])
+        if table["role"] == "values" and table["column"] in old.vocabularies:
+            counts[1:] = old.vocabularies[table["column"]].counts()
+        elif table["role"] == "values":
+            counts = np.maximum(counts, _EXAMPLES_OF_HASHED_ROW)
+        parts.append(np.minimum(1 + counts / _EXAMPLES_IN_PENALTY, _MOST_FIRMNESS))
+    return np.concatenate(parts)

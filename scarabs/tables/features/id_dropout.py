@@ -1,0 +1,39 @@
+"""Trains the unknown rows, by now and then giving a known id the unknown row in its place."""
+
+import numpy as np
+
+from scarabs.core.hashing import seeded
+from scarabs.tables.features.encoder import TableEncoder
+from scarabs.tables.features.vocabulary import UNKNOWN
+
+# An id seen n times is also dropped with the chance RARITY / (RARITY + n), as in Kiperwasser and Goldberg 2016.
+# New ids resemble rare ones, and a rare id's own row can do little but memorise its few labels.
+RARITY = 1.0
+# A column with fewer values seldom meets a new one.
+_OPEN_ENDED = 32
+
+
+class IdDropout:
+    def __init__(self, encoder: TableEncoder, rate: float, seed: int) -> None:
+        layout, self.seed = encoder.layout(), seed
+        chances, starts, size = [], {}, 0
+        for index, table in enumerate(layout["tables"]):
+            if table["role"] == "values" and table["column"] in encoder.vocabularies:
+                counts = encoder.vocabularies[table["column"]].counts()
+                floor = rate if len(counts) >= _OPEN_ENDED else rate / 10
+                # The two zeros are for padding, whose id is -1, and for the unknown row.
+                chances += [np.zeros(2), floor + (1 - floor) * RARITY / (RARITY + counts)]
+                starts[index], size = size + 1, size + 2 + len(counts)
+        slots = [table for field in layout["fields"] for table in field["tables"] * field.get("length", 1)]
+        self.slots = np.array([slot for slot, table in enumerate(slots) if table in starts], np.intp)
+        self.starts = np.array([starts[table] for table in slots if table in starts], np.intp)
+        self.thresholds = (np.concatenate(chances) * 0xFFFF).round().astype(np.uint16)
+
+    def __call__(self, ids: np.ndarray, rows: np.ndarray, epoch: int) -> None:
+        """Drop ids in place. `rows` are the examples' numbers in the split."""
+        # Each hashed word gives four 16-bit draws.
+        words = -(-len(self.slots) // 4)
+        draws = seeded(rows[:, None] * words + np.arange(words), self.seed, epoch).view(np.uint16)
+        hit = draws[:, : len(self.slots)] < self.thresholds.take(ids.take(self.slots, axis=1) + self.starts)
+        row, slot = np.divmod(np.flatnonzero(hit), len(self.slots))
+        ids[row, self.slots[slot]] = UNKNOWN

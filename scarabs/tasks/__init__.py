@@ -1,1 +1,0 @@
-"""For each task: its encoding, model, loss, metrics and predictions."""

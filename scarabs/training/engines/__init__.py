@@ -1,0 +1,1 @@
+"""Gradients and updates: on one worker, with DDP, or with DeepSpeed."""

@@ -1,0 +1,169 @@
+"""Gradients and updates under DeepSpeed's ZeRO. Its state is saved by parameter, so any engine continues it."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+from scarabs.core.errors import InputError, optional
+from scarabs.core.job import Train
+from scarabs.training import hardware
+from scarabs.training.engines.ddp import Engine, Snapshot
+from scarabs.training.engines.deepspeed_settings import deepspeed_settings
+from scarabs.training.engines.optimizers import allocate_state, empty_optimizer, moment_names
+from scarabs.training.engines.rounding import Rounding
+from scarabs.training.world import World
+
+
+@contextmanager
+def deepspeed_ready(world: World) -> Iterator[None]:
+    """The environment is put back afterwards, since a rank in it makes other libraries wait for workers."""
+    with patch.dict(os.environ), _process_group(world):
+        yield
+
+
+@contextmanager
+def _process_group(world: World) -> Iterator[None]:
+    """DeepSpeed needs a process group even for one worker, and keeps its groups between runs."""
+    os.environ["DS_ACCELERATOR"] = world.device.type
+    if world.device.type == "cuda":  # DeepSpeed takes it for the number of the worker's GPU
+        index = world.device.index
+        os.environ["LOCAL_RANK"] = str(torch.cuda.current_device() if index is None else index)
+    os.environ.setdefault("LOCAL_RANK", "0")
+    if is_alone := not dist.is_initialized():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group(
+            "nccl" if world.device.type == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1
+        )
+    deepspeed = optional("deepspeed")
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    # It would take most of a minute to compile, and serves inference alone.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    try:
+        deepspeed.init_distributed(dist.get_backend(), dist_init_required=False)
+        yield
+    finally:
+        deepspeed.comm.comm.cdb = deepspeed.utils.groups._WORLD_GROUP = None
+        if is_alone:
+            dist.destroy_process_group()
+
+
+class DeepSpeedEngine(Engine):
+    in_lockstep = True
+
+    def __init__(self, build: Callable[[], nn.Module], train: Train, world: World, sharded_load: bool) -> None:
+        """With `sharded_load`, under ZeRO-3 each layer is spread over the workers as it is built."""
+        self._deepspeed, self.train, self.world = optional("deepspeed"), train, world
+        settings = deepspeed_settings(train, world.size)
+        self._is_sharded = settings["zero_optimization"]["stage"] == 3
+        announcement = HfDeepSpeedConfig(settings) if self._is_sharded and sharded_load else None
+        try:
+            self.model = build()
+        finally:
+            del announcement
+            unset_hf_deepspeed_config()
+        self.parameters = {
+            name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad
+        }
+        self.optimizer = empty_optimizer(
+            list(self.parameters.values()), train, world.device if not train.offload else torch.device("cpu")
+        )
+        self.scaler = torch.amp.GradScaler(world.device.type, enabled=False)
+        try:
+            self._engine, self._zero, *_ = self._deepspeed.initialize(
+                model=self.model, optimizer=self.optimizer, config=settings
+            )
+        except (ValueError, AssertionError) as error:
+            raise InputError(
+                f"DeepSpeed refuses its settings: {' '.join(str(error).split())}. Check train.deepspeed."
+            ) from None
+        # It would allocate them in the first step, which is too late to load them.
+        self._shards = (
+            self._zero.fp32_partitioned_groups_flat if self._is_sharded else self._zero.single_partition_of_fp32_groups
+        )
+        allocate_state(self.optimizer, self._shards, train)
+        if not self._is_sharded:
+            self._zero._lazy_init_hp_params_optimizer_state()
+        self._rounding = Rounding(self.model, train.precision, world.rank)
+
+    def _release_gathered(self) -> None:
+        """ZeRO-3 keeps some weights gathered between passes, in the precision that they were sent in."""
+        if self._is_sharded:
+            self._zero.empty_partition_cache()
+
+    def _round(self, rounding: Rounding) -> None:
+        if rounding.weights and not rounding.is_applied:
+            self._release_gathered()
+            rounding.apply()
+
+    def begin_step(self) -> None:
+        if self._is_sharded:
+            super().begin_step()
+        elif not self._rounding.is_applied:
+            # Stages 1 and 2 overwrite the model's weights with the optimizer's own after each step.
+            self._rounding.apply(is_reversible=False)
+
+    def backward(self, loss_of: Callable[[nn.Module], Tensor], is_last: bool) -> Tensor:
+        self.begin_step()
+        with hardware.fast_products(self.train.precision, self.world.device):
+            loss = loss_of(self._engine)
+            self._engine.backward(loss * self.world.size, scale_wrt_gas=False)  # it averages over the workers
+        return loss.detach()
+
+    def step(self, learning_rate: float) -> Tensor:
+        self._rounding.restore()
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._engine.step()
+        return torch.as_tensor(self._engine.get_global_grad_norm() or 0.0)
+
+    def load_optimizer(self, stored: Mapping[str, Callable[[], Tensor]]) -> bool:
+        keys = [*moment_names(self.train), *["step"] * ("step" in self.optimizer.state[self._shards[0]])]
+        if stored.keys() != {f"{name}/{key}" for name in self.parameters for key in keys}:
+            return False
+        for name, parameter in self.parameters.items():
+            for key in moment_names(self.train):
+                self._deepspeed.utils.safe_set_full_optimizer_state(parameter, stored[f"{name}/{key}"](), key)
+        for shard in self._shards if "step" in keys else ():
+            self.optimizer.state[shard]["step"].copy_(stored[f"{next(iter(self.parameters))}/step"]())
+        return True
+
+    @torch.no_grad()
+    def snapshot(self) -> Snapshot:
+        """One tensor at a time is put together, and only the first worker keeps them, on its host."""
+        whole, optimizer, is_finite = dict[int, Tensor](), dict[str, Tensor](), True
+        is_adapter, step = hasattr(self.model, "peft_config"), self.optimizer.state[self._shards[0]].get("step")
+        self._release_gathered()
+        for name, parameter in self.model.named_parameters():
+            if is_adapter and not parameter.requires_grad:
+                continue
+            weight = self._whole(parameter)
+            is_finite = is_finite and bool(weight.isfinite().all())
+            if self.world.is_first:
+                whole[id(parameter)] = weight.to("cpu", parameter.dtype, copy=True)
+            for key in moment_names(self.train) if parameter.requires_grad else ():
+                moment = self._deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
+                optimizer |= {f"{name}/{key}": moment.to("cpu", copy=True)} if self.world.is_first else {}
+            optimizer |= (
+                {f"{name}/step": step.to("cpu", copy=True)} if step is not None and parameter.requires_grad else {}
+            )
+        held = self.model.state_dict(keep_vars=True)
+        weights = {name: whole.get(id(tensor), tensor.detach()) for name, tensor in held.items()}
+        return Snapshot(self.model, weights, optimizer, is_finite)
+
+    def _whole(self, parameter: nn.Parameter) -> Tensor:
+        """A trained weight as the optimizer has it, since the copy that passes read may be rounded."""
+        if parameter.requires_grad:
+            return self._deepspeed.utils.safe_get_full_fp32_param(parameter)
+        with self._deepspeed.zero.GatheredParameters(parameter) if self._is_sharded else nullcontext():
+            return parameter.clone()
+
+    def close(self) -> None:
+        self._engine.destroy()
+        super().close()

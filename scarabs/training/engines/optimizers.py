@@ -1,0 +1,75 @@
+"""The optimizers, with all their state allocated up front so that it can be saved, loaded and indexed by row."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scarabs.core.job import Train
+
+
+class Lion(torch.optim.Optimizer):
+    """Chen et al. 2023, "Symbolic Discovery of Optimization Algorithms", algorithm 2."""
+
+    def __init__(self, groups: Iterable[dict[str, Any]], lr: float, betas: tuple[float, float]) -> None:
+        super().__init__(groups, {"lr": lr, "betas": betas, "weight_decay": 0.0})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            rate, (direction_beta, memory_beta) = group["lr"], group["betas"]
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    average = self.state[parameter]["exp_avg"]
+                    direction = average.lerp(parameter.grad, 1 - direction_beta).sign_()
+                    parameter.mul_(1 - rate * group["weight_decay"]).sub_(direction, alpha=rate)
+                    average.lerp_(parameter.grad, 1 - memory_beta)
+
+
+def moment_names(train: Train) -> list[str]:
+    """The optimizer's tensors that have the shape of their parameter."""
+    momentum = ["momentum_buffer"] if train.momentum else []
+    return {"adamw": ["exp_avg", "exp_avg_sq"], "adagrad": ["sum"], "sgd": momentum, "lion": ["exp_avg"]}[
+        train.optimizer
+    ]
+
+
+def build_optimizer(parameters: list[Tensor], train: Train) -> torch.optim.Optimizer:
+    optimizer = empty_optimizer(parameters, train, parameters[0].device)
+    allocate_state(optimizer, parameters, train)
+    return optimizer
+
+
+def empty_optimizer(parameters: list[Tensor], train: Train, device: torch.device) -> torch.optim.Optimizer:
+    # Biases and the scales of norms are not decayed. Under ZeRO-3, a parameter's shape is kept beside it.
+    kinds = [
+        (len(getattr(parameter, "ds_shape", parameter.shape)) <= 1, getattr(parameter, "rate_factor", 1.0))
+        for parameter in parameters
+    ]
+    groups = [
+        {
+            "params": [
+                parameter for parameter, kind in zip(parameters, kinds, strict=True) if kind == (is_flat, factor)
+            ],
+            "weight_decay": train.weight_decay * (not is_flat) / factor,
+            "rate_factor": factor,  # which a task may set on the parameters of a new head
+        }
+        for is_flat, factor in sorted(set(kinds))
+    ]
+    rate, betas = train.learning_rate or 0.0, train.betas or (0.0, 0.0)
+    if train.optimizer == "adamw":
+        return torch.optim.AdamW(groups, rate, betas, fused=True)
+    if train.optimizer == "adagrad":
+        return torch.optim.Adagrad(groups, rate, fused=device.type == "cpu" or None)  # `False` forbids foreach
+    if train.optimizer == "sgd":
+        return torch.optim.SGD(groups, rate, train.momentum, fused=True)
+    return Lion(groups, rate, betas)
+
+
+def allocate_state(optimizer: torch.optim.Optimizer, parameters: list[Tensor], train: Train) -> None:
+    for parameter in parameters:
+        state = optimizer.state[parameter]
+        state.update({name: torch.zeros_like(parameter) for name in moment_names(train)})
+        if train.optimizer in ("adamw", "adagrad"):
+            state.setdefault("step", torch.zeros((), device=parameter.device if train.optimizer == "adamw" else "cpu"))

@@ -1,0 +1,120 @@
+"""A model's folder: which of its files are scarabs', and replacing one model by another without losing both."""
+
+import ctypes
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from typing import Any
+
+from scarabs.core import checksums
+from scarabs.core.checksums import CHECKSUMS_FILE
+from scarabs.core.storage import Place, partial_name
+
+PREPROCESSING_FILE = "preprocessing.json"  # written last and removed first, so it marks a model as whole
+STATE_FILE, OPTIMIZER_FILE = "state.json", "optimizer.safetensors"  # what a checkpoint has beside its model
+# What makes an encoder a model of sentence-transformers.
+SENTENCE_FILE = re.compile(
+    r"(modules|config_sentence_transformers|sentence_[\w-]+_config)\.json"
+    r"|\d+_(Pooling|Dense|LayerNorm|Normalize)/(config\.json|model\.safetensors)"
+)
+# What turns text into tokens, and tokens into a text's vector. It goes wherever a model's weights are copied or merged.
+TOKENIZER_FILE = re.compile(
+    r"(tokenizer(_config)?|special_tokens_map|added_tokens|(target_)?vocab)\.json|chat_template\.jinja"
+    rf"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(source|target)\.spm|{SENTENCE_FILE.pattern}"
+)
+_MODEL_FILE = re.compile(
+    r"(adapter_|generation_|preprocessor_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+    rf"|(preprocessing|checksums)\.json|(catalogue|choices|vocabularies/\d+)\.parquet|{TOKENIZER_FILE.pattern}"
+)
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def own_files(folder: Place) -> list[str]:
+    """Those that scarabs wrote. Without checksums to list them, they are known by their names."""
+    present = folder.sizes()
+    if listed := checksums.read_checksums(folder):
+        return [name for name in present if name in listed["files"] or name == CHECKSUMS_FILE]
+    return [name for name in present if _MODEL_FILE.fullmatch(name)]
+
+
+def facts_of(folder: Place) -> dict[str, Any]:
+    """What was noted with a model's checksums: its `step`, its run's `inputs`, and the files that lie `beside` it."""
+    listed = checksums.read_checksums(folder) or {}
+    return {key: value for key, value in listed.items() if key not in ("files", "format_version")}
+
+
+def find_beside(folder: Place, name: str) -> Place | None:
+    """A file that a model needs but must not carry. It lies in the run's folder, or wherever the user put it."""
+    for holder in (folder, folder.parent, folder.parent.parent):
+        if (holder / name).exists():
+            return holder / name
+    if folder.is_local and (real := os.path.realpath(folder.path)) != folder.path:  # such as a link named `latest`
+        return find_beside(Place.of(real), name)
+    return None
+
+
+def copy_if_other(source: Place, target: Place) -> None:
+    if not target.exists() or checksums.file_checksum(target) != checksums.file_checksum(source):
+        source.copy_to(target)
+
+
+def publish_model(source: Place, target: Place, **facts: Any) -> None:
+    """Make `target` the model in `source`. Its old model stays until the new one is whole. Users' files stay."""
+    listed = checksums.read_checksums(source)
+    files = listed["files"] if listed else {name: checksums.file_checksum(source / name) for name in own_files(source)}
+    files.pop(CHECKSUMS_FILE, None)
+    facts = facts_of(source) | facts
+    for name in facts.get("beside", ()):
+        if found := find_beside(source, name):
+            copy_if_other(found, target.parent / name)
+    record = {"format_version": checksums.FORMAT_VERSION, **facts, "files": files}
+    if not (target.is_local and _swap_in(source, Place.of(os.path.realpath(target.path)), record)):
+        _replace_files(source, target, record)
+
+
+def _swap_in(source: Place, target: Place, record: Mapping[str, Any]) -> bool:
+    """Change a twin of the folder, made of hard links, and exchange the two. False if the file system cannot."""
+    twin = target.parent / partial_name(target.name)
+    try:
+        if target.exists():
+            try:
+                shutil.copytree(target.path, twin.path, symlinks=True, copy_function=os.link)
+            except OSError as error:
+                if "No space left" in str(error):  # copytree gives its errors as text
+                    raise
+                return False
+        _replace_files(source, twin, record)
+        if target.exists():
+            return _exchange(twin, target)
+        os.rename(twin.path, target.path)
+        return True
+    finally:
+        twin.remove()
+
+
+def _exchange(first: Place, second: Place) -> bool:
+    """Linux's renameat2 swaps two folders in one step."""
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None)
+    paths = _AT_FDCWD, os.fsencode(first.path), _AT_FDCWD, os.fsencode(second.path)
+    return renameat2 is not None and renameat2(*paths, _RENAME_EXCHANGE) == 0
+
+
+def _replace_files(source: Place, target: Place, record: Mapping[str, Any]) -> None:
+    """The checksums come first, so that a mixture of two models is never taken for one."""
+    for name in own_files(target):
+        if name not in record["files"] and name != CHECKSUMS_FILE:
+            (target / name).remove()
+    checksums.write_record(target / CHECKSUMS_FILE, record)
+    for name in sorted(record["files"], key=lambda name: name == PREPROCESSING_FILE):
+        (source / name).copy_to(target / name)
+
+
+def remove_model(folder: Place) -> None:
+    """A model or a checkpoint goes, and whatever the user put into its folder stays."""
+    own = {*own_files(folder), STATE_FILE, OPTIMIZER_FILE}
+    if own.issuperset(folder.sizes()):
+        folder.withdraw(last=STATE_FILE)
+        return
+    for name in sorted(own, key=lambda name: name not in (STATE_FILE, PREPROCESSING_FILE)):
+        (folder / name).remove()

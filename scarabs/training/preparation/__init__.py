@@ -1,0 +1,1 @@
+"""From a job's files to a cache of encoded rows."""

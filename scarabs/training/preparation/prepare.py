@@ -1,0 +1,267 @@
+"""From raw sources to a cache of encoded rows, which is named by everything that produced it."""
+
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import scarabs
+from scarabs.core import checksums
+from scarabs.core.errors import InputError, not_shared
+from scarabs.core.hashing import fingerprint
+from scarabs.core.job import SPLITS, Job
+from scarabs.core.storage import Place
+from scarabs.data.cache import DamagedCache, Part, Split, write_part
+from scarabs.data.formats.file import File
+from scarabs.data.holdout import LatestHoldout
+from scarabs.data.source import Source, every_source
+from scarabs.data.splits import TOO_FEW_ROWS, Mapper, Share, divide
+from scarabs.training.preparation.origin import Origin
+from scarabs.training.preparation.sample import save_sample
+from scarabs.training.tasks.loading import load_task, task_class
+from scarabs.training.tasks.task import Findings, Task, tally_of
+
+FORMAT_VERSION = 2
+MANIFEST, PREPROCESSING = "manifest.json", "preprocessing"
+_FROZEN = {"grow_vocabulary": False, "retire_after": None}
+# Workers check every batch as they read it. Up to this size a local cache is also checked whole before it is used.
+_CHECKED_AHEAD_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Account:
+    """What became of the input."""
+
+    rows: dict[str, int] = field(default_factory=dict)  # of data.train: read, trained_on, held_out and skipped
+    columns: dict[str, list[str]] = field(default_factory=dict)  # used and not_used
+    latest_by: str | None = None  # the column whose latest rows are held out
+    has_untimed_rows: bool = False
+
+
+@dataclass(frozen=True)
+class Prepared:
+    folder: Place
+    splits: dict[str, Split]
+    findings: Findings
+    identity: dict[str, str]  # digests of the content: the same for files that were only moved or touched
+    account: Account = field(default_factory=Account)
+    private_files: Sequence[str] = ()  # in `folder`: those that lie beside a model, and never in it
+
+    @property
+    def preprocessing(self) -> Place:
+        """The files that go into every model folder."""
+        return self.folder / PREPROCESSING
+
+    def task(self) -> Task:
+        try:
+            return load_task(self.preprocessing)
+        except InputError:
+            if damaged := checksums.damaged_file(self.folder):
+                raise DamagedCache(damaged) from None
+            raise
+
+    def discard(self) -> None:
+        """The next command then prepares the rows anew."""
+        (self.folder / MANIFEST).remove()
+
+
+def cache_key(job: Job, sources: dict[str, list[Source]], origin: Origin | None, *more: Any) -> str:
+    settings = {key: value for key, value in job.to_dict()["data"].items() if key not in (*SPLITS, "cache_dir")}
+    kind = task_class(job.task)
+    settings |= {"task": kind.preparation_settings(job, origin), "code": job.needs_code}
+    stamps = {split: [kind.stamp(job, source) for source in opened] for split, opened in sources.items()}
+    seed = job.seed if (job.data.holds_out and not job.data.split_by) or job.data.keep_negatives < 1 else None
+    earlier = origin and origin.task.identity()
+    # A README beside the files may name their classes, and no stamp covers it.
+    settings["classes"] = [repr(source.class_columns) for source in every_source(sources) if source.class_columns]
+    return fingerprint([FORMAT_VERSION, scarabs.__version__, job.task, settings, stamps, seed, earlier, *more])
+
+
+def find_prepared(job: Job, cache: Place, key: str) -> Prepared | None:
+    """An earlier preparation with this key, if it is finished and undamaged."""
+    for folder in cache.children() if cache.is_folder() else ():
+        if folder.name.startswith(f"{key}-"):
+            with suppress(OSError, InputError, DamagedCache):
+                return _checked(job, folder)
+    return None
+
+
+def _checked(job: Job, folder: Place) -> Prepared:
+    manifest = checksums.read_record(folder / MANIFEST, FORMAT_VERSION)
+    if not manifest or not (folder / checksums.CHECKSUMS_FILE).exists() or checksums.damaged_file(folder):
+        raise DamagedCache(folder)
+    prepared, sizes = _open(job, load_task(folder / PREPROCESSING), folder, manifest), folder.sizes()
+    parts = [Part(**part) for listed in manifest["parts"].values() for part in listed]
+    if any(sizes.get(part.file) != part.size for part in parts):
+        raise DamagedCache(folder)
+    if folder.is_local and sum(sizes.values()) <= _CHECKED_AHEAD_BYTES:
+        Split(folder, parts).verify()
+    return prepared
+
+
+@contextmanager
+def unchanged(sources: dict[str, list[Source]]) -> Iterator[None]:
+    """Refuse files that change between two passes over them, even where that has caused some other error."""
+    files = [source for source in every_source(sources) if isinstance(source, File)]
+    stamps = [file.stamp() for file in files]
+
+    def check() -> None:
+        for file, stamp in zip(files, stamps, strict=True):
+            if not file.place.exists() or file.stamp() != stamp:
+                raise InputError(
+                    f"{file.name} changed while it was being read. Wait until it is written, or train on a copy."
+                ) from None
+
+    try:
+        yield
+    except Exception:
+        check()
+        raise
+    check()
+
+
+def prepare(
+    job: Job,
+    sources: dict[str, list[Source]],
+    origin: Origin | None,
+    cache: Place,
+    key: str,
+    mapper: Mapper,
+    stored: Task | None = None,
+    validated: Task | None = None,
+) -> Prepared:
+    """With `stored` preprocessing, nothing is fitted. After a `validated` run, the held-out rows are learnt too."""
+    # A folder of its own, since jobs that share a cache may prepare the same data at once.
+    folder, kind = cache / f"{key}-{uuid.uuid4().hex[:8]}", task_class(job.task)
+    try:
+        with unchanged(sources):
+            shares = divide(job, sources, mapper, kind.sampler(job), kind.share_rows, validated is not None)
+            task, findings = _fitted(job, sources, origin, shares, mapper, stored)
+            manifest = _write_rows(job, task, findings, shares, mapper, folder, validated)
+        checksums.write_record(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
+        return _open(job, task, folder, manifest)
+    except BaseException:
+        folder.remove()
+        raise
+
+
+def _fitted(
+    job: Job,
+    sources: dict[str, list[Source]],
+    origin: Origin | None,
+    shares: Sequence[Share],
+    mapper: Mapper,
+    stored: Task | None,
+) -> tuple[Task, Findings]:
+    training = [share for share in shares if share.split == "train"]
+    if stored:
+        task, findings = Task.refit(stored, job, training, mapper)
+    else:
+        fit = origin.task.refit if origin else task_class(job.task).fit
+        has_grown = origin and origin.stands_in_for
+        task, findings = fit(job.updated(data=_FROZEN) if has_grown else job, training, mapper)
+    task = task.with_options({"skip_bad_rows": job.data.skip_bad_rows})
+    first, task.needs_code = sources["train"][0], origin.task.needs_code if origin else job.needs_code
+    task.decimal = job.data.decimal or first.decimal or (origin.task.decimal if origin else None)
+    task.file_columns, task.had_header = first.columns[: len(first.header)], first.has_header
+    for opened in sources.values():
+        task.check_sources(opened, labelled=True)
+    return task, findings
+
+
+class _Written(NamedTuple):
+    """What one share gave."""
+
+    parts: list[tuple[str, Part]]
+    tallies: dict[str, Counter[str]]  # the task's own, for each split
+    rows: Counter[str]
+
+
+def _encode(task: Task, folder: Place, numbered: tuple[int, Share]) -> _Written:
+    number, share = numbered
+    written = _Written([], defaultdict(Counter), Counter())
+    chunks = share.chunks(task.labelled_columns(share.piece.source), written.rows)
+    parts = ((split, part) for split, whole in chunks for part in whole.cut(task.share_rows))
+    for index, (split, chunk) in enumerate(parts):
+        table = task.encode_chunk(chunk, "train" if split == "train" else "score")
+        written.tallies[split].update(tally := tally_of(table))
+        skipped = int(tally.get("rows_skipped", 0))
+        written.rows.update({split: len(chunk) - skipped, "skipped": skipped})
+        if len(table):
+            file, rows = f"{split}-{number:05d}-{index:03d}.rows", table.replace_schema_metadata()
+            written.parts.append((split, write_part(folder, file, rows, share.piece.source.entry)))
+    return written
+
+
+def _write_rows(
+    job: Job,
+    task: Task,
+    findings: Findings,
+    shares: Sequence[Share],
+    mapper: Mapper,
+    folder: Place,
+    validated: Task | None,
+) -> dict[str, Any]:
+    """Fill the folder, and give its manifest."""
+    parts: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    tallies: dict[str, Counter[str]] = defaultdict(Counter)
+    rows, first_shares = Counter[str](), dict[str, Share]()
+    for share, written in zip(shares, mapper(partial(_encode, task, folder), list(enumerate(shares))), strict=True):
+        for split, tally in written.tallies.items():
+            tallies[split].update(tally)
+        for split, part in written.parts:
+            parts[split].append(asdict(part))
+            first_shares.setdefault(split, share)
+        if share.split == "train":
+            rows.update(written.rows)
+    task.conclude(tallies, findings)
+    if validated:
+        task.adopt_validation(validated)
+    if job.data.holds_out and not parts.keys() >= {"train", "valid"}:
+        raise InputError(TOO_FEW_ROWS)
+    if empty := [split for split in SPLITS if getattr(job.data, split) is not None and split not in parts]:
+        raise InputError(f"data.{empty[0]} has no row that this task can use. Check its content.")
+    part_files = {part["file"] for listed in parts.values() for part in listed}
+    if part_files - folder.sizes().keys():
+        raise not_shared(folder.parent, "A node that joined the cluster")
+    task.save(folder / PREPROCESSING)
+    task.save_private_files(folder)
+    scored = "valid" if "valid" in parts else "train"
+    save_sample(task, first_shares[scored], scored, folder)
+    checksums.write_checksums(folder, sorted(folder.sizes().keys() - part_files))
+    return {
+        "parts": parts,
+        "findings": asdict(findings),
+        "preprocessing": task.identity(),
+        "account": asdict(_account(task, shares, rows)),
+    }
+
+
+def _account(task: Task, shares: Sequence[Share], counted: Counter[str]) -> Account:
+    training = {id(share.piece.source): share.piece.source for share in shares if share.split == "train"}
+    unlabelled = sum(source.unlabelled_rows for source in training.values())
+    rows = {
+        "read": counted["read"] + unlabelled,
+        "trained_on": counted["train"],
+        "held_out": counted["valid"],
+        "skipped": counted["skipped"] + counted["left out"] + unlabelled,
+    }
+    sources = {id(share.piece.source): share.piece.source for share in shares}.values()
+    used = dict.fromkeys(name for source in sources for name in task.labelled_columns(source))
+    latest = shares[0].holdout if isinstance(shares[0].holdout, LatestHoldout) else None
+    used |= {latest.column: None} if latest else {}
+    unused = dict.fromkeys(name for source in sources for name in source.columns if name not in used)
+    columns = {"used": list(used), "not_used": list(unused)}
+    return Account(rows, columns, latest.column if latest else None, bool(latest and latest.has_gaps))
+
+
+def _open(job: Job, task: Task, folder: Place, manifest: dict[str, Any]) -> Prepared:
+    parts = manifest["parts"]
+    splits = {name: Split(folder, [Part(**part) for part in parts[name]]) for name in SPLITS if name in parts}
+    splits = {name: task.view(split, job if name == "train" else None) for name, split in splits.items()}
+    identity = {"preprocessing": manifest["preprocessing"], **{name: split.digest for name, split in splits.items()}}
+    findings, account = Findings(**manifest["findings"]), Account(**manifest["account"])
+    return Prepared(folder, splits, findings, identity, account, task.private_files())

@@ -1,0 +1,81 @@
+"""A few raw rows with their encoding, which the cache keeps for the proof of a saved model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.core import checksums
+from scarabs.core.storage import Place
+from scarabs.data.cache import DamagedCache
+from scarabs.data.source import Chunk, Piece, Source, Span
+from scarabs.data.splits import Share
+from scarabs.training.tasks.task import Task
+
+# So few that scoring them at each new best costs nothing that a run would notice.
+EXAMPLES = {"tables": 256, "records": 8, "images": 8, "documents": 2}
+_RAW_FILE, _EXAMPLES_FILE = "sample-raw.arrow", "sample-examples.arrow"
+_SOURCE = b"scarabs.source"
+
+
+class _Excerpt(Source):
+    """Rows of a source, without the rest of it, which may be a whole table in memory."""
+
+    def __init__(self, table: pa.Table, source: Source) -> None:
+        self.table, self.header = table, table.column_names
+        self.name, self.folder, self.is_delimited = source.name, source.folder, source.is_delimited
+
+    def stamp(self) -> Any:
+        return None
+
+    def spans(self) -> list[Span]:
+        return [(0, None)]
+
+    def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
+        yield self.table
+
+
+@dataclass(frozen=True)
+class Sample:
+    raw: Chunk
+    examples: pa.Table  # as the preprocessing encoded them before it was ever saved
+
+
+def examples_from(task: Task, raw: Chunk) -> pa.Table:
+    encoded = task.encode_chunk(raw, "score")
+    examples = task.examples_of(encoded) if len(encoded) else encoded
+    return examples.slice(0, EXAMPLES[task.reads]).replace_schema_metadata()
+
+
+def save_sample(task: Task, share: Share, split: str, folder: Place) -> None:
+    """`share` is known to give examples of this split."""
+    source = share.piece.source
+    columns = task.labelled_columns(source)
+    for whole in (chunk for name, chunk in share.chunks(columns) if name == split):
+        for raw in whole.cut(EXAMPLES[task.reads]):
+            if len(examples := examples_from(task, raw)):
+                table = raw.table.select([name for name in dict.fromkeys(columns) if name in raw.table.column_names])
+                notes = (table.schema.metadata or {}) | {_SOURCE: source.name.encode(errors="replace")}
+                _write(table.replace_schema_metadata(notes), folder / _RAW_FILE)
+                _write(examples, folder / _EXAMPLES_FILE)
+                return
+
+
+def load_sample(folder: Place, sources: Sequence[Source]) -> Sample:
+    if damaged := checksums.damaged_file(folder):
+        raise DamagedCache(damaged)
+    table, examples = _read(folder / _RAW_FILE), _read(folder / _EXAMPLES_FILE)
+    name = table.schema.metadata[_SOURCE]
+    source = next((one for one in sources if one.name.encode(errors="replace") == name), sources[0])
+    return Sample(Chunk(table, Piece(_Excerpt(table, source)), np.arange(len(table))), examples)
+
+
+def _write(table: pa.Table, file: Place) -> None:
+    with file.writing() as stream, pa.ipc.new_stream(stream, table.schema) as writer:
+        writer.write_table(table)
+
+
+def _read(file: Place) -> pa.Table:
+    return pa.ipc.open_stream(file.read_bytes()).read_all()

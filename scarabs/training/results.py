@@ -1,0 +1,45 @@
+"""A run's result: its scores, what they are to be compared with, and what became of its input."""
+
+from typing import Any
+
+from scarabs.core import plugins
+from scarabs.training.plan import Outcome, Plan
+
+
+def full_report(plan: Plan, outcome: Outcome, refit: Plan | None, refitted: Outcome | None) -> dict[str, Any]:
+    report, account = dict(outcome.report), plan.prepared.account
+    if refit and refitted:
+        second = refitted.report
+        rows = refit.prepared.account.rows["trained_on"]
+        report["refit"] = {"steps": second["steps"], "rows": rows, "train_seconds": second["train_seconds"]}
+        if "test" in second:
+            report["test"] = second["test"]
+    if plan.prepared.findings.skipped_rows:
+        report["skipped_rows"] = plan.prepared.findings.skipped_rows
+    return report | {"rows": account.rows, "columns": account.columns, "remarks": _remarks(plan, report)}
+
+
+def _remarks(plan: Plan, report: dict[str, Any]) -> list[str]:
+    train, valid, remarks = plan.job.train, report.get("valid", {}), []
+    own_signs = {name: plugins.METRICS[name].sign for name in train.metrics}
+    signs = {**plan.prepared.task().metric_signs, **own_signs}
+    for key, rival in ("baseline", "its baseline"), ("start", "the model that it started from"):
+        other = report.get(key, {})
+        comparable = (name for name in (train.metric, *signs) if None not in (valid.get(name), other.get(name)))
+        name = next(comparable, None)
+        if name and report["steps"] and signs[name] * (valid[name] - other[name]) <= 0:
+            if key == "start" and report["best_step"] == 0:
+                remarks.append(
+                    f"Training did not beat {rival} in {name} ({other[name]:.4g}), so that one is kept. Check the "
+                    "training rows, or lower train.learning_rate."
+                )
+            elif key == "start" and valid[name] != other[name]:
+                remarks.append(
+                    f"The model does not beat {rival}: {name} is {valid[name]:.4g} against {other[name]:.4g}. So few "
+                    "held-out rows cannot tell the two apart, and the one that has learnt the new rows is kept."
+                )
+            else:
+                remarks.append(
+                    f"The model does not beat {rival}: {name} is {valid[name]:.4g} against {other[name]:.4g}."
+                )
+    return remarks

@@ -1,0 +1,102 @@
+"""What makes a job this job and no other, and `run.json`, by which a later command knows the run in a folder."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from scarabs.core.errors import InputError, quoted
+from scarabs.core.job import SPLITS, Job
+from scarabs.core.location import as_location
+from scarabs.core.settings.base import flatten
+
+# Keys that may differ when a run continues. The data is compared by its content, not by its paths.
+_MAY_CHANGE = re.compile(
+    r"output_dir|overwrite|cluster\..*|data\.(train|valid|test|cache_dir|format|delimiter|encoding|decimal|quotes)"
+    r"|train\.(epochs|max_steps|micro_batch_size|engine|log_every|eval_every|save_every|keep_checkpoints)"
+    r"|train\.(gradient_checkpointing|zero_stage|offload|deepspeed(\..*)?)|model\.trust_remote_code"
+    r"|tune(\..*)?|code|train\.(callbacks|metrics|report|mlflow)"
+)
+_ADDED_KEYS = {
+    *(f"data.{key}" for key in ("prefix", "max_target_length", "beams", "image_size", "augment", "skip_bad_rows")),
+    *("data.header_line", "data.day_first", "data.partitions", "data.sheet", "data.chat"),
+    *("model.two_towers", "model.pooling", "train.loss", "train.class_weights", "train.label_smoothing"),
+    *("model.revision", "train.refit", "train.calibrate"),
+}
+
+
+class OtherJob(InputError):
+    """The folder holds the run of another job."""
+
+
+def defining_keys(job: Job) -> dict[str, Any]:
+    """The settings that make a job this job and no other."""
+    keys = job.to_dict()
+    keys["data"] = {key: value for key, value in keys["data"].items() if key not in SPLITS}
+    if job.starts_from_folder:  # compared by content too
+        keys["model"]["name"] = "a trained model"
+    return {key: value for key, value in flatten(keys).items() if not _MAY_CHANGE.fullmatch(key)}
+
+
+def naming_keys(job: Job) -> dict[str, Any]:
+    """Those that name a folder. A key that is added later counts only when it is set, so that old runs are found."""
+    keys = defining_keys(job)
+    return {key: value for key, value in keys.items() if key not in _ADDED_KEYS or not _is_unset(key, value)}
+
+
+def _is_unset(key: str, value: Any) -> bool:
+    return value in (None, "") or (key == "data.skip_bad_rows" and not value)
+
+
+@dataclass(frozen=True)
+class Record:
+    run_id: str
+    job: dict[str, Any]  # its `defining_keys`, with every default filled in
+    content: dict[str, str]  # digests of the data, the preprocessing and the earlier model
+    total_steps: int
+    release: str | None = None  # of scarabs, when the run began. 0.2.0 did not note it
+    # Until a run that began with overwrite=true has finished: a digest of the user's code, and whether the folder's
+    # model is still that of the run before.
+    overwrites_with: str | None = None
+    keeps_older_model: bool = False
+    data_commits: dict[str, str] = field(default_factory=dict)  # of data sets on the hub, by the job's names for them
+
+    def refuse_other_job(self, folder: object, keys: dict[str, Any], identity: dict[str, str]) -> None:
+        """Compare as far as `keys` and `identity` go. A key that one release lacks says nothing."""
+        # 0.2.0 stored a model's location with its secrets.
+        before = {key: as_location(value) if key.startswith("model.") else value for key, value in self.job.items()}
+        before |= {"data.split_by": self.job.get("data.split_by") or None}
+        keys = keys | ({"data.split_by": None} if keys.get("data.split_by") is False else {})
+        changes = [
+            f"{key} was {quoted(before[key])} and is now {quoted(value)}"
+            for key, value in keys.items()
+            if key in before and before[key] != value
+        ]
+        # Other settings make another encoding too, so the content is blamed only if no stated one explains it.
+        stated = [change for change in changes if not change.startswith("data.features.")]
+        if identity and not any(change.startswith(("data.", "seed", "model.name")) for change in stated):
+            differing = [key for key in {**self.content, **identity} if self.content.get(key) != identity.get(key)]
+            splits = ["train"] if "preprocessing" in differing else [key for key in differing if key in SPLITS]
+            if "origin" in differing:
+                changes.insert(0, "the model that model.name names has changed")
+            elif splits:
+                named = " and ".join(f"data.{split}" for split in splits)
+                changes.insert(0, f"the rows of {named}, or their encoding, have changed")
+        if changes:
+            more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
+            raise OtherJob(
+                f"{folder} holds a different job: {'; '.join(changes[:3])}{more}. Choose another output_dir, or "
+                "pass overwrite=true to replace it."
+            )
+
+
+def with_stored_defaults(job: Job, stored: dict[str, Any]) -> Job:
+    """The job with whatever it leaves open as an earlier release chose it. `stored` holds that run's defining keys."""
+    train = {key.removeprefix("train."): value for key, value in stored.items() if key.startswith("train.")}
+    train = {"refit": False, "calibrate": False} | train
+    train = {key: value for key, value in train.items() if key in type(job.train).model_fields}
+    data: dict[str, Any] = {}
+    if job.data.split_by is None and job.data.holds_out:
+        data["split_by"] = stored.get("data.split_by") or False
+    if job.data.partitions is None:
+        data["partitions"] = stored.get("data.partitions", False)
+    return job.updated(data=data, train=job.train.unset_among(train))

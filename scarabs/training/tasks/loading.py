@@ -1,0 +1,69 @@
+"""Finding a task: its class by a job's name for it, and its fitted preprocessing in a model's folder."""
+
+import json
+import os
+from contextlib import suppress
+
+from scarabs.core import checksums, plugins
+from scarabs.core.errors import InputError, check_version, quoted
+from scarabs.core.storage import Place
+from scarabs.core.task_registry import OLD_FORMAT, OLD_TASK, TASKS, USERS_TASK, imported
+from scarabs.training.model_folder import PREPROCESSING_FILE
+from scarabs.training.tasks.task import FORMAT_VERSION, Task
+
+
+def task_class(name: str) -> type[Task]:
+    if name in plugins.TASKS:
+        return imported(USERS_TASK).of(name)
+    return imported(OLD_TASK if name == OLD_FORMAT else TASKS[name][0])
+
+
+def is_in_old_format(folder: Place) -> bool:
+    """scarabs 0.1.2 kept its features and their vocabularies in config.json."""
+    with suppress(OSError, ValueError, AttributeError):
+        return isinstance((folder / "config.json").read_json().get("features"), dict)
+    return False
+
+
+def find_model(location: str | os.PathLike[str]) -> Place:
+    """A model or checkpoint folder. A run's folder stands for its model.
+
+    Its files are checked, except for weights in an object store, which are checked once they have been downloaded.
+    """
+    folder = Place.of(location)
+    for candidate in (folder, folder / "model") if folder.is_folder() else ():
+        if (candidate / PREPROCESSING_FILE).exists() or (candidate / checksums.CHECKSUMS_FILE).exists():
+            with suppress(OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError):  # damage is named below
+                file = candidate / PREPROCESSING_FILE
+                check_version(file.read_json()["format_version"], FORMAT_VERSION, file)
+            checksums.verify(candidate, with_weights=candidate.is_local)
+            return candidate
+        if (candidate / "model.safetensors").exists() and is_in_old_format(candidate):
+            return candidate
+    problem = f"has no {PREPROCESSING_FILE}, so it is not a scarabs model" if folder.exists() else "does not exist"
+    raise InputError(f"{folder} {problem}. Name the 'model' folder of a finished run, or one of its checkpoints.")
+
+
+def load_task(folder: Place) -> Task:
+    file = folder / PREPROCESSING_FILE
+    try:
+        if not file.exists() and is_in_old_format(folder):
+            return task_class(OLD_FORMAT).restore({}, folder)
+        described = file.read_json()
+        check_version(described["format_version"], FORMAT_VERSION, file)
+        for name in described.get("needs_code", ()):
+            if name not in plugins.TASKS | plugins.MODELS:
+                raise InputError(
+                    f"{folder} needs the code that registers {quoted(name)}. Import it, or pass code=FILE."
+                )
+        if described["task"] not in (*TASKS, *plugins.TASKS, OLD_FORMAT):
+            raise InputError(f"{folder} is for the task {described['task']!r}. Upgrade scarabs to open it.")
+        task = task_class(described["task"]).restore(described, folder)
+        task.decimal, task.needs_code = described["decimal"], described.get("needs_code", ())
+        if file_form := described.get("file"):
+            task.file_columns, task.had_header = file_form["columns"], file_form["has_header"]
+        return task
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"The preprocessing in {folder} is damaged: {error}. Copy the whole folder again.") from None

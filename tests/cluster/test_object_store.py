@@ -1,0 +1,114 @@
+"""Data, cache and output in an S3 server on loopback."""
+
+import os
+import socket
+import sys
+import uuid
+from functools import partial
+
+import pyarrow.parquet as pq
+import pytest
+from pyarrow import fs
+from typer.testing import CliRunner
+
+import scarabs
+from scarabs import InputError
+from scarabs.cli import app
+from scarabs.core import lock
+from scarabs.core.storage import Place
+from tests import language
+from tests.helpers import losses, train
+from tests.processes import free_port, running
+
+
+@pytest.fixture(scope="module")
+def port(tmp_path_factory):
+    port = free_port()
+
+    def is_listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    serve = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with running(serve, tmp_path_factory.mktemp("s3")) as server:
+        server.wait_for(is_listening)
+        yield port
+
+
+@pytest.fixture
+def s3(port, files, monkeypatch):
+    """Gives the URI of a path in a new bucket, which holds the click files."""
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.2)
+    for name in "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY":  # the server refuses a request without credentials
+        monkeypatch.delenv(name, raising=False)
+    bucket, query = uuid.uuid4().hex, f"endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1"
+    fs.FileSystem.from_uri(f"s3://key:hush@{bucket}?{query}&allow_bucket_creation=true")[0].create_dir(bucket)
+
+    def uri(path, secret="hush/a+b%2F"):
+        return f"s3://key:{secret}@{bucket}/{path}?{query}"
+
+    for split in ("train", "valid", "test"):
+        Place.of(files[split]).copy_to(Place.of(uri(f"data/{split}/part.parquet")))
+    return uri
+
+
+def data_in(s3):
+    return {
+        "train": s3("data/tr*/*.parquet"),
+        "valid": s3("data/valid"),
+        "test": s3("data/test/part.parquet"),
+        "labels": ["click"],
+    }
+
+
+def leaks(*folders):
+    places = [Place.of(folder) for folder in folders]
+    return [str(place / name) for place in places for name in place.sizes() if b"hush" in (place / name).read_bytes()]
+
+
+def test_a_run_lives_in_a_bucket_and_continues_there(s3, files, tmp_path, capsys):
+    keys, run = {"log_every": 1, "save_every": 5, "eval_every": 5}, Place.of(s3("run"))
+    train(s3("run"), data_in(s3), max_steps=15, **keys)
+    (run / "checkpoints/step-15/state.json").remove()  # as if the upload had been cut short
+    rotated = partial(s3, secret="hush-again")
+    result = train(rotated("run"), data_in(rotated), max_steps=25, **keys)
+    local = train(tmp_path / "local", files, max_steps=25, **keys)
+    assert (result.resumed_from_step, result.metrics) == (10, local.metrics)
+    messages = capsys.readouterr().err
+    assert "from the cache" in messages
+    with run.on_disk() as copy:
+        assert losses(copy) == losses(tmp_path / "local")
+        assert set(os.listdir(copy)) == set(os.listdir(tmp_path / "local"))
+        assert sorted(os.listdir(copy / "checkpoints")) == sorted(os.listdir(tmp_path / "local/checkpoints"))
+    assert scarabs.load(result.model_dir).evaluate(s3("data/test")) == pytest.approx(local.metrics["test"])
+    assert CliRunner().invoke(app, ["predict", s3("run"), s3("data/test"), "-o", s3("scores.parquet")]).exit_code == 0
+    with Place.of(s3("scores.parquet")).open() as scores:
+        assert pq.read_metadata(scores).num_rows == 292
+    assert train(s3("next"), data_in(s3), model=s3("run/model"), max_steps=0).metrics == local.metrics
+    assert ("hush" in messages + capsys.readouterr().err + repr(result), leaks(s3(""))) == (False, [])
+
+
+def test_an_adapter_finds_its_base_in_a_bucket_and_stores_no_secret(s3, llama, tmp_path, capsys):
+    for name in Place.of(llama).sizes():
+        (Place.of(llama) / name).copy_to(Place.of(s3(f"base/{name}")))
+    rows = language.chats(6)
+    for steps, secret in (1, "hush/a+b"), (2, "hush-again"):
+        model = {"lora": {}, "tokenizer": s3("base", secret)}
+        result = language.train(s3("run", secret), "sft", s3("base", secret), rows, model=model, max_steps=steps)
+    assert (result.resumed_from_step, len(scarabs.load(result.model_dir).predict(rows, max_new_tokens=1))) == (1, 6)
+    assert ("hush" in capsys.readouterr().err, leaks(s3("run"))) == (False, [])
+
+
+def test_ray_workers_read_and_write_a_bucket(ray_instance, s3, files, tmp_path):
+    result = train(s3("run"), data_in(s3) | {"cache_dir": s3("cache")}, workers=2)
+    assert result.metrics["test"] == pytest.approx(train(tmp_path, files).metrics["test"], abs=1e-4)
+    assert [place.name for place in Place.of(s3("run")).children() if place.name.startswith(".")] == []
+    assert leaks(s3("")) == []
+
+
+def test_a_bucket_refuses_what_a_disk_does(s3):
+    with pytest.raises(InputError, match="does not exist"):
+        train(s3("run"), data_in(s3) | {"train": s3("data/absent")})
+    with lock.locked(Place.of(s3("run"))), pytest.raises(InputError, match="Another run"):
+        train(s3("run"), data_in(s3))
+    assert Place.of(s3("run")).sizes() == {}

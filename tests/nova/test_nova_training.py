@@ -1,0 +1,387 @@
+"""Programs in the manner of 0.1.2: normal, continued and incremental training."""
+
+import json
+import logging
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+import yaml
+from pyarrow import csv
+from safetensors.torch import load_file
+from sklearn.metrics import roc_auc_score
+from transformers import HfArgumentParser
+
+import scarabs
+from scarabs import InputError, TrainingError
+from scarabs.nova import models, outputs
+from scarabs.nova.models.ctr_with_dnn import CtrWithDNN
+from scarabs.task_factory import TaskArguments, TaskFactoryWithTabularCtr
+from tests.helpers import snapshot
+from tests.nova.test_nova_checkpoints import FIXTURES, expected, loaded
+from tests.nova.test_nova_features import FEATURES, made_rows
+
+# Every key of the job in 0.1.2's README, at a size for tests.
+DOCUMENTED = {
+    **{"task_name_or_path": "job", "output_dir": "model", "overwrite_output_dir": True, "seed": 7, "use_cpu": True},
+    **{"data_format": "parquet", "train_file": "train", "valid_file": "valid", "preprocessing_num_workers": 2},
+    **{"label_names": ["label"], "remove_unused_columns": False, "dataloader_num_workers": 4, "do_train": True},
+    **{"per_device_train_batch_size": 64, "per_device_eval_batch_size": 64, "gradient_accumulation_steps": 1},
+    **{"optim": "adamw_torch", "learning_rate": 0.02, "weight_decay": 0, "max_grad_norm": 10.0},
+    "lr_scheduler_type": "reduce_lr_on_plateau",
+    "lr_scheduler_kwargs": {"mode": "max", "factor": 0.1, "patience": 1, "verbose": True},
+    **{"metric_for_best_model": "eval_roc_auc", "greater_is_better": True, "load_best_model_at_end": True},
+    **{"early_stopping_patience": 3, "early_stopping_threshold": 1e-7, "report_to": "tensorboard"},
+    **{"eval_strategy": "epoch", "logging_strategy": "epoch", "save_strategy": "epoch"},
+    **{"save_total_limit": 1, "save_safetensors": True},
+}
+SMALL = {"embedding_size": 4, "feature_hidden_units": [8], "mlp_hidden_units": [16]}
+TABLE = "embedding_layer.feature_embedding.uid._embedding.weight"
+OUTPUT = Path("job/model")
+
+
+def write(folder, rows):
+    Path(folder).mkdir(exist_ok=True)
+    pq.write_table(pa.Table.from_pylist(rows), f"{folder}/rows.parquet")
+
+
+@pytest.fixture(autouse=True)
+def in_a_program_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("train", made_rows(600))
+    write("valid", made_rows(200, seed=1))
+    Path("config.json").write_text(json.dumps({"features": FEATURES, **SMALL}))
+    root = logging.getLogger()
+    level, handlers = root.level, list(root.handlers)
+    yield
+    for handler in set(root.handlers) - set(handlers):
+        root.removeHandler(handler)
+        handler.close()
+    root.setLevel(level)
+
+
+def arguments(**changes):
+    Path("arguments.yaml").write_text(yaml.safe_dump(DOCUMENTED | changes))
+    return HfArgumentParser(TaskArguments).parse_yaml_file("arguments.yaml")[0]
+
+
+def program(config="config.json", kind=CtrWithDNN, grow=True, metrics=("metrics/roc_auc",), **changes):
+    args = arguments(**changes)
+    if grow:
+        TaskFactoryWithTabularCtr(
+            args, config=kind.config_class.from_pretrained(config)
+        ).create_feature2meta_in_config()
+        config = os.path.join(args.task_name_or_path, "data/meta/config.json")
+    task = TaskFactoryWithTabularCtr(args, config := kind.config_class.from_pretrained(config), metrics)
+    task.train(model=(model := kind(config)))
+    return model
+
+
+def stored(name, folder=OUTPUT):
+    return json.loads((Path(folder) / f"{name}.json").read_text())
+
+
+def logged(key, folder=OUTPUT):
+    return [(line["step"], line[key]) for line in stored("trainer_state", folder)["log_history"] if key in line]
+
+
+def checkpoints():
+    return sorted(OUTPUT.glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
+
+
+def test_normal_training_leaves_the_old_layout_and_a_model_that_scores_as_logged(capsys):
+    threads, model = torch.get_num_threads(), program(test_file="valid")
+    (checkpoint,), results, state = checkpoints(), stored("all_results"), stored("trainer_state")
+    files = {"config.json", "model.safetensors", "trainer_state.json", "training_args.json"}
+    assert {path.name for path in checkpoint.iterdir()} == files | {"optimizer.safetensors"}
+    files |= {f"{split}_results.json" for split in ("train", "eval", "test", "all")}
+    assert {path.name for path in OUTPUT.iterdir()} == files | {checkpoint.name, "runs"}
+    assert {path.name for path in Path("job/data").iterdir()} == {"meta", "train", "valid", "test"}
+    assert len(list(OUTPUT.glob("runs/*/events.out.tfevents.*"))) == 1
+    assert (results["train_samples"], results["eval_samples"], state["global_step"]) == (600, 200, 30)
+    assert state["best_model_checkpoint"] == str(checkpoint)
+    assert logged("sample_count")[:2] == [(10, 600), (10, 200)]
+    assert {"loss", "grad_norm", "learning_rate", "roc_auc", "labels_mean", "preds_mean"} < state["log_history"][
+        0
+    ].keys()
+    assert "【uid】 vocab size: 14" in Path("job/roll.log").read_text(encoding="utf-8")
+    assert "***** eval metrics *****" in capsys.readouterr().out
+
+    rows, task = made_rows(200, seed=1), loaded(OUTPUT, "CtrWithDNN")
+    area = roc_auc_score([row["label"] for row in rows], [task.inference(X=row)["logits"][0].item() for row in rows])
+    assert area > 0.85
+    for found in results["eval_roc_auc"], results["test_roc_auc"], scarabs.load("job").evaluate("valid")["roc_auc"]:
+        assert found == pytest.approx(area, abs=1e-3)
+    torch.testing.assert_close(model.state_dict(), task.model.state_dict())
+    assert torch.get_num_threads() == threads
+
+
+def test_a_config_in_memory_and_repeated_calls_change_nothing():
+    args, config = arguments(num_train_epochs=1), CtrWithDNN.config_class(features=FEATURES, **SMALL)
+    task = TaskFactoryWithTabularCtr(args, config)
+    task.create_feature2meta_in_config()
+    task.train(CtrWithDNN(config))
+    trained, args.load_resume_from_checkpoint = stored("eval_results"), str(OUTPUT)
+    (OUTPUT / "eval_results.json").unlink()
+    task.eval(CtrWithDNN(config))
+    assert stored("eval_results")["eval_loss"] == trained["eval_loss"]
+    assert (args.output_dir, Path("job/job").exists()) == ("model", False)
+
+
+def test_continued_training_keeps_the_optimizer_and_the_count_and_reads_the_new_rows():
+    program(num_train_epochs=1)
+    source = shutil.copytree(OUTPUT / "checkpoint-10", "kept")
+    write("train", made_rows(128, seed=2, users=30))
+    program(f"{source}/config.json", grow=False, load_resume_from_checkpoint=source, num_train_epochs=1)
+    (checkpoint,) = checkpoints()
+    assert (checkpoint.name, stored("train_results")["train_samples"]) == ("checkpoint-12", 128)
+    assert load_file(checkpoint / "optimizer.safetensors")["net.logit.bias/step"] == 12
+    assert stored("config")["features"] == stored("config", source)["features"]
+    with pytest.raises(InputError, match=r"The vocabulary of '.*' is not the one in"):
+        program(load_resume_from_checkpoint=source)
+
+
+def test_incremental_training_appends_rows_and_spares_its_source_until_the_end(monkeypatch):
+    program(num_train_epochs=1)
+    source = OUTPUT / "checkpoint-10"
+    before, weights, moments = (
+        snapshot(source),
+        *(load_file(source / f"{name}.safetensors") for name in ("model", "optimizer")),
+    )
+    write("train", made_rows(256, seed=2, users=20))
+    job = {"config": source / "config.json", "incremental_resume_from_checkpoint": str(source)}
+
+    def full_disk(self, folder, progress, save=outputs.Outputs.save_model):
+        if folder == self.folder:
+            raise OSError("No space left on device")
+        save(self, folder, progress)
+
+    with monkeypatch.context() as patch, pytest.raises(TrainingError, match="No space"):
+        patch.setattr(outputs.Outputs, "save_model", full_disk)
+        program(**job)
+    assert snapshot(source) == before
+
+    program(**job, learning_rate=0, adam_beta2=1 - 1e-9, num_train_epochs=1)
+    (checkpoint,), table = checkpoints(), load_file(OUTPUT / "model.safetensors")[TABLE]
+    assert (checkpoint.name, len(table)) == ("checkpoint-14", 22)
+    assert torch.equal(table[:14], weights[TABLE]) and 0 < table[14:].abs().max() < 1e-3
+    key = "net.embedding.table.weight/exp_avg_sq"  # `uid` is the last table
+    grown = load_file(checkpoint / "optimizer.safetensors")[key]
+    torch.testing.assert_close(grown[-22:-8], moments[key][-14:], rtol=1e-3, atol=1e-12)
+    log = Path("job/roll.log").read_text(encoding="utf-8")
+    assert f"🔔 {TABLE} shape mismatched, current: torch.Size([22, 4]) != history:torch.Size([14, 4])" in log
+    assert f"🔔 {TABLE} is updated from history:torch.Size([14, 4]) to current:torch.Size([22, 4])" in log
+    assert f"🔔 Incremental load state dict model from {source}" in log
+
+
+@pytest.mark.parametrize("name", ["CtrWithDNN", "CtrWithFFM", "CtrWithEDCN.attention_pooling", "RecallWithDCL"])
+def test_an_old_checkpoint_grows_and_keeps_its_predictions(name):
+    source, recorded = shutil.copytree(FIXTURES / name, "checkpoint-1029"), expected(name)
+    for pickled in "optimizer.pt", "scheduler.pt", "rng_state.pth", "training_args.bin":
+        Path(source, pickled).write_bytes(b"not to be opened")
+    rows = [row | {"tags": ["red"], "age": 20} for row in made_rows(128)]
+    write("train", rows)
+    write("valid", rows)
+    job = {"kind": getattr(models, recorded["model"]), "incremental_resume_from_checkpoint": source}
+    program(source, **job, num_train_epochs=1, learning_rate=0)
+    old, new = (stored("config", folder)["features"] for folder in (source, OUTPUT))
+    assert old["uid"]["vocab"].items() < new["uid"]["vocab"].items() and new["hist"]["vocab"] == {"hist_": 0}
+    assert checkpoints() == [OUTPUT / "checkpoint-1031"]
+    task = loaded(OUTPUT, recorded["model"])
+    assert [task.FeatureMeta.handle(row) for row in recorded["rows"]] == recorded["tokens"]
+    if name != "CtrWithDNN":  # its batch norm follows the new rows at any rate
+        assert task.batch_inference(recorded["rows"]).logits.flatten().tolist() == pytest.approx(
+            recorded["outputs"], abs=1e-5
+        )
+    first = stored("eval_results")["eval_loss"]
+    program(source, **job, metric_for_best_model="eval_loss", greater_is_better=False)
+    assert stored("eval_results")["eval_loss"] < first
+
+
+def test_scarabs_train_goes_on_from_an_old_checkpoint():
+    rows = [row | {"tags": ["red"], "age": 20, "click": row["label"]} for row in made_rows(300)]
+    data = {"train": rows, "valid": rows, "labels": ["click"], "grow_vocabulary": True}
+    job = {"task": "ctr", "output_dir": "run", "data": data, "model": {"name": str(FIXTURES / "CtrWithWideDeep")}}
+    job |= {"train": {"epochs": 4, "learning_rate": 0.03, "precision": "fp32"}, "cluster": {"workers": 0}}
+    result = scarabs.train(job)
+    assert result.metrics["valid"]["roc_auc"] > 0.75
+    assert scarabs.load(result.model_dir).evaluate(rows) == pytest.approx(result.metrics["valid"])
+    assert loaded(result.model_dir, "CtrWithWideDeep").FeatureMeta.handle({"uid": 11})["uid"][0] >= 8
+    with pytest.raises(InputError, match=r"cannot take data.min_count"):
+        scarabs.train(job | {"output_dir": "other", "data": data | {"min_count": 2}})
+
+
+def test_a_stopped_run_resumes_to_the_same_weights(monkeypatch):
+    Path("config.json").write_text(
+        json.dumps({"features": FEATURES, **SMALL, "dropout_rates": 0.1, "batch_norm": True})
+    )
+    unbroken = program(task_name_or_path="unbroken").state_dict()
+
+    def stop_once(self, progress, stepped=outputs.Outputs.stepped):
+        stepped(self, progress)
+        if progress.step == 13:
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(outputs.Outputs, "stepped", stop_once)
+        program()
+    assert [path.name for path in checkpoints()] == ["checkpoint-10", "checkpoint-14"]
+    with pytest.raises(InputError, match="its batch size has changed"):
+        program(resume_from_checkpoint=True, per_device_train_batch_size=32)
+    torch.testing.assert_close(program(resume_from_checkpoint=True).state_dict(), unbroken, rtol=0, atol=0)
+    assert (logged("loss"), len(checkpoints())) == (logged("loss", "unbroken/model"), 1)
+
+
+def test_the_first_versioned_state_still_resumes():
+    source = shutil.copytree(FIXTURES / "format-1", OUTPUT / "checkpoint-10")
+    program(source, models.CtrWithDeepFM, grow=False, resume_from_checkpoint=str(source), num_train_epochs=2)
+    assert [step for step, _ in logged("eval_loss")][:2] == [10, 20]
+    assert load_file(checkpoints()[-1] / "optimizer.safetensors")["net.logit.bias/step"] > 10
+
+
+def test_a_plateau_cuts_the_rate_and_then_stops_the_run():
+    program(num_train_epochs=20, per_device_train_batch_size=300, early_stopping_threshold=1, save_total_limit=None)
+    assert [rate for _, rate in logged("learning_rate")] == pytest.approx([0.02, 0.02, 0.02, 0.002])
+    assert len(checkpoints()) == 4
+
+
+@pytest.mark.parametrize("kind", [CtrWithDNN, models.CtrWithFM])
+def test_a_step_follows_the_models_own_loss(kind):
+    """With accumulation, the penalty, and nothing but the defaults of transformers."""
+    keys = {"learning_rate": 0.5, "optim": "sgd", "max_steps": 1, "max_grad_norm": 0, "do_train": True}
+    args = TaskArguments(data_format="parquet", train_file="train", **keys)
+    args.per_device_train_batch_size, args.gradient_accumulation_steps = 200, 3
+    config = kind.config_class(features=FEATURES, regularizer=0.1)
+    task = TaskFactoryWithTabularCtr(args, config)
+    task.create_feature2meta_in_config()
+    model, plain, rows = kind(config), kind(config), made_rows(600)
+    torch.nn.init.normal_(model.net.embedding.table.weight[1:], std=0.1)
+    plain.load_state_dict(model.state_dict())
+    task.train(model)
+    encoded = [plain.encoder.handle(row) | {"label": row["label"]} for row in rows]
+    plain(**{name: torch.tensor([row[name] for row in encoded]) for name in encoded[0]}).loss.backward()
+    torch.optim.SGD(plain.parameters(), 0.5).step()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_encoded_rows_stand_in_for_the_files():
+    from_files = program(num_train_epochs=1)
+    config, rows = from_files.config, made_rows(600)
+    encoded = [from_files.encoder.handle(row) | {"label": row["label"]} for row in rows]
+    task = TaskFactoryWithTabularCtr(arguments(num_train_epochs=1, train_file=None), config)
+    task.train(model := CtrWithDNN(config), ds_train=encoded)
+    torch.testing.assert_close(model.state_dict(), from_files.state_dict())
+    with pytest.raises(InputError, match=r"ds_train, row 1, column 'beta_group': expected a list of 1 ids"):
+        task.train(model, ds_train=rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("ClassificationWithDNN", {**SMALL, "num_labels": 3}),
+        ("RecallWithDSSM", {"user_features": ["uid"], "user_tower_units": [16], "item_tower_units": [16]}),
+        ("CtrWithFWFM", {}),
+    ],
+)
+def test_models_that_never_trained_now_learn(name, keys):
+    rows = made_rows(400)
+    for row in rows:
+        row["label"] = row["uid"] % 3 if "Class" in name else int(row["uid"] % 2 == int(row["iid"][1:]) % 2)
+    Path("train/rows.parquet").unlink()
+    csv.write_csv(pa.Table.from_pylist(rows).select(["uid", "iid", "label"]), "train/rows.csv")
+    Path("config.json").write_text(json.dumps({"features": {key: FEATURES[key] for key in ("uid", "iid")}, **keys}))
+    metrics = ["metrics/roc_auc", "metrics/accuracy"]
+    program(kind=getattr(models, name), metrics=metrics, data_format="csv", valid_file="train", num_train_epochs=4)
+    results = stored("eval_results")
+    assert results["eval_roc_auc"] > 0.9
+    found = [row["prediction"] == int(row["label"]) for row in scarabs.load(OUTPUT).predict("train")]
+    assert sum(found) / len(found) == pytest.approx(results["eval_accuracy"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"data_format": None}, "need data_format"),
+        ({"optim": "adafactor"}, "optim cannot be 'adafactor'"),
+        ({"learning_rate": "fast"}, "learning_rate cannot be 'fast'"),
+        ({"per_device_train_batch_size": 0}, "per_device_train_batch_size cannot be 0"),
+        ({"metric_for_best_model": "eval_f1"}, "not measured"),
+        ({"eval_strategy": "no"}, "eval_strategy is no"),
+        ({"valid_file": None}, "need valid_file"),
+        ({"label_names": ["click"]}, "Give both the same"),
+        ({"load_resume_from_checkpoint": "job/checkpoint-5"}, "not a folder"),
+        ({"incremental_resume_from_checkpoint": str(FIXTURES / "CtrWithDNN")}, "has other features"),
+        ({"train_file": "lacking"}, "has no column 'uid'"),
+        ({"valid_file": "mislabelled"}, "row 2, column 'label': the label is '2'"),
+    ],
+)
+def test_a_bad_job_is_refused_before_anything_is_saved(changes, message):
+    rows = made_rows(5)
+    write("lacking", [{key: value for key, value in row.items() if key != "uid"} for row in rows])
+    write("mislabelled", [rows[0], rows[1] | {"label": 2}])
+    with pytest.raises(InputError, match=message):
+        program(**changes)
+    assert not OUTPUT.exists()
+
+
+def test_what_is_not_followed_is_said():
+    Path("config.json").write_text(json.dumps({"features": {"uid": FEATURES["uid"] | {"embed_size": 9}}, **SMALL}))
+    keys = {"dataloader_drop_last": True, "hub_token": "hush", "lr_scheduler_kwargs": {"cooldown": 2}}
+    program(**keys, max_steps=1, learning_rate="1e-3", logging_strategy=False)
+    log = Path("job/roll.log").read_text(encoding="utf-8")
+    assert all(words in log for words in ("without dataloader_drop_last", "'cooldown'", "embed_size of 'uid'"))
+    assert "hush" not in log + (OUTPUT / "training_args.json").read_text()
+    assert (stored("training_args")["learning_rate"], logged("loss")) == (1e-3, [])
+
+
+def test_the_arguments_parse_from_a_command_line():
+    words = "--data_format csv --do_train --evaluation_strategy epoch --label_names a --overwrite_output_dir --no_cuda"
+    (args,) = HfArgumentParser(TaskArguments).parse_args_into_dataclasses(
+        [*words.split(), "--lr_scheduler_kwargs", '{"factor": 0.5}'], look_for_args_file=False
+    )
+    assert (args.do_train, args.do_eval, args.label_names, args.lr_scheduler_kwargs) == (
+        True,
+        True,
+        ["a"],
+        {"factor": 0.5},
+    )
+
+
+def day_of_clicks(users, seed):
+    """A user clicks if their number is odd."""
+    ids = np.random.default_rng(seed).integers(users, size=12 * users).tolist()
+    return [{"uid": user, "iid": f"i{row % 8}", "label": user % 2} for row, user in enumerate(ids)]
+
+
+@pytest.mark.parametrize("way", ["load_resume_from_checkpoint", "incremental_resume_from_checkpoint", "scarabs.train"])
+def test_a_later_run_leaves_the_absent_users_as_they_were(way):
+    features = {key: FEATURES[key] for key in ("uid", "iid")}
+    Path("config.json").write_text(json.dumps({"features": features, **SMALL, "regularizer": 1e-3}))
+    write("train", day_of_clicks(40, 0))
+    write("valid", day_of_clicks(10, 1))
+    program(num_train_epochs=1)
+    source = shutil.copytree(OUTPUT / "checkpoint-8", "monday")
+    write("train", day_of_clicks(10, 2))
+    if way == "scarabs.train":
+        job = {"task": "ctr", "data": {"train": "train", "labels": ["label"], "valid_fraction": 0}}
+        job |= {"model": {"name": "./monday"}, "train": {"epochs": 2, "report": False}, "cluster": {"workers": 0}}
+        tuesday = scarabs.train(job).model_dir
+    else:
+        program(f"{source}/config.json", grow=False, num_train_epochs=2, **{way: source})
+        tuesday = OUTPUT
+    before, after = (load_file(f"{folder}/model.safetensors")[TABLE] for folder in (source, tuesday))
+    rows = stored("config", source)["features"]["uid"]["vocab"]
+    assert [user for user in range(40) if (before != after)[rows[f"uid_{user}"]].any()] == list(range(10))
+
+
+@pytest.mark.parametrize("kind", [models.CtrWithEDCN, models.CtrWithSAM])
+def test_a_model_of_high_order_learns_with_its_defaults(kind):
+    Path("config.json").write_text(json.dumps({"features": {key: FEATURES[key] for key in ("uid", "iid", "price")}}))
+    program(kind=kind, num_train_epochs=4)
+    assert stored("eval_results")["eval_roc_auc"] > 0.85
