@@ -26,7 +26,7 @@ from sklearn.metrics import roc_auc_score
 import scarabs
 from scarabs.core.console import console
 from scarabs.inference.batch import write_predictions
-from scarabs.inference.opening import Opening
+from scarabs.inference.opening import ModelRequest
 
 CLIENTS, ROWS_TIMED = 32, 2000
 
@@ -104,7 +104,7 @@ def measured(frappe: Path, folder: Path, old_python: str, seconds: float) -> Ite
     result = scarabs.train(job | {"output_dir": folder / "run"})
     for split in ("valid", "train"):
         began, paths = time.perf_counter(), [str(frappe / f"{split}.parquet")]
-        count = write_predictions(Opening.of(result.model_dir, paths), str(folder / f"{split}.parquet"))
+        count = write_predictions(ModelRequest.of(result.model_dir, paths), str(folder / f"{split}.parquet"))
     rate, found = count / (time.perf_counter() - began), pd.read_parquet(folder / "valid.parquet")
     aucs = result.metrics["valid"]["roc_auc"], roc_auc_score(found.label, found.probability)
     yield ["AUC: the run's validation; `predict`, by scikit-learn", "{:.7f}; {:.7f}".format(*aucs)]

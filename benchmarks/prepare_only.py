@@ -10,7 +10,7 @@ from contextlib import closing
 from importlib.util import find_spec
 
 from scarabs.cluster.backends import Shared, backend_for
-from scarabs.commands.driver import open_inputs
+from scarabs.commands.planning import open_inputs
 from scarabs.core.job_file import load_job
 from scarabs.core.storage import Place
 from scarabs.training.preparation.prepare import cache_key, prepare
@@ -22,4 +22,10 @@ with tempfile.TemporaryDirectory() as folder, closing(backend_for(job.cluster)) 
     if job.is_language:
         print(sum(part.rows for part in prepared.splits["train"].parts))
     else:
-        print(sum(found.rows for name, found in prepared.task().encoder.vocabularies.items() if name.startswith("C")))
+        print(
+            sum(
+                found.rows
+                for name, found in prepared.task().encoder.features.vocabularies.items()
+                if name.startswith("C")
+            )
+        )

@@ -28,9 +28,7 @@ SMALL_LLAMA = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
 GROWTH = ["Input", "Seconds", "Driver, MB", "A Ray Data worker", "The training worker"]
 # The smallest input would be prepared by the driver, and so not be comparable.
-ON_RAY_DATA = (
-    "import scarabs.cli, scarabs.commands.planning; scarabs.commands.planning.WORTH_RAY_DATA = 0; scarabs.cli.main()"
-)
+ON_RAY_DATA = "from scarabs import cli; from scarabs.commands import planning; planning.WORTH_RAY_DATA = 0; cli.main()"
 ROLES = {"ray::RayTrainWorker": "training", "ray::Map": "data", "ray::Read": "data"}
 
 

@@ -13,7 +13,7 @@ import torch
 from common import arguments, report, run_timed, train
 
 from scarabs.core.machine import cores
-from scarabs.pretrained.text.parts import SMALL_ENCODER
+from scarabs.pretrained.text.encoder import SMALL_ENCODER
 
 BATCH, RATE = 32, 1e-4
 

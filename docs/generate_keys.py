@@ -1,4 +1,4 @@
-"""Writes keys.md from the settings' types and defaults, the strings below their fields, and the tasks' rules."""
+"""Writes keys.md from the settings' types and defaults, the strings below their fields, and their tasks."""
 
 import ast
 import inspect
@@ -16,14 +16,15 @@ from scarabs.core import plugins
 from scarabs.core.job import Cluster, Data, Generation, Job, Lora, Model, Ranking, Reading, Train, Tune
 from scarabs.core.settings.base import Settings
 from scarabs.core.settings.features import KINDS, Feature
+from scarabs.core.settings.keys import keys_in
 from scarabs.core.settings.tokenizer import TokenizerSettings
-from scarabs.core.task_registry import LANGUAGE_TASKS, PRETRAINED_TASKS, TASKS
-from scarabs.training.tasks import checks as rules
+from scarabs.core.task_registry import LANGUAGE_TASKS, PRETRAINED_TASKS, TASKS, new_task
+from scarabs.tables.tabular import LABEL_KINDS
 
 PAGE = Path(__file__).with_name("keys.md")
 OWN_TASK = "own"
 GROUPS = {
-    "tables": tuple(rules.LABEL_KINDS),
+    "tables": tuple(LABEL_KINDS),
     "language": LANGUAGE_TASKS,
     "text": tuple(task for task in PRETRAINED_TASKS if task not in (*LANGUAGE_TASKS, "image_classification")),
     "images": ("image_classification",),
@@ -177,17 +178,14 @@ def default(field: FieldInfo) -> str:
 
 @cache
 def refused_keys() -> dict[str, set[str]]:
-    """For each task, the keys that its rules look for in order to refuse them."""
+    """For each task, the keys that it does not take."""
 
     class Own(plugins.Task):
-        inputs = labels = ()
+        inputs, labels, fields = ["input"], ["label"], {}
 
-    refused = {}
-    for task in (*TASKS, OWN_TASK):
-        with patch.dict(plugins.TASKS, {OWN_TASK: Own}), patch.object(rules, "_refuse_keys") as refuse:
-            Job(task=task, data={"train": "rows", "labels": ["label"]})
-        refused[task] = {key for call in refuse.call_args_list for key in call.args[1]}
-    return refused
+    with patch.dict(plugins.TASKS, {OWN_TASK: Own}):
+        groups = {task: {None, *new_task(task).key_groups} for task in (*TASKS, OWN_TASK)}
+    return {task: {name for name, key in keys_in(Job).items() if key.used_by not in groups[task]} for task in groups}
 
 
 def tasks_taking(key: str) -> str:

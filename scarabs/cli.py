@@ -117,10 +117,10 @@ def _write(model: str, inputs: Sequence[str], output: str, side: str | None = No
     from scarabs.core.console import say
     from scarabs.core.submitted import lasting_output
     from scarabs.inference.batch import write_predictions
-    from scarabs.inference.opening import Opening
+    from scarabs.inference.opening import ModelRequest
 
     with plain_errors():
-        opening, output = Opening.of(model, inputs, side), lasting_output(output, "--output")
+        opening, output = ModelRequest.of(model, inputs, side), lasting_output(output, "--output")
         say(f"Wrote {write_predictions(opening, output):,} rows to {output}.")
 
 
@@ -155,12 +155,12 @@ def models(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="On
 @app.command()
 def evaluate(model: Model, inputs: Inputs) -> None:
     """Print a model's metrics on labelled rows, as JSON."""
-    from scarabs.inference.opening import Opening
+    from scarabs.inference.opening import ModelRequest
     from scarabs.inference.predictor import Predictor
     from scarabs.inference.reading import open_input
 
     with plain_errors():
-        opening = Opening.of(model, inputs)
+        opening = ModelRequest.of(model, inputs)
         metrics = opening.options.pop("metrics", [])
         task, sources = open_input(opening.bare_task(), opening.paths, opening.options, True, "data")
         print(json.dumps(Predictor(opening.folder, task).metrics(sources, metrics)))
@@ -178,11 +178,11 @@ def serve(
     timeout: Annotated[float, typer.Option(metavar="SECONDS", min=0.001, help="The most for one request.")] = 60,
 ) -> None:
     """Answer POST /predict with a model's predictions, until stopped."""
-    from scarabs.inference.opening import Opening
+    from scarabs.inference.opening import ModelRequest
     from scarabs.inference.serving.server import serve_until_stopped
 
     with plain_errors():
-        serve_until_stopped(Opening.of(model, settings or []), host, port, replicas, timeout)
+        serve_until_stopped(ModelRequest.of(model, settings or []), host, port, replicas, timeout)
 
 
 @app.command()

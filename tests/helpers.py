@@ -17,7 +17,7 @@ from scarabs.core.job_file import load_job
 from scarabs.core.zoo import ZOO
 from scarabs.data.inputs import cut_into_pieces, open_sources
 from scarabs.data.splits import divide, map_in_threads, open_splits
-from scarabs.tables.tabular import CtrTask
+from scarabs.tables.tabular import ctr
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"embedding_size": 4, "hidden_units": [16, 8]}
@@ -58,11 +58,12 @@ def write_job(path, keys):
 
 
 def fit(rows, mapper=map_in_threads, **data):
-    """The preprocessing that a job learns, and its findings."""
+    """The encoder that a job fits, and its findings."""
     checked = load_job({"task": "ctr", "data": {"train": rows, "labels": ["y"], "valid_fraction": 0, **data}})
     sources = open_splits(checked)
-    CtrTask.check_input(checked, sources, None)
-    return CtrTask.fit(checked, divide(checked, sources, mapper), mapper)
+    ctr().check_input(checked, sources, None)
+    task, findings = ctr().fit(checked, divide(checked, sources, mapper), mapper)
+    return task.encoder, findings
 
 
 def labelled(**columns):

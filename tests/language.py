@@ -11,9 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 import scarabs
 from scarabs.core.job_file import load_job
 from scarabs.core.storage import Place
+from scarabs.core.task_registry import new_task
 from scarabs.data.splits import map_in_threads, open_splits
 from scarabs.training.preparation.prepare import prepare
-from scarabs.training.tasks.loading import task_class
 
 ANIMALS = ["cat", "dog", "owl", "fox", "hen", "élan", "猫"]
 CHATML = (
@@ -125,7 +125,7 @@ def train(*arguments, **keys):
 def prepared(folder, *arguments, **keys):
     checked = load_job(job(folder / "run", *arguments, **keys))
     sources = open_splits(checked, "documents")
-    task_class(checked.task).check_input(checked, sources, None)
+    new_task(checked.task).check_input(checked, sources, None)
     return prepare(checked, sources, None, Place.of(folder / "cache"), "key", map_in_threads)
 
 
@@ -136,7 +136,7 @@ def examples(found):
 
 def marked(found, column="tokens"):
     """Each example's text, with what is learnt in «guillemets»."""
-    texts, decode = [], found.task().tokens.tokenizer.decode
+    texts, decode = [], found.task().encoder.tokens.tokenizer.decode
     for tokens in (np.array(example[column]) for example in examples(found)):
         runs = np.split(tokens, np.flatnonzero(np.diff(tokens >= 0)) + 1)
         texts.append("".join(f"«{decode(run)}»" if run[0] >= 0 else decode(~run) for run in runs))

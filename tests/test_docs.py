@@ -12,7 +12,6 @@ from scarabs.core.job import Job
 from scarabs.core.job_file import load_job
 from scarabs.core.settings.base import keys_of
 from scarabs.simulate import click_log, findings
-from scarabs.training.tasks.loading import task_class
 from tests.helpers import ROOT, clean_environment
 from tests.language import write_rows
 from tests.stories import write_stories
@@ -22,8 +21,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_examples_run(tmp_path, monkeypatch, bases, registry, ray_instance):
-    for task, base in ("text_classification", "bert"), ("image_classification", "vit"):
-        monkeypatch.setattr(task_class(task), "default_model", str(bases / base))
+    monkeypatch.setattr("scarabs.pretrained.text.text_classification.SMALL_ENCODER", str(bases / "bert"))
+    monkeypatch.setattr("scarabs.pretrained.images.image_classification.DEFAULT_MODEL", str(bases / "vit"))
     monkeypatch.chdir(tmp_path)
     frame = click_log(1200, users=50, items=30).to_pandas()
     frame["item_history"] = frame["item_history"].map(list)

@@ -20,7 +20,7 @@ from scarabs.cluster.ray_log import RayLog
 from scarabs.cluster.ray_worker import train_on_worker
 from scarabs.cluster.resources import Workers, fit_to_what_is_free
 from scarabs.cluster.workarounds import torch_trainer
-from scarabs.core.errors import Mishap, counted
+from scarabs.core.errors import RecoverableError, counted
 from scarabs.core.signals import Interrupted
 from scarabs.core.storage import partial_name
 from scarabs.training.plan import Channel, Plan
@@ -111,4 +111,4 @@ def _relay(fit: Future[Any], mailbox: Any, channel: Channel, log: RayLog) -> Non
         if type(failure).__name__ == "WorkerGroupStartupTimeoutError":
             raise _NoRoom
         cause = [line.strip() for line in str(error).splitlines() if line.strip()][-1]
-        raise Mishap(f"The workers were lost: {cause} See {log.place}, and run the same command to continue.")
+        raise RecoverableError(f"The workers were lost: {cause} See {log.place}, and run the same command to continue.")

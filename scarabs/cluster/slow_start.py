@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from scarabs.core.errors import Mishap
+from scarabs.core.errors import RecoverableError
 
 _HOUR = 3600
 _TIME_OUTS = {
@@ -79,7 +79,7 @@ def waiting_for_ray() -> Iterator[None]:
         try:
             yield
         except _ProcessEnded:
-            raise Mishap(
+            raise RecoverableError(
                 f"Ray ended while starting. Its logs are in {get_default_ray_temp_dir()}/session_latest/logs. "
                 "Run the same command again, or add cluster.workers=0 to do without Ray."
             ) from None

@@ -13,21 +13,21 @@ from scarabs.commands.refit import plan_refit, with_replay
 from scarabs.commands.reporting.tracker import tracked
 from scarabs.core import checksums
 from scarabs.core.console import say, warn
-from scarabs.core.errors import InputError, Mishap, disk_errors
+from scarabs.core.errors import InputError, RecoverableError, disk_errors
 from scarabs.core.job import Job
 from scarabs.core.job_file import load_job
 from scarabs.core.result import Result
 from scarabs.core.signals import Interrupted, StopRequest
 from scarabs.core.storage import Place
+from scarabs.core.task_registry import new_task
 from scarabs.pretrained.kept import remove_unused
 from scarabs.training.card import write_card
 from scarabs.training.model_folder import PREPROCESSING_FILE, copy_if_other, facts_of, own_files, publish_model
 from scarabs.training.plan import Outcome, Plan, check_validation_is_there
-from scarabs.training.preparation.ineffective_keys import refuse_idle_keys
+from scarabs.training.preparation.ineffective_keys import refuse_ineffective_keys
 from scarabs.training.preparation.prepare import unchanged
 from scarabs.training.results import full_report
 from scarabs.training.run_folder import RunFolder
-from scarabs.training.tasks.loading import task_class
 
 
 def train(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Result:
@@ -66,13 +66,13 @@ def run_in(
     """Prepare, train and report, in a folder that the caller has claimed. A sweep checks keys and reports by itself."""
     job, sources, origin = inputs.job, inputs.sources, inputs.origin
     if not in_sweep:
-        refuse_idle_keys(job, sources, origin, continues=not job.overwrite and bool(folder.earlier_run()))
+        refuse_ineffective_keys(job, sources, origin, continues=not job.overwrite and bool(folder.earlier_run()))
     with unchanged(sources):
         plan, seconds = plan_run(inputs, folder, backend)
         plan = replace(plan, is_trial=is_trial)
         try:
             if not in_sweep:
-                refuse_idle_keys(job, sources, origin, plan.continues, plan.job, plan.total_steps)
+                refuse_ineffective_keys(job, sources, origin, plan.continues, plan.job, plan.total_steps)
             finished = _finished(plan) if plan.continues else None
             refit = None
             if not finished:
@@ -117,12 +117,12 @@ def _fit(plan: Plan, backend: Backend, stop: StopRequest, display: Display) -> O
     except Interrupted as stopped:
         raise Interrupted(stop.signal_number or stopped.signal_number, stopped.saved_step) from None
     if not (outcome := display.take_outcome()):
-        raise Mishap("The workers ended without a result. Run the same command to continue.")
+        raise RecoverableError("The workers ended without a result. Run the same command to continue.")
     return outcome
 
 
 def _keep_what_the_model_needs(plan: Plan) -> None:
-    task_class(plan.job.task).keep_start(plan.job, plan.identity)
+    new_task(plan.job.task).model_source.keep_start(plan.job, plan.identity)
     for name in plan.prepared.private_files:
         copy_if_other(plan.prepared.folder / name, plan.folder.place / name)
 

@@ -23,12 +23,13 @@ from scarabs.core.storage import Place
 from scarabs.data import values
 from scarabs.data.source import BadValue, column_of
 from scarabs.data.splits import Share, divide, map_in_threads
+from scarabs.tables.encoder import FeatureEncoder
 from scarabs.tables.features.columns import Column
 from scarabs.tables.features.reading import feature_column, read_items, read_quantities
 from scarabs.tables.features.vocabulary import UNKNOWN
-from scarabs.tables.parts import TableTask
 from scarabs.training.preparation.prepare import Prepared, cache_key, find_prepared, prepare
-from scarabs.training.tasks.task import Task
+from scarabs.training.tasks.abilities import DecodesExamples
+from scarabs.training.tasks.encoder import Encoder
 
 _MOST_CLASSES_SHOWN, _MOST_LETTERS_SHOWN = 12, 2000
 _NOT_CLASSES = ("entities", "triples", "answers", "target")
@@ -58,38 +59,40 @@ def inspect(job: Job) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         cache, key = Place.of(job.data.cache_dir or scratch), cache_key(job, sources, origin)
         prepared = find_prepared(job, cache, key) or prepare(job, sources, origin, cache, key, map_in_threads)
-        task, seen = prepared.task(), defaultdict[tuple[str, str], _Seen](_Seen)
-        shares = divide(job, sources, map_in_threads, task.sampler(job))
-        for found in map_in_threads(partial(_examine, task), shares):
+        encoder, seen = prepared.task().encoder, defaultdict[tuple[str, str], _Seen](_Seen)
+        shares = divide(job, sources, map_in_threads, encoder.sampler(job))
+        for found in map_in_threads(partial(_examine, encoder), shares):
             for place, part in found:
                 seen[place].add(part)
         screen = Console(markup=False, highlight=False, emoji=False)
         screen.width = screen.width if screen.is_terminal else 200
-        for paragraph in _paragraphs(task, prepared, seen):
+        for paragraph in _paragraphs(encoder, prepared, seen):
             screen.print(paragraph, end="\n\n" if isinstance(paragraph, Text) else "\n")
 
 
-def _label_columns(task: Task) -> list[str]:
-    if isinstance(task, TableTask):
-        return [label.name for label in task.targets.labels]
-    others = {*task.columns(labelled=False), *task.alternative_inputs(), *map(task.names.get, _NOT_CLASSES)}
-    return [name for name in task.columns(labelled=True) if name not in others]
+def _label_columns(encoder: Encoder) -> list[str]:
+    not_classes = [encoder.names.get(role) for role in _NOT_CLASSES]
+    return [name for name in encoder.label_columns() if name not in not_classes]
 
 
-def _examine(task: Task, share: Share) -> list[tuple[tuple[str, str], _Seen]]:
-    features = {column.name: column for column in task.encoder.columns} if isinstance(task, TableTask) else {}
-    names, labels, found = task.labelled_columns(share.piece.source), _label_columns(task), []
+def _examine(encoder: Encoder, share: Share) -> list[tuple[tuple[str, str], _Seen]]:
+    features = (
+        {column.name: column for column in encoder.features.columns} if isinstance(encoder, FeatureEncoder) else {}
+    )
+    names, labels, found = encoder.labelled_columns(share.piece.source), _label_columns(encoder), []
     for split, chunk in share.chunks(names):
         for name in names:
             seen, array = _Seen(Counter(rows=len(chunk))), column_of(chunk.table, name)
-            if name in features and isinstance(task, TableTask):
-                _examine_feature(seen, task, features[name], feature_column(chunk.table, name, features[name].feature))
+            if name in features and isinstance(encoder, FeatureEncoder):
+                _examine_feature(
+                    seen, encoder, features[name], feature_column(chunk.table, name, features[name].feature)
+                )
             else:
                 is_text = array.type in (pa.string(), pa.large_string())
                 seen.counts["gaps"] = array.null_count + (is_text and int(values.matches(array, r"^\s*$").sum()))
             if name in labels:
                 with suppress(BadValue):
-                    is_list = name == task.names.get("tags")
+                    is_list = name == encoder.names.get("tags")
                     keys = values.keys(values.lists(array, " " if is_list else None).items)
                     counts = np.bincount(keys.codes, minlength=len(keys.texts)).tolist()
                     for text, count in zip(keys.texts.to_pylist(), counts, strict=True):
@@ -98,7 +101,7 @@ def _examine(task: Task, share: Share) -> list[tuple[tuple[str, str], _Seen]]:
     return found
 
 
-def _examine_feature(seen: _Seen, task: TableTask, column: Column[Any], array: pa.Array) -> None:
+def _examine_feature(seen: _Seen, encoder: FeatureEncoder, column: Column[Any], array: pa.Array) -> None:
     feature = column.feature
     lists = read_items(array, feature) if isinstance(feature, settings.Items | settings.Vector) else None
     array = read_quantities(array, feature) if isinstance(feature, settings.Quantity) else array
@@ -109,13 +112,13 @@ def _examine_feature(seen: _Seen, task: TableTask, column: Column[Any], array: p
         else values.gap_words(keys.texts)
     )
     seen.counts["gaps"] = int((lists.lengths == 0 if lists else is_gap[keys.codes]).sum())
-    if column.owner in task.encoder.vocabularies:
-        is_unseen = (task.encoder.vocabularies[column.owner].lookup(keys.texts) == UNKNOWN) & ~is_gap
+    if column.owner in encoder.features.vocabularies:
+        is_unseen = (encoder.features.vocabularies[column.owner].lookup(keys.texts) == UNKNOWN) & ~is_gap
         seen.counts.update(values=int((~is_gap)[keys.codes].sum()), unseen=int(is_unseen[keys.codes].sum()))
         seen.examples = keys.texts.filter(is_unseen)[:3].to_pylist()
 
 
-def _paragraphs(task: Task, prepared: Prepared, seen: dict[tuple[str, str], _Seen]) -> Iterator[RenderableType]:
+def _paragraphs(encoder: Encoder, prepared: Prepared, seen: dict[tuple[str, str], _Seen]) -> Iterator[RenderableType]:
     findings, splits = prepared.findings, list(prepared.splits)
     names = list(dict.fromkeys(name for name, _ in seen))
     rows = ", ".join(f"{seen[names[0], split].counts['rows']:,} {split}" for split in splits)
@@ -131,10 +134,10 @@ def _paragraphs(task: Task, prepared: Prepared, seen: dict[tuple[str, str], _See
             row += [part.share("unseen", "values") if part.counts["values"] else "" for part in parts]
             row.append(listed(next((part.examples for part in parts[1:] + parts if part.examples), [])))
     yield from (drawn_table(header, table), "")
-    for name in _label_columns(task):
+    for name in _label_columns(encoder):
         yield from (_balance(name, splits, [seen[name, split].labels for split in splits]), "")
-    if runs := task.spelt_out(prepared.splits["train"].take(np.zeros(1, int))):
-        yield _example(runs)
+    if isinstance(encoder, DecodesExamples):
+        yield _example(encoder.decode_example(prepared.splits["train"].take(np.zeros(1, int))))
     for line in (*findings.notes, *(f"Warning: {message}" for message in findings.warnings)):
         yield printable(line)
 

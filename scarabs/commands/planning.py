@@ -19,11 +19,12 @@ from scarabs.core.hashing import fingerprint
 from scarabs.core.job import SPLITS, Job
 from scarabs.core.storage import Place, refuse_file_as_folder
 from scarabs.core.submitted import earlier_output, lasting_output, within_working_copy
+from scarabs.core.task_registry import new_task
 from scarabs.data.agreement import checked_splits
 from scarabs.data.formats.file import File
 from scarabs.data.formats.memory import is_dataset, is_dataset_dict, open_memory
 from scarabs.data.inputs import paths_in
-from scarabs.data.known import Known
+from scarabs.data.known import KnownColumns
 from scarabs.data.source import Source, every_source
 from scarabs.data.splits import open_splits
 from scarabs.training.plan import Plan, with_loop_defaults
@@ -34,8 +35,7 @@ from scarabs.training.preparation.sample import load_sample
 from scarabs.training.preparation.splits import open_data
 from scarabs.training.run_folder import RunFolder
 from scarabs.training.run_record import OtherJob, Record, defining_keys, naming_keys, with_stored_defaults
-from scarabs.training.tasks.checks import COLUMNS
-from scarabs.training.tasks.loading import load_task, task_class
+from scarabs.training.tasks.loading import load_task
 from scarabs.training.tasks.task import Task
 
 WORTH_RAY_DATA = 32 << 20  # bytes of input
@@ -49,7 +49,7 @@ class Inputs:
     data_commits: dict[str, str] = field(default_factory=dict)
 
     def are_small(self) -> bool:
-        if task_class(self.job.task).reads == "images":  # a short table may name any number of them
+        if new_task(self.job.task).encoder.reads == "images":  # a short table may name any number of them
             return False
         # Each size may be a request to an object store.
         return all(total < WORTH_RAY_DATA for total in accumulate(one.size() for one in every_source(self.sources)))
@@ -65,8 +65,8 @@ def open_inputs(job: Job, kind: str = "", *more: Any) -> Inputs:
     if job.train.mlflow:
         imported_mlflow()
     origin = open_origin(job)
-    roles = [role for role in COLUMNS.get(job.task, ()) if role not in job.data.columns]
-    known = origin.task.known() if origin else Known(roles)
+    task = origin.task if origin else new_task(job.task)
+    known = task.encoder.known_columns() if origin else KnownColumns(task.encoder.roles.expected(job))
     job = job.updated(data=_opened_tables(job))
     output = job.output_dir or _default_output(job, kind, more)
     cache = job.data.cache_dir and lasting_output(job.data.cache_dir, "data.cache_dir")
@@ -77,7 +77,7 @@ def open_inputs(job: Job, kind: str = "", *more: Any) -> Inputs:
     # A run or a sweep of 0.2.0 goes on with the split that it began with.
     keeps_its_rows = not earlier.release if earlier else not job.overwrite and _is_in_first_sweep(folder.place)
     if keeps_its_rows:
-        sources = open_splits(job, task_class(job.task).reads, known)
+        sources = open_splits(job, task.encoder.reads, known)
     else:
         job, sources = open_data(job, known, commits)
         sources = checked_splits(sources)
@@ -85,9 +85,9 @@ def open_inputs(job: Job, kind: str = "", *more: Any) -> Inputs:
     job = job.updated(data=dict.fromkeys(in_memory, "(given in memory)"))
     if origin and not origin.stands_in_for:
         refuse_as_output(origin.folder, Place.of(str(job.output_dir)))
-    (origin.task if origin else task_class(job.task)).check_input(job, sources, origin)
+    task.check_input(job, sources, origin)
     if not keeps_its_rows:
-        align_splits(job, sources, origin)
+        align_splits(task.encoder, job, sources, origin)
     return Inputs(job, sources, origin, commits)
 
 
@@ -143,7 +143,7 @@ def prepared_for(
     job, sources, origin = inputs.job, inputs.sources, inputs.origin
     cache = Place.of(job.data.cache_dir) if job.data.cache_dir else folder.cache
     refuse_file_as_folder(cache, "data.cache_dir")
-    variants = ["held-out rows too"] if validated else [stored.identity()] if stored else []
+    variants = ["held-out rows too"] if validated else [stored.encoder.identity()] if stored else []
     key, started = cache_key(job, sources, origin, *variants), time.perf_counter()
     if cached := find_prepared(job, cache, key):
         return cached, None
@@ -213,9 +213,9 @@ def make_plan(
 ) -> Plan:
     """Unless it `inherits`, the job must have the earlier run's settings by its own defaults."""
     task, origin = prepared.task(), inputs.origin
-    job = task.settle(inputs.job, len(prepared.splits["train"]), origin)
+    job = task.fill_defaults(inputs.job, len(prepared.splits["train"]), origin)
     job = with_loop_defaults(job, prepared, task, earlier.job if earlier else {}, inherits)
-    identity = prepared.identity | ({"origin": origin.identity()} if origin else task.starting_point(job))
+    identity = prepared.identity | ({"origin": origin.identity()} if origin else task.model_source.start_identity(job))
     if earlier:
         earlier.refuse_other_job(folder, defining_keys(job), identity)
     record = earlier or Record(
@@ -236,7 +236,7 @@ def make_plan(
         identity,
         origin.folder if origin else None,
         record.run_id,
-        task.window_rows(),
+        task.encoder.window_rows(),
         began=record,
         continues=bool(earlier),
         sample=load_sample(prepared.folder, sources),

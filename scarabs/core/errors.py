@@ -24,7 +24,7 @@ class TrainingError(RuntimeError):
     """A sound job could not finish. The command exits with status 1."""
 
 
-class Mishap(TrainingError):
+class RecoverableError(TrainingError):
     """The cause lies outside the job, so the same command may yet succeed."""
 
 
@@ -34,7 +34,7 @@ def disk_errors(folder: object) -> Iterator[None]:
         yield
     except OSError as error:
         cause = str(error).partition("\n")[0].rstrip(". ")
-        raise Mishap(
+        raise RecoverableError(
             f"Cannot write to or read from {folder}: {cause}. What was saved before is whole. Free some space or "
             "restore access, then run the same command again."
         ) from None

@@ -7,15 +7,16 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from scarabs.core import plugins
-from scarabs.core.errors import InputError, quoted, suggestion
+from scarabs.core.errors import InputError, listed, quoted, suggestion
 from scarabs.core.location import Location, as_location, with_locations
 from scarabs.core.settings.base import Path, Settings, Whole, as_list, explain
 from scarabs.core.settings.cluster import Cluster, Tune
 from scarabs.core.settings.data import SPLITS, Data, Ranking, Reading
+from scarabs.core.settings.keys import MAY_CHANGE, Key, keys_in
 from scarabs.core.settings.model import Generation, Lora, Model
 from scarabs.core.settings.train import Interval, Train
-from scarabs.core.task_registry import LANGUAGE_TASKS, PRETRAINED_TASKS, TASKS, task_rules
-from scarabs.core.zoo import ZOO
+from scarabs.core.task_registry import DEFAULT_ZOO_MODELS, LANGUAGE_TASKS, PRETRAINED_TASKS, TASKS, new_task
+from scarabs.core.zoo import ZOO, complete_config
 
 __all__ = [
     "SPLITS",
@@ -35,18 +36,12 @@ __all__ = [
     "is_path",
 ]
 
-# The keys that may hold a URI, and so its secrets.
-_LOCATIONS = (
-    *("output_dir", "code", "data.cache_dir", *(f"data.{split}" for split in SPLITS)),
-    *("model.name", "model.tokenizer", "model.chat_template", "train.deepspeed", "train.mlflow"),
-)
-
 
 def _with_locations(key: str, value: Any, is_searched: bool = False) -> Any:
     """Other keys stay as they are, since a column's name may look like a URI."""
     if key == "tune.space":
         return _with_locations("", value, is_searched=True)
-    if key in _LOCATIONS:
+    if key in location_keys():
         if is_searched:
             return with_locations(value)
         is_paths = isinstance(value, list | tuple) and any(isinstance(item, str) for item in value[:1])
@@ -74,14 +69,16 @@ class Job(Settings):
     """[`ctr`, `tabular_classification`, `tabular_regression`](labels.md), [`retrieval`](retrieval.md), [`pretrain`,
     `sft`, `dpo`](language-models.md), [a task on text](text.md), [`image_classification`](images.md), or [your
     own](extending.md)."""
-    output_dir: Path | None = None
+    output_dir: Annotated[Path | None, Key(may_change=True, location="path")] = None
     """[The run's folder](jobs.md#a-runs-folder). Unset: `runs/TASK-HASH`, where the hash comes from the job, so the
     same job finds its run again."""
     seed: Annotated[Whole, Field(lt=2**63)] = 2025
     """Decides the initial weights, the order of rows, all dropout and the held-out rows."""
-    overwrite: bool = False
+    overwrite: Annotated[bool, MAY_CHANGE] = False
     """Replaces the run in `output_dir` instead of [continuing it](resuming.md)."""
-    code: Annotated[list[Path], BeforeValidator(as_list)] = Field(default_factory=list)
+    code: Annotated[list[Path], BeforeValidator(as_list), Key(may_change=True, location="path")] = Field(
+        default_factory=list
+    )
     """Python files that register [your own models, metrics, callbacks or tasks](extending.md)."""
     data: Data
     """[The rows, and what their columns mean](#data)."""
@@ -89,9 +86,9 @@ class Job(Settings):
     """[What is trained](#model)."""
     train: Train = Field(default_factory=Train)
     """[The optimizer, the run's length, logging and saving](#train)."""
-    cluster: Cluster = Field(default_factory=Cluster)
+    cluster: Annotated[Cluster, MAY_CHANGE] = Field(default_factory=Cluster)
     """[The workers](#cluster)."""
-    tune: Tune = Field(default_factory=Tune)
+    tune: Annotated[Tune, MAY_CHANGE] = Field(default_factory=Tune)
     """[A search](#tune)."""
 
     def __init__(self, /, **keys: Any) -> None:
@@ -113,8 +110,29 @@ class Job(Settings):
     def _suits_the_task(self) -> Self:
         if self.task not in (known := [*TASKS, *plugins.TASKS]):
             raise InputError(f"Unknown task {quoted(self.task)}. {suggestion(self.task, known, 'tasks')}")
-        task_rules(self.task)(self)
+        if self.task in DEFAULT_ZOO_MODELS:  # before the task is imported, so that a misspelt setting is instant too
+            self._check_zoo_model()
+        new_task(self.task).check_job(self)
         return self
+
+    def _check_zoo_model(self) -> None:
+        name, is_retrieval = self.zoo_model, self.task == "retrieval"
+        if name in ZOO and (ZOO[name].group == "retrieval") != is_retrieval:
+            models = [other for other, entry in ZOO.items() if entry.group == "retrieval"]
+            fix = f"Choose one of {listed(models)}." if is_retrieval else "Set task=retrieval, or choose another."
+            raise InputError(f"model.name is {name}, which is not a model for the task {self.task}. {fix}")
+        if not is_folder_name(name):
+            complete_config(name, self.model.config)
+
+    @property
+    def zoo_model(self) -> str:
+        return self.model.name or DEFAULT_ZOO_MODELS[self.task]
+
+    def is_default(self, key: str) -> bool:
+        """For a key of a section, such as `train.beta`."""
+        section, name = key.split(".")
+        settings = getattr(self, section)
+        return getattr(settings, name) == type(settings).model_fields[name].get_default(call_default_factory=True)
 
     @property
     def is_language(self) -> bool:
@@ -127,7 +145,10 @@ class Job(Settings):
     @property
     def needs_code(self) -> list[str]:
         """The names of the user's own task and model."""
-        return [self.task] * (self.task in plugins.TASKS) + [str(self.model.name)] * (self.model.name in plugins.MODELS)
+        names = [self.task] if self.task in plugins.TASKS else []
+        if self.model.name in plugins.MODELS:
+            names.append(str(self.model.name))
+        return names
 
     def to_dict(self) -> dict[str, Any]:
         """The job as plain nested values. Tables given in memory are passed through, not copied."""
@@ -137,7 +158,7 @@ class Job(Settings):
         features = {name: kind.model_dump(mode="json", exclude_none=True) for name, kind in self.data.features.items()}
         sources = {split: getattr(self.data, split) for split in SPLITS}
         keys["data"] = {**sources, **keys["data"], "features": features}
-        for section, _, name in (key.rpartition(".") for key in _LOCATIONS):  # the dump has lost their secrets
+        for section, _, name in (key.rpartition(".") for key in location_keys()):  # the dump has lost their secrets
             if isinstance(value := getattr(getattr(self, section) if section else self, name), Location):
                 (keys[section] if section else keys)[name] = value
         return keys
@@ -148,3 +169,8 @@ class Job(Settings):
         for name, change in changes.items():
             keys[name] = {**keys.get(name, {}), **change} if isinstance(change, Mapping) else change
         return Job(**keys)
+
+
+def location_keys(kind: str | None = None) -> list[str]:
+    """The keys that may hold a URI, and so its secrets; or those with one kind of `Key.location`."""
+    return [name for name, key in keys_in(Job).items() if key.location and kind in (None, key.location)]

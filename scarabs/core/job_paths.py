@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from scarabs.core.errors import nearest
-from scarabs.core.job import SPLITS
+from scarabs.core.job import SPLITS, location_keys
 from scarabs.core.location import as_location
 from scarabs.core.task_registry import LANGUAGE_TASKS, PRETRAINED_TASKS
 from scarabs.core.zoo import ZOO
@@ -22,8 +22,7 @@ _USUAL_FOLDER = re.compile(r"data(sets?)?|inputs?|tmp|runs", re.IGNORECASE)
 _SELECTOR = re.compile(r"(.+)#([\w.-]+(?:/[\w.-]+)?)", re.DOTALL)
 _URI = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 _DATA = tuple(f"data.{split}" for split in SPLITS)
-_PATHS = ("output_dir", "code", "data.cache_dir", "train.deepspeed", *_DATA)
-_PATHS_OR_NAMES = ("model.name", "model.tokenizer", "model.chat_template")
+_PATHS, _PATHS_OR_NAMES = location_keys("path"), location_keys("path or name")
 _SECTIONS = ("data", "model", "train", "tune")
 LISTING_KINDS = ("choice", "grid", "grid_search")  # the distributions of a search that list their values
 

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from scarabs.core.errors import InputError
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MOST_MAPPINGS = -1, -3, -4  # of glibc's mallopt
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 # A cgroup's limit, its usage, and how the names in its memory.stat begin: in version 2, and in version 1.
@@ -160,3 +162,14 @@ def keeping_all_freed_memory() -> Iterator[None]:
         libc.mallopt(_MOST_MAPPINGS, 1 << 16)
         keep_freed_memory()
         libc.malloc_trim(0)
+
+
+def _in_words(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:,.1f} MB"
+
+
+def require_memory(needed: float, at_hand: float, what: str, fix: str) -> None:
+    if needed > at_hand:
+        raise InputError(
+            f"{what} needs at least {_in_words(needed)} of memory, and {_in_words(at_hand)} is at hand. {fix}"
+        )

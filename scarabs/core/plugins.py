@@ -136,7 +136,7 @@ def register_task(name: str) -> Callable[[type[T]], type[T]]:
             raise InputError(f"The field {quoted(odd[0])} of {name} must be int, float, list[int] or list[float].")
         if not own.goals or set(own.goals.values()) - SIGNS.keys():
             raise InputError(f"The goals of {name} must give each metric 'max' or 'min'.")
-        claim("task", name, own, [*task_registry.TASKS, task_registry.OLD_FORMAT])
+        claim("task", name, own, task_registry.TASKS)
         TASKS[name] = own
         return own
 

@@ -1,46 +1,38 @@
-"""The registry of tasks. It imports nothing heavy, since every job is checked against it."""
+"""The list of tasks. It imports nothing heavy, so that a misspelt key is refused at once."""
 
-from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-# For each task: the class that does its work, and the function that checks a job before any of it starts.
+# Each task's module, which has a function of the task's name that puts it together.
 TASKS = {
-    "ctr": ("scarabs.tables.tabular:CtrTask", "scarabs.training.tasks.checks:check_tabular"),
-    "tabular_classification": (
-        "scarabs.tables.tabular:ClassificationTask",
-        "scarabs.training.tasks.checks:check_tabular",
-    ),
-    "tabular_regression": ("scarabs.tables.tabular:RegressionTask", "scarabs.training.tasks.checks:check_tabular"),
-    "retrieval": ("scarabs.tables.retrieval:RetrievalTask", "scarabs.training.tasks.checks:check_retrieval"),
-    "pretrain": ("scarabs.pretrained.causal.pretrain:PretrainTask", "scarabs.training.tasks.checks:check_language"),
-    "sft": ("scarabs.pretrained.causal.sft:SftTask", "scarabs.training.tasks.checks:check_language"),
-    "dpo": ("scarabs.pretrained.causal.dpo:DpoTask", "scarabs.training.tasks.checks:check_language"),
-    **{
-        name: (f"scarabs.training.tasks.{name}:{kind}", "scarabs.training.tasks.checks:check_pretrained")
-        for name, kind in {
-            "text_classification": "TextClassificationTask",
-            "text_matching": "TextMatchingTask",
-            "token_classification": "TokenClassificationTask",
-            "information_extraction": "InformationExtractionTask",
-            "question_answering": "QuestionAnsweringTask",
-            "seq2seq": "Seq2SeqTask",
-            "image_classification": "ImageClassificationTask",
-        }.items()
-    },
+    "ctr": "scarabs.tables.tabular",
+    "tabular_classification": "scarabs.tables.tabular",
+    "tabular_regression": "scarabs.tables.tabular",
+    "retrieval": "scarabs.tables.retrieval",
+    "pretrain": "scarabs.pretrained.causal.pretrain",
+    "sft": "scarabs.pretrained.causal.sft",
+    "dpo": "scarabs.pretrained.causal.dpo",
+    "text_classification": "scarabs.pretrained.text.text_classification",
+    "text_matching": "scarabs.pretrained.text.text_matching",
+    "token_classification": "scarabs.pretrained.text.token_classification",
+    "information_extraction": "scarabs.pretrained.text.information_extraction",
+    "question_answering": "scarabs.pretrained.text.question_answering",
+    "seq2seq": "scarabs.pretrained.text.seq2seq",
+    "image_classification": "scarabs.pretrained.images.image_classification",
 }
-LANGUAGE_TASKS = ("pretrain", "sft", "dpo")
-# Those that train a model of transformers.
-PRETRAINED_TASKS = (*LANGUAGE_TASKS, *(name for name, (_, check) in TASKS.items() if check.endswith("pretrained")))
-USERS_TASK = "scarabs.pretrained.own.task:UsersTask"
-# The models of scarabs 0.1.2 bring an encoding of their own, which is stored under this name.
-OLD_FORMAT, OLD_TASK = "nova", "scarabs.nova.task:NovaTask"
+# The tasks that train a model of the zoo, each with its default.
+DEFAULT_ZOO_MODELS = {
+    "ctr": "deepfm",
+    "tabular_classification": "deepfm",
+    "tabular_regression": "deepfm",
+    "retrieval": "two_tower",
+}
+PRETRAINED_TASKS = tuple(name for name, module in TASKS.items() if module.startswith("scarabs.pretrained."))
+LANGUAGE_TASKS = tuple(name for name, module in TASKS.items() if module.startswith("scarabs.pretrained.causal."))
 
 
-def imported(reference: str) -> Any:
-    module, _, name = reference.partition(":")
-    return getattr(import_module(module), name)
-
-
-def task_rules(name: str) -> Callable[[Any], None]:
-    return imported(TASKS[name][1] if name in TASKS else "scarabs.training.tasks.checks:check_users")
+def new_task(name: str) -> Any:
+    """A `Task` that is not fitted yet: one of the list above, or one that a user has registered."""
+    if name in TASKS:
+        return getattr(import_module(TASKS[name]), name)()
+    return import_module("scarabs.pretrained.own.task").own_task(name)

@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
-from scarabs.core.errors import Mishap
+from scarabs.core.errors import RecoverableError
 from scarabs.core.hashing import mix, seeded
 from scarabs.core.storage import Place
 
@@ -28,7 +28,7 @@ _WORD = 1 << 64
 _BASE = 0x2545F4914F6CDD1D
 
 
-class DamagedCache(Mishap):
+class DamagedCache(RecoverableError):
     def __init__(self, file: object) -> None:
         super().__init__(str(file))
 

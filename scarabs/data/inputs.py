@@ -19,7 +19,7 @@ from scarabs.data.formats.image_files import image_files
 from scarabs.data.formats.memory import open_memory
 from scarabs.data.formats.opening import open_file
 from scarabs.data.formats.plain import PlainFile
-from scarabs.data.known import NOTHING, Known
+from scarabs.data.known import NOTHING, KnownColumns
 from scarabs.data.layout import SPLIT_PARTITION
 from scarabs.data.listing import HIDDEN, NOT_DATA, NOT_TEXT
 from scarabs.data.own_files import earlier_predictions
@@ -31,7 +31,7 @@ Reads = Literal["tables", "records", "documents", "images"]
 
 
 def open_sources(
-    given: Any, key: str, options: Reading, reads: Reads = "tables", known: Known = NOTHING
+    given: Any, key: str, options: Reading, reads: Reads = "tables", known: KnownColumns = NOTHING
 ) -> list[Source]:
     """Open everything under one job key. Each source that comes back has rows."""
     sources = _open(given, key, options, reads, known)
@@ -64,7 +64,7 @@ def skipped_files(options: Reading, reads: Reads) -> re.Pattern[str]:
     return HIDDEN if reads == "images" else NOT_TEXT if _takes_text(options, reads) else NOT_DATA
 
 
-def _open(given: Any, key: str, options: Reading, reads: Reads, known: Known) -> list[Source]:
+def _open(given: Any, key: str, options: Reading, reads: Reads, known: KnownColumns) -> list[Source]:
     if (paths := paths_in(given, key)) is None:
         source = open_memory(given, key)
         if source.is_empty():
@@ -80,7 +80,7 @@ def _open(given: Any, key: str, options: Reading, reads: Reads, known: Known) ->
     return sources
 
 
-def _open_files(found: DataSet, options: Reading, reads: Reads, known: Known) -> list[Source]:
+def _open_files(found: DataSet, options: Reading, reads: Reads, known: KnownColumns) -> list[Source]:
     path, key, places = found.address_of(found.chosen), found.key, found.places()
     if reads == "images":
         with reading(path):

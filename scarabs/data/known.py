@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Known:
+class KnownColumns:
     names: Sequence[str] = ()
     # The columns, in order, that a file without a header may have: as in training, and without the labels.
     orders: Sequence[Sequence[str]] = ()
@@ -17,4 +17,4 @@ class Known:
     vocabularies: Mapping[str, Callable[[list[str]], int]] = field(default_factory=dict)
 
 
-NOTHING = Known()
+NOTHING = KnownColumns()

@@ -10,8 +10,8 @@ from itertools import takewhile
 
 from scarabs.core.storage import Place
 from scarabs.data.source import Source
-from scarabs.training.model_folder import PREPROCESSING_FILE
 
+PREPROCESSING_FILE = "preprocessing.json"  # written last and removed first, so it marks a model as whole
 PREDICTIONS_SIGNATURE = b"scarabs predict\n"  # in the `_SUCCESS` of a folder of parts
 _IN_A_RUN = re.compile(
     r"(job\.yaml|run\.json|result\.json|metrics\.jsonl|report\.html|choices(-.*)?\.parquet|sweep\.json|trials\.csv)$"

@@ -14,7 +14,7 @@ from scarabs.core.machine import cores
 from scarabs.core.settings.features import QUANTITIES
 from scarabs.data.holdout import LatestHoldout, SeededHoldout, choose_holdout
 from scarabs.data.inputs import Reads, cut_into_pieces, open_sources, require_columns
-from scarabs.data.known import NOTHING, Known
+from scarabs.data.known import NOTHING, KnownColumns
 from scarabs.data.source import Chunk, Piece, Source
 
 TOO_FEW_ROWS = "data.train has too few rows to hold some out. Give data.valid, or data.valid_fraction=0."
@@ -80,7 +80,7 @@ class Share:
                 return
 
 
-def open_split(job: Job, split: str, reads: Reads, known: Known, first: Source | None) -> list[Source]:
+def open_split(job: Job, split: str, reads: Reads, known: KnownColumns, first: Source | None) -> list[Source]:
     """The names, order and numbers of the `first` training file settle what the other splits leave open."""
     data = job.data
     named = [*data.labels, *data.features, *data.ignore, *data.columns.values(), *data.user_features]
@@ -92,7 +92,7 @@ def open_split(job: Job, split: str, reads: Reads, known: Known, first: Source |
     return open_sources(getattr(data, split), f"data.{split}", data, reads, known)
 
 
-def open_splits(job: Job, reads: Reads = "tables", known: Known = NOTHING) -> dict[str, list[Source]]:
+def open_splits(job: Job, reads: Reads = "tables", known: KnownColumns = NOTHING) -> dict[str, list[Source]]:
     sources = {"train": open_split(job, "train", reads, known, None)}
     for split in SPLITS[1:]:
         if getattr(job.data, split) is not None:

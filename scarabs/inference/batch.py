@@ -13,10 +13,10 @@ from scarabs.core.machine import threads_for
 from scarabs.data.formats.file import File
 from scarabs.data.inputs import cut_into_pieces
 from scarabs.data.source import Piece, Source
-from scarabs.inference.opening import Opening
+from scarabs.inference.opening import ModelRequest
 from scarabs.inference.output import Output
 from scarabs.inference.predictor import Predictor, Scored, with_remarks
-from scarabs.inference.reading import open_input
+from scarabs.inference.reading import open_input, own_rows
 from scarabs.training.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -27,12 +27,12 @@ LARGE_BYTES = {"tables": 256 << 20, "records": 64 << 20, "documents": 64 << 20, 
 _loaded: dict[str, Predictor] = {}  # in a worker: the model of the command that it last served
 
 
-def write_predictions(opening: Opening, location: str) -> int:
+def write_predictions(opening: ModelRequest, location: str) -> int:
     task = opening.bare_task()
-    rows = opening.paths or (task.own_rows() if opening.side else [])
+    rows = opening.paths or (own_rows(task) if opening.side else [])
     task, sources = open_input(task, rows, dict(opening.options), False, "data")
     output, workers = Output(location, sources, opening.folder), opening.cluster.workers
-    if workers == 0 or (workers is None and sum(source.size() for source in sources) < LARGE_BYTES[task.reads]):
+    if workers == 0 or (workers is None and sum(source.size() for source in sources) < LARGE_BYTES[task.encoder.reads]):
         return output.write(Predictor(opening.folder, task).scored(sources))
     with closing(OnRay(opening.cluster.model_copy(update={"workers": 1}))) as backend:
         files = [source.place for source in sources if isinstance(source, File) and not source.place.is_folder()]
@@ -40,7 +40,7 @@ def write_predictions(opening: Opening, location: str) -> int:
         return output.write(with_remarks(task, _on_ray_data(opening, task, sources, backend.workers.use_gpu)), mapper)
 
 
-def _on_ray_data(opening: Opening, task: Task, sources: Sequence[Source], on_gpus: bool) -> Iterator[Scored]:
+def _on_ray_data(opening: ModelRequest, task: Task, sources: Sequence[Source], on_gpus: bool) -> Iterator[Scored]:
     import ray
 
     from scarabs.cluster.own_code import bundle_for_model
@@ -53,7 +53,9 @@ def _on_ray_data(opening: Opening, task: Task, sources: Sequence[Source], on_gpu
     # Few pieces each get several cores.
     cpus = opening.cluster.cpus_per_worker or max(min(sum(room) // most, max(room)), 1)
     say(f"Predicting {len(pieces):,} pieces of input on Ray Data.")
-    score = partial(_score, uuid.uuid4().hex, Snapshot.of(opening, task), bundle_for_model(task.needs_code), cpus)
+    score = partial(
+        _score, uuid.uuid4().hex, Snapshot.of(opening, task), bundle_for_model(task.model_source.needs_code), cpus
+    )
     return stream_on_ray_data(score, pieces, most, num_cpus=cpus, num_gpus=int(on_gpus))
 
 

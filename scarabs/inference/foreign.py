@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 
 from scarabs.core.checksums import CHECKSUMS_FILE
@@ -10,7 +9,6 @@ from scarabs.core.errors import InputError
 from scarabs.core.job import is_path
 from scarabs.core.job_paths import located
 from scarabs.core.storage import Place
-from scarabs.data.source import Source
 from scarabs.pretrained.heads import TEXTS
 from scarabs.pretrained.named import ADAPTER_FILE, Named, explained
 from scarabs.training.model_folder import PREPROCESSING_FILE
@@ -38,13 +36,13 @@ def open_task(folder: Place, is_trusted: bool) -> Task:
         return load_task(folder)
     from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
-    from scarabs.inference.foreign_tasks import ForeignClassifier, ForeignLanguageModel
+    from scarabs.inference.foreign_tasks import foreign_classifier, foreign_language_model
 
     named = Named(str(folder), is_trusted)
     if not named.has_weights:
         raise InputError(f"{folder} has no weights. Name a trained model's folder, or a hub id.")
     if _classifies_text(named):
-        return ForeignClassifier.of(replace(named, head=TEXTS))
+        return foreign_classifier(replace(named, head=TEXTS))
     config = named.config({})
     is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if is_encoder or config.is_encoder_decoder:
@@ -52,12 +50,7 @@ def open_task(folder: Place, is_trusted: bool) -> Task:
             f"{folder} has no {PREPROCESSING_FILE}, so it is not a scarabs model, and it is neither a causal language "
             "model nor a text classifier. Train it first, as a job's model.name."
         )
-    return ForeignLanguageModel.of(named)
-
-
-def task_for_rows(task: Task, sources: Sequence[Source]) -> Task:
-    """Another's language model was trained for no task of ours, so the rows decide how it is scored."""
-    return task.for_rows(sources) if hasattr(task, "for_rows") else task
+    return foreign_language_model(named)
 
 
 def _is_foreign(folder: Place) -> bool:

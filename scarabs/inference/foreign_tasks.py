@@ -1,21 +1,27 @@
 """The tasks of models that have no preprocessing.json, put together from their config and their tokenizer."""
 
-import copy
+from __future__ import annotations
+
 from collections.abc import Sequence
-from dataclasses import asdict
+from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from scarabs.core.settings.base import Count, Settings, parse
 from scarabs.data.labels.outputs import AnyOf, OneOf, Outputs, Score
 from scarabs.data.source import Source
+from scarabs.pretrained import classifier
+from scarabs.pretrained.causal.chat_encoder import ChatEncoder
 from scarabs.pretrained.causal.chats.formats import all_names, is_chat_format, layouts_in
 from scarabs.pretrained.causal.chats.template import INSTRUCTION_TEMPLATE
-from scarabs.pretrained.causal.parts import DEFAULT_LENGTH
-from scarabs.pretrained.causal.pretrain import PretrainTask
-from scarabs.pretrained.causal.sft import SftTask
+from scarabs.pretrained.causal.encoder import DEFAULT_LENGTH
+from scarabs.pretrained.causal.pretrain import DocumentEncoder, pretrain
+from scarabs.pretrained.causal.sft import sft
+from scarabs.pretrained.heads import CAUSAL, TEXTS
+from scarabs.pretrained.model_source import Transformers
 from scarabs.pretrained.named import Named, longest_sequence, settled_length
-from scarabs.pretrained.text.text_classification import TextClassificationTask
+from scarabs.pretrained.text.text_classification import ClassifierEncoder, text_classification
 from scarabs.pretrained.tokens import Tokens
 from scarabs.training.tasks.task import Task
 
@@ -29,78 +35,85 @@ class _Options(Settings):
     max_length: Count | None = None
 
 
-def _options_in(options: dict[str, Any]) -> dict[str, Any]:
-    return {key: options.pop(key) for key in _Options.model_fields if key in options}
-
-
-class ForeignLanguageModel(SftTask):
+def foreign_language_model(named: Named) -> Task:
     """Answers prompts, and is scored as `sft` or `pretrain` would score it before their first step."""
+    task = replace(sft(), model_source=ForeignLanguageModel(CAUSAL, named.name))
+    assert isinstance(task.encoder, ChatEncoder)
+    limit, tokenizer = longest_sequence(named.config({})), named.tokenizer()
+    task.encoder.use_tokenizer(Tokens(tokenizer, []), limit or _WITHOUT_A_LIMIT, bool(tokenizer.chat_template))
+    task.encoder.prompter.limit = limit
+    return task
 
+
+class ForeignLanguageModel(Transformers):
+    encoder: ChatEncoder
     stated_length: int | None = None
 
-    @classmethod
-    def of(cls, named: Named) -> Self:
-        config = named.config({})
-        tokenizer = named.tokenizer()
-        task = cls(Tokens(tokenizer, []), {}, longest_sequence(config) or _WITHOUT_A_LIMIT, "", False)
-        task.prompter.is_chat, task.prompter.limit = bool(tokenizer.chat_template), longest_sequence(config)
-        return task
-
-    def with_options(self, options: dict[str, Any]) -> Self:
-        given, task = parse(_Options, _options_in(options), "data"), super().with_options(options)
-        task.names, task.stated_length = {**self.names, **given.columns}, given.max_length or self.stated_length
-        task.max_length = settled_length(task.stated_length, self.prompter.limit, self.max_length, "the model")
-        return task
-
-    def for_rows(self, sources: Sequence[Source]) -> Task:
-        """The task that these rows call for."""
-        for source in sources:
-            source.adopt([*self.names.values(), *all_names("sft")])
-        layouts = [layout for source in sources for layout in layouts_in(source.columns, "sft", self.names, ())]
-        if all("text" in layout for layout in layouts):
-            length = self.stated_length or min(self.max_length, DEFAULT_LENGTH)
-            documents = PretrainTask(self.tokens, {"text": "text", **self.names}, length, "", is_chat=False)
-            documents.check_sources(sources, labelled=True)
-            return documents
-        task, chat = self.with_options({}), self.prompter.settings.chat
-        task.is_all_chat = any(map(is_chat_format, layouts)) if chat is None else chat
-        are_texts = not any("messages" in layout for layout in layouts)
-        if task.is_all_chat and are_texts and not self.tokens.tokenizer.chat_template:
-            return task._with_template(INSTRUCTION_TEMPLATE)
-        return task
-
-    def _with_template(self, template: str) -> Self:
-        tokenizer = copy.deepcopy(self.tokens.tokenizer)  # later calls must find the model's own as it was
-        tokenizer.chat_template = template
-        task = type(self)(Tokens(tokenizer, []), dict(self.names), self.max_length, "", is_chat=True)
-        task.is_all_chat = True
-        return task
+    def take_options(self, options: dict[str, Any]) -> None:
+        super().take_options(options)
+        given = parse(_Options, {key: options.pop(key) for key in _Options.model_fields if key in options}, "data")
+        encoder, self.stated_length = self.encoder, given.max_length or self.stated_length
+        encoder.names = encoder.names | given.columns
+        encoder.max_length = settled_length(self.stated_length, encoder.prompter.limit, encoder.max_length, "the model")
 
 
-class ForeignClassifier(TextClassificationTask):
-    @classmethod
-    def of(cls, named: Named) -> Self:
-        config, task = named.config({}), cls({"text": "text", "label": "label"})
-        tokenizer, outputs = named.tokenizer(), _outputs_of(config)
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.unk_token or tokenizer.eos_token
-        task.tokens, task.label = Tokens(tokenizer, []), {"kind": outputs.kind, **asdict(outputs)}
-        task.max_length = min(cls.longest(config) or cls.default_length, tokenizer.model_max_length)
-        has_room = getattr(config.get_text_config(), "type_vocab_size", 0) > 1
-        task.has_types = has_room and "token_type_ids" in tokenizer.model_input_names
-        task.counts_ends = config.is_encoder_decoder
-        task._set_truncation()
+def task_for_rows(task: Task, sources: Sequence[Source]) -> Task:
+    """Another's language model was trained for no task of ours, so the rows decide how it is scored."""
+    if not isinstance(task.model_source, ForeignLanguageModel):
         return task
+    names, stated_length = task.encoder.names, task.model_source.stated_length
+    for source in sources:
+        source.adopt([*names.values(), *all_names("sft")])
+    layouts = [layout for source in sources for layout in layouts_in(source.columns, "sft", names, ())]
+    task = task.with_options({})
+    encoder = task.encoder
+    assert isinstance(encoder, ChatEncoder)
+    if all("text" in layout for layout in layouts):
+        documents = pretrain()
+        assert isinstance(documents.encoder, DocumentEncoder)
+        documents.encoder.names = {"text": "text", **names}
+        length = stated_length or min(encoder.max_length, DEFAULT_LENGTH)
+        documents.encoder.use_tokenizer(encoder.tokens, length, is_chat=False)
+        documents.encoder.check_sources(sources, labelled=True)
+        return documents
+    chat = encoder.prompter.settings.chat
+    encoder.is_all_chat = any(map(is_chat_format, layouts)) if chat is None else chat
+    are_texts = not any("messages" in layout for layout in layouts)
+    if encoder.is_all_chat and are_texts and not encoder.tokens.tokenizer.chat_template:
+        tokenizer = deepcopy(encoder.tokens.tokenizer)  # later calls must find the model's own as it was
+        tokenizer.chat_template = INSTRUCTION_TEMPLATE
+        encoder.use_tokenizer(Tokens(tokenizer, []), encoder.max_length, is_chat=True)
+    return task
+
+
+def foreign_classifier(named: Named) -> Task:
+    task = replace(text_classification(), model_source=ForeignClassifier(TEXTS, named.name))
+    encoder, config, tokenizer = task.encoder, named.config({}), named.tokenizer()
+    assert isinstance(encoder, ClassifierEncoder)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.unk_token or tokenizer.eos_token
+    encoder.names, encoder.tokens = {"text": "text", "label": "label"}, Tokens(tokenizer, [])
+    classifier.set_labels(encoder, _outputs_of(config))
+    encoder.max_length = min(encoder.longest(config) or encoder.default_length, tokenizer.model_max_length)
+    has_room = getattr(config.get_text_config(), "type_vocab_size", 0) > 1
+    encoder.has_types = has_room and "token_type_ids" in tokenizer.model_input_names
+    encoder.counts_ends = config.is_encoder_decoder
+    encoder.set_truncation()
+    return task
+
+
+class ForeignClassifier(Transformers):
+    encoder: ClassifierEncoder
 
     def load_model(self, folder: Path) -> Any:
         model = super().load_model(folder)
-        model.config.pad_token_id = self.tokens.tokenizer.pad_token_id  # a decoder looks for it
+        model.config.pad_token_id = self.encoder.tokens.tokenizer.pad_token_id  # a decoder looks for it
         return model
 
-    def with_options(self, options: dict[str, Any]) -> Self:
-        task = super().with_options(options)
+    def take_options(self, options: dict[str, Any]) -> None:
+        super().take_options(options)
         if "columns" in options:
-            task.names = self.names | parse(_Options, {"columns": options.pop("columns")}, "data").columns
-        return task
+            given = parse(_Options, {"columns": options.pop("columns")}, "data")
+            self.encoder.names = self.encoder.names | given.columns
 
 
 def _outputs_of(config: Any) -> Outputs:

@@ -13,28 +13,31 @@ from scarabs.core.job_paths import located
 from scarabs.core.settings.base import parse
 from scarabs.core.submitted import earlier_output
 from scarabs.data.source import BadValue
-from scarabs.inference.foreign_tasks import ForeignLanguageModel
-from scarabs.pretrained.causal.parts import LanguageTask
+from scarabs.inference.foreign_tasks import foreign_language_model
+from scarabs.pretrained.causal.encoder import CausalEncoder
+from scarabs.pretrained.causal.prompts import Prompter
 from scarabs.pretrained.named import Named, longest_sequence
 from scarabs.training.model_folder import PREPROCESSING_FILE
 from scarabs.training.tasks.loading import load_task
 
 
-def _task_of(named: Named) -> LanguageTask:
+def _prompter_of(named: Named) -> Prompter:
     if named.folder and (named.folder / PREPROCESSING_FILE).exists():
-        if not isinstance(task := load_task(named.folder), LanguageTask):
-            raise InputError(f"{named.folder} is a model for {task.name}, which writes no text. Use predict.")
-        return task
-    if not named.has_weights:
+        task = load_task(named.folder)
+    elif named.has_weights:
+        task = foreign_language_model(named)
+    else:
         raise InputError(f"{named.name} has no weights. Name a trained model's folder, or a hub id.")
-    return ForeignLanguageModel.of(named)
+    if not isinstance(task.encoder, CausalEncoder):
+        raise InputError(f"{named.folder} is a model for {task.name}, which writes no text. Use predict.")
+    return task.encoder.prompter
 
 
 def generate(model: str, prompt: str, arguments: Sequence[str]) -> None:
     settings = parse(Generation, apply_overrides({}, arguments))
     named = Named(located(earlier_output(model)), settings.trust_remote_code)
     named.verify()
-    prompter = replace(_task_of(named).prompter, limit=longest_sequence(named.config({})), settings=settings)
+    prompter = replace(_prompter_of(named), limit=longest_sequence(named.config({})), settings=settings)
     try:
         (tokens,) = prompter.encode(pa.table({"prompt": [prompt]}), {})
     except UnicodeError:

@@ -19,8 +19,8 @@ from scarabs.inference.predictor import Predictor
 from scarabs.inference.reading import graph_of
 from scarabs.models.layers.torch_layers import disable_fused_layers
 from scarabs.training.model_folder import PREPROCESSING_FILE
+from scarabs.training.tasks.abilities import Graph
 from scarabs.training.tasks.loading import find_model, load_task
-from scarabs.training.tasks.task import Graph
 
 TOLERANCE = 1e-4
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")

@@ -12,11 +12,12 @@ from scarabs.core.settings.base import parse
 from scarabs.core.storage import Place
 from scarabs.core.submitted import earlier_output
 from scarabs.inference.foreign import find_any_model, open_task
+from scarabs.inference.reading import vector_task
 from scarabs.training.tasks.task import Task
 
 
 @dataclass(frozen=True)
-class Opening:
+class ModelRequest:
     folder: Place
     options: dict[str, Any]  # the task's own, and those for reading
     cluster: Cluster
@@ -24,16 +25,16 @@ class Opening:
     side: str | None = None  # whose vectors take the place of predictions
 
     @staticmethod
-    def of(model: str, arguments: Sequence[str], side: str | None = None) -> "Opening":
+    def of(model: str, arguments: Sequence[str], side: str | None = None) -> "ModelRequest":
         keys = apply_overrides({}, [argument.removeprefix("data.") for argument in filter(is_override, arguments)])
         folder = find_any_model(earlier_output(model))
         paths = [as_location(path) for path in arguments if not is_override(path)]
         import_code(keys.pop("code", []))
-        return Opening(folder, keys, parse(Cluster, keys.pop("cluster", {}), "cluster"), paths, side)
+        return ModelRequest(folder, keys, parse(Cluster, keys.pop("cluster", {}), "cluster"), paths, side)
 
     def bare_task(self) -> Task:
         task = open_task(self.folder, self.options.get("trust_remote_code") is True)
-        return task.vectors(self.side, has_input=bool(self.paths)) if self.side else task
+        return vector_task(task, self.side, has_input=bool(self.paths)) if self.side else task
 
     def task(self) -> Task:
         return self.bare_task().with_options(dict(self.options))

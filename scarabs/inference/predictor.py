@@ -13,10 +13,11 @@ from scarabs.core.errors import InputError
 from scarabs.core.storage import Place
 from scarabs.data.formats.sentences import Sentences
 from scarabs.data.source import Piece, Source
-from scarabs.inference.foreign import find_any_model, open_task, task_for_rows
-from scarabs.inference.reading import encoded_chunks, encoded_few, open_input
+from scarabs.inference.foreign import find_any_model, open_task
+from scarabs.inference.reading import encoded_chunks, encoded_few, open_input, own_rows, vector_task
 from scarabs.training.tasks.checks import check_own_metrics
-from scarabs.training.tasks.task import Findings, Task, tally_of
+from scarabs.training.tasks.encoder import Findings, tally_of
+from scarabs.training.tasks.task import Task
 
 Scored = tuple[pa.Table, pa.Table, dict[str, Any]]  # rows, their predictions, and what their encoding counted
 
@@ -40,7 +41,7 @@ class Predictor:
         if not options and (few := encoded_few(self._task, rows)) is not None:
             inputs, added = rows, self.predicted(few).to_pylist()
             if counted := tally_of(few):
-                _remark(self._task, Counter(counted), Findings([], []))
+                _remark(self._task, Counter(counted), Findings())
         else:
             task, sources = open_input(self._task, rows, options, labelled=False)
             scored, inputs = list(self._with(task).scored(sources)), rows
@@ -61,8 +62,8 @@ class Predictor:
 
         For retrieval `side` is "user" or "item", and without rows the catalogue is embedded. For text it is a column.
         """
-        task = self._task.vectors(side, rows is not None)
-        return self._with(task).predict(task.own_rows() if rows is None else rows, **options)
+        task = vector_task(self._task, side, rows is not None)
+        return self._with(task).predict(own_rows(task) if rows is None else rows, **options)
 
     def evaluate(self, rows: Any, metrics: Sequence[str] = (), **options: Any) -> dict[str, Any]:
         """The task's metrics over labelled rows, any registered ones that `metrics` names, and the number of rows."""
@@ -76,25 +77,28 @@ class Predictor:
         return other
 
     def metrics(self, sources: Sequence[Source], own: Sequence[str] = ()) -> dict[str, Any]:
+        from scarabs.inference.foreign_tasks import task_for_rows
+
         return self._with(task_for_rows(self._task, sources))._metrics(sources, own)
 
     def _metrics(self, sources: Sequence[Source], own: Sequence[str]) -> dict[str, Any]:
         from scarabs.training.scoring import joined, metrics_of
 
-        check_own_metrics(self._task.name, own := [own] if isinstance(own, str) else own, "metrics")
-        rows, parts, tally, findings = 0, [], Counter[str](), Findings([], [])
+        own = [own] if isinstance(own, str) else own
+        check_own_metrics(self._task, own, "metrics")
+        rows, parts, tally, findings = 0, [], Counter[str](), Findings()
         for source in sources:
-            chunks = Piece(source).chunks(self._task.labelled_columns(source), skip_blank_rows=True)
-            for chunk in (part for whole in chunks for part in whole.cut(self._task.share_rows)):
-                tally.update(tally_of(encoded := self._task.encode_chunk(chunk, "score")))
+            chunks = Piece(source).chunks(self._task.encoder.labelled_columns(source), skip_blank_rows=True)
+            for chunk in (part for whole in chunks for part in whole.cut(self._task.encoder.share_rows)):
+                tally.update(tally_of(encoded := self._task.encoder.encode(chunk, "score")))
                 if len(encoded):
-                    rows += len(examples := self._task.examples_of(encoded))
+                    rows += len(examples := self._task.encoder.examples_of(encoded))
                     parts.append(self._observe(examples))
         _remark(self._task, tally, findings)
         if not rows:
             raise InputError(f"{sources[0].name} has no row that this task can score. Check its labels.")
         skipped = {"skipped_rows": findings.skipped_rows["given"]} if findings.skipped_rows else {}
-        return {**metrics_of(self._task, joined(parts), own), "rows": rows, **skipped}
+        return {**metrics_of(self._task.objective, joined(parts), own), "rows": rows, **skipped}
 
     def scored(self, sources: Sequence[Source]) -> Iterator[tuple[pa.Table, pa.Table]]:
         """The input a chunk at a time, each with its predictions."""
@@ -105,13 +109,15 @@ class Predictor:
             yield table, self.predicted(encoded), tally_of(encoded)
 
     def predicted(self, encoded: pa.Table) -> pa.Table:
-        return self._task.predictions(self._observe(encoded))
+        return self._task.objective.predictions(self._observe(encoded))
 
     def _observe(self, encoded: pa.Table) -> dict[str, Any]:
         from scarabs.training.scoring import joined, observe
 
-        size = self._task.scoring_batch_size
-        return joined(observe(self._task, self.model, (encoded.slice(at, size) for at in range(0, len(encoded), size))))
+        size = self._task.objective.scoring_batch_size
+        return joined(
+            observe(self._task.objective, self.model, (encoded.slice(at, size) for at in range(0, len(encoded), size)))
+        )
 
 
 def with_remarks(task: Task, scored: Iterable[Scored]) -> Iterator[tuple[pa.Table, pa.Table]]:
@@ -121,11 +127,11 @@ def with_remarks(task: Task, scored: Iterable[Scored]) -> Iterator[tuple[pa.Tabl
         tally.update(counted)
         yield table, predictions
     if tally:
-        _remark(task, tally, Findings([], []))
+        _remark(task, tally, Findings())
 
 
 def _remark(task: Task, tally: Counter[str], findings: Findings) -> None:
-    task.conclude({"given": tally}, findings)
+    task.encoder.review_tallies({"given": tally}, findings)
     for message in findings.warnings:
         warn(message)
 

@@ -16,9 +16,10 @@ from scarabs.data.inputs import open_sources
 from scarabs.data.labels.named import has_labels
 from scarabs.data.layout import TEST, VALIDATION
 from scarabs.data.source import Chunk, Piece, Source
-from scarabs.training.preparation.label_columns import align_with_model, model_label_columns
+from scarabs.training.preparation.label_columns import align_with_model
+from scarabs.training.tasks.abilities import Embeds, EncodesFewRows, Graph, HasGraph, ListsOwnRows
 from scarabs.training.tasks.loading import find_model, load_task
-from scarabs.training.tasks.task import Graph, Task
+from scarabs.training.tasks.task import Task
 
 _FEW_ROWS = 64
 
@@ -31,22 +32,24 @@ def open_input(
     reading = parse(Reading, options, at)
 
     def opened(given: Any) -> list[Source]:
-        return open_sources(given, "INPUT", reading, task.reads, task.known())
+        return open_sources(given, "INPUT", reading, task.encoder.reads, task.encoder.known_columns())
 
     def suits(split: Any) -> bool:
-        chosen.check_sources(sources := opened(split), labelled=False)
-        return has_labels(sources, model_label_columns(chosen))
+        chosen.encoder.check_sources(sources := opened(split), labelled=False)
+        return has_labels(sources, chosen.encoder.label_columns())
 
-    sources = opened(chosen_rows(rows, "INPUT", reading, task.reads, [TEST, VALIDATION], suits if labelled else None))
-    chosen.check_sources(sources, labelled)
+    sources = opened(
+        chosen_rows(rows, "INPUT", reading, task.encoder.reads, [TEST, VALIDATION], suits if labelled else None)
+    )
+    chosen.encoder.check_sources(sources, labelled)
     if labelled:
-        align_with_model(chosen, sources)
+        align_with_model(chosen.encoder, sources)
     return chosen, sources
 
 
 def encoded_few(task: Task, rows: Any) -> pa.Table | None:
     is_few = type(rows) is list and len(rows) <= _FEW_ROWS and all(type(row) is dict for row in rows)
-    return task.encode_few(rows) if is_few else None
+    return task.encoder.encode_few(rows) if is_few and isinstance(task.encoder, EncodesFewRows) else None
 
 
 def encoded_chunks(task: Task, piece: Piece) -> Iterator[tuple[pa.Table, pa.Table]]:
@@ -56,19 +59,31 @@ def encoded_chunks(task: Task, piece: Piece) -> Iterator[tuple[pa.Table, pa.Tabl
         filled = whole.without_blank_rows() if source.is_delimited and len(source.header) > 1 else whole
         if len(filled) < len(whole):
             warn_once(f"Passing over the rows of {source.name} whose cells are all empty.")
-        for chunk in filled.cut(task.share_rows):
+        for chunk in filled.cut(task.encoder.share_rows):
             table = chunk.table
-            for name in set(task.columns(labelled=False)).difference(table.column_names):
+            for name in set(task.encoder.columns(labelled=False)).difference(table.column_names):
                 table = table.append_column(name, pa.nulls(len(table)))  # a key that these JSON rows leave out
-            yield chunk.table, task.encode_chunk(Chunk(table, chunk.piece, chunk.rows), "predict")
+            yield chunk.table, task.encoder.encode(Chunk(table, chunk.piece, chunk.rows), "predict")
+
+
+def vector_task(task: Task, side: str, has_input: bool) -> Task:
+    if isinstance(task.objective, Embeds):
+        return task.objective.vector_task(side, has_input)
+    raise InputError(f"Only a model with two towers has vectors, and this one for {task.name} has not. Use predict.")
+
+
+def own_rows(task: Task) -> pa.Table:
+    if isinstance(task.encoder, ListsOwnRows):
+        return task.encoder.own_rows()
+    raise InputError("This model keeps no list of its own to embed. Name an input.")
 
 
 def graph_of(task: Task) -> Graph:
-    if graph := task.graph():
-        return graph
+    if isinstance(task.objective, HasGraph):
+        return task.objective.graph()
     raise InputError(
         f"ONNX is for models that predict a table's labels, and for classifiers of texts and images. This one, for "
-        f"{task.stored_as or task.name}, is neither. Use `scarabs serve`."
+        f"{task.name}, is neither. Use `scarabs serve`."
     )
 
 

@@ -12,7 +12,7 @@ import xxhash
 from scarabs.core.checksums import checksum, read_checksums
 from scarabs.core.errors import InputError, disk_errors
 from scarabs.core.storage import Place
-from scarabs.inference.opening import Opening
+from scarabs.inference.opening import ModelRequest
 from scarabs.inference.predictor import Predictor
 from scarabs.pretrained.named import KEPT_FOLDER, Named
 from scarabs.training.model_folder import find_beside
@@ -29,11 +29,11 @@ class _File:
 
 @dataclass(frozen=True)
 class Snapshot:
-    opening: Opening
+    opening: ModelRequest
     files: dict[str, _File]  # laid out as in a run's folder
 
     @staticmethod
-    def of(opening: Opening, task: Task) -> "Snapshot":
+    def of(opening: ModelRequest, task: Task) -> "Snapshot":
         """Ray must be running. The files last as long as this process holds the snapshot."""
         folder = opening.folder
         with disk_errors(folder):

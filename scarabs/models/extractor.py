@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedMode
 from transformers.utils import ModelOutput
 
 from scarabs.core.errors import check_version
-from scarabs.pretrained.text.spans.annotations import LONGEST_ENTITY
+from scarabs.data.labels import LONGEST_ENTITY
 
 FORMAT_VERSION = 1
 MOST_ENTITIES = 64  # in a window

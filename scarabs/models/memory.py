@@ -7,10 +7,9 @@ import torch
 from torch import nn
 
 from scarabs.core.job import Job
-from scarabs.core.machine import memory_at_hand
+from scarabs.core.machine import memory_at_hand, require_memory
 from scarabs.models.base import TabularModel
 from scarabs.models.layers import Table
-from scarabs.tables.features.sizes import require_memory
 
 _BYTES = 4
 _MOMENTS = {"adamw": 2, "adagrad": 1, "sgd": 0, "lion": 1}

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from scarabs.core.errors import InputError, listed, quoted
+from scarabs.core.errors import InputError, listed, quoted, suggestion
 from scarabs.core.hashing import fingerprint
 from scarabs.core.job import Job
 from scarabs.core.storage import Place
 from scarabs.data.cache import Split
 from scarabs.data.inputs import require_columns
-from scarabs.data.labels import tally
+from scarabs.data.labels import METRIC_SIGNS, tally
 from scarabs.data.labels.binary import BinaryLabel
 from scarabs.data.labels.classes import ClassLabel
 from scarabs.data.labels.number import NumberLabel
@@ -25,43 +24,90 @@ from scarabs.data.labels.sampling import NegativeSampler
 from scarabs.data.labels.scan import LabelFindings, LabelScan
 from scarabs.data.labels.targets import Targets
 from scarabs.data.loader import Examples
-from scarabs.data.source import BadValue, Source, every_source
+from scarabs.data.source import BadValue, Chunk, Source, every_source
 from scarabs.data.splits import Mapper, Sampler, Share
 from scarabs.tables.base_rates import TableCalibrator, observe_constant
+from scarabs.tables.encoder import FeatureEncoder, matrix_table, matrix_tensors
 from scarabs.tables.features import coverage, diagnostics
 from scarabs.tables.features.encoder import TableEncoder
 from scarabs.tables.features.fitting import feature_columns, fit_table, left_out, require_ignored
 from scarabs.tables.features.scan import scan
-from scarabs.tables.parts import TableTask, architecture, matrix_table
-from scarabs.training.tasks.checks import LABEL_KINDS, check_metric
-from scarabs.training.tasks.task import Findings, Graph, with_tally
+from scarabs.tables.model_source import Zoo
+from scarabs.training.preparation.origin import Origin
+from scarabs.training.tasks.abilities import Graph
+from scarabs.training.tasks.checks import check_one_role_each
+from scarabs.training.tasks.encoder import Findings, Tallies, Use, with_tally
+from scarabs.training.tasks.objective import Batch, Metrics, Objective, Observed
+from scarabs.training.tasks.task import Task
 
 if TYPE_CHECKING:
     import torch
-    from transformers import PreTrainedModel
 
-    from scarabs.training.preparation.origin import Origin
-    from scarabs.training.tasks.task import Batch, Calibrator
+    from scarabs.training.tasks.abilities import Calibrator
 
 
-class TabularTask(TableTask):
-    """The three tasks differ only in the kind of label that they expect, which gives the headline metric."""
+LABEL_KINDS = {"ctr": "binary", "tabular_classification": "class", "tabular_regression": "number"}
 
-    def __init__(self, encoder: TableEncoder, targets: Targets) -> None:
-        self.encoder, self.targets = encoder, targets
-        self.metric_signs = targets.signs(LABEL_KINDS[self.name])
 
-    @classmethod
-    def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
+def ctr() -> Task:
+    return _task("ctr", "tabular-classification")
+
+
+def tabular_classification() -> Task:
+    return _task("tabular_classification", "tabular-classification")
+
+
+def tabular_regression() -> Task:
+    return _task("tabular_regression", "tabular-regression")
+
+
+def _task(name: str, pipeline_tag: str) -> Task:
+    """The three differ only in the kind of label that they expect, which gives the headline metric."""
+    return Task(name, TabularEncoder(LABEL_KINDS[name]), Zoo(full_batch=4096), TabularObjective(), pipeline_tag)
+
+
+class TabularEncoder(FeatureEncoder):
+    key_groups = ("features", "ignore", "labels", "label kinds", "table labels")
+    label_kind: str
+
+    def __init__(self, label_kind: str) -> None:
+        self.label_kind = label_kind
+
+    def check_job(self, job: Job) -> None:
+        data = job.data
+        if not data.labels:
+            raise InputError("The job needs 'data.labels', the column to predict. Pass 'data.labels=[click]', say.")
+        if "set" in data.label_kinds.values():
+            raise InputError("data.label_kinds has 'set', which is for texts and images. Give each class a column.")
+        check_one_role_each(
+            {"data.labels": data.labels, "data.ignore": data.ignore, "data.features": list(data.features)}
+        )
+        check_one_role_each(
+            {"data.labels": data.labels, "data.weight": [data.weight], "data.group_by": [data.group_by]}
+        )
+        for key, names in ("data.label_kinds", data.label_kinds), ("train.label_weights", job.train.label_weights):
+            if odd := [name for name in names if name not in data.labels]:
+                hint = suggestion(odd[0], data.labels, "labels")
+                raise InputError(f"{key} names {quoted(odd[0])}, which is not a label. {hint}")
+        if not any(job.train.label_weights.get(name, 1) for name in data.labels):
+            raise InputError("train.label_weights gives every label a weight of 0. Raise one.")
+        if data.keep_negatives < 1 and (self.label_kind != BinaryLabel.kind or len(data.labels) > 1):
+            raise InputError(
+                "data.keep_negatives needs the task ctr and one label, whose negatives it thins. Remove it."
+            )
+        if str(job.train.metric).endswith("group_auc") and not data.group_by:
+            raise InputError("train.metric is an AUC within groups, so name their column with data.group_by.")
+
+    def check_input(self, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
         data, train = job.data, sources["train"]
         everything = every_source(sources)
-        cls.require_targets(job, everything, train)
+        self.require_targets(job, everything, train)
         for split, opened in sources.items():
             if data.group_by and (split != "train" or data.holds_out):
                 require_columns(opened, [data.group_by], "which data.group_by names")
-        if origin and isinstance(origin.task, TabularTask):
-            origin.task.check_inheritance(job, sources, origin)
-            origin.task.check_labels(job, origin)
+        if origin:
+            self.check_inheritance(job, sources, origin)
+            self.check_labels(job, origin)
             return
         require_columns(train, list(data.features), "which data.features names")
         require_ignored(data, sources)
@@ -76,14 +122,12 @@ class TabularTask(TableTask):
             if job.data.label_kinds.get(name, label.kind) != label.kind:
                 raise InputError(f"data.label_kinds.{name} was {label.kind} for {origin.folder}. Leave it out.")
 
-    @classmethod
-    def sampler(cls, job: Job) -> Sampler | None:
+    def sampler(self, job: Job) -> Sampler | None:
         share = job.data.keep_negatives
         return NegativeSampler(job.data.labels[0], share, job.seed) if share < 1 else None
 
-    @classmethod
-    def fit(cls, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
-        data, own_kind = job.data, LABEL_KINDS[cls.name]
+    def fit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
+        data, own_kind = job.data, self.label_kind
         unstated = None if own_kind == BinaryLabel.kind and len(data.labels) > 1 else own_kind
         kinds = {name: data.label_kinds.get(name, unstated) for name in data.labels}
         fitted, stated = fit_table(data, LabelScan(kinds, data.weight), shares, mapper), set(data.features)
@@ -92,21 +136,21 @@ class TabularTask(TableTask):
             other = next(task for task, kind in LABEL_KINDS.items() if kind == labels[0].kind)
             first = labels[0]
             raise InputError(
-                f"The task {cls.name} needs a {own_kind} label, but {quoted(first.name)} is read as {first.kind} "
+                f"The task {self.task_name} needs a {own_kind} label, but {quoted(first.name)} is read as {first.kind} "
                 f"({first.summary()}). Use {other}, or set data.label_kinds.{first.name}={own_kind}."
             )
-        table = diagnostics.overview(fitted.encoder, stated)
-        table += [
+        findings.table.extend(diagnostics.overview(fitted.encoder, stated))
+        findings.table.extend(
             [label.name, f"{label.kind} label", label.summary(), "job" if kinds[label.name] else "inferred"]
             for label in labels
-        ]
-        warnings = diagnostics.warnings(fitted.encoder, fitted.profiles, stated)
-        warnings += [doubt for label in labels for doubt in label.doubts()]
-        return cls(fitted.encoder, _with_row_columns(Targets(labels), job, fitted.labels)), Findings(table, warnings)
+        )
+        findings.warnings.extend(diagnostics.warnings(fitted.encoder, fitted.profiles, stated))
+        findings.warnings.extend(doubt for label in labels for doubt in label.doubts())
+        self.features, self.targets = fitted.encoder, _with_row_columns(Targets(labels), job, fitted.labels)
 
-    def refit(self, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
+    def refit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
         data, targets, found = job.data, self.targets.renamed(job.data.labels), LabelFindings()
-        encoder, findings = self.regrown(job, shares, mapper)
+        self.grow(job, shares, mapper, findings)
         with_classes = [label for label in targets.labels if isinstance(label, ClassLabel)]
         if with_classes or data.weight:
             wanted = LabelScan({label.name: label.kind for label in targets.labels}, data.weight)
@@ -114,33 +158,35 @@ class TabularTask(TableTask):
         for label in with_classes:
             label.refuse_new_classes(found.profiles[label.name], found.pieces)
         sources = [share.piece.source for share in shares]
-        accounted_for = {*encoder.names, *left_out(data, sources), data.group_by}
+        accounted_for = {*self.features.names, *left_out(data, sources), data.group_by}
         unused = dict.fromkeys(name for source in sources for name in source.columns if name not in accounted_for)
         if unused:
             findings.warnings.append(f"The earlier model has no field for {listed(unused)}, which it goes on without.")
-        return type(self)(encoder, _with_row_columns(targets, job, found)), findings
+        self.targets = _with_row_columns(targets, job, found)
 
     def columns(self, labelled: bool) -> list[str]:
-        return self.encoder.names + [label.name for label in self.targets.labels if labelled]
+        return self.features.names + [label.name for label in self.targets.labels if labelled]
 
-    def encode(self, table: pa.Table, labelled: bool) -> pa.Table:
-        matrices = self.targets.encode(table) if labelled else {}
-        matrices["ids"], matrices["values"] = self.encoder.encode(table)
-        counted = coverage.count(self.encoder, matrices["ids"])
-        if labelled:
-            counted |= tally.count(self.targets, table, matrices)
+    def encode(self, chunk: Chunk, use: Use) -> pa.Table:
+        table, labelled = chunk.table, use != "predict"
+        with chunk.blame():
+            matrices = self.targets.encode(table) if labelled else {}
+            matrices["ids"], matrices["values"] = self.features.encode(table)
+            counted = coverage.count(self.features, matrices["ids"])
+            if labelled:
+                counted |= tally.count(self.targets, table, matrices)
         return with_tally(matrix_table(matrices), counted)
 
     def encode_few(self, rows: Sequence[Mapping[str, Any]]) -> pa.Table | None:
         with suppress(KeyError, BadValue):
-            ids, dense = self.encoder.encode_few(rows)
+            ids, dense = self.features.encode_few(rows)
             encoded = matrix_table({"ids": ids, "values": dense})
             return (
-                encoded if len(rows) < coverage.FEWEST_ROWS else with_tally(encoded, coverage.count(self.encoder, ids))
+                encoded if len(rows) < coverage.FEWEST_ROWS else with_tally(encoded, coverage.count(self.features, ids))
             )
         return None
 
-    def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
+    def review_tallies(self, tallies: Tallies, findings: Findings) -> None:
         for split, counted in tallies.items():
             if split != "given" or "0/weight" in counted:  # rows to predict have no labels
                 findings.warnings.extend(tally.doubts(self.targets, split, counted))
@@ -151,36 +197,15 @@ class TabularTask(TableTask):
     def heads(self) -> list[dict[str, Any]]:
         return [label.head() for label in self.targets.labels]
 
-    def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
-        check_metric(job, self.metric_signs)
+    def check_model(self, job: Job, architecture: str) -> None:
         if job.data.group_by and all(head["kind"] != BinaryLabel.kind for head in self.heads()):
             raise InputError("data.group_by gives an AUC within groups, which needs a binary label. Remove it.")
-        if architecture(job, origin) == "esmm" and self.targets.second_alone:
-            raise self._not_a_funnel(self.targets.second_alone)
+        if architecture == "esmm" and self.targets.second_alone:
+            raise _not_a_funnel(self.targets, self.targets.second_alone)
+
+    def fill_defaults(self, job: Job) -> Job:
         kinds = {label.name: label.kind for label in self.targets.labels}
-        return super().settle(job.updated(data={"label_kinds": kinds}) if len(kinds) > 1 else job, examples, origin)
-
-    def _not_a_funnel(self, rows: int | None = None) -> InputError:
-        first, second = (quoted(label.name) for label in self.targets.labels)
-        return InputError(
-            f"For esmm, {second} can only follow {first}, but {f'{rows:,}' if rows else 'some'} rows have it alone. "
-            "Put the earlier event first in data.labels, correct those rows, or use mmoe."
-        )
-
-    def describe(self, folder: Place) -> dict[str, Any]:
-        self.encoder.save_vocabularies(folder)
-        return {**self.targets.describe(), "features": self.encoder.describe(), "seen": self.seen._asdict()}
-
-    @classmethod
-    def restore(cls, described: dict[str, Any], folder: Place) -> Self:
-        task = cls(TableEncoder.load(described["features"], folder), Targets.restore(described))
-        task.seen = coverage.Seen(**described.get("seen", {}))
-        return task
-
-    def identity(self) -> str:
-        described = self.targets.describe()
-        labels = described.pop("labels")
-        return fingerprint([*labels, self.encoder.describe(), self.vocabulary_digests(), *described.items()])
+        return super().fill_defaults(job.updated(data={"label_kinds": kinds}) if len(kinds) > 1 else job)
 
     def config_keys(self, job: Job) -> dict[str, Any]:
         first, *others = labels = self.targets.labels
@@ -192,10 +217,47 @@ class TabularTask(TableTask):
         keys = {"targets": self.heads(), "initial_logit": logits}
         return keys | ({"id2label": dict(enumerate(names))} if names else {})
 
+    def describe(self, folder: Place) -> dict[str, Any]:
+        self.features.save_vocabularies(folder)
+        return {**self.targets.describe(), "features": self.features.describe(), "seen": self.seen._asdict()}
+
+    def restore(self, described: Mapping[str, Any], folder: Place) -> None:
+        self.features, self.targets = TableEncoder.load(described["features"], folder), Targets.restore(described)
+        self.seen = coverage.Seen(**described.get("seen", {}))
+
+    def identity(self) -> str:
+        described = self.targets.describe()
+        labels = described.pop("labels")
+        return fingerprint([*labels, self.features.describe(), self.vocabulary_digests(), *described.items()])
+
+
+class TabularObjective(Objective):
+    encoder: TabularEncoder
+    scoring_batch_size = 4096
+
+    @property
+    def targets(self) -> Targets:
+        return self.encoder.targets
+
+    @property
+    def metric_signs(self) -> Mapping[str, int]:  # type: ignore[override]
+        return self.targets.signs(self.encoder.label_kind)
+
+    def possible_metrics(self, job: Job) -> Collection[str]:
+        labels = job.data.labels
+        if len(labels) > 1:  # only the scan tells which has which kind
+            prefixes = ["", *(f"{name}_" for name in labels)]
+            return [prefix + name for prefix in prefixes for signs in METRIC_SIGNS.values() for name in signs]
+        of_two_classes = METRIC_SIGNS["binary"] if self.encoder.label_kind == ClassLabel.kind else {}
+        return [*METRIC_SIGNS[self.encoder.label_kind], *of_two_classes]
+
+    def collate(self, table: pa.Table) -> Batch:
+        return matrix_tensors(table)
+
     def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
         import torch
 
-        drop, stated = self.id_dropout(job), job.train.label_weights
+        drop, stated = self.encoder.id_dropout(job), job.train.label_weights
         label_weights = torch.tensor([[stated.get(name, 1.0) for name in job.data.labels]])
         # With fewer negatives the odds are higher by this much, so the loss adds it and the model learns the true ones.
         offset = torch.tensor(-math.log(job.data.keep_negatives))
@@ -213,24 +275,24 @@ class TabularTask(TableTask):
     def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
         return model(**batch).loss * len(batch["labels"])
 
-    def observe(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
+    def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         logits = model(batch["ids"], batch.get("values")).logits.cpu().numpy()
         labels = model.completed(batch["labels"]).cpu().numpy() if "labels" in batch else None
         observed = self.targets.observe(logits, labels)
         if model.is_funnel and labels is not None and (labels[:, 1] > labels[:, 0]).any():
-            raise self._not_a_funnel()
+            raise _not_a_funnel(self.targets)
         if model.is_funnel and labels is None:
             observed["conditional"] = np.exp(np.diff(-np.logaddexp(0, -logits.astype(np.float64)))[:, 0])
         return observed | {name: batch[name].cpu().numpy() for name in ("weights", "groups") if name in batch}
 
-    def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
-        return self.targets.metrics(observed, LABEL_KINDS[self.name])
+    def metrics(self, observed: Observed) -> Metrics:
+        return self.targets.metrics(observed, self.encoder.label_kind)
 
-    def baseline(self, train: Split, valid: Split) -> dict[str, float | None]:
+    def baseline(self, train: Split, valid: Split) -> Metrics:
         return self.metrics(observe_constant(self.targets, train, valid, self.scoring_batch_size))
 
     def can_calibrate(self) -> bool:
-        return any(head["kind"] == BinaryLabel.kind for head in self.heads())
+        return any(head["kind"] == BinaryLabel.kind for head in self.encoder.heads())
 
     def calibrator(self, rest: Split | None, are_latest: bool) -> Calibrator:
         return TableCalibrator(self.targets, rest, are_latest)
@@ -239,7 +301,7 @@ class TabularTask(TableTask):
         if model.config.calibration:
             model.config.calibration = None
 
-    def truths(self, observed: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    def truths(self, observed: Observed) -> dict[str, Any]:
         labels = enumerate(self.targets.labels)
         return {f"{self.targets.prefix(label)}label": label.decode(observed["labels"][:, at]) for at, label in labels}
 
@@ -253,7 +315,9 @@ class TabularTask(TableTask):
 
         def outputs(logits: torch.Tensor) -> dict[str, torch.Tensor]:
             found = {}
-            for label, own in zip(self.targets.labels, logits.split([h["size"] for h in self.heads()], 1), strict=True):
+            for label, own in zip(
+                self.targets.labels, logits.split([h["size"] for h in self.encoder.heads()], 1), strict=True
+            ):
                 if isinstance(label, NumberLabel):
                     found[f"{self.targets.prefix(label)}prediction"] = own[:, 0] * label.deviation + label.mean
                 else:
@@ -261,9 +325,9 @@ class TabularTask(TableTask):
                     found[f"{self.targets.prefix(label)}probability"] = chance
             return found
 
-        return Graph(inputs, outputs, matrix_table(self.encoder.made_up_rows(5)))
+        return Graph(inputs, outputs, matrix_table(self.encoder.features.made_up_rows(5)))
 
-    def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
+    def predictions(self, observed: Observed) -> pa.Table:
         columns = self.targets.predictions(observed)
         if "conditional" in observed:
             first, second = self.targets.labels
@@ -271,16 +335,12 @@ class TabularTask(TableTask):
         return pa.table(columns)
 
 
-class CtrTask(TabularTask):
-    name = "ctr"
-
-
-class ClassificationTask(TabularTask):
-    name = "tabular_classification"
-
-
-class RegressionTask(TabularTask):
-    name = "tabular_regression"
+def _not_a_funnel(targets: Targets, rows: int | None = None) -> InputError:
+    first, second = (quoted(label.name) for label in targets.labels)
+    return InputError(
+        f"For esmm, {second} can only follow {first}, but {f'{rows:,}' if rows else 'some'} rows have it alone. "
+        "Put the earlier event first in data.labels, correct those rows, or use mmoe."
+    )
 
 
 def _with_row_columns(targets: Targets, job: Job, found: LabelFindings) -> Targets:

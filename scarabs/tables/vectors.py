@@ -2,60 +2,81 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from scarabs.core.errors import InputError, quoted
+from scarabs.core.job import Job
 from scarabs.data.cache import matrix_column
-from scarabs.data.known import Known
-from scarabs.tables.parts import matrix_table
-from scarabs.tables.retrieval import RetrievalTask
+from scarabs.data.known import KnownColumns
+from scarabs.data.source import Chunk
+from scarabs.data.splits import Mapper, Share
+from scarabs.tables.encoder import FeatureEncoder, matrix_table, matrix_tensors
+from scarabs.tables.retrieval_encoder import RetrievalEncoder
+from scarabs.training.tasks.encoder import Findings, Use
+from scarabs.training.tasks.objective import Batch, Metrics, Objective, Observed
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
-    from scarabs.training.tasks.task import Batch
+    import torch
 
 
-class VectorsTask(RetrievalTask):
-    def __init__(self, task: RetrievalTask, side: str, has_input: bool) -> None:
-        if side not in task.rows.sides:
+class VectorEncoder(FeatureEncoder):
+    """Encodes one side of a fitted `RetrievalEncoder`'s rows."""
+
+    def __init__(self, fitted: RetrievalEncoder, side: str, has_input: bool) -> None:
+        if side not in fitted.rows.sides:
             raise InputError(f"The side cannot be {quoted(side)}. It is 'user' or 'item'.")
         if side == "user" and not has_input:
             raise InputError("A model keeps no list of its users. Name an input with a row for each.")
-        super().__init__(task.targets, task.rows, task.catalogue, task.choices, task.ranking)
-        self.side, self.has_input, self._known = side, has_input, task.known()
+        self.features, self.targets = fitted.features, fitted.targets
+        self.rows, self.catalogue, self._known = fitted.rows, fitted.catalogue, fitted.known_columns()
+        self.side, self.has_input = side, has_input
 
-    def known(self) -> Known:
+    def fit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
+        raise TypeError("Only a trained model has vectors.")
+
+    def known_columns(self) -> KnownColumns:
         """A file without a header may hold this side alone, or be one that `predict` takes."""
-        own = super().known()
+        own = super().known_columns()
         return replace(self._known, names=own.names, orders=[*own.orders, *self._known.orders])
 
     def own_rows(self) -> pa.Table:
         return pa.table({self.rows.item: self.catalogue.typed_names})
 
-    def with_options(self, options: dict[str, Any]) -> Self:
-        return self
-
     def columns(self, labelled: bool) -> list[str]:
-        return self.encoder.names[self.rows.sides[self.side]] if self.has_input else [self.rows.item]
+        return self.features.names[self.rows.sides[self.side]] if self.has_input else [self.rows.item]
 
-    def encode(self, table: pa.Table, labelled: bool) -> pa.Table:
-        if self.has_input:
-            ids, dense = self.encoder.encode(table, self.rows.sides[self.side])
-        else:
-            numbers = self.catalogue.numbers(self.rows.item_names(table))
-            ids, dense = self.catalogue.ids[numbers], self.catalogue.dense[numbers]
+    def encode(self, chunk: Chunk, use: Use) -> pa.Table:
+        with chunk.blame():
+            if self.has_input:
+                ids, dense = self.features.encode(chunk.table, self.rows.sides[self.side])
+            else:
+                numbers = self.catalogue.numbers(self.rows.item_names(chunk.table))
+                ids, dense = self.catalogue.ids[numbers], self.catalogue.dense[numbers]
         return matrix_table({"ids": ids, "values": dense})
 
-    def observe(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
+
+class VectorObjective(Objective):
+    encoder: VectorEncoder
+    scoring_batch_size = 1024
+
+    def collate(self, table: pa.Table) -> Batch:
+        return matrix_tensors(table)
+
+    def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
+        raise TypeError("Vectors are not trained.")
+
+    def metrics(self, observed: Observed) -> Metrics:
+        return {}
+
+    def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         from scarabs.models.towers import Side
 
-        return {"vectors": model.vectors(self.side, Side(batch["ids"], batch.get("values"))).cpu().numpy()}
+        return {"vectors": model.vectors(self.encoder.side, Side(batch["ids"], batch.get("values"))).cpu().numpy()}
 
-    def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
+    def predictions(self, observed: Observed) -> pa.Table:
         return pa.table({"vector": matrix_column(observed["vectors"])})

@@ -7,24 +7,10 @@ from typing import Any
 
 import scarabs
 from scarabs.core.job import is_path
+from scarabs.core.task_registry import new_task
 from scarabs.training.plan import Plan
 from scarabs.training.run_folder import CARD_FILE, CARD_SIGNATURE, RunFolder
 
-_PIPELINES = {
-    "ctr": "tabular-classification",
-    **dict.fromkeys(("pretrain", "sft", "dpo"), "text-generation"),
-    **{
-        task: task.replace("_", "-")
-        for task in (
-            "tabular_classification",
-            "tabular_regression",
-            "text_classification",
-            "token_classification",
-            "question_answering",
-            "image_classification",
-        )
-    },
-}
 _SETTINGS = ("batch_size", "optimizer", "learning_rate", "schedule", "precision")
 _MOST_ROWS = 200
 
@@ -61,7 +47,7 @@ def model_of(plan: Plan) -> str:
 def write_card(plan: Plan, report: dict[str, Any], folder: RunFolder) -> None:
     """`plan` is that of the run whose model is delivered."""
     job, name, (header, *columns) = plan.job, model_of(plan), plan.prepared.findings.table
-    front = {"library_name": "scarabs", "tags": ["scarabs", job.task], "pipeline_tag": _PIPELINES.get(job.task)}
+    front = {"library_name": "scarabs", "tags": ["scarabs", job.task], "pipeline_tag": new_task(job.task).pipeline_tag}
     front["base_model"] = name if "/" in name else None
     columns = [[name if is_path(cell) and cell == job.model.name else cell for cell in row] for row in columns]
     metrics = metrics_table(report)

@@ -29,7 +29,7 @@ from scarabs.training.preparation.prepare import PREPROCESSING
 from scarabs.training.progress import Progress
 
 if TYPE_CHECKING:
-    from scarabs.training.tasks.task import Carry
+    from scarabs.training.tasks.abilities import Carry
 
 FORMAT_VERSION = 2
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,7 @@ from scarabs.core.hashing import seeded
 from scarabs.core.job import Interval
 from scarabs.core.signals import Interrupted
 from scarabs.data.loader import Examples, shares_of_whole_batches, training_batches
-from scarabs.training import significance as rivalry
+from scarabs.training import significance
 from scarabs.training.callbacks import Callbacks
 from scarabs.training.engines.ddp import Engine
 from scarabs.training.plan import Channel, Plan
@@ -27,8 +27,8 @@ from scarabs.training.proof import own_figures
 from scarabs.training.recorder import Recorder
 from scarabs.training.schedules import learning_rate
 from scarabs.training.scoring import Observed, metrics_of, observe_split
-from scarabs.training.tasks.abilities import SurveysBatch
-from scarabs.training.tasks.task import Task
+from scarabs.training.tasks.abilities import Calibrates, GroupsByLength, PreparesBatches
+from scarabs.training.tasks.objective import Objective
 from scarabs.training.world import on_device
 
 # Reading a loss makes the host wait for its device and for the other workers, so several are read at once.
@@ -39,9 +39,9 @@ SAVE_SECONDS, WORK_PER_SAVE = 60, 50
 
 class Loop:
     def __init__(
-        self, plan: Plan, task: Task, engine: Engine, progress: Progress, recorder: Recorder, channel: Channel
+        self, plan: Plan, objective: Objective, engine: Engine, progress: Progress, recorder: Recorder, channel: Channel
     ) -> None:
-        self.plan, self.task, self.engine, self.progress = plan, task, engine, progress
+        self.plan, self.objective, self.engine, self.progress = plan, objective, engine, progress
         self.recorder, self.channel = recorder, channel
         self.train, self.order, self.total_steps, self.world = (
             plan.job.train,
@@ -49,13 +49,16 @@ class Loop:
             plan.total_steps,
             engine.world,
         )
-        self.collate = task.training_collator(plan.job)
-        self._surveyor = task if isinstance(task, SurveysBatch) and task.needs_survey else None
+        self.collate = objective.training_collator(plan.job)
+        self._preparer = objective if isinstance(objective, PreparesBatches) and objective.prepares_batches() else None
+        self._calibrated = objective if isinstance(objective, Calibrates) else None
         self.callbacks = Callbacks(self.train.callbacks, engine, progress, str(plan.folder))
         self._unread: list[tuple[Tensor, int]] = []  # each step's share of the mean loss, and the batch's terms
         self._logged = progress.examples, progress.tokens, progress.train_seconds
-        rest = plan.prepared.splits["train"] if plan.job.data.holds_out else None
-        self.calibrate = task.calibrator(rest, bool(plan.prepared.account.latest_by)) if self.train.calibrate else None
+        self.calibrate = None
+        if self._calibrated and self.train.calibrate:
+            rest = plan.prepared.splits["train"] if plan.job.data.holds_out else None
+            self.calibrate = self._calibrated.calibrator(rest, bool(plan.prepared.account.latest_by))
         self._next_save = time.monotonic() + SAVE_SECONDS
 
     @property
@@ -63,15 +66,7 @@ class Loop:
         return self.progress.step >= self.total_steps or self.progress.stopped_early
 
     def run(self) -> None:
-        progress, train, world = self.progress, self.train, self.world
-        task, wanted = (
-            self.task,
-            (self.plan.prepared.splits["train"], self.order, progress.step, world.rank, world.size),
-        )
-        if task.groups_by_length or task.needs_whole_batch(self.plan.job):
-            batches = shares_of_whole_batches(*wanted, task.lengths if task.groups_by_length else None)
-        else:
-            batches = training_batches(*wanted)
+        progress, train, batches = self.progress, self.train, self._shares_of_batches()
         self.callbacks.call("on_start")
         with closing(batches):
             is_unscored = "valid" in self.plan.prepared.splits and progress.evaluated_step != progress.step
@@ -101,6 +96,14 @@ class Loop:
                 if must_stop and not self.finished:
                     raise Interrupted(saved_step=progress.step)
 
+    def _shares_of_batches(self) -> Generator[Examples, None, None]:
+        wanted = self.plan.prepared.splits["train"], self.order, self.progress.step, self.world.rank, self.world.size
+        if isinstance(self.objective, GroupsByLength):
+            return shares_of_whole_batches(*wanted, self.objective.lengths)
+        if self.objective.needs_whole_batch(self.plan.job):
+            return shares_of_whole_batches(*wanted, None)
+        return training_batches(*wanted)
+
     def score_start(self) -> None:
         """A trained model that the run starts from competes with every later one."""
         self.progress.start = self._evaluate(is_regular=False)
@@ -124,9 +127,12 @@ class Loop:
         Returns the gradient's norm, whether any worker was asked to stop, and whether a save is due by the clock.
         """
         progress, world = self.progress, self.world
-        self.task.drop_calibration(self.engine.model)
-        parts = self.task.passes(examples, self.train.micro_batch_size)
-        own = [0, 0] if examples.stand_in else [self.task.loss_terms(examples), self.task.token_count(examples)]
+        if self._calibrated:
+            self._calibrated.drop_calibration(self.engine.model)
+        parts = self.objective.passes(examples, self.train.micro_batch_size)
+        own = (
+            [0, 0] if examples.stand_in else [self.objective.loss_terms(examples), self.objective.token_count(examples)]
+        )
         passes = [len(parts) * (rank == world.rank) for rank in range(world.size)] if self.engine.in_lockstep else []
         wishes = [self.channel.stop_requested(), world.is_first and time.monotonic() > self._next_save]
         terms, tokens, stop_requests, overdue, *passes = world.add_counts([*own, *wishes, *passes])
@@ -144,22 +150,22 @@ class Loop:
         return gradient_norm, stop_requests > 0, overdue > 0
 
     def _batches(self, parts: Sequence[Examples], terms: int) -> Iterable[dict[str, Any]]:
-        """Each pass's tensors, made only as they are needed unless the task must see them all first."""
+        """Each pass's tensors, made only as they are needed unless the objective must see them all first."""
         epoch = self.progress.step // self.order.steps_per_epoch
         batches = (on_device(self.collate(part, epoch), self.world.device) for part in parts)
-        if not self._surveyor:
+        if not self._preparer:
             return batches
         self.engine.begin_step()
         with self.engine.as_in_training(self.engine.model):
             stand_ins = [part.stand_in for part in parts]
-            return self._surveyor.survey(self.engine.model, list(batches), stand_ins, terms, self.world)
+            return self._preparer.prepare_batches(self.engine.model, list(batches), stand_ins, terms, self.world)
 
     def _weighted_loss(self, batch: dict[str, Tensor], weight: float, model: nn.Module) -> Tensor:
-        return self.task.loss(model, batch) * weight
+        return self.objective.loss(model, batch) * weight
 
     def _seed_step(self) -> None:
         # Workers that each compute the whole batch must drop the same units of it.
-        rank = 0 if self.task.needs_whole_batch(self.plan.job) else self.world.rank
+        rank = 0 if self.objective.needs_whole_batch(self.plan.job) else self.world.rank
         seed = int(seeded(np.array([self.progress.step]), self.plan.job.seed, rank)[0])
         torch.default_generator.manual_seed(seed)
         if self.world.device.type == "cuda":
@@ -189,7 +195,7 @@ class Loop:
             "learning_rate": rate,
             "grad_norm": float(gradient_norm),
             "examples_per_second": (progress.examples - examples) / (progress.train_seconds - seconds),
-            **self.task.training_metrics(),
+            **self.objective.training_metrics(),
         }
         if progress.tokens:
             line["tokens_per_second"] = (progress.tokens - tokens) / (progress.train_seconds - seconds)
@@ -206,20 +212,22 @@ class Loop:
 
     def _evaluate(self, is_regular: bool) -> dict[str, Any]:
         progress, model, replay = self.progress, self.engine.model.eval(), self.plan.replay
-        uncalibrated = observe_split(self.task, self.task.observe, model, self.engine, self.plan, "valid")
+        uncalibrated = observe_split(self.objective, self.objective.observe, model, self.engine, self.plan, "valid")
         observed, calibration = uncalibrated, None
         if self.calibrate and progress.step:  # the model that the run starts from stays as it is
             observed, calibration = self.calibrate(model, uncalibrated, replay.calibration if replay else None)
         metrics = self._metrics(observed, "valid")
         # A metric that the set leaves undefined, as AUC with one class, gives way to the next.
-        signs = {**self.task.metric_signs, **{name: plugins.METRICS[name].sign for name in self.train.metrics}}
+        signs = {**self.objective.metric_signs, **{name: plugins.METRICS[name].sign for name in self.train.metrics}}
         name = next(name for name in (self.train.metric, *signs) if name and metrics[name] is not None)
         allowance = 0.0
         if self.plan.origin and self.plan.job.data.holds_out and not replay:
             if not progress.step:
-                progress.start_replicates = rivalry.replicates(self.task, observed, name, self.train.metrics)
+                progress.start_replicates = significance.replicates(self.objective, observed, name, self.train.metrics)
             elif progress.best_step == 0:
-                allowance = rivalry.allowance(self.task, uncalibrated, observed, name, self.train.metrics, progress)
+                allowance = significance.allowance(
+                    self.objective, uncalibrated, observed, name, self.train.metrics, progress
+                )
         progress.note_evaluation(metrics, metrics[name] * signs[name], is_regular, self.train, allowance)
         if progress.best_step == progress.step:
             progress.best_sample, progress.best_calibration = self.score_sample(model), calibration
@@ -230,13 +238,15 @@ class Loop:
 
     def score_sample(self, model: nn.Module) -> dict[str, list[float]] | None:
         sample = self.plan.sample
-        return own_figures(self.task, model, self.engine, sample.examples) if sample else None
+        return own_figures(self.objective, model, self.engine, sample.examples) if sample else None
 
     def score(self, model: nn.Module, split: str) -> dict[str, Any]:
-        return self._metrics(observe_split(self.task, self.task.observe, model, self.engine, self.plan, split), split)
+        return self._metrics(
+            observe_split(self.objective, self.objective.observe, model, self.engine, self.plan, split), split
+        )
 
     def _metrics(self, observed: Observed, split: str) -> dict[str, Any]:
-        metrics = metrics_of(self.task, observed, self.train.metrics)
+        metrics = metrics_of(self.objective, observed, self.train.metrics)
         if not all(value is None or math.isfinite(value) for value in metrics.values()):
             raise self._diverged(f"The model's scores became NaN at step {self.progress.step}")
         return {**metrics, "rows": len(self.plan.prepared.splits[split])}

@@ -10,8 +10,8 @@ from typing import Any
 from scarabs.core import checksums
 from scarabs.core.checksums import CHECKSUMS_FILE
 from scarabs.core.storage import Place, partial_name
+from scarabs.data.own_files import PREPROCESSING_FILE
 
-PREPROCESSING_FILE = "preprocessing.json"  # written last and removed first, so it marks a model as whole
 STATE_FILE, OPTIMIZER_FILE = "state.json", "optimizer.safetensors"  # what a checkpoint has beside its model
 # What makes an encoder a model of sentence-transformers.
 SENTENCE_FILE = re.compile(

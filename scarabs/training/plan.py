@@ -14,6 +14,7 @@ from scarabs.training.preparation.prepare import Prepared
 from scarabs.training.preparation.sample import Sample
 from scarabs.training.run_folder import RunFolder
 from scarabs.training.run_record import Record, defining_keys
+from scarabs.training.tasks.abilities import can_calibrate
 from scarabs.training.tasks.task import Task
 
 # Without a stated length, early stopping ends a run, and this only bounds it.
@@ -114,17 +115,17 @@ def check_validation_is_there(job: Job) -> None:
 
 def with_loop_defaults(job: Job, prepared: Prepared, task: Task, earlier: dict[str, Any], inherits: bool = True) -> Job:
     """`earlier` holds the settings of the run that this one continues."""
-    can_calibrate = "valid" in prepared.splits and task.can_calibrate()
+    calibrates = "valid" in prepared.splits and can_calibrate(task.objective)
     if is_written_out(job):  # a run's job.yaml, with overrides that may leave these two nothing to do
         idle = {
             "refit": not job.data.holds_out,
-            "calibrate": "valid" not in prepared.splits or not task.can_calibrate(),
+            "calibrate": not calibrates,
         }
         job = job.updated(train={key: None for key, is_idle in idle.items() if is_idle and getattr(job.train, key)})
-    if job.train.refit and task.reads != "tables":
+    if job.train.refit and task.encoder.reads != "tables":
         raise InputError(f"train.refit has no use in the task {job.task}. Remove it.")
     train, has_validation = job.train, "valid" in prepared.splits
-    if train.calibrate and not can_calibrate:
+    if train.calibrate and not calibrates:
         raise InputError(
             "train.calibrate has no effect: it needs a table's binary label and validation rows. Remove it."
         )
@@ -137,9 +138,9 @@ def with_loop_defaults(job: Job, prepared: Prepared, task: Task, earlier: dict[s
         "early_stopping": 3 * patience if has_validation and not has_length else 0,
         "schedule": "plateau" if has_validation else "constant",
         "plateau_patience": patience,
-        "metric": next(iter(task.metric_signs)),
-        "refit": True if prepared.account.latest_by and task.reads == "tables" else None,
-        "calibrate": True if can_calibrate else None,
+        "metric": next(iter(task.objective.metric_signs)),
+        "refit": True if prepared.account.latest_by and task.encoder.reads == "tables" else None,
+        "calibrate": True if calibrates else None,
         "betas": {"adamw": (0.9, 0.999), "lion": (0.9, 0.99)}.get(train.optimizer),
         "warmup_steps": 0,
         **{key: earlier[f"train.{key}"] for key in _INHERITED if f"train.{key}" in earlier and inherits},

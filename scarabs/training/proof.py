@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from scarabs.core.errors import InputError, Mishap, TrainingError
+from scarabs.core.errors import InputError, RecoverableError, TrainingError
 from scarabs.core.storage import Place
 from scarabs.training.engines.ddp import Engine
 from scarabs.training.plan import Outcome, Plan
 from scarabs.training.preparation.sample import examples_from
 from scarabs.training.scoring import load_for_scoring
 from scarabs.training.tasks.loading import find_model, load_task
-from scarabs.training.tasks.task import Task
+from scarabs.training.tasks.objective import Objective
 from scarabs.training.world import on_device
 
 Figures = dict[str, list[float]]  # for each of the task's outputs, one number for each example
@@ -26,17 +26,17 @@ _TOLERANCE, _HALF_PRECISION_TOLERANCE = 1e-3, 5e-2
 _ONE_TIPPED_IN = 8
 
 
-def scores_exactly(task: Task, engine: Engine) -> bool:
+def scores_exactly(objective: Objective, engine: Engine) -> bool:
     """DeepSpeed sends its weights in half precision, and flash attention takes nothing else."""
     if engine.train.precision == "fp32":
         return True
-    return type(engine) is Engine and (engine.world.device.type == "cpu" or not task.scores_as_trained)
+    return type(engine) is Engine and (engine.world.device.type == "cpu" or not objective.scores_as_trained)
 
 
-def own_figures(task: Task, model: Any, engine: Engine, examples: pa.Table) -> Figures:
+def own_figures(objective: Objective, model: Any, engine: Engine, examples: pa.Table) -> Figures:
     """Of the model in training. All workers call this together."""
-    with nullcontext() if scores_exactly(task, engine) else engine.as_in_training(model):
-        return _figures(task, model, examples, engine.world.device)
+    with nullcontext() if scores_exactly(objective, engine) else engine.as_in_training(model):
+        return _figures(objective, model, examples, engine.world.device)
 
 
 def prove(plan: Plan, folder: Place, outcome: Outcome, device: torch.device) -> None:
@@ -46,14 +46,13 @@ def prove(plan: Plan, folder: Place, outcome: Outcome, device: torch.device) -> 
     try:
         find_model(str(folder))
     except InputError as error:
-        raise Mishap(str(error)) from None
+        raise RecoverableError(str(error)) from None
     task = load_task(folder).with_options({"trust_remote_code": plan.job.model.trust_remote_code})
     task = task.with_options({"skip_bad_rows": plan.job.data.skip_bad_rows})
     model = load_for_scoring(task, folder, device)
-    found = _figures(task, model, examples_from(task, plan.sample.raw), device)
+    found = _figures(task.objective, model, examples_from(task.encoder, plan.sample.raw), device)
     tolerance = _TOLERANCE if outcome.is_exact else _HALF_PRECISION_TOLERANCE
-    # A margin is the small difference of two sums over many tokens, and has the rounding errors of both.
-    floor = 30 if task.needs_reference else 1
+    floor = task.objective.rounding_scale
     for name, expected in outcome.sample.items():
         differing = _count_differing(np.array(expected), np.array(found.get(name, [])), tolerance, floor)
         if differing > len(expected) // _ONE_TIPPED_IN:
@@ -71,7 +70,7 @@ def _count_differing(expected: np.ndarray, found: np.ndarray, tolerance: float, 
     return int(np.count_nonzero(~np.isclose(found, expected, rtol=tolerance, atol=tolerance * floor)))
 
 
-def _figures(task: Task, model: Any, examples: pa.Table, device: torch.device) -> Figures:
+def _figures(objective: Objective, model: Any, examples: pa.Table, device: torch.device) -> Figures:
     if not len(examples):
         return {}
     # A user's model may draw random numbers on purpose, and must then draw the same ones.
@@ -79,7 +78,7 @@ def _figures(task: Task, model: Any, examples: pa.Table, device: torch.device) -
         torch.default_generator.manual_seed(0)
         if device.type == "cuda":
             torch.cuda.manual_seed(0)
-        observed = task.probe(model, on_device(task.collate(examples), device))
+        observed = objective.probe(model, on_device(objective.collate(examples), device))
     return {name: [_figure(value) for value in values] for name, values in observed.items()}
 
 

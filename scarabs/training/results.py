@@ -22,7 +22,7 @@ def full_report(plan: Plan, outcome: Outcome, refit: Plan | None, refitted: Outc
 def _remarks(plan: Plan, report: dict[str, Any]) -> list[str]:
     train, valid, remarks = plan.job.train, report.get("valid", {}), []
     own_signs = {name: plugins.METRICS[name].sign for name in train.metrics}
-    signs = {**plan.prepared.task().metric_signs, **own_signs}
+    signs = {**plan.prepared.task().objective.metric_signs, **own_signs}
     for key, rival in ("baseline", "its baseline"), ("start", "the model that it started from"):
         other = report.get(key, {})
         comparable = (name for name in (train.metric, *signs) if None not in (valid.get(name), other.get(name)))

@@ -8,20 +8,21 @@ from scarabs.core.errors import InputError, quoted
 from scarabs.core.job import SPLITS, Job
 from scarabs.core.location import as_location
 from scarabs.core.settings.base import flatten
+from scarabs.core.settings.keys import keys_in
 
-# Keys that may differ when a run continues. The data is compared by its content, not by its paths.
-_MAY_CHANGE = re.compile(
-    r"output_dir|overwrite|cluster\..*|data\.(train|valid|test|cache_dir|format|delimiter|encoding|decimal|quotes)"
-    r"|train\.(epochs|max_steps|micro_batch_size|engine|log_every|eval_every|save_every|keep_checkpoints)"
-    r"|train\.(gradient_checkpointing|zero_stage|offload|deepspeed(\..*)?)|model\.trust_remote_code"
-    r"|tune(\..*)?|code|train\.(callbacks|metrics|report|mlflow)"
+# A run's default folder is named by a hash of its keys. These count even at their defaults, as they did in 0.2.0. Any
+# other counts only once it is set, so a new key renames no folder. Never add to this list.
+_HASHED_AT_THEIR_DEFAULTS = re.compile(
+    r"task|seed|model\.(name|config|tokenizer|chat_template|add_tokens|lora)"
+    r"|model\.lora\.(rank|alpha|dropout|targets)|model\.tokenizer\.(vocab_size|special_tokens|sample_mb)"
+    r"|data\.(column_names|top_k|exclude_history|labels|label_kinds|weight|group_by|keep_negatives|columns|mix|ignore)"
+    r"|data\.(user_features|item_features|max_length|min_count|valid_fraction|split_by|grow_vocabulary|retire_after)"
+    r"|data\.features(\..*\.(bins|keep|kind|parts|pooling))?"
+    r"|train\.(batch_size|optimizer|learning_rate|betas|momentum|weight_decay|max_grad_norm|schedule|warmup_steps)"
+    r"|train\.(plateau_factor|plateau_patience|early_stopping|min_gain|metric|label_weights|embedding_l2)"
+    r"|train\.(embedding_update|id_dropout|precision|beta)",
+    re.DOTALL,
 )
-_ADDED_KEYS = {
-    *(f"data.{key}" for key in ("prefix", "max_target_length", "beams", "image_size", "augment", "skip_bad_rows")),
-    *("data.header_line", "data.day_first", "data.partitions", "data.sheet", "data.chat"),
-    *("model.two_towers", "model.pooling", "train.loss", "train.class_weights", "train.label_smoothing"),
-    *("model.revision", "train.refit", "train.calibrate"),
-}
 
 
 class OtherJob(InputError):
@@ -34,17 +35,15 @@ def defining_keys(job: Job) -> dict[str, Any]:
     keys["data"] = {key: value for key, value in keys["data"].items() if key not in SPLITS}
     if job.starts_from_folder:  # compared by content too
         keys["model"]["name"] = "a trained model"
-    return {key: value for key, value in flatten(keys).items() if not _MAY_CHANGE.fullmatch(key)}
+    changeable = tuple(f"{name}." for name, key in keys_in(Job).items() if key.may_change)
+    return {key: value for key, value in flatten(keys).items() if not f"{key}.".startswith(changeable)}
 
 
 def naming_keys(job: Job) -> dict[str, Any]:
-    """Those that name a folder. A key that is added later counts only when it is set, so that old runs are found."""
+    """Those that name a run's default folder."""
+    stated = flatten(job.model_dump(mode="json", exclude_defaults=True, exclude={"data": set(SPLITS), "tune": True}))
     keys = defining_keys(job)
-    return {key: value for key, value in keys.items() if key not in _ADDED_KEYS or not _is_unset(key, value)}
-
-
-def _is_unset(key: str, value: Any) -> bool:
-    return value in (None, "") or (key == "data.skip_bad_rows" and not value)
+    return {key: value for key, value in keys.items() if key in stated or _HASHED_AT_THEIR_DEFAULTS.fullmatch(key)}
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from scarabs.core.storage import Place
 from scarabs.data.loader import evaluation_batches
 from scarabs.training.engines.ddp import Engine
 from scarabs.training.plan import Plan
+from scarabs.training.tasks.objective import Objective
 from scarabs.training.tasks.task import Task
 from scarabs.training.world import on_device
 
@@ -25,19 +26,19 @@ def load_for_scoring(task: Task, folder: Place, device: torch.device) -> Any:
     with folder.on_disk() as local:
         if not folder.is_local and (damaged := checksums.damaged_file(Place.of(local))):
             raise checksums.refusal(folder / damaged.path.removeprefix(f"{local}/"))
-        model = task.load_model(local).to(device).eval()
-    task.meet(model, None)
+        model = task.model_source.load_model(local).to(device).eval()
+    task.configure(model, None)
     return model
 
 
-def observe(task: Task, model: PreTrainedModel, batches: Iterable[pa.Table]) -> list[Observed]:
+def observe(objective: Objective, model: PreTrainedModel, batches: Iterable[pa.Table]) -> list[Observed]:
     device = next(model.parameters()).device
     with torch.no_grad():
-        return [task.observe(model, on_device(task.collate(batch), device)) for batch in batches]
+        return [objective.observe(model, on_device(objective.collate(batch), device)) for batch in batches]
 
 
 def observe_split(
-    task: Task,
+    objective: Objective,
     look: Callable[[Any, dict[str, torch.Tensor]], Observed],
     model: Any,
     engine: Engine,
@@ -46,27 +47,27 @@ def observe_split(
 ) -> Observed:
     """Every row of a run's split, in order. The workers share the rows, and each gets all the results."""
     rows, world, train = plan.prepared.splits[split], engine.world, engine.train
-    size, parts = train.micro_batch_size or max(plan.order.batch_size, task.scoring_batch_size), []
+    size, parts = train.micro_batch_size or max(plan.order.batch_size, objective.scoring_batch_size), []
     batches = evaluation_batches(rows, size, world.rank, world.size, plan.window_rows)
-    if task.scores_as_trained:
-        batches = (part for examples in batches for part in task.passes(examples, train.micro_batch_size))
-    with engine.as_in_training(model) if task.scores_as_trained else torch.no_grad():
+    if objective.scores_as_trained:
+        batches = (part for examples in batches for part in objective.passes(examples, train.micro_batch_size))
+    with engine.as_in_training(model) if objective.scores_as_trained else torch.no_grad():
         for examples in chain(batches, repeat(None)) if engine.in_lockstep else batches:
             if engine.in_lockstep and not world.add_counts([examples is not None])[0]:
                 break
             table = rows.take(np.zeros(1, int)) if examples is None else examples.table
-            parts += [look(model, on_device(task.collate(table), world.device))] * (examples is not None)
+            parts += [look(model, on_device(objective.collate(table), world.device))] * (examples is not None)
     return joined([part for own in world.gather(parts) for part in own])
 
 
-def metrics_of(task: Task, observed: Observed, own: Sequence[str]) -> dict[str, float | None]:
-    """The task's metrics, and those of the user's that `own` names."""
+def metrics_of(objective: Objective, observed: Observed, own: Sequence[str]) -> dict[str, float | None]:
+    """The objective's metrics, and those of the user's that `own` names."""
     if not own:
-        return task.metrics(observed)
-    table, columns = task.predictions(observed), task.truths(observed)
+        return objective.metrics(observed)
+    table, columns = objective.predictions(observed), objective.truths(observed)
     for name, column in zip(table.column_names, table.columns, strict=True):
         columns[name] = column.to_pylist() if pa.types.is_nested(column.type) else column.to_numpy()
-    return task.metrics(observed) | {name: plugins.METRICS[name].of(columns) for name in own}
+    return objective.metrics(observed) | {name: plugins.METRICS[name].of(columns) for name in own}
 
 
 def joined(parts: Sequence[Observed]) -> Observed:

@@ -10,12 +10,11 @@ from typing import Any
 import torch
 
 from scarabs.core import checksums
-from scarabs.core.errors import InputError, Mishap, TrainingError, disk_errors, not_shared
+from scarabs.core.errors import InputError, RecoverableError, TrainingError, disk_errors, not_shared
 from scarabs.core.signals import Interrupted
 from scarabs.core.storage import Place
-from scarabs.core.task_registry import OLD_FORMAT
+from scarabs.core.task_registry import new_task
 from scarabs.data.cache import DamagedCache
-from scarabs.pretrained.causal.experts import autocast_experts
 from scarabs.training import hardware
 from scarabs.training.checkpoints import Checkpoints, damage_in_state, load_optimizer
 from scarabs.training.engines.ddp import Engine
@@ -26,8 +25,8 @@ from scarabs.training.plan import Channel, Outcome, Plan
 from scarabs.training.progress import Progress
 from scarabs.training.proof import prove, scores_exactly
 from scarabs.training.recorder import Recorder, WritingRecorder
-from scarabs.training.reference import with_reference
-from scarabs.training.tasks.loading import load_task, task_class
+from scarabs.training.tasks.abilities import Inherits, PreparesRun
+from scarabs.training.tasks.loading import load_task
 from scarabs.training.tasks.task import Task
 from scarabs.training.world import World
 
@@ -39,7 +38,7 @@ def run_worker(plan: Plan, world: World, threads: int, channel: Channel) -> None
         for context in (
             hardware.tuned(world.device, threads),
             disk_errors(plan.folder),
-            hardware.memory_errors(task_class(plan.job.task).reads),
+            hardware.memory_errors(new_task(plan.job.task).encoder.reads),
         ):
             stack.enter_context(context)
         plan = _with_precision(plan, world, channel)
@@ -69,8 +68,8 @@ def _train(plan: Plan, world: World, threads: int, channel: Channel) -> Outcome:
     task, checkpoints = plan.prepared.task(), Checkpoints(plan)
     saved = world.gather(_find_progress(plan, checkpoints, channel) if world.is_first else None)[0]
     progress = saved or Progress()
-    if task.needs_reference:
-        plan = with_reference(plan, task, world, partial(_first_engine, plan, task, world), channel)
+    if isinstance(task.objective, PreparesRun):
+        plan = task.objective.prepare_run(plan, world, partial(_first_engine, plan, task, world), channel)
     engine, resumed_from = _build_engine(plan, task, world, saved, channel), progress.step
     if world.is_first:
         _take_over_folder(plan)
@@ -80,7 +79,7 @@ def _train(plan: Plan, world: World, threads: int, channel: Channel) -> Outcome:
     if world.is_first:
         hardware_used = {"workers": world.size, "device": world.device.type, "threads": threads}
         channel.send("started", plan=plan, step=progress.step, **hardware_used)
-    loop = Loop(plan, task, engine, progress, recorder, channel)
+    loop = Loop(plan, task.objective, engine, progress, recorder, channel)
     with closing(recorder):
         try:
             if "valid" in plan.prepared.splits and not plan.replay:
@@ -92,15 +91,15 @@ def _train(plan: Plan, world: World, threads: int, channel: Channel) -> Outcome:
                 with suppress(OSError, InputError):
                     checkpoints.export(step, is_final=False)
             raise
-    return _outcome(loop, resumed_from)
+    return _outcome(loop, task, resumed_from)
 
 
 def _score_what_is_to_beat(loop: Loop, is_new: bool) -> None:
-    progress, task, world, splits = loop.progress, loop.task, loop.world, loop.plan.prepared.splits
+    progress, objective, world, splits = loop.progress, loop.objective, loop.world, loop.plan.prepared.splits
     if progress.baseline is None:
-        trivial = task.baseline(splits["train"], splits["valid"]) if world.is_first else None
+        trivial = objective.baseline(splits["train"], splits["valid"]) if world.is_first else None
         progress.baseline = world.gather(trivial)[0]
-    if is_new and task.starts_trained(loop.plan.job):
+    if is_new and objective.starts_trained(loop.plan.job):
         loop.score_start()
     elif is_new and progress.baseline is None:
         progress.baseline = loop.score(loop.engine.model.eval(), "valid")
@@ -143,13 +142,11 @@ def _engine(plan: Plan, task: Task, world: World, build: Callable[[], Any], cont
     if _on_deepspeed(plan, world):
         from scarabs.training.engines.deepspeed import DeepSpeedEngine
 
-        in_shards = task.loads_in_shards(plan.job, continues)
+        in_shards = task.model_source.loads_in_shards(plan.job, continues)
         engine: Engine = DeepSpeedEngine(lambda: build().train(), plan.job.train, world, in_shards)
     else:
         engine = Engine(build().train(), plan.job.train, world)
-    task.meet(engine.model, plan.job)
-    if plan.job.train.precision != "fp32":
-        autocast_experts(engine.model)
+    task.configure(engine.model, plan.job)
     return engine
 
 
@@ -159,15 +156,16 @@ def _first_engine(plan: Plan, task: Task, world: World) -> Engine:
 
 def _inherit(plan: Plan, origin: Place, task: Task, world: World, channel: Channel) -> Engine:
     torch.default_generator.manual_seed(plan.job.seed)
-    has_state = (origin / OPTIMIZER_FILE).exists() and task.stored_as != OLD_FORMAT  # which has no state.json
-    if has_state and (damaged := damage_in_state(origin)):
+    if not isinstance(task.model_source, Inherits):
+        raise InputError(f"{plan.job.model.name} is gone, and no checkpoint is whole. Restore either.")
+    if (origin / OPTIMIZER_FILE).exists() and (damaged := damage_in_state(origin)):
         raise InputError(
             f"{damaged} is damaged. Restore it, or delete the {OPTIMIZER_FILE} there to start from the weights alone."
         )
     with origin.on_disk() as folder:
         if not origin.is_local:
             checksums.verify(Place.of(folder))
-        model, carry = task.inherit_model(plan.job, load_task(origin), folder)
+        model, carry = task.model_source.inherit_model(plan.job, load_task(origin), folder)
         engine = _engine(plan, task, world, lambda: model)
         if (folder / OPTIMIZER_FILE).exists() and not load_optimizer(engine, folder, carry):
             channel.send("warned", message=f"{origin} was trained with another optimizer, so this one starts afresh.")
@@ -186,7 +184,7 @@ def _build_engine(plan: Plan, task: Task, world: World, progress: Progress | Non
     return engine
 
 
-def _outcome(loop: Loop, resumed_from: int) -> Outcome:
+def _outcome(loop: Loop, task: Task, resumed_from: int) -> Outcome:
     progress, plan = loop.progress, loop.plan
     best_step = progress.step if progress.best_step is None else progress.best_step
     report: dict[str, Any] = {
@@ -203,12 +201,12 @@ def _outcome(loop: Loop, resumed_from: int) -> Outcome:
     report |= {name: metrics for name, metrics in scores.items() if metrics}
     sample = None if progress.best_step is None else progress.best_sample
     if plan.scores_test or sample is None:
-        model = _best_model(loop, best_step).eval()
+        model = _best_model(loop, task, best_step).eval()
         sample = sample or loop.score_sample(model)
         if plan.scores_test:
             report["test"] = loop.score(model, "test")
         _release(model)
-    is_exact, is_sharded = scores_exactly(loop.task, loop.engine), loop.engine.in_lockstep
+    is_exact, is_sharded = scores_exactly(loop.objective, loop.engine), loop.engine.in_lockstep
     loop.engine.close()
     _release(loop.engine.model)
     return Outcome(
@@ -230,18 +228,18 @@ def _release(model: torch.nn.Module) -> None:
             parameter.data, parameter.grad = parameter.data.new_empty(0), None
 
 
-def _best_model(loop: Loop, step: int) -> Any:
-    plan, task = loop.plan, loop.task
+def _best_model(loop: Loop, task: Task, step: int) -> Any:
+    plan = loop.plan
     if step == loop.progress.step:
         return loop.engine.model
     loop.engine.close()
     _release(loop.engine.model)
     if damaged := checksums.damaged_file(plan.folder.best(step)):
-        raise Mishap(f"{checksums.problem_with(damaged)}. Run the same command again.")
+        raise RecoverableError(f"{checksums.problem_with(damaged)}. Run the same command again.")
     with plan.folder.best(step).on_disk() as checkpoint:
         load = partial(task.continue_model, plan.job, checkpoint)
         if loop.engine.in_lockstep:  # it may not fit one worker
             loop.engine = _engine(plan, task, loop.world, load)
             return loop.engine.model
-        task.meet(model := load().to(loop.world.device), None)
+        task.configure(model := load().to(loop.world.device), None)
     return model

@@ -59,10 +59,10 @@ def test_the_watch_notices_an_open_port(tmp_path):
 # A program may well import Ray first, after which Ray no longer reads its environment. It may also start it twice.
 TRAIN_AND_SERVE = """
 import ray, sys, scarabs, scarabs.commands.driver, urllib.request
-from scarabs.inference.opening import Opening
+from scarabs.inference.opening import ModelRequest
 from scarabs.inference.serving.server import serving
 scarabs.commands.driver.Inputs.are_small = lambda inputs: False
-with serving(Opening.of(scarabs.train(sys.argv[1]).model_dir, []), "127.0.0.1", 8000, 1):
+with serving(ModelRequest.of(scarabs.train(sys.argv[1]).model_dir, []), "127.0.0.1", 8000, 1):
     urllib.request.build_opener(urllib.request.ProxyHandler({})).open("http://127.0.0.1:8000/health")
 assert not ray.is_initialized()
 """

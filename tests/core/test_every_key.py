@@ -459,7 +459,7 @@ def test_what_a_run_wrote_into_its_job_file_is_not_held_against_it(scene, overri
 
 def test_a_run_that_began_with_such_a_key_continues(folder, capsys):
     keys = job_of(folder, "ctr", "output_dir=begun train.schedule=constant train.plateau_factor=0.5")
-    with patch("scarabs.commands.driver.refuse_idle_keys"):  # as an earlier release did
+    with patch("scarabs.commands.driver.refuse_ineffective_keys"):  # as an earlier release did
         scarabs.train(keys)
     assert scarabs.train(load_job(keys, ["train.max_steps=6"])).resumed_from_step == 4
     assert scarabs.train(load_job("begun/job.yaml", ["output_dir=begun-again"])).steps == 6

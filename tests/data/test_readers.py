@@ -136,11 +136,11 @@ def test_folders_and_globs_pass_over_what_is_not_data(save, tmp_path):
 def test_files_must_agree_on_columns_but_not_on_their_order(save, tmp_path):
     save("y,a,b\n1,p,1.5\n", "1.csv")
     save("b,y,a\n2.5,0,q\n", "2.csv")
-    assert fit(tmp_path)[0].encoder.vocabularies["a"].values.to_pylist() == ["p", "q"]
+    assert fit(tmp_path)[0].features.vocabularies["a"].values.to_pylist() == ["p", "q"]
     save("y,a\n1,p\n", "3.csv")
     with pytest.raises(InputError, match=r"disagree: .*3\.csv has no column 'b', but .*1\.csv has"):
         fit(tmp_path)
-    assert fit(tmp_path, ignore=["b"])[0].encoder.names == ["a"]
+    assert fit(tmp_path, ignore=["b"])[0].features.names == ["a"]
     save("y,a,b\n1,1.5,p\n", "3.csv")
     with pytest.raises(InputError, match=r"disagree: 'a' holds numbers in .*3\.csv and words in .*1\.csv"):
         fit(tmp_path)
@@ -152,8 +152,8 @@ def test_comments_among_json_rows_are_no_rows(save):
 
 def test_a_json_key_may_first_appear_late(save):
     rows = [{"y": row % 2, "a": "some text to fill the first block"} for row in range(9000)] + [{"y": 1, "late": "z"}]
-    task, _ = fit(save("".join(json.dumps(row) + "\n" for row in rows), "rows.jsonl"))
-    assert task.encoder.vocabularies["late"].table.select([0, 1]).to_pydict() == {
+    encoder, _ = fit(save("".join(json.dumps(row) + "\n" for row in rows), "rows.jsonl"))
+    assert encoder.features.vocabularies["late"].table.select([0, 1]).to_pydict() == {
         "value": ["", "z"],
         "count": [9000, 1],
     }
@@ -163,7 +163,7 @@ def test_the_index_that_pandas_writes_is_not_a_feature(tmp_path):
     frame = pd.DataFrame({"y": [0, 1], "a": ["p", "q"]}, index=[9, 4])
     frame.to_csv(tmp_path / "a.csv")
     frame.to_parquet(tmp_path / "a.parquet")
-    assert fit(tmp_path)[0].encoder.names == ["a"]
+    assert fit(tmp_path)[0].features.names == ["a"]
 
 
 def test_a_table_in_memory_is_stamped_by_its_content():
@@ -192,7 +192,7 @@ def test_nothing_in_a_folder_is_dropped_unsaid(save, tmp_path):
     save("y,,a,,\n0,p,q,,\n1,p,q,,\n", "site=1/licensed_users.csv")
     save("{}", "run/run.json")
     save("task: ctr", "run/job.yaml")
-    assert fit(tmp_path)[0].encoder.names == ["Unnamed: 1", "a", "site"]
+    assert fit(tmp_path)[0].features.names == ["Unnamed: 1", "a", "site"]
 
 
 def test_unusual_column_types_read_like_their_text():
@@ -208,7 +208,7 @@ def test_unusual_column_types_read_like_their_text():
         }
     )
     as_text = pa.table({name: pa.array(map(str, column), pa.string_view()) for name, column in frame.items()})
-    task = fit(as_text)[0]
-    assert fit(frame.set_index("user"))[0].identity() == task.identity()
+    encoder = fit(as_text)[0]
+    assert fit(frame.set_index("user"))[0].identity() == encoder.identity()
     (chunk,) = Piece(open_sources(frame, "rows", Reading())[0]).chunks()
-    assert task.encoder.encode(chunk.table)[0][:, -3].tolist() == [1, 16]  # the hours
+    assert encoder.features.encode(chunk.table)[0][:, -3].tolist() == [1, 16]  # the hours

@@ -21,10 +21,10 @@ from scarabs.core.job import Reading
 from scarabs.core.job_file import load_job
 from scarabs.data import values
 from scarabs.data.formats import delimited, text
-from scarabs.data.formats.memory import table_from_rows
+from scarabs.data.formats.memory import MemoryTable, table_from_rows
 from scarabs.data.inputs import open_sources
-from scarabs.data.known import Known
-from scarabs.data.source import BadValue
+from scarabs.data.known import KnownColumns
+from scarabs.data.source import BadValue, Piece
 from tests.helpers import fit, read, train
 
 DRAW = random.Random(0)
@@ -58,7 +58,7 @@ def clean(tmp_path_factory):
     (folder / "rows.csv").write_text(written())
     data = {"train": str(folder / "rows.csv"), "labels": ["y"], "valid_fraction": 0}
     model = scarabs.load(train(folder / "run", data, epochs=3).model_dir)
-    return model, scores(model, data["train"]), fit(data["train"])[0].encoder.encode(table_from_rows(ROWS, ""))
+    return model, scores(model, data["train"]), fit(data["train"])[0].features.encode(table_from_rows(ROWS, ""))
 
 
 def german(price):
@@ -101,7 +101,7 @@ def test_training_and_prediction_see_the_clean_table(form, clean, save):
     (model, expected, encoded), path = clean, save(FORMS[form], "rows")
     assert scores(model, path) == expected
     assert model.evaluate(path)["rows"] == len(ROWS)
-    encoder = fit(path)[0].encoder
+    encoder = fit(path)[0].features
     names = [*encoder.names, "y"]
     np.testing.assert_equal(encoder.encode(table_from_rows(ROWS, "").rename_columns(names)), encoded)
 
@@ -133,12 +133,12 @@ def test_what_is_ambiguous_names_its_setting(clean, save):
 
 def test_rows_that_only_look_like_titles_or_totals_are_kept(save):
     assert len(read(save(",a\nx,y\nz,w\n"))) == 2
-    assert fit(save("name,y\nShell,1\nBP,1\nEni,0\nEsso,1\nTotal,1\n"))[0].encoder.vocabularies["name"].rows == 6
+    assert fit(save("name,y\nShell,1\nBP,1\nEni,0\nEsso,1\nTotal,1\n"))[0].features.vocabularies["name"].rows == 6
     for last in "Sumatra,6", "Total,60", "Totally worth it,6":
         assert len(read(save(f"name,size\na,1\nb,2\nc,3\n{last}\n"))) == 4
     one_column = save('text\n"nice, would buy"\nbad; broke\nok; fine\nmeh; so so\n')
-    assert open_sources(one_column, "rows", Reading(), known=Known(["text"]))[0].columns == ["text"]
-    assert fit(save("Sales\nx, 2023, y\np, 1, 0\n , , \nq, 2, 1\n"))[0].encoder.names == ["x", "2023"]
+    assert open_sources(one_column, "rows", Reading(), known=KnownColumns(["text"]))[0].columns == ["text"]
+    assert fit(save("Sales\nx, 2023, y\np, 1, 0\n , , \nq, 2, 1\n"))[0].features.names == ["x", "2023"]
     assert read(save("a,b\nc,d\n1,2\n"), header_line=2) == [{"c": "1", "d": "2"}]
     assert read(save("A,b\n1,2\n"), column_names=["a", "b"]) == [{"a": "1", "b": "2"}]
 
@@ -154,8 +154,8 @@ def test_rows_that_only_look_like_titles_or_totals_are_kept(save):
     ],
 )
 def test_a_doubtful_decimal_mark_is_never_silent(content, features, knots, words, save, capsys):
-    task, _ = fit(save(content), features={"x": "number", **features})
-    assert task.encoder.columns[0].fitted["knots"] == pytest.approx(knots)
+    encoder, _ = fit(save(content), features={"x": "number", **features})
+    assert encoder.features.columns[0].fitted["knots"] == pytest.approx(knots)
     assert words in (said := capsys.readouterr().err) and bool(said) == bool(words)
 
 
@@ -165,7 +165,7 @@ def test_a_doubtful_decimal_mark_is_never_silent(content, features, knots, words
 def test_the_order_of_dates_holds_for_all_files_and_is_kept(data, save, tmp_path):
     save("at,y\n" + "".join(f"{day}/1/2025,{day % 2}\n" for day in range(1, 10)), "a.csv")
     save("at,y\n" + "".join(f"{day}/1/2025,{day % 2}\n" for day in range(10, 30)), "b.csv")
-    assert fit(tmp_path, **data)[0].encoder.columns[0].feature.day_first is True
+    assert fit(tmp_path, **data)[0].features.columns[0].feature.day_first is True
 
 
 def test_the_raw_public_files(real_data, tmp_path):
@@ -247,12 +247,13 @@ CELLS = (
     )
 )
 def test_the_short_cut_for_a_few_rows_encodes_as_the_long_way_does(clean, rows):
-    task, rows = clean[0]._task, [ROWS[0] | row for row in rows]
+    encoder, rows = clean[0]._task.encoder, [ROWS[0] | row for row in rows]
     try:
-        expected = task.encode(table_from_rows(rows, ""), labelled=False)
-    except BadValue:
+        (chunk,) = Piece(MemoryTable(table_from_rows(rows, ""), "rows")).chunks()
+        expected = encoder.encode(chunk, "predict")
+    except (BadValue, InputError):
         expected = None
-    assert task.encode_few(rows) == expected
+    assert encoder.encode_few(rows) == expected
 
 
 @given(st.text("aT rue.-/_e01") | st.sampled_from(["True", "FALSE"]) | st.integers())
@@ -275,8 +276,8 @@ def test_a_spark_folder_reads_as_its_rows(tmp_path, capsys):
     clean |= {"site": [None, "a/b", "a/b", "c", "c"], "day": [2, 1, 1, 2, 2]}
     assert fit(tmp_path / "logs")[0].identity() == fit(pa.table(clean))[0].identity()
     assert capsys.readouterr().err == ""
-    assert fit(tmp_path / "logs", partitions=False)[0].encoder.names == ["n", "user"]
-    assert fit(tmp_path / "logs/site=c")[0].encoder.names == ["n", "USER", "day"]
+    assert fit(tmp_path / "logs", partitions=False)[0].features.names == ["n", "user"]
+    assert fit(tmp_path / "logs/site=c")[0].features.names == ["n", "USER", "day"]
     result = train(tmp_path / "run", {"train": str(tmp_path / "logs"), "labels": ["y"], "valid_fraction": 0})
     assert [row["site"] for row in scarabs.load(result.model_dir).predict(tmp_path / "logs/site=c/day=2")] == ["c"] * 2
 

@@ -22,8 +22,8 @@ RANDOM = np.random.default_rng(0)
 N = 1000
 
 
-def encode(task, **columns):
-    return task.encoder.encode(pa.table(columns))
+def encode(encoder, **columns):
+    return encoder.features.encode(pa.table(columns))
 
 
 @pytest.mark.parametrize(
@@ -57,10 +57,10 @@ def encode(task, **columns):
 )
 def test_kinds_are_inferred_and_stating_them_changes_nothing(name, column, kind):
     table = labelled(**{name: column})
-    task, _ = fit(table)
-    (found,) = task.encoder.columns
+    encoder, _ = fit(table)
+    (found,) = encoder.features.columns
     assert found.feature.kind == kind
-    assert fit(table, features={name: found.feature})[0].identity() == task.identity()
+    assert fit(table, features={name: found.feature})[0].identity() == encoder.identity()
 
 
 def test_a_slip_among_measurements_does_not_make_them_names():
@@ -71,25 +71,27 @@ def test_a_slip_among_measurements_does_not_make_them_names():
 
 @given(st.lists(st.sampled_from("abcdefgé"), min_size=2, max_size=50), st.integers(1, 4), st.integers(1, 8))
 def test_a_vocabulary_keeps_the_most_frequent_values(items, min_count, max_size):
-    task, _ = fit(labelled(a=items), features={"a": {"kind": "category", "min_count": min_count, "max_size": max_size}})
+    encoder, _ = fit(
+        labelled(a=items), features={"a": {"kind": "category", "min_count": min_count, "max_size": max_size}}
+    )
     counts = Counter(items)
     kept = sorted((item for item in counts if counts[item] >= min_count), key=lambda item: (-counts[item], item))
     rows = {item: row for row, item in enumerate(kept[:max_size], 1)}
-    assert encode(task, a=[*items, "new"])[0][:, 0].tolist() == [rows.get(item, 0) for item in [*items, "new"]]
+    assert encode(encoder, a=[*items, "new"])[0][:, 0].tolist() == [rows.get(item, 0) for item in [*items, "new"]]
 
 
 def test_values_whose_hashes_collide_keep_their_own_rows(monkeypatch):
     monkeypatch.setattr(vocabulary, "hash_text", lambda texts: np.zeros(len(texts), np.uint64))
-    task, _ = fit(labelled(a=["p", "q", "r", "p"]))
-    assert encode(task, a=["r", "q", "p", "new"])[0][:, 0].tolist() == [3, 2, 1, 0]
+    encoder, _ = fit(labelled(a=["p", "q", "r", "p"]))
+    assert encode(encoder, a=["r", "q", "p", "new"])[0][:, 0].tolist() == [3, 2, 1, 0]
 
 
 def test_hashing_spreads_values_and_keeps_their_identity():
-    task, _ = fit(labelled(a=[1, 2]), features={"a": {"kind": "category", "hash_buckets": 10}})
-    ids = encode(task, a=range(5000))[0][:, 0]
+    encoder, _ = fit(labelled(a=[1, 2]), features={"a": {"kind": "category", "hash_buckets": 10}})
+    ids = encode(encoder, a=range(5000))[0][:, 0]
     assert np.bincount(ids)[0] == 0
     assert 400 < np.bincount(ids)[1:].min() <= np.bincount(ids).max() < 600
-    assert encode(task, a=["7", "7.0", None])[0][:, 0].tolist() == [ids[7], ids[7], 0]
+    assert encode(encoder, a=["7", "7.0", None])[0][:, 0].tolist() == [ids[7], ids[7], 0]
 
 
 def test_a_gap_has_its_own_row_only_if_training_had_gaps():
@@ -99,20 +101,20 @@ def test_a_gap_has_its_own_row_only_if_training_had_gaps():
 
 def test_a_skewed_number_becomes_its_rank():
     numbers = np.random.default_rng(1).lognormal(0, 4, 5000)
-    task, _ = fit(labelled(a=numbers))
-    ids, dense = encode(task, a=numbers)
+    encoder, _ = fit(labelled(a=numbers))
+    ids, dense = encode(encoder, a=numbers)
     np.testing.assert_allclose(dense[:, 0], (numbers.argsort().argsort() / 5000 - 0.5) * 12**0.5, atol=0.06)
     np.testing.assert_allclose(np.bincount(ids[:, 0])[1:], 5000 / 16, rtol=0.1)
-    ids, dense = encode(task, a=[None, np.inf, np.nan, 1e300, -1e300])
+    ids, dense = encode(encoder, a=[None, np.inf, np.nan, 1e300, -1e300])
     assert ids[:, 0].tolist() == [0, 0, 0, 16, 1]
     np.testing.assert_allclose(dense[:, 0], [0, 0, 0, 3**0.5, -(3**0.5)], atol=0.01)
 
 
 def test_buckets_follow_their_boundaries_in_any_float_type():
-    task, _ = fit(labelled(a=[0.0, 1.0]), features={"a": {"kind": "bucket", "boundaries": [0.7, 10]}})
+    encoder, _ = fit(labelled(a=[0.0, 1.0]), features={"a": {"kind": "bucket", "boundaries": [0.7, 10]}})
     numbers = [None, 0.69, 0.7, 9.9, 10]
     for column in (numbers, pa.array(numbers, pa.float32()), [number and str(number) for number in numbers]):
-        assert encode(task, a=column)[0][:, 0].tolist() == [0, 1, 2, 2, 3]
+        assert encode(encoder, a=column)[0][:, 0].tolist() == [0, 1, 2, 2, 3]
 
 
 @given(
@@ -122,17 +124,17 @@ def test_buckets_follow_their_boundaries_in_any_float_type():
 )
 def test_a_sequence_keeps_its_end_and_pads_the_rest(lists, length, keeps_last):
     feature = {"kind": "sequence", "length": length, "keep": "last" if keeps_last else "first"}
-    task, _ = fit(labelled(a=[[0, 1, 2], [3, 4, 5]]), features={"a": feature})
-    for found, items in zip(encode(task, a=pa.array(lists, pa.list_(pa.int64())))[0], lists, strict=True):
+    encoder, _ = fit(labelled(a=[[0, 1, 2], [3, 4, 5]]), features={"a": feature})
+    for found, items in zip(encode(encoder, a=pa.array(lists, pa.list_(pa.int64())))[0], lists, strict=True):
         rows = [item + 1 if item < 6 else 0 for item in items or [] if item is not None]
         rows = rows[-length:] if keeps_last else rows[:length]
         assert found.tolist() == rows + [-1] * (length - len(rows))
 
 
 def test_a_history_shares_its_items_table():
-    task, _ = fit(labelled(item_id=[5, 6], hist_item_id=[["7"], ["7", "5"]]))
-    assert [field["tables"] for field in task.encoder.layout()["fields"]] == [[0], [0]]
-    assert encode(task, item_id=[7], hist_item_id=[[7, 6]])[0].tolist() == [[2, 2, 3]]
+    encoder, _ = fit(labelled(item_id=[5, 6], hist_item_id=[["7"], ["7", "5"]]))
+    assert [field["tables"] for field in encoder.features.layout()["fields"]] == [[0], [0]]
+    assert encode(encoder, item_id=[7], hist_item_id=[[7, 6]])[0].tolist() == [[2, 2, 3]]
     with pytest.raises(InputError, match=r"data.features.b.share is 'itme'.*Did you mean 'item'"):
         fit(labelled(item=[1, 2], b=[[1], [2]]), features={"b": {"kind": "sequence", "share": "itme"}})
 
@@ -140,8 +142,8 @@ def test_a_history_shares_its_items_table():
 @given(st.datetimes(datetime(1950, 1, 1), datetime(2100, 1, 1)))
 def test_a_timestamp_becomes_its_places_in_the_calendar(time):
     feature = {"kind": "timestamp", "parts": ["hour", "weekday", "day", "month"], "timeline": False}
-    task, _ = fit(labelled(a=["2025-01-01"] * 2), features={"a": feature})
-    assert encode(task, a=[time, None])[0].tolist() == [
+    encoder, _ = fit(labelled(a=["2025-01-01"] * 2), features={"a": feature})
+    assert encode(encoder, a=[time, None])[0].tolist() == [
         [time.hour + 1, time.isoweekday(), time.day, time.month],
         [0] * 4,
     ]
@@ -154,11 +156,11 @@ def test_a_time_written_as_digits_is_not_taken_for_seconds(pattern):
 
 
 def test_a_vector_is_standardised_and_its_size_is_held():
-    task, _ = fit(labelled(a=[[0.5, 2.5], [2.5, 0.5]]))
-    ids, dense = encode(task, a=[[0.5, 3.5], None, [np.nan, 2.5]])
+    encoder, _ = fit(labelled(a=[[0.5, 2.5], [2.5, 0.5]]))
+    ids, dense = encode(encoder, a=[[0.5, 3.5], None, [np.nan, 2.5]])
     assert (ids.tolist(), dense.tolist()) == ([[1], [0], [1]], [[-1, 2], [0, 0], [0, 1]])
     with pytest.raises(BadValue, match="3 numbers, not 2"):
-        encode(task, a=[[1.0, 2.0, 3.0]])
+        encode(encoder, a=[[1.0, 2.0, 3.0]])
 
 
 def test_a_nested_column_is_refused_with_the_fix():
@@ -232,8 +234,8 @@ def test_suspicious_columns_are_pointed_out():
 def test_id_dropout_follows_the_row_and_spares_padding():
     rows = 40_000
     table = labelled(a=[f"u{row % 40}" for row in range(rows)], h=[[1]] * rows, n=np.linspace(0, 1, rows))
-    task, _ = fit(table, features={"h": {"kind": "sequence", "length": 2}})
-    ids, drop = task.encoder.encode(table)[0], IdDropout(task.encoder, 0.2, seed=1)
+    encoder, _ = fit(table, features={"h": {"kind": "sequence", "length": 2}})
+    ids, drop = encoder.features.encode(table)[0], IdDropout(encoder.features, 0.2, seed=1)
 
     def dropped(numbers, epoch):
         copy = ids[numbers]
@@ -249,18 +251,18 @@ def test_id_dropout_follows_the_row_and_spares_padding():
 
 def test_an_outlier_leaves_the_other_magnitudes_alone_and_is_bounded():
     numbers = np.random.default_rng(0).normal(size=N)
-    task, _ = fit(labelled(a=np.append(numbers, [1e12] + [-9999] * 50)))
-    assert encode(task, a=numbers)[1][:, 1].std() > 0.7
-    assert np.abs(encode(task, a=[1e300, -1e300, 1e12])[1]).max() < 6
+    encoder, _ = fit(labelled(a=np.append(numbers, [1e12] + [-9999] * 50)))
+    assert encode(encoder, a=numbers)[1][:, 1].std() > 0.7
+    assert np.abs(encode(encoder, a=[1e300, -1e300, 1e12])[1]).max() < 6
 
 
 def test_a_time_keeps_its_place_in_the_year_and_a_later_one_counts_as_the_latest():
     days = np.datetime64("2022-01-01") + np.arange(800)
-    task, _ = fit(labelled(a=days))
-    assert task.encoder.columns[0].parts == ["hour", "weekday", "day", "month", "week"]
-    ids, dense = encode(task, a=np.array([days[-1], "2090-03-10"], "datetime64[D]"))
+    encoder, _ = fit(labelled(a=days))
+    assert encoder.features.columns[0].parts == ["hour", "weekday", "day", "month", "week"]
+    ids, dense = encode(encoder, a=np.array([days[-1], "2090-03-10"], "datetime64[D]"))
     assert (ids[0, 2:].tolist(), dense[0].tolist()) == (ids[1, 2:].tolist(), dense[1].tolist())
-    assert fit(labelled(a=days[:60]))[0].encoder.columns[0].parts == [
+    assert fit(labelled(a=days[:60]))[0].features.columns[0].parts == [
         "hour",
         "weekday",
     ]  # May would find no trained row
@@ -288,18 +290,18 @@ def case(name, rows=3000):
 )
 def test_what_a_column_knows_is_learnt(name, least, tmp_path):
     rows, is_number = pa.table(case(name), ["a", "y"]), name == "magnitude"
-    data, task = (
+    data, encoder = (
         {"train": rows[500:], "valid": rows[:500], "labels": ["y"]},
         "tabular_regression" if is_number else "ctr",
     )
-    result = train(tmp_path, data, task=task, max_steps=60, eval_every=60, save_every=60, learning_rate=0.02)
+    result = train(tmp_path, data, encoder=encoder, max_steps=60, eval_every=60, save_every=60, learning_rate=0.02)
     assert result.metrics["valid"]["r2" if is_number else "roc_auc"] > least
 
 
 def test_a_quantity_that_repeats_by_chance_gets_no_rows_of_its_own():
     numbers = np.random.default_rng(0).integers(1000, size=3000)
     liked = np.random.default_rng(1).random(3000) < numbers / 1000
-    assert fit(pa.table({"a": numbers, "y": liked}))[0].encoder.columns[0].feature.kind == "number"
+    assert fit(pa.table({"a": numbers, "y": liked}))[0].features.columns[0].feature.kind == "number"
 
 
 @pytest.mark.parametrize(
@@ -341,5 +343,5 @@ def test_scoring_says_when_a_column_is_unknown_or_empty(tmp_path, capsys):
 def test_only_words_that_bear_on_the_label_are_spared_the_penalty():
     texts, labels = case("words")
     for column, penalty in (labels, 0), (np.roll(labels, 1), None):
-        (table,) = fit(pa.table({"a": texts, "y": column}))[0].encoder.layout()["tables"]
+        (table,) = fit(pa.table({"a": texts, "y": column}))[0].features.layout()["tables"]
         assert table.get("penalty") == penalty

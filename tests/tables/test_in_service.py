@@ -19,7 +19,7 @@ import pytest
 import scarabs
 from scarabs.data.formats import text
 from scarabs.inference import batch
-from scarabs.inference.opening import Opening
+from scarabs.inference.opening import ModelRequest
 from scarabs.inference.predictor import Predictor
 from scarabs.inference.serving import parsing, scoring
 from scarabs.inference.serving.openapi import described
@@ -85,7 +85,7 @@ def test_a_large_input_goes_through_ray_data_to_the_same_output(trained, files, 
 @pytest.mark.parametrize("folder", STORED, ids=lambda path: path.name)
 def test_every_task_answers_requests_as_predict_does(folder):
     rows = json.loads((folder / "expected.json").read_text())["rows"][:3]
-    opening = Opening.of(str(folder), ["max_new_tokens=3"] if folder.name in ("pretrain", "sft") else [])
+    opening = ModelRequest.of(str(folder), ["max_new_tokens=3"] if folder.name in ("pretrain", "sft") else [])
     scorer = Scorer(Predictor(opening.folder, task := opening.task()), task)
     bodies = [{"rows": rows[:1]}, {"rows": [rows[0], {}]}, {"rows": rows[1:]}]
     (ok, first), (bad, error), (_, rest) = scorer.answers([json.dumps(body).encode() for body in bodies])
@@ -101,7 +101,7 @@ def test_every_task_answers_requests_as_predict_does(folder):
 def test_a_request_cannot_name_a_file_of_the_server(tmp_path):
     tasks.write_photos(tmp_path, 1)
     (photo,) = tmp_path.rglob("*.png")
-    opening = Opening.of(str(ROOT / "tests/fixtures/tasks-1/image_classification"), [])
+    opening = ModelRequest.of(str(ROOT / "tests/fixtures/tasks-1/image_classification"), [])
     scorer = Scorer(Predictor(opening.folder, task := opening.task()), task)
     images = str(photo), {"path": str(photo)}, photo.read_bytes()
     answers = scorer.answers([json.dumps({"rows": as_sent([{"image": image}])}).encode() for image in images])
@@ -109,7 +109,7 @@ def test_a_request_cannot_name_a_file_of_the_server(tmp_path):
 
 
 def scorer_of(folder, *settings):
-    opening = Opening.of(str(folder), settings)
+    opening = ModelRequest.of(str(folder), settings)
     return Scorer(Predictor(opening.folder, task := opening.task()), task)
 
 
@@ -172,7 +172,7 @@ def test_a_replica_that_starts_late_gets_the_model_of_the_start(kind, files, lla
         data = {"train": rows, "columns": {"user": "user", "item": "item"}, "exclude_history": True}
         train(run, data, "two_tower", task="retrieval", max_steps=1)
     expected = scarabs.load(run).predict(rows, **settings)
-    opening = Opening.of(str(run), [])
+    opening = ModelRequest.of(str(run), [])
     kept = Snapshot.of(opening, opening.task())
     for file in (tmp_path / "all").rglob("*.safetensors"):
         file.write_bytes(b"overwritten in place")
@@ -231,7 +231,7 @@ def test_the_server_batches_good_requests_with_bad_ones(trained, files, ray_inst
     bodies = [
         {"rows": [rows[0], row | ([{}, {"price": "dear"}, {"price": [1]}][at % 3])]} for at, row in enumerate(rows)
     ]
-    with serving(Opening.of(trained.model_dir, []), "127.0.0.1", port, 2), ThreadPoolExecutor(16) as pool:
+    with serving(ModelRequest.of(trained.model_dir, []), "127.0.0.1", port, 2), ThreadPoolExecutor(16) as pool:
         for at, (status, answer) in enumerate(pool.map(lambda body: ask("/predict", body), bodies)):
             if at % 3:
                 assert (status, "row 2, column 'price'" in answer["error"]) == (422, True)

@@ -25,11 +25,11 @@ FIRST, LAST = ([f"{start}{letter}" for letter in "abcdefghijklmnopqrst"] for sta
 def read(column, name="a", **data):
     """The column's feature and encoding. The feature as job.yaml would state it must give the same."""
     table = labelled(**{name: column})
-    task, _ = fit(table, **data)
-    feature = task.encoder.columns[0].feature
-    assert fit(table, features={name: feature.model_dump()})[0].identity() == task.identity()
-    ids, dense = task.encoder.encode(table)
-    few = task.encoder.encode_few(table[:3].to_pylist())
+    encoder, _ = fit(table, **data)
+    feature = encoder.features.columns[0].feature
+    assert fit(table, features={name: feature.model_dump()})[0].identity() == encoder.identity()
+    ids, dense = encoder.features.encode(table)
+    few = encoder.features.encode_few(table[:3].to_pylist())
     assert (few[0].tolist(), few[1].tolist()) == (ids[:3].tolist(), dense[:3].tolist())
     return feature, ids, dense
 
@@ -223,10 +223,10 @@ def test_lookalike_spellings_are_one_value_and_others_are_not():
 
 
 def test_text_is_split_into_words_and_unspaced_scripts_into_characters_and_pairs():
-    task, _ = fit(labelled(a=["Don't stop, CAFÉ-au-lait! 北京好 5G"] * 2), features={"a": "text"})
+    encoder, _ = fit(labelled(a=["Don't stop, CAFÉ-au-lait! 北京好 5G"] * 2), features={"a": "text"})
     expected = {"don't", "stop", "café", "au", "lait", "!", "北", "京", "好", "北京", "京好", "5g"}
-    assert set(task.encoder.vocabularies["a"].values.to_pylist()) == expected
-    assert task.encoder.encode(pa.table({"a": [None, "", "..."]}))[0].max() == -1
+    assert set(encoder.features.vocabularies["a"].values.to_pylist()) == expected
+    assert encoder.features.encode(pa.table({"a": [None, "", "..."]}))[0].max() == -1
 
 
 @pytest.mark.parametrize(

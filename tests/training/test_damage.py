@@ -12,7 +12,7 @@ import transformers
 import scarabs
 from scarabs import InputError, TrainingError
 from scarabs.core.signals import Interrupted
-from scarabs.tables.tabular import CtrTask
+from scarabs.tables.tabular import TabularEncoder
 from scarabs.training import model_folder
 from scarabs.training.loop import Loop
 from scarabs.training.preparation import prepare as preparation
@@ -120,14 +120,14 @@ def test_without_optimizer_files_a_run_is_not_extended_and_loses_nothing(run, fi
 
 
 def test_a_file_that_changes_between_the_passes_is_refused(files, clicks, tmp_path, monkeypatch):
-    path, real = shutil.copy(files["train"], tmp_path), CtrTask.fit
+    path, real = shutil.copy(files["train"], tmp_path), TabularEncoder.fit
 
     def fit_and_change(*arguments):
         fitted = real(*arguments)
         pq.write_table(clicks[:2305][::-1], path)
         return fitted
 
-    monkeypatch.setattr(CtrTask, "fit", fit_and_change)
+    monkeypatch.setattr(TabularEncoder, "fit", fit_and_change)
     with pytest.raises(InputError, match=r"train\.parquet changed while it was being read"):
         train(tmp_path / "run", files | {"train": path})
     assert not (tmp_path / "run").exists()

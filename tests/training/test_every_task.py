@@ -40,6 +40,8 @@ CASES = {task: (task, {}, {}, {}) for task in TASKS} | {
         {},
     ),
 }
+# A change that is meant to move these records its new ones, and says why in its commit.
+RECORDED_LOSSES = json.loads((ROOT / "tests/fixtures/losses.json").read_text())
 PROGRAM = "import pickle, sys, scarabs\nfor job in pickle.load(open(sys.argv[1], 'rb')): scarabs.train(job)"
 
 
@@ -64,6 +66,7 @@ def on_two_workers(bases, tmp_path_factory):
 def test_it_trains_alike_on_two_workers_resumes_reloads_and_predicts(case, bases, on_two_workers, tmp_path):
     keys = make(tmp_path / "whole", bases, case, micro_batch_size=None)
     result = scarabs.train(keys)
+    np.testing.assert_allclose(losses(tmp_path / "whole"), RECORDED_LOSSES[case], rtol=1e-3, atol=1e-4)
     np.testing.assert_allclose(losses(on_two_workers / case), losses(tmp_path / "whole"), rtol=1e-4, atol=1e-5)
     assert_same_weights(on_two_workers / case, tmp_path / "whole", 1e-5)
     shared = json.loads((on_two_workers / case / "result.json").read_text())["valid"]

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import scarabs
+from scarabs.core.task_registry import LANGUAGE_TASKS, PRETRAINED_TASKS
 from scarabs.core.zoo import ZOO
 from scarabs.training.loop import Loop
-from scarabs.training.tasks.checks import METRICS
 from tests import language, tasks
 from tests.helpers import assert_same_weights, job, losses
 from tests.toy import IDS, VALUES, build
@@ -107,7 +107,7 @@ def test_a_language_model_learns_what_it_does_on_a_cpu(task, precision, lora, ll
     assert isinstance(scarabs.load(result.model_dir).predict(rows[:2], max_new_tokens=3)[1]["prediction"], str)
 
 
-@pytest.mark.parametrize("task", METRICS)
+@pytest.mark.parametrize("task", [task for task in PRETRAINED_TASKS if task not in LANGUAGE_TASKS])
 def test_a_text_or_image_task_learns_what_it_does_on_a_cpu(task, bases, tmp_path):
     for device in ("cpu", "gpu"):
         keys = tasks.job(tmp_path / device, task, bases, max_steps=4, optimizer="sgd")

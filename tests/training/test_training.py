@@ -23,7 +23,7 @@ import scarabs
 from scarabs import InputError, TrainingError
 from scarabs.core.job_file import load_job
 from scarabs.data.formats import text
-from scarabs.tables import parts as table
+from scarabs.tables.model_source import LAZY_FROM_ROWS
 from tests.helpers import assert_same_weights, job, labelled, logged, losses, snapshot, train, weights
 
 
@@ -94,7 +94,7 @@ def test_each_choice_learns(files, linear_auc, tmp_path, keys):
 
 
 def test_large_tables_are_updated_lazily_and_the_job_says_so(files, tmp_path):
-    features = {"user_id": {"kind": "category", "hash_buckets": table.LAZY_FROM_ROWS}}
+    features = {"user_id": {"kind": "category", "hash_buckets": LAZY_FROM_ROWS}}
     train(tmp_path, files | {"features": features}, max_steps=2, precision="auto")
     written = load_job(tmp_path / "job.yaml").train
     assert written.embedding_update == "lazy"
@@ -138,7 +138,7 @@ def test_a_diverging_run_stops_and_names_the_step(files, tmp_path):
 
 
 def vocabulary_of(result, column):
-    return set(scarabs.load(result.model_dir)._task.encoder.vocabularies[column].values.to_pylist())
+    return set(scarabs.load(result.model_dir)._task.encoder.features.vocabularies[column].values.to_pylist())
 
 
 def test_held_out_rows_are_seeded_and_kept_out_of_the_vocabulary(tmp_path, monkeypatch):

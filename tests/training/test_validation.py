@@ -20,7 +20,7 @@ from scarabs.data.holdout import LatestHoldout
 from scarabs.data.labels.calibration import calibration
 from scarabs.data.splits import divide, map_in_threads, open_splits
 from scarabs.models import TabularModel
-from scarabs.tables.tabular import CtrTask
+from scarabs.tables.tabular import TabularEncoder
 from scarabs.training.loop import Loop
 from tests.helpers import job, logged, train
 
@@ -299,15 +299,15 @@ def test_a_model_whose_state_is_not_all_saved_fails_its_proof(files, tmp_path, r
 
 
 def test_preprocessing_that_is_not_all_saved_fails_the_proof(files, tmp_path, monkeypatch):
-    real = CtrTask.describe
+    real = TabularEncoder.describe
 
-    def describe(task, folder):
-        described = json.loads(json.dumps(real(task, folder)))
+    def describe(encoder, folder):
+        described = json.loads(json.dumps(real(encoder, folder)))
         sequence = next(column for column in described["features"] if column["kind"] == "sequence")
         sequence["separator"] = "-"
         return described
 
-    monkeypatch.setattr(CtrTask, "describe", describe)
+    monkeypatch.setattr(TabularEncoder, "describe", describe)
     rows = pd.read_parquet(files["train"]).assign(item_history=lambda rows: rows.item_history.map("|".join))
     with pytest.raises((TrainingError, InputError), match="The saved model is not the trained one"):
         train(tmp_path, {"train": rows, "labels": ["click"], "split_by": False}, max_steps=9, learning_rate=0.05)

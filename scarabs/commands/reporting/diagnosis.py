@@ -12,6 +12,7 @@ from scarabs.data.cache import Split
 from scarabs.data.source import Piece, Source
 from scarabs.inference.predictor import Predictor
 from scarabs.inference.schema import as_json
+from scarabs.pretrained.causal.pretrain import DocumentEncoder
 from scarabs.training.scoring import Observed, joined, observe
 from scarabs.training.tasks.task import Task
 
@@ -30,14 +31,14 @@ class Sample:
     @staticmethod
     def of(task: Task, model: Any, split: Split) -> "Sample":
         """Short runs of rows from all over the split, which may be sorted, until the rows or the time run out."""
-        size, tables, parts = min(task.scoring_batch_size, _RUN_ROWS), [], []
+        size, tables, parts = min(task.objective.scoring_batch_size, _RUN_ROWS), [], []
         order = shuffled(len(split), 0) if len(split) <= 50 * MOST_ROWS else None
         if order is None:
             order = (shuffled(len(split) // size, 0)[: MOST_ROWS // size, None] * size + np.arange(size)).ravel()
         rows, started = split.take(order[:MOST_ROWS]), time.monotonic()
         for start in range(0, len(rows), size):
             tables.append(rows.slice(start, size))
-            parts += observe(task, model, tables[-1:])
+            parts += observe(task.objective, model, tables[-1:])
             if time.monotonic() > started + SECONDS:
                 break
         scored = pa.concat_tables(tables)
@@ -46,9 +47,9 @@ class Sample:
 
 def samples_note(task: Task, split: str) -> str:
     note = f"The first rows of data.{split}."
-    if task.name == "pretrain":
+    if isinstance(task.encoder, DocumentEncoder):
         note += f" A prompt is the first {_PROMPT_LETTERS} characters of a text."
-    if task.reads == "documents":
+    if task.encoder.reads == "documents":
         note += f" An answer is stopped after {_SAMPLE_TOKENS} tokens."
     return note
 
@@ -56,11 +57,11 @@ def samples_note(task: Task, split: str) -> str:
 def samples(task: Task, predictor: Predictor, source: Source) -> list[list[str]]:
     """A few raw rows with their predictions, header first."""
     table = next(Piece(source).chunks(skip_blank_rows=True)).table.slice(0, _SAMPLES)
-    names = [name for name in task.labelled_columns(source) if name in table.column_names]
+    names = [name for name in task.encoder.labelled_columns(source) if name in table.column_names]
     rows, options = table.select(names).to_pylist(), {}
-    if task.reads == "documents":
+    if task.encoder.reads == "documents":
         options["max_new_tokens"] = _SAMPLE_TOKENS
-    if task.name == "pretrain":
+    if isinstance(task.encoder, DocumentEncoder):
         rows = [{name: str(cell or "")[:_PROMPT_LETTERS] for name, cell in row.items()} for row in rows]
     found = predictor.predict(rows, **options)
     header = [*names, "prediction"] if "prediction" in found[0] and "prediction" not in names else list(found[0])

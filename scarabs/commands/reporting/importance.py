@@ -14,8 +14,8 @@ import numpy as np
 from scarabs.commands.reporting.diagnosis import SECONDS, Sample
 from scarabs.core.hashing import shuffled
 from scarabs.data.cache import column_matrix
-from scarabs.tables.parts import matrix_table
-from scarabs.tables.tabular import TabularTask
+from scarabs.tables.encoder import matrix_table
+from scarabs.tables.tabular import TabularObjective
 from scarabs.training.scoring import Observed, joined, observe
 
 _MOST_ROWS_SCORED = 100_000  # in all passes together
@@ -29,12 +29,14 @@ class Importances:
     note: str  # how they were measured
 
 
-def importances(task: TabularTask, model: Any, sample: Sample, metric: str) -> Importances:
-    names, available = task.encoder.names, len(sample.rows)
+def importances(objective: TabularObjective, model: Any, sample: Sample, metric: str) -> Importances:
+    names, available = objective.encoder.features.names, len(sample.rows)
     budget = int(min(_MOST_ROWS_SCORED, 2 * SECONDS * sample.rows_per_second))
-    many = _Shuffler(task, model, sample, np.arange(min(max(budget // len(names), _ENOUGH_ROWS), available)), metric)
+    many = _Shuffler(
+        objective, model, sample, np.arange(min(max(budget // len(names), _ENOUGH_ROWS), available)), metric
+    )
     if many.whole is None:  # such as a rare class
-        many = _Shuffler(task, model, sample, np.arange(available), metric)
+        many = _Shuffler(objective, model, sample, np.arange(available), metric)
     if many.whole is None:
         return Importances({}, f"Importance is not shown, since these rows leave {metric} undefined.")
     note = f"Importance is how much {metric} worsens when the column is shuffled among {many.rows:,} rows."
@@ -43,7 +45,7 @@ def importances(task: TabularTask, model: Any, sample: Sample, metric: str) -> I
         return Importances(dict(zip(names, harm.tolist(), strict=True)), note)
 
     count = min(max(budget // len(names), _FEWEST_ROWS), available)
-    few = _Shuffler(task, model, sample, _across_labels(sample.observed, count), metric)
+    few = _Shuffler(objective, model, sample, _across_labels(sample.observed, count), metric)
     is_grouped = len(names) * few.rows > budget
     if is_grouped:
         harm, shift = _screened_in_groups(few, len(names), budget // few.rows)
@@ -84,11 +86,11 @@ def _screened_in_groups(few: "_Shuffler", columns: int, passes: int) -> tuple[np
 
 
 class _Shuffler:
-    def __init__(self, task: TabularTask, model: Any, sample: Sample, rows: np.ndarray, metric: str) -> None:
-        self.task, self.model, self.metric, self.rows = task, model, metric, len(rows)
+    def __init__(self, objective: TabularObjective, model: Any, sample: Sample, rows: np.ndarray, metric: str) -> None:
+        self.objective, self.model, self.metric, self.rows = objective, model, metric, len(rows)
         self.matrices = {name: column_matrix(sample.rows, name)[rows] for name in sample.rows.column_names}
         self.observed = {name: values[rows] for name, values in sample.observed.items()}
-        self.whole, self.order = task.metrics(self.observed)[metric], shuffled(len(rows), 1)
+        self.whole, self.order = objective.metrics(self.observed)[metric], shuffled(len(rows), 1)
 
     def effects(self, groups: Sequence[Any] | np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each group of columns: how much the metric worsens, and how far the predictions move.
@@ -98,7 +100,7 @@ class _Shuffler:
         harm, shift, at_once = [], [], max(_BATCH_ROWS // self.rows, 1)
         for start in range(0, len(groups), at_once):
             for observed in self._observed(groups[start : start + at_once]):
-                score = self.task.metrics(observed)[self.metric]
+                score = self.objective.metrics(observed)[self.metric]
                 harm.append(0.0 if score is None or self.whole is None else self.whole - score)
                 moves = (
                     np.abs(values - self.observed[name])
@@ -106,10 +108,10 @@ class _Shuffler:
                     if values.dtype.kind == "f"
                 )
                 shift.append(sum(map(np.nansum, moves)))
-        return np.array(harm) * self.task.metric_signs[self.metric] + 0.0, np.array(shift)
+        return np.array(harm) * self.objective.metric_signs[self.metric] + 0.0, np.array(shift)
 
     def _observed(self, groups: Sequence[Any] | np.ndarray) -> list[Observed]:
-        layer, size = self.model.embedding, self.task.scoring_batch_size
+        layer, size = self.model.embedding, self.objective.scoring_batch_size
         copies = {name: np.tile(matrix, (len(groups), 1)) for name, matrix in self.matrices.items()}
         parts = [slice(at * self.rows, (at + 1) * self.rows) for at in range(len(groups))]
         for part, group in zip(parts, groups, strict=True):
@@ -119,5 +121,7 @@ class _Shuffler:
                         cells = slice(edges[column], edges[column + 1])
                         copies[name][part, cells] = self.matrices[name][self.order, cells]
         table = matrix_table(copies)
-        found = joined(observe(self.task, self.model, (table.slice(at, size) for at in range(0, len(table), size))))
+        found = joined(
+            observe(self.objective, self.model, (table.slice(at, size) for at in range(0, len(table), size)))
+        )
         return [{name: values[part] for name, values in found.items()} for part in parts]

@@ -20,13 +20,13 @@ from scarabs.core.storage import Place
 from scarabs.data.source import Source
 from scarabs.inference.predictor import Predictor
 from scarabs.inference.schema import briefly
-from scarabs.pretrained.classifier import Classifier
-from scarabs.pretrained.model_source import PretrainedTask
-from scarabs.tables.tabular import TabularTask
+from scarabs.pretrained.model_source import Transformers
+from scarabs.tables.tabular import TabularObjective
 from scarabs.training.card import metrics_table, model_of
 from scarabs.training.model_folder import PREPROCESSING_FILE
 from scarabs.training.plan import Plan
 from scarabs.training.run_folder import RunFolder
+from scarabs.training.tasks.abilities import Classifies
 from scarabs.training.tasks.loading import load_task
 from scarabs.training.tasks.task import Task
 
@@ -101,9 +101,9 @@ def _curves(plan: Plan, best_step: int, unit: str) -> Iterator[Html]:
 
 def _model_bytes(task: Task, plan: Plan) -> int:
     """An adapter is small, but loads its base."""
-    if not (plan.job.model.lora and isinstance(task, PretrainedTask)):
+    if not (plan.job.model.lora and isinstance(task.model_source, Transformers)):
         return sum(plan.folder.model.sizes().values())
-    config = task.config_of(plan.job).get_text_config()
+    config = task.model_source.config_of(plan.job).get_text_config()
     return 4 * 12 * getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) ** 2
 
 
@@ -130,25 +130,25 @@ def _diagnosis(plan: Plan, report: dict[str, Any], sources: Mapping[str, Sequenc
     task = task.with_options({"trust_remote_code": plan.job.model.trust_remote_code})
     with torch.random.fork_rng([]), patch.object(console, "quiet", True):
         predictor, note = Predictor(folder, task), ""
-        if not isinstance(task, TabularTask | Classifier):
+        if not isinstance(task.objective, Classifies):
             given = next(name for name in ("valid", "test", "train") if name in sources)
             first, *rows = samples(task, predictor, sources[given][0])
             yield section("Samples", tag("p", samples_note(task, given)), table(first, rows))
         elif split:
             sample = Sample.of(task, predictor.model, splits[split])
             about = f"On {len(sample.rows):,} of the {len(splits[split]):,} {split} rows."
-            if (labels := len(task.truths(sample.observed))) > _MOST_LABELS:
+            if (labels := len(task.objective.truths(sample.observed))) > _MOST_LABELS:
                 about += f" For the first {_MOST_LABELS} of the {labels} labels."
             if figures := list(_quality(task, sample)):
                 yield section("Predictions", tag("p", about), _row(figures))
-            if isinstance(task, TabularTask):
+            if isinstance(task.objective, TabularObjective):
                 metric = str(plan.job.train.metric)
-                metric = metric if metric in task.metric_signs else next(iter(task.metric_signs))
-                found = importances(task, predictor.model, sample, metric)
+                metric = metric if metric in task.objective.metric_signs else next(iter(task.objective.metric_signs))
+                found = importances(task.objective, predictor.model, sample, metric)
                 if found.worth:
                     header, columns = [*header, "Importance"], _ranked(columns, found.worth)
                 note = found.note
-    yield section("Features" if task.reads == "tables" else "Data", tag("p", note), table(header, columns))
+    yield section("Features" if task.encoder.reads == "tables" else "Data", tag("p", note), table(header, columns))
 
 
 def _ranked(columns: list[list[str]], worth: dict[str, float]) -> list[list[str]]:
@@ -162,8 +162,9 @@ def _ranked(columns: list[list[str]], worth: dict[str, float]) -> list[list[str]
 
 
 def _quality(task: Task, sample: Sample) -> Iterator[Html]:
-    predicted, positives = task.predictions(sample.observed), task.positives()
-    for key, labels in list(task.truths(sample.observed).items())[:_MOST_LABELS]:
+    assert isinstance(task.objective, Classifies)
+    predicted, positives = task.objective.predictions(sample.observed), task.objective.positives()
+    for key, labels in list(task.objective.truths(sample.observed).items())[:_MOST_LABELS]:
         prefix = key.removesuffix("label")
         if f"{prefix}prediction" not in predicted.column_names or pa.types.is_nested(
             predicted[f"{prefix}prediction"].type

@@ -36,7 +36,7 @@ from scarabs.commands.sweep.trainable import TrialRun, is_small
 from scarabs.commands.sweep.watching import Brake, Watch, table_of
 from scarabs.core.checksums import damaged_file
 from scarabs.core.console import console, say
-from scarabs.core.errors import InputError, Mishap, TrainingError, counted, disk_errors
+from scarabs.core.errors import InputError, RecoverableError, TrainingError, counted, disk_errors
 from scarabs.core.hashing import fingerprint
 from scarabs.core.job import SPLITS, Job
 from scarabs.core.job_file import load_job
@@ -154,7 +154,11 @@ class _Sweep:
         if options.space is not None and (self.overwrite or not ledger.file.exists()):
             refuse_idle_search(self.job, self.space, self.inputs, plan)
         metric = str(plan.job.train.metric)
-        sign = METRICS[metric].sign if metric in plan.job.train.metrics else plan.prepared.task().metric_signs[metric]
+        sign = (
+            METRICS[metric].sign
+            if metric in plan.job.train.metrics
+            else plan.prepared.task().objective.metric_signs[metric]
+        )
         lengths = {f"train.{key}": getattr(self.job.train, key) for key in ("epochs", "max_steps", "eval_every")}
         search = {
             "job": self.stated | lengths,
@@ -242,7 +246,7 @@ class _Sweep:
             try:
                 report = self._complete(winner)
             except TrainingError as error:
-                if isinstance(error, Mishap):
+                if isinstance(error, RecoverableError):
                     raise
                 winner.status, winner.error = "failed", str(error)
                 say(f"Trial {winner.number} failed: {error}")

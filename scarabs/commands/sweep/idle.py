@@ -8,7 +8,7 @@ from scarabs.commands.sweep.space import Settings, Space, draws, with_settings
 from scarabs.core.errors import InputError
 from scarabs.core.job import Job
 from scarabs.training.plan import Plan
-from scarabs.training.preparation.ineffective_keys import idle_keys, is_written_out
+from scarabs.training.preparation.ineffective_keys import ineffective_keys, is_written_out
 
 _DRAWS_CHECKED = 32
 
@@ -19,7 +19,9 @@ def refuse_idle_search(job: Job, space: Space, inputs: Inputs, plan: Plan) -> No
     def idle_in(settings: Settings) -> dict[str, str]:
         with suppress(InputError):  # the trial itself will say what is wrong with it
             settled = with_settings(plan.job, settings)
-            return idle_keys(with_settings(job, settings), inputs.sources, inputs.origin, settled, plan.total_steps)
+            return ineffective_keys(
+                with_settings(job, settings), inputs.sources, inputs.origin, settled, plan.total_steps
+            )
         return {}
 
     trials = list(islice(draws(space, job.seed), _DRAWS_CHECKED))

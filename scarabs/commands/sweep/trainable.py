@@ -24,7 +24,7 @@ from scarabs.commands.sweep.ledger import Trial
 from scarabs.commands.sweep.preparing import prepared_once
 from scarabs.commands.sweep.space import with_settings
 from scarabs.core.console import console
-from scarabs.core.errors import InputError, Mishap, TrainingError, disk_errors
+from scarabs.core.errors import InputError, RecoverableError, TrainingError, disk_errors
 from scarabs.core.job import Job
 from scarabs.core.lock import InUse, in_turn
 from scarabs.core.signals import Interrupted, StopRequest
@@ -130,7 +130,7 @@ class TrialRun(tune.Trainable):
             pass
         except (InputError, TrainingError) as error:
             ending |= {"error": str(error), "is_bad_input": isinstance(error, InputError)}
-            ending["is_mishap"] = isinstance(error, Mishap)
+            ending["is_mishap"] = isinstance(error, RecoverableError)
         except BaseException as error:
             traceback.print_exc()  # into the sweep's ray.log
             ending["error"] = traceback.format_exception_only(error)[-1].strip().splitlines()[-1]

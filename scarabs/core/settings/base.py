@@ -85,14 +85,14 @@ def _follow(section: type[BaseModel], location: tuple[int | str, ...]) -> tuple[
     path = []
     for part in location:
         path.append(str(part))
-        inner = _section(section, str(part))
+        inner = section_of(section, str(part))
         if inner is None:
             break
         section = inner
     return section, path
 
 
-def _section(parent: type[BaseModel], name: str) -> type[BaseModel] | None:
+def section_of(parent: type[BaseModel], name: str) -> type[BaseModel] | None:
     if name not in parent.model_fields:
         return None
     annotation: Any = parent.model_fields[name].annotation
@@ -104,7 +104,7 @@ def keys_of(section: type[BaseModel]) -> Iterator[str]:
     """Every dotted key under a section."""
     for name in section.model_fields:
         yield name
-        if inner := _section(section, name):
+        if inner := section_of(section, name):
             yield from (f"{name}.{key}" for key in keys_of(inner))
 
 

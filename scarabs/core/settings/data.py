@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, mo
 from scarabs.core.errors import InputError
 from scarabs.core.settings.base import Count, Names, Path, Positive, Settings, Whole, as_list, path_as_text
 from scarabs.core.settings.features import Feature, parse_feature
+from scarabs.core.settings.keys import MAY_CHANGE, Key
 
 SPLITS = ("train", "valid", "test")
 
@@ -17,17 +18,17 @@ SPLITS = ("train", "valid", "test")
 class Reading(Settings):
     """How files are read. `predict` and `evaluate` take these too."""
 
-    format: Literal["auto", "text", "csv", "tsv", "json", "jsonl", "parquet"] = "auto"
+    format: Annotated[Literal["auto", "text", "csv", "tsv", "json", "jsonl", "parquet"], MAY_CHANGE] = "auto"
     """`auto` goes [by the content](data.md#formats). `text` is [plain text](data.md#plain-text)."""
-    delimiter: str | None = None
+    delimiter: Annotated[str | None, MAY_CHANGE] = None
     """Up to four ASCII characters, `tab`, or `whitespace` for any run of spaces and tabs. Unset:
     [detected](data.md#formats)."""
-    encoding: str | None = None
+    encoding: Annotated[str | None, MAY_CHANGE] = None
     """Unset: UTF-8, or else [detected](data.md#encodings)."""
-    decimal: Literal[".", ","] | None = None
+    decimal: Annotated[Literal[".", ","] | None, MAY_CHANGE] = None
     """The decimal mark of a CSV or TSV file, where the first 200 rows leave `1,234` open. Unset: from a column that
     fits only one mark, with a warning if that is doubtful. Thousands may be set apart."""
-    quotes: bool | None = None
+    quotes: Annotated[bool | None, MAY_CHANGE] = None
     """`false` if every quote is ordinary text; `true` if every quote that starts a cell encloses it. Unset: [by the
     rows around it](data.md#quotes)."""
     column_names: Names | None = None
@@ -62,78 +63,82 @@ class Reading(Settings):
 class Ranking(Settings):
     """Which items retrieval gives a user. `predict` and `evaluate` take these too."""
 
-    top_k: Count | None = None
+    top_k: Annotated[Count | None, Key(used_by="retrieval")] = None
     """How many items a user is given, and the *k* of the metrics. Unset: 10."""
-    exclude_history: bool | None = None
+    exclude_history: Annotated[bool | None, Key(used_by="retrieval")] = None
     """[Passes over the user's earlier items](retrieval.md#earlier-choices). Unset: on if under 2% of the
     training rows repeat a choice, and there are at most 20 million."""
 
 
 class Data(Ranking, Reading):
-    train: Any
+    train: Annotated[Any, Key(may_change=True, location="path")]
     """The training rows: [a file, folder, glob, URI or id on the hub, or a list of them](data.md#files-and-folders)."""
-    valid: Any = None
+    valid: Annotated[Any, Key(may_change=True, location="path")] = None
     """The rows that choose the best model. Unset: [the validation split](data.md#splits) of `data.train`, or else
     [some of its rows](data.md#validation-rows)."""
-    test: Any = None
+    test: Annotated[Any, Key(may_change=True, location="path")] = None
     """Rows that are scored once, with the best model. Unset: any [test split](data.md#splits) of `data.train`."""
-    labels: Names = Field(default_factory=list)
+    labels: Annotated[Names, Key(used_by="labels")] = Field(default_factory=list)
     """The columns to predict. The tasks on tables require them. In `retrieval`, at most one, whose positive rows are
     the choices."""
-    label_kinds: dict[str, Literal["binary", "number", "class", "set"]] = Field(default_factory=dict)
+    label_kinds: Annotated[dict[str, Literal["binary", "number", "class", "set"]], Key(used_by="label kinds")] = Field(
+        default_factory=dict
+    )
     """Each label's kind, where the inferred one is wrong: [in a table](labels.md#several-labels), or [of a text or
     image](text.md#classification). `set` is not for tables."""
-    weight: str | None = None
+    weight: Annotated[str | None, Key(used_by="features")] = None
     """[A column that weighs the rows](labels.md#weights)."""
-    group_by: str | None = None
+    group_by: Annotated[str | None, Key(used_by="table labels")] = None
     """The column whose values are the groups of [`group_auc`](labels.md#metrics)."""
-    keep_negatives: Annotated[Positive, Field(le=1)] = 1.0
+    keep_negatives: Annotated[Positive, Field(le=1), Key(used_by="table labels")] = 1.0
     """[The share of negative rows to train on](labels.md#fewer-negatives). Needs `ctr` with one label."""
-    columns: dict[str, str] = Field(default_factory=dict)
+    columns: Annotated[dict[str, str], Key(used_by="roles")] = Field(default_factory=dict)
     """From a task's names for its columns to yours, as in `{text: review}`. For `retrieval`, the ids of `user` and
     `item`."""
-    user_features: Names = Field(default_factory=list)
+    user_features: Annotated[Names, Key(used_by="retrieval")] = Field(default_factory=list)
     """[The columns that describe a user](retrieval.md#columns), beside the id."""
-    item_features: Names = Field(default_factory=list)
+    item_features: Annotated[Names, Key(used_by="retrieval")] = Field(default_factory=list)
     """The columns that describe an item, beside the id."""
-    max_length: Annotated[Count, Field(ge=2)] | None = None
+    max_length: Annotated[Annotated[Count, Field(ge=2)] | None, Key(used_by="tokenizer")] = None
     """The most tokens in an example. Unset: 1,024 in `pretrain`, enough for every example in `sft` and `dpo`, and [by
     the task](text.md#the-model-and-its-defaults) for text; or the model's limit if that is lower."""
-    chat: bool | None = None
+    chat: Annotated[bool | None, Key(used_by="chats")] = None
     """Whether a prompt and an answer in plain text go through the chat template. Unset: [by the
     format](chats.md#formats)."""
-    mix: list[Positive] | None = None
+    mix: Annotated[list[Positive] | None, Key(used_by="pretrain")] = None
     """[Each entry's share of the blocks](language-models.md#the-data), where `data.train` is a list."""
-    prefix: str = ""
+    prefix: Annotated[str, Key(used_by="seq2seq")] = ""
     """Put before every source, such as T5's `summarize: `."""
-    max_target_length: Annotated[Count, Field(ge=2)] | None = None
+    max_target_length: Annotated[Annotated[Count, Field(ge=2)] | None, Key(used_by="seq2seq")] = None
     """The most tokens in a target. Unset: 256, or the model's limit if that is lower."""
-    beams: Count | None = None
+    beams: Annotated[Count | None, Key(used_by="seq2seq")] = None
     """The width of the beam search, in validation and `predict`. Unset: 4."""
-    image_size: Annotated[Count, Field(ge=8, le=4096)] | None = None
+    image_size: Annotated[Annotated[Count, Field(ge=8, le=4096)] | None, Key(used_by="images")] = None
     """The side of the square that images are resized to. Unset: the model's own. For small images, a trained
     convolutional model gets twice their size and a new model their own, rounded up to a multiple of 32."""
-    augment: Annotated[list[Literal["crop", "flip", "colour"]], BeforeValidator(as_list)] | None = None
+    augment: Annotated[
+        Annotated[list[Literal["crop", "flip", "colour"]], BeforeValidator(as_list)] | None, Key(used_by="images")
+    ] = None
     """Random changes to the training images; `crop` zooms and shifts, and `[]` turns them off. Unset: `[crop]`."""
-    skip_bad_rows: bool = False
+    skip_bad_rows: Annotated[bool, Key(used_by="bad rows")] = False
     """Leaves out [rows that cannot be used](text.md#bad-rows), instead of stopping."""
-    ignore: Names = Field(default_factory=list)
+    ignore: Annotated[Names, Key(used_by="ignore")] = Field(default_factory=list)
     """Columns that are not features. In `sft` and `dpo`, columns and keys of messages to leave out."""
-    features: dict[str, SerializeAsAny[Feature]] = Field(default_factory=dict)
+    features: Annotated[dict[str, SerializeAsAny[Feature]], Key(used_by="features")] = Field(default_factory=dict)
     """For each column, its kind or [its settings](#datafeatures). The others are [inferred](features.md#inference)."""
-    min_count: Count | None = None
+    min_count: Annotated[Count | None, Key(used_by="features")] = None
     """`min_count` for the features that do not set their own. It never lowers an `integer`'s."""
     valid_fraction: Annotated[float, Field(ge=0, le=0.5)] = 0.1
     """The share of `data.train` that is [held out](data.md#validation-rows) when there is no `data.valid`."""
     split_by: Literal[False] | str | None = None
     """Holds out the latest rows by this column of times or numbers; `false` holds out seeded ones. Unset: [the time of
     each event](validation.md), where a log has one."""
-    grow_vocabulary: bool = False
+    grow_vocabulary: Annotated[bool, Key(used_by="features")] = False
     """[Appends new values](incremental.md#growing) to the vocabularies of the trained model in `model.name`."""
     retire_after: Count | None = None
     """[Removes a value](incremental.md#retiring) that so many runs in a row have lacked. Needs
     `data.grow_vocabulary`."""
-    cache_dir: Path | None = None
+    cache_dir: Annotated[Path | None, Key(may_change=True, location="path")] = None
     """Where [encoded rows](data.md#preparation-and-the-cache) are kept. Jobs can share one. Unset:
     `OUTPUT_DIR/cache`."""
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, ValidationInfo, field_validator
 
 from scarabs.core.settings.base import Count, Names, NonNegative, Path, Positive, Rate, Settings, Whole, parse
+from scarabs.core.settings.keys import Key
 from scarabs.core.settings.tokenizer import TokenizerSettings
 
 
@@ -22,33 +23,35 @@ class Lora(Settings):
 
 
 class Model(Settings):
-    name: Path | None = None
+    name: Annotated[Path | None, Key(used_by="named model", location="path or name")] = None
     """For tables and retrieval, [a model](models.md) or [a trained one](incremental.md) to start from; unset, `deepfm`
     or `two_tower`. Otherwise [a hub id, a folder or a model type](language-models.md#the-model); unset, the task's
     own."""
-    revision: Annotated[str, Field(min_length=1)] | None = None
+    revision: Annotated[Annotated[str, Field(min_length=1)] | None, Key(used_by="transformers")] = None
     """The branch, tag or commit of a hub model. Unset: its main branch. A run
     [keeps to the commit](language-models.md#the-model) that it started with."""
     config: dict[str, Any] = Field(default_factory=dict)
     """The settings that `scarabs models NAME` lists, what is laid over a config of transformers, or the arguments of
     your own task's `build`."""
-    tokenizer: Path | TokenizerSettings | None = None
+    tokenizer: Annotated[Path | TokenizerSettings | None, Key(used_by="tokenizer", location="path or name")] = None
     """Another tokenizer's folder or hub id, or [the settings of a new one](#modeltokenizer). Unset: the model's own. A
     new model without one gets one of up to 4,096 tokens, except in `sft`."""
-    chat_template: Path | None = None
+    chat_template: Annotated[Path | None, Key(used_by="causal", location="path or name")] = None
     """A Jinja template, or its file, in place of the tokenizer's."""
-    add_tokens: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    add_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], Key(used_by="tokenizer")] = Field(
+        default_factory=list
+    )
     """Tokens to append. Old rows stay, and a new one starts as their mean."""
-    lora: Lora | None = None
+    lora: Annotated[Lora | None, Key(used_by="large models")] = None
     """Trains [an adapter](#modellora) on trained weights, and with it any new head and the rows of added tokens. A
     task of your own takes it too. `{}` takes its defaults."""
-    two_towers: bool | None = None
+    two_towers: Annotated[bool | None, Key(used_by="text_matching")] = None
     """[Encodes each text alone](text.md#matching), and compares the two by cosine. Setting `model.pooling` or
     `train.loss` chooses that too."""
-    pooling: Literal["mean", "first"] | None = None
+    pooling: Annotated[Literal["mean", "first"] | None, Key(used_by="text_matching")] = None
     """A tower's vector: the mean of the tokens' states, or the first token's. Unset: as in the model that it starts
     from, of any kind, or else `mean`."""
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[bool, Key(used_by="transformers", may_change=True)] = False
     """Lets the model's own code run."""
 
     @field_validator("tokenizer", "lora", mode="before")

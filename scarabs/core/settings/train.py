@@ -7,18 +7,19 @@ from pydantic import Field, model_validator
 
 from scarabs.core.errors import InputError
 from scarabs.core.settings.base import Count, Names, NonNegative, Path, Positive, Rate, Settings, Whole
+from scarabs.core.settings.keys import MAY_CHANGE, Key
 
 Interval = Count | Literal["epoch"]
 
 
 class Train(Settings):
-    epochs: Count | None = None
+    epochs: Annotated[Count | None, MAY_CHANGE] = None
     """The run's length, in passes over the training rows. Unset: by the task."""
-    max_steps: Whole | None = None
+    max_steps: Annotated[Whole | None, MAY_CHANGE] = None
     """The run's length in steps. It wins over `train.epochs`."""
     batch_size: Count | None = None
     """Examples in a step, over all workers. Unset: by the task."""
-    micro_batch_size: Count | None = None
+    micro_batch_size: Annotated[Count | None, MAY_CHANGE] = None
     """Examples in a forward pass; the rest is accumulated. Unset: a worker's share, or as much of it as 4,096 tokens
     hold for a language model and 8,192 for text."""
     optimizer: Literal["adamw", "adagrad", "sgd", "lion"] = "adamw"
@@ -58,56 +59,58 @@ class Train(Settings):
     calibrate: bool | None = None
     """[Fits a binary label's probabilities](validation.md#calibration) to the validation rows. Unset: on where there
     are such a label and such rows."""
-    metrics: Names = Field(default_factory=list)
+    metrics: Annotated[Names, MAY_CHANGE] = Field(default_factory=list)
     """[Your own metrics](extending.md#a-metric-and-a-callback), by name. Not for language models or `retrieval`."""
-    callbacks: Names = Field(default_factory=list)
+    callbacks: Annotated[Names, MAY_CHANGE] = Field(default_factory=list)
     """[Your own callbacks](extending.md#a-metric-and-a-callback), by name."""
-    loss: Literal["pairwise", "in_batch"] | None = None
+    loss: Annotated[Literal["pairwise", "in_batch"] | None, Key(used_by="text_matching")] = None
     """[What two towers learn](text.md#matching). Unset: `pairwise`, or `in_batch` for rows without a label."""
-    class_weights: Literal["balanced"] | dict[str, NonNegative] | None = None
+    class_weights: Annotated[Literal["balanced"] | dict[str, NonNegative] | None, Key(used_by="classifier")] = None
     """[Each class's weight in the loss](text.md#classification), as in `{spam: 5}`. Not for scores or two towers."""
-    label_smoothing: Rate | None = None
+    label_smoothing: Annotated[Rate | None, Key(used_by="smoothing")] = None
     """The share of a target that is spread over all classes or tokens. Not for scores or two towers. Unset: 0, or 0.1
     for a new `seq2seq` model."""
-    label_weights: dict[str, NonNegative] = Field(default_factory=dict)
+    label_weights: Annotated[dict[str, NonNegative], Key(used_by="table labels")] = Field(default_factory=dict)
     """[Each label's weight in the loss](labels.md#several-labels); 1 for those left out."""
-    embedding_l2: NonNegative | None = None
+    embedding_l2: Annotated[NonNegative | None, Key(used_by="features")] = None
     """λ in λ/2 · ‖tables‖², added to the mean loss but not to the logged one. Unset: [by the number of
     rows](training.md#defaults)."""
-    embedding_update: Literal["auto", "dense", "lazy"] = "auto"
+    embedding_update: Annotated[Literal["auto", "dense", "lazy"], Key(used_by="features")] = "auto"
     """[Whether a step updates every row, or only those in its batch](training.md#large-tables)."""
-    id_dropout: Rate | None = None
+    id_dropout: Annotated[Rate | None, Key(used_by="features")] = None
     """[Trains the unknown rows](features.md#unknown-values); 0 turns it off. Unset: 0.01."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """[The precision of the forward and backward passes](training.md#precision). `auto` is bf16 where the hardware has
     it, else fp32."""
-    log_every: Interval = 50
+    log_every: Annotated[Interval, MAY_CHANGE] = 50
     """Steps between logged lines. The last step is always logged, evaluated and saved."""
-    eval_every: Interval = "epoch"
+    eval_every: Annotated[Interval, MAY_CHANGE] = "epoch"
     """Steps between evaluations."""
-    save_every: Interval = "epoch"
+    save_every: Annotated[Interval, MAY_CHANGE] = "epoch"
     """Steps between [checkpoints](resuming.md#checkpoints). A new best is always saved, and the run also saves by the
     clock."""
-    keep_checkpoints: Count = 2
+    keep_checkpoints: Annotated[Count, MAY_CHANGE] = 2
     """How many of the newest checkpoints are kept, beside the best."""
-    report: bool = True
+    report: Annotated[bool, MAY_CHANGE] = True
     """Writes [`report.html`](reports.md#the-report)."""
-    mlflow: bool | Annotated[str, Field(min_length=1)] = False
+    mlflow: Annotated[bool | Annotated[str, Field(min_length=1)], Key(may_change=True, location="uri")] = False
     """[A tracking URI](reports.md#tensorboard-and-mlflow), or `true` for MLflow's own settings."""
-    beta: Positive | None = None
+    beta: Annotated[Positive | None, Key(used_by="dpo")] = None
     """How strongly DPO holds the model to the one that it started from. Unset: 0.1."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: Annotated[bool, Key(used_by="large models", may_change=True)] = False
     """Recomputes each layer in the backward pass instead of keeping its activations."""
-    engine: Literal["auto", "ddp", "deepspeed"] = "auto"
+    engine: Annotated[Literal["auto", "ddp", "deepspeed"], MAY_CHANGE] = "auto"
     """[DeepSpeed](language-models.md#deepspeed) is for language models and tasks of your own. `auto` takes it wherever
     one of the next three keys is set; and for a language model on several GPUs, if it is installed and the precision
     is not `fp16`."""
-    zero_stage: Annotated[Count, Field(le=3)] | None = None
+    zero_stage: Annotated[Annotated[Count, Field(le=3)] | None, Key(used_by="deepspeed", may_change=True)] = None
     """Shards the optimizer's state (1), the gradients too (2), or the weights too (3). Unset: the stage in
     `train.deepspeed`; else 2, or 3 with `train.offload=all`."""
-    offload: Literal["optimizer", "all"] | None = None
+    offload: Annotated[Literal["optimizer", "all"] | None, Key(used_by="deepspeed", may_change=True)] = None
     """Moves the optimizer's state to the host, or under stage 3 the weights too."""
-    deepspeed: Path | dict[str, Any] | None = None
+    deepspeed: Annotated[Path | dict[str, Any] | None, Key(used_by="deepspeed", may_change=True, location="path")] = (
+        None
+    )
     """Your own DeepSpeed JSON, or its file. `auto` values are left out. So are the batch sizes, optimizer, schedule,
     clipping and precision, with a warning: the job decides those."""
 

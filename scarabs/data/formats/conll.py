@@ -11,7 +11,7 @@ from scarabs.data.formats.sniffing import usual_width
 from scarabs.data.formats.text import Text
 from scarabs.data.formats.usual_names import TAG_COLUMNS, WORD_COLUMNS
 from scarabs.data.formats.word_lines import DOCUMENT_START, Row, WordLines, cells_in, head_lines, looks_like_comment
-from scarabs.data.known import Known
+from scarabs.data.known import KnownColumns
 from scarabs.data.source import folded
 
 _NAMED = re.compile(r"\.(conll\w*|iob\w*|bio|bioes|bilou|bmes)(\.\w+)?$", re.IGNORECASE)
@@ -45,7 +45,7 @@ class ConllFile(WordLines):
         return self.delimiter != "\t" and (len(row) == 1 or bool(re.match(r"#+ +[a-z]{3,}\b", line)))
 
 
-def open_conll(text: Text, options: Reading, known: Known) -> ConllFile | None:
+def open_conll(text: Text, options: Reading, known: KnownColumns) -> ConllFile | None:
     """`None` if it is an ordinary table, or no table."""
     all_lines = head_lines(text)[:_LINES_EXAMINED]
     lines = [line for line in all_lines if line.strip() and not line.startswith(("#", DOCUMENT_START))]
@@ -84,7 +84,7 @@ def _delimiter(lines: Sequence[str]) -> str:
     return WHITESPACE
 
 
-def _is_header(rows: Sequence[Sequence[str]], known: Known) -> bool:
+def _is_header(rows: Sequence[Sequence[str]], known: KnownColumns) -> bool:
     """A file may also start with the word "text" or "label", but then its tag is one of the file's tags."""
     first = [cell.strip('" ') for cell in rows[0]]
     if any(map(_SPAN_TAG.fullmatch, first)):

@@ -22,7 +22,7 @@ from scarabs.data.formats.non_data import COMMENT, NonData, cells_that_add_up, d
 from scarabs.data.formats.shape import Shape
 from scarabs.data.formats.sniffing import ROWS_EXAMINED, likeliest_dialect, usual_width
 from scarabs.data.formats.text import HEAD_BYTES, Text, TextFile, count_lines, last_line_end
-from scarabs.data.known import Known
+from scarabs.data.known import KnownColumns
 from scarabs.data.source import MOST_COLUMNS, Span, folded, too_many_columns
 
 _PARSED_AT_ONCE = 1 << 18  # bytes; twice as fast while they fit in the processor's cache
@@ -45,7 +45,7 @@ class _Line(NamedTuple):
 class DelimitedFile(TextFile):
     is_delimited = True
 
-    def __init__(self, text: Text, options: Reading, known: Known) -> None:
+    def __init__(self, text: Text, options: Reading, known: KnownColumns) -> None:
         super().__init__(text)
         self.numbers, self.header, self._said = heading.Numbers(), [], set[str]()
         head = text.head.removeprefix(codecs.BOM_UTF8)
@@ -94,7 +94,7 @@ class DelimitedFile(TextFile):
                 return found
         return []
 
-    def _read_header(self, lines: list[_Line], top: int, options: Reading, known: Known) -> None:
+    def _read_header(self, lines: list[_Line], top: int, options: Reading, known: KnownColumns) -> None:
         if not options.header_line:
             width = usual_width([len(line.cells) for line in lines if not is_aside(" ".join(line.cells))])
             lines = [line for line in lines if len(line.cells) == width or not is_aside(" ".join(line.cells))] or lines
@@ -124,7 +124,7 @@ class DelimitedFile(TextFile):
                 "set data.header_line."
             )
 
-    def _learn_rows(self, lines: list[_Line], known: Known) -> None:
+    def _learn_rows(self, lines: list[_Line], known: KnownColumns) -> None:
         """Move the body's start past any units, and note what the rows below look like."""
         below = [line for line in lines if line.start >= self.body and len(line.cells) == len(self.header)]
         count = describing_rows(self.header, [line.cells for line in below]) if self.has_header else 0

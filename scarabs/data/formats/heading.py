@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from scarabs.data.formats.non_data import is_aside
 from scarabs.data.formats.shape import Rows
 from scarabs.data.formats.sniffing import usual_width
-from scarabs.data.known import Known
+from scarabs.data.known import KnownColumns
 from scarabs.data.source import folded
 from scarabs.data.values import GROUPING, WRITTEN_WITH
 
@@ -19,11 +19,11 @@ def _filled(cells: Sequence[str]) -> int:
     return sum(map(bool, cells))
 
 
-def count_names(cells: Sequence[str], known: Known) -> int:
+def count_names(cells: Sequence[str], known: KnownColumns) -> int:
     return len(set(map(folded, known.names)).intersection(map(folded, cells)))
 
 
-def header_place(rows: Rows, known: Known) -> int:
+def header_place(rows: Rows, known: KnownColumns) -> int:
     """Titles, export details and the names of groups are short rows, above a full one of words."""
     width, named_first = usual_width(list(map(len, rows))), count_names(rows[0], known)
     for place, cells in enumerate(rows[1:MOST_TITLE_ROWS], 1):
@@ -55,7 +55,7 @@ def by_place(width: int) -> list[str]:
     return [f"column_{place}" for place in range(1, width + 1)]
 
 
-def names_without_header(first: Sequence[str], known: Known) -> Sequence[str] | None:
+def names_without_header(first: Sequence[str], known: KnownColumns) -> Sequence[str] | None:
     """The columns of a file whose first row is data, where the job or the model tells them."""
     if count_names(first, known):
         return None
@@ -65,7 +65,7 @@ def names_without_header(first: Sequence[str], known: Known) -> Sequence[str] | 
     return by_place(len(first)) if set(by_place(len(first))).intersection(known.names) else None
 
 
-def _fits(row: dict[str, str], known: Known) -> bool:
+def _fits(row: dict[str, str], known: KnownColumns) -> bool:
     numbers = [bool(_NUMBER.fullmatch(row[name])) for name in known.numeric if row.get(name)]
     values = [count([row[name]]) for name, count in known.vocabularies.items() if row.get(name)]
     return all(numbers) and 2 * sum(values) >= len(values) and bool(numbers or values)

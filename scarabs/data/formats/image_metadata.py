@@ -17,7 +17,7 @@ from scarabs.data.formats.delimited import DelimitedFile
 from scarabs.data.formats.file import File
 from scarabs.data.formats.memory import table_from_rows
 from scarabs.data.formats.opening import open_file
-from scarabs.data.known import Known
+from scarabs.data.known import KnownColumns
 from scarabs.data.layout import names_a_split
 from scarabs.data.source import Piece, folded
 
@@ -25,7 +25,7 @@ from scarabs.data.source import Piece, folded
 PATH_COLUMNS = ("filename", "imagefilename", "image", "imagepath", "filepath", "path", "file", "imagename", "imageid")
 _NAMED = re.compile(r"(metadata|labels|annotations)\.(csv|tsv|jsonl|parquet)(\.gz)?", re.IGNORECASE)
 _TABLE = re.compile(r"(?!.*submission).*\.(csv|tsv|jsonl?|parquet)(\.gz)?", re.IGNORECASE)
-_COLUMNS = Known(["file_name", "label"])
+_COLUMNS = KnownColumns(["file_name", "label"])
 Row = dict[str, Any]
 
 

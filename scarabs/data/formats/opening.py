@@ -18,7 +18,7 @@ from scarabs.data.formats.squad import SquadFile, looks_like_squad
 from scarabs.data.formats.text import Text
 from scarabs.data.formats.usual_names import TAG_COLUMNS, WORD_COLUMNS
 from scarabs.data.formats.workbook import Sheet
-from scarabs.data.known import Known
+from scarabs.data.known import KnownColumns
 
 _START_BYTES = 512
 _COMPRESSED = r"(\.(gz|gzip|zstd?|bz2|xz|lz4))?$"
@@ -27,7 +27,9 @@ _NAMED_TABLE = re.compile(rf"\.((nd)?jsonl?|csv|tsv){_COMPRESSED}", re.IGNORECAS
 _NAMED_WORKBOOK = re.compile(r"\.(xls[xmb]?|ods)$", re.IGNORECASE)
 
 
-def open_file(place: Place, options: Reading, takes_text: bool, exact_objects: bool, known: Known) -> File | None:
+def open_file(
+    place: Place, options: Reading, takes_text: bool, exact_objects: bool, known: KnownColumns
+) -> File | None:
     """`None` if it has no rows."""
     with reading(place), place.open() as file:
         start = inner_start = file.read(_START_BYTES)
@@ -48,7 +50,7 @@ def open_file(place: Place, options: Reading, takes_text: bool, exact_objects: b
     return None if source.is_empty() else source
 
 
-def _open_binary(place: Place, start: bytes, options: Reading, known: Known) -> File | None:
+def _open_binary(place: Place, start: bytes, options: Reading, known: KnownColumns) -> File | None:
     if start.startswith(b"PAR1"):
         return ParquetFile(place)
     if options.format == "parquet":
@@ -79,7 +81,7 @@ def _open_document(text: Text, options: Reading) -> File:
     return PlainFile(text)
 
 
-def _open_table(text: Text, options: Reading, exact_objects: bool, known: Known) -> File:
+def _open_table(text: Text, options: Reading, exact_objects: bool, known: KnownColumns) -> File:
     if b"\0" in text.head.partition(b"\n")[0] or text.head[:_START_BYTES].count(b"\0") > 3:
         raise InputError(
             f"{text.place} is not text, nor in a format that scarabs reads. Give Parquet, CSV or JSON Lines."
@@ -99,6 +101,6 @@ def _open_table(text: Text, options: Reading, exact_objects: bool, known: Known)
     return DelimitedFile(text, options, known)
 
 
-def _has_role(role: str, options: Reading, known: Known) -> bool:
+def _has_role(role: str, options: Reading, known: KnownColumns) -> bool:
     """Whether the task reads such a column, under that name or under one that a job's `data.columns` gives."""
     return role in known.names or role in getattr(options, "columns", ())

@@ -23,7 +23,7 @@ from scarabs.data.formats.delimited import DelimitedFile
 from scarabs.data.formats.file import reading
 from scarabs.data.formats.sniffing import ROWS_EXAMINED
 from scarabs.data.formats.text import Text
-from scarabs.data.known import Known
+from scarabs.data.known import KnownColumns
 
 MOST_BYTES = 1 << 30  # unpacked; a workbook can only be read whole
 MOST_CELLS = 50_000_000
@@ -44,7 +44,7 @@ class _SheetText(Text):
 
 
 class Sheet(DelimitedFile):
-    def __init__(self, place: Place, options: Reading, known: Known) -> None:
+    def __init__(self, place: Place, options: Reading, known: KnownColumns) -> None:
         with reading(place):
             content = place.read_bytes()
         try:
@@ -67,7 +67,7 @@ class Sheet(DelimitedFile):
         self.decimal = self._mark if self._mark == "," or self.numbers.has_groups else None
 
 
-def _chosen_sheet(place: Place, book: CalamineWorkbook, wanted: str | int | None, known: Known) -> CalamineSheet:
+def _chosen_sheet(place: Place, book: CalamineWorkbook, wanted: str | int | None, known: KnownColumns) -> CalamineSheet:
     names = book.sheet_names
     if wanted is not None:
         by_name = {str(number): name for number, name in enumerate(names, 1)} | {name: name for name in names}
@@ -87,7 +87,7 @@ def _chosen_sheet(place: Place, book: CalamineWorkbook, wanted: str | int | None
     return visible[0] if visible else book.get_sheet_by_index(0)
 
 
-def _with_columns(sheets: list[CalamineSheet], known: Known) -> list[CalamineSheet]:
+def _with_columns(sheets: list[CalamineSheet], known: KnownColumns) -> list[CalamineSheet]:
     """Those whose header has columns of the job or the model. A sheet of notes may mention one in a row."""
     counts = []
     for sheet in sheets:

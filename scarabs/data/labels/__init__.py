@@ -7,3 +7,4 @@ METRIC_SIGNS = {
     "number": {"rmse": -1, "mae": -1, "r2": 1},
     "class": {"accuracy": 1, "macro_f1": 1, "log_loss": -1},
 }
+LONGEST_ENTITY = 64  # in tokens

@@ -4,6 +4,7 @@ from typing import Any
 
 import scarabs
 from scarabs.inference.serving.parsing import MOST_ROWS
+from scarabs.tables.encoder import FeatureEncoder
 from scarabs.training.tasks.task import Task
 
 _SINGLE, _LIST = ["string", "number", "boolean", "null"], ["array", "string", "null"]
@@ -11,10 +12,11 @@ _TYPES = {"sequence": _LIST, "vector": _LIST, "object": ["object", *_LIST]}
 
 
 def _row(task: Task) -> dict[str, Any]:
-    needed, kinds = task.columns(labelled=False), task.column_kinds()
+    needed = task.encoder.columns(labelled=False)
+    kinds = task.encoder.column_kinds() if isinstance(task.encoder, FeatureEncoder) else {}
     fields = {
         name: {"type": _TYPES.get(kinds[name], _SINGLE), "description": kinds[name]} if name in kinds else {}
-        for name in needed or task.alternative_inputs()
+        for name in needed or task.encoder.alternative_inputs()
     }
     return {"type": "object", "properties": fields, "required": needed}
 

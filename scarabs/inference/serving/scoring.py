@@ -43,7 +43,7 @@ class _Abandoned(Exception):
 
 class Scorer:
     def __init__(self, predictor: Predictor, task: Task) -> None:
-        self.predictor, self.task, self.names = predictor, task, task.known().names
+        self.predictor, self.task, self.names = predictor, task, task.encoder.known_columns().names
         self._in_the_model: Sequence[Work] = ()
         # A slice can take minutes to generate, and every new token passes through an embedding.
         for module in predictor.model.modules():
@@ -78,9 +78,9 @@ class Scorer:
     def _read_slice(self, work: Work) -> None:
         if work.unread is None:
             rows, work.body = rows_in(work.body), b""
-            work.unread = deque(slices_of(rows, has_images=self.task.reads == "images"))
+            work.unread = deque(slices_of(rows, has_images=self.task.encoder.reads == "images"))
         if work.unread:
-            encoded, size = self._encoded_or_blamed(*work.unread.popleft()), self.task.scoring_batch_size
+            encoded, size = self._encoded_or_blamed(*work.unread.popleft()), self.task.objective.scoring_batch_size
             work.unscored += (encoded.slice(start, size) for start in range(0, len(encoded), size))
 
     def _encoded_or_blamed(self, before: int, rows: Rows) -> pa.Table:
@@ -108,14 +108,14 @@ class Scorer:
         source = MemoryTable(table_from_rows(rows, "The request"), "The request")
         source.folder = None  # a client must not make the server open its files
         source.adopt(self.names)
-        for name in map(source.own_name, self.task.columns(labelled=False)):
+        for name in map(source.own_name, self.task.encoder.columns(labelled=False)):
             if number := next((number for number, row in enumerate(rows, 1) if name not in row), None):
                 raise InputError(f"The request, row {number} has no field {quoted(name)}. Send null for a gap.")
-        choices = list(map(source.own_name, self.task.alternative_inputs()))
+        choices = list(map(source.own_name, self.task.encoder.alternative_inputs()))
         for number, row in enumerate(rows, 1) if choices else ():
             if all(row.get(name) is None for name in choices):
                 raise InputError(f"The request, row {number} needs one of the fields {listed(choices)}.")
-        self.task.check_sources([source], labelled=False)
+        self.task.encoder.check_sources([source], labelled=False)
         return pa.concat_tables(part for _, part in encoded_chunks(self.task, Piece(source)))
 
     def _score_slices(self, works: Sequence[Work]) -> None:

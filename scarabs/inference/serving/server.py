@@ -11,7 +11,7 @@ from scarabs.cluster.on_ray import OnRay
 from scarabs.core.console import say, warn
 from scarabs.core.errors import InputError, TrainingError, counted, optional, quoted
 from scarabs.core.machine import machine_cores
-from scarabs.inference.opening import Opening
+from scarabs.inference.opening import ModelRequest
 from scarabs.training.tasks.task import Task
 
 _NAME = "scarabs"
@@ -19,7 +19,7 @@ _NAME = "scarabs"
 _MOST_OPEN_REQUESTS = 4096
 
 
-def serve_until_stopped(opening: Opening, host: str, port: int, replicas: int, timeout: float) -> None:
+def serve_until_stopped(opening: ModelRequest, host: str, port: int, replicas: int, timeout: float) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with serving(opening, host, port, replicas, timeout):
         try:
@@ -29,7 +29,7 @@ def serve_until_stopped(opening: Opening, host: str, port: int, replicas: int, t
             say("Finishing the open requests.")
 
 
-def _check(opening: Opening, host: str, port: int) -> Task:
+def _check(opening: ModelRequest, host: str, port: int) -> Task:
     """Refuses what it can before Ray starts."""
     left = dict(opening.options)
     task = opening.bare_task().with_options(left)
@@ -46,7 +46,7 @@ def _check(opening: Opening, host: str, port: int) -> Task:
 
 
 @contextmanager
-def serving(opening: Opening, host: str, port: int, replicas: int, timeout: float = 60) -> Iterator[None]:
+def serving(opening: ModelRequest, host: str, port: int, replicas: int, timeout: float = 60) -> Iterator[None]:
     task = _check(opening, host, port)
     import ray
     from ray import serve
@@ -72,7 +72,7 @@ def serving(opening: Opening, host: str, port: int, replicas: int, timeout: floa
         )
         try:
             serve.start("HeadOnly", {"host": host, "port": port, "keep_alive_timeout_s": 75}, logging_config=quiet)
-            model = deployment.bind(snapshot, bundle_for_model(task.needs_code), cpus, timeout)
+            model = deployment.bind(snapshot, bundle_for_model(task.model_source.needs_code), cpus, timeout)
             try:
                 handle = serve.run(model, name=_NAME, logging_config=quiet)
             except RuntimeError as error:

@@ -2,94 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from scarabs.core.errors import InputError
 from scarabs.core.job import Job
-from scarabs.core.storage import Place
 from scarabs.data.cache import Split
 from scarabs.data.loader import Examples
-from scarabs.pretrained.causal.packing import token_column
-from scarabs.pretrained.causal.sft import SftTask
+from scarabs.pretrained.causal.chat_encoder import ChatEncoder, ChatRoles
+from scarabs.pretrained.causal.chats.examples import Answers
+from scarabs.pretrained.causal.chats.formats import Row
+from scarabs.pretrained.causal.model_source import CausalModel
+from scarabs.pretrained.causal.objective import NextTokens
 from scarabs.pretrained.named import KEPT_FOLDER, Named
-from scarabs.training.tasks.checks import LANGUAGE_METRICS, language_model
-from scarabs.training.tasks.task import with_tally
+from scarabs.training.tasks.objective import Batch, Metrics, Observed
+from scarabs.training.tasks.task import Task
 
 if TYPE_CHECKING:
     import torch
-    from transformers import PreTrainedModel
 
-    from scarabs.training.preparation.origin import Origin
-    from scarabs.training.tasks.task import Batch, Findings
+    from scarabs.training.engines.ddp import Engine
+    from scarabs.training.plan import Channel, Plan
+    from scarabs.training.world import World
+
 
 DEFAULT_BETA = 0.1
+ROLES = ChatRoles(labels=["chosen", "rejected"], optional=["prompt", "input", "system", "history", "tools"])
 
 
-class DpoTask(SftTask):
-    name = "dpo"
-    metric_signs = LANGUAGE_METRICS[name]
-    defaults: ClassVar[dict[str, Any]] = {"batch_size": 16, "learning_rate": 5e-6, "epochs": 1, "beta": DEFAULT_BETA}
-    token_columns = usual_roles = ("chosen", "rejected")
-    needs_reference = True
-    beta, reference = DEFAULT_BETA, ""  # the latter names the model that training started from
+def dpo() -> Task:
+    encoder = ChatEncoder("dpo", ROLES, token_columns=["chosen", "rejected"], row_examples=_pair)
+    return Task("dpo", encoder, CausalModel(has_reference=True), Preferences(), "text-generation")
+
+
+def _pair(answers: Answers, row: Row) -> list[Sequence[np.ndarray]]:
+    pair = answers.pair(row)
+    return [pair] if pair else []
+
+
+class Preferences(NextTokens):
+    metric_signs: Mapping[str, int] = {"reward_accuracy": 1, "loss": -1, "reward_margin": 1}
+    defaults: Mapping[str, Any] = {"batch_size": 16, "learning_rate": 5e-6, "epochs": 1, "beta": DEFAULT_BETA}
+    stored = ("beta", "reference")
+    rounding_scale = 30  # a margin is the small difference of two sums over many tokens, and has the errors of both
+    beta: float
+    reference: str  # names the model that training started from
     _reference_model: Any = None
 
-    @classmethod
-    def check_input(cls, job: Job, sources: Any, origin: Origin | None) -> None:
-        super().check_input(job, sources, origin)
-        if not (named := cls.named(job)).has_weights:
-            raise InputError(f"dpo tunes a trained model, and {named.name} has no weights. Train it with sft first.")
+    def cache_settings(self, job: Job) -> Any:
+        return job.train.beta or DEFAULT_BETA
 
-    @classmethod
-    def keeps_start(cls, job: Job) -> bool:
-        return True  # it is the reference
+    def fit(self, job: Job) -> None:
+        self.beta, self.reference = job.train.beta or DEFAULT_BETA, self.model_source.model_of(job)[0]
 
-    @classmethod
-    def preparation_settings(cls, job: Job, origin: Origin | None) -> Any:
-        return [super().preparation_settings(job, origin), job.train.beta or DEFAULT_BETA]
-
-    @classmethod
-    def fit(cls, job: Job, shares: Any, mapper: Any) -> tuple[Self, Findings]:
-        task, findings = super().fit(job, shares, mapper)
-        task.beta, task.reference = job.train.beta or DEFAULT_BETA, language_model(job)[0]
-        return task, findings
-
-    def own_defaults(self, job: Job) -> dict[str, Any]:
+    def train_defaults(self, job: Job) -> Mapping[str, Any]:
         """At the usual rate a small model hardly moves."""
-        is_small = getattr(self.start_config(job).get_text_config(), "hidden_size", 1024) < 1024
-        return {"learning_rate": 5e-5} if is_small else {}
+        is_small = getattr(self.model_source.start_config(job).get_text_config(), "hidden_size", 1024) < 1024
+        return {**self.defaults, "learning_rate": 5e-5} if is_small else self.defaults
 
-    def describe(self, folder: Place) -> dict[str, Any]:
-        return super().describe(folder) | {"beta": self.beta, "reference": self.reference}
+    def prepare_run(self, plan: Plan, world: World, first_engine: Callable[[], Engine], channel: Channel) -> Plan:
+        from scarabs.pretrained.causal.reference import with_reference
 
-    @classmethod
-    def restore(cls, described: dict[str, Any], folder: Place) -> Self:
-        task = super().restore(described, folder)
-        task.beta, task.reference = described["beta"], described["reference"]
-        return task
-
-    def encode_examples(self, table: pa.Table) -> pa.Table:
-        rows, answers = self._reading(table)
-        pairs = list(filter(None, map(answers.pair, rows)))
-        columns = {role: token_column([pair[at] for pair in pairs]) for at, role in enumerate(self.token_columns)}
-        tally = {**answers.tally, "kept": len(pairs), "rows_skipped": len(table) - len(pairs)}
-        return with_tally(pa.table(columns), tally)
-
-    def meet(self, model: Any, job: Job | None) -> None:
-        """Dropout would set the model apart from its reference before it has learnt anything."""
-        import torch
-
-        super().meet(model, job)
-        for name, module in model.named_modules():
-            if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in name:
-                module.p = 0.0
-            for key, rate in vars(module).items():
-                if isinstance(rate, float) and key.endswith(("dropout", "layerdrop")):
-                    setattr(module, key, 0.0)
+        return with_reference(plan, self, world, first_engine, channel)
 
     def loss_terms(self, examples: Examples) -> int:
         return len(examples)
@@ -102,8 +79,9 @@ class DpoTask(SftTask):
             table = table.append_column("pairs", pa.array(np.arange(len(table))))
         return super().collate(table, reads_last_tokens)
 
-    def observe_reference(self, model: PreTrainedModel, batch: Batch) -> np.ndarray:
-        return self._odds(model, batch).cpu().numpy()
+    def probe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
+        """The model's own odds for the chosen answers. Unlike `observe`, this needs no reference."""
+        return {"scores": self._odds(model, batch).cpu().numpy()}
 
     def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
         import torch
@@ -112,34 +90,36 @@ class DpoTask(SftTask):
         margins = self.beta * (_odds_from(found, batch) - batch["reference"])
         return auxiliary - torch.nn.functional.logsigmoid(margins).sum()
 
-    def observe_examples(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
+    def observe_examples(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         reference = batch["reference"] if "reference" in batch else self._odds(self._first_model(model), batch)
         return {"margins": (self.beta * (self._odds(model, batch) - reference)).cpu().numpy()}
 
-    def _first_model(self, model: PreTrainedModel) -> Any:
+    def _first_model(self, model: Any) -> Any:
         """Only `evaluate` needs it, on rows that training has not scored."""
         from scarabs.pretrained import building
         from scarabs.pretrained.causal.head import Scoring
 
         if self._reference_model is None:
-            first = building.loaded(self._find_reference(), dict(self.overrides))
-            if self.tokens.new:
-                building.add_rows(first, self.tokens.new)
+            first = building.loaded(self._find_reference(), dict(self.model_source.overrides))
+            if self.encoder.tokens.new:
+                building.add_rows(first, self.encoder.tokens.new)
             Scoring(first.to(model.device).eval())
             self._reference_model = first
         return self._reference_model
 
     def _find_reference(self) -> Named:
-        assert self.stored_in
-        own = Named(str(self.stored_in), self.is_trusted, revisions=self.commits)
-        if (reference := own.adapted() or own.find_base(self.base, [self.stored_in.beside(self.reference)])) is None:
+        start, folder = self.model_source, self.model_source.stored_in
+        assert folder
+        own = Named(str(folder), start.is_trusted, revisions=start.commits)
+        reference = own.adapted() or own.find_base(start.base, [folder.beside(self.reference)])
+        if reference is None:
             raise InputError(
                 f"Rewards are measured against {self.reference}, which has changed or is gone. Restore it, or put "
-                f"the folder {KEPT_FOLDER} of this model's run beside {self.stored_in}."
+                f"the folder {KEPT_FOLDER} of this model's run beside {folder}."
             )
         return reference
 
-    def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+    def metrics(self, observed: Observed) -> Metrics:
         """A tie counts half, so the model that training starts from scores as chance does."""
         margins = observed["margins"].astype(np.float64)
         means = {
@@ -149,7 +129,7 @@ class DpoTask(SftTask):
         }
         return {name: float(terms.mean()) for name, terms in means.items()}
 
-    def baseline(self, train: Split, valid: Split) -> dict[str, float | None]:
+    def baseline(self, train: Split, valid: Split) -> Metrics:
         """No preference between the two answers."""
         return self.metrics({"margins": np.zeros(1)})
 

@@ -4,45 +4,48 @@ from __future__ import annotations
 
 import math
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from scarabs.core.errors import quoted
+from scarabs.core.errors import InputError, quoted
 from scarabs.core.job import Job
 from scarabs.data import values
 from scarabs.data.blocks import Blocks, blocks_of, stream_table
 from scarabs.data.cache import Split
 from scarabs.data.source import BadValue, Source, column_of
+from scarabs.data.splits import Mapper, Share
 from scarabs.pretrained.causal.chats.literal import without_control_tokens
 from scarabs.pretrained.causal.chats.messages import one_line_end
 from scarabs.pretrained.causal.documents import document_tokens
-from scarabs.pretrained.causal.parts import LanguageTask
-from scarabs.training.tasks.checks import LANGUAGE_METRICS
-from scarabs.training.tasks.task import with_tally
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
-    from scarabs.training.tasks.task import Batch, Findings
+from scarabs.pretrained.causal.encoder import CausalEncoder
+from scarabs.pretrained.causal.model_source import CausalModel
+from scarabs.pretrained.causal.objective import NextTokens
+from scarabs.training.tasks.encoder import Findings, Roles, Tallies, with_tally
+from scarabs.training.tasks.objective import Batch, Metrics, Observed
+from scarabs.training.tasks.task import Task
 
 
-class PretrainTask(LanguageTask):
-    name = "pretrain"
-    metric_signs = LANGUAGE_METRICS[name]
-    defaults: ClassVar[dict[str, Any]] = {"batch_size": 8, "learning_rate": 5e-5, "epochs": 1}
+def pretrain() -> Task:
+    return Task("pretrain", DocumentEncoder(), CausalModel(default_model="llama"), Pretraining(), "text-generation")
 
-    @classmethod
-    def named_columns(cls, job: Job) -> dict[str, str]:
-        return {"text": "text"} | job.data.columns
 
-    @classmethod
-    def columns_in(cls, source: Source, names: Mapping[str, str], ignored: Sequence[str]) -> list[str]:
-        cls.require_roles([source], [names["text"]])
+class DocumentEncoder(CausalEncoder):
+    roles = Roles(inputs=("text",))
+
+    def check_job(self, job: Job) -> None:
+        data = job.data
+        if data.mix and not (isinstance(data.train, list) and len(data.train) == len(data.mix)):
+            raise InputError("data.mix needs one weight for each entry in the list data.train.")
+
+    def columns_in(self, source: Source, names: Mapping[str, str], ignored: Sequence[str]) -> list[str]:
+        self.require_roles([source], [names["text"]])
         return [names["text"]]
+
+    def fit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
+        self.fit_tokenizer(job, shares, mapper, findings, texts=[self.names["text"]])
 
     def encode_examples(self, table: pa.Table) -> pa.Table:
         tokenizer, cells = self.tokens.tokenizer, column_of(table, self.names["text"]).to_pylist()
@@ -66,7 +69,7 @@ class PretrainTask(LanguageTask):
         pattern = "|".join(map(re.escape, control))
         return int(values.matches(pa.array(texts, pa.large_string()), pattern).sum()) if control and texts else 0
 
-    def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
+    def review_tallies(self, tallies: Tallies, findings: Findings) -> None:
         for split, tally in tallies.items():
             if tally["rows_skipped"]:
                 findings.warnings.append(f"Of the {split} rows, {tally['rows_skipped']:,} were left out as empty.")
@@ -87,12 +90,18 @@ class PretrainTask(LanguageTask):
     def examples_of(self, encoded: pa.Table) -> pa.Table:
         return blocks_of(encoded, self.max_length, self.tokens.tokenizer.eos_token_id)
 
-    def observe_examples(self, model: PreTrainedModel, batch: Batch) -> dict[str, np.ndarray]:
+
+class Pretraining(NextTokens):
+    metric_signs: Mapping[str, int] = {"loss": -1, "perplexity": -1, "bits_per_byte": -1}
+    defaults: Mapping[str, Any] = {"batch_size": 8, "learning_rate": 5e-5, "epochs": 1}
+    packs = False  # a block fills its sequence
+
+    def observe_examples(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         return super().observe_examples(model, batch) | {"bytes": batch["bytes"].cpu().numpy()}
 
     def observe_unigrams(self, examples: pa.Table, nats: np.ndarray) -> dict[str, np.ndarray]:
         return super().observe_unigrams(examples, nats) | {"bytes": examples["bytes"].to_numpy()}
 
-    def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+    def metrics(self, observed: Observed) -> Metrics:
         bits = observed["nats"].sum() / math.log(2)
         return super().metrics(observed) | {"bits_per_byte": float(bits / observed["bytes"].sum())}

@@ -16,7 +16,7 @@ from scarabs.training.tasks.rows import Example
 if TYPE_CHECKING:
     import torch
 
-    from scarabs.training.tasks.task import Batch
+    from scarabs.training.tasks.objective import Batch
 
 # Where the examples lie among the training rows, by length. The graph is traced on the first three, and then tried on
 # the second alone and on all, which have other lengths.

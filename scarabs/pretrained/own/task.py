@@ -1,4 +1,4 @@
-"""A user's own `scarabs.Task`, as a task of the shared preparation, loop and predictor."""
+"""A user's own `scarabs.Task`, as an encoder, a model source and an objective like any others."""
 
 from __future__ import annotations
 
@@ -7,89 +7,67 @@ import numbers
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from importlib.util import find_spec
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from scarabs.core import plugins
-from scarabs.core.console import warn
-from scarabs.core.errors import InputError, listed, optional, quoted
+from scarabs.core.errors import InputError, listed, quoted
 from scarabs.core.hashing import fingerprint
 from scarabs.core.job import Job, Lora
 from scarabs.core.storage import Place
 from scarabs.data.cells import Cells
-from scarabs.data.source import BadValue, Source
+from scarabs.data.source import BadValue, Chunk
 from scarabs.data.splits import Mapper, Share
 from scarabs.pretrained.own.graph import Prediction, made_up_examples, outline_of
-from scarabs.training.engines.deepspeed_settings import own_settings, uses_deepspeed
-from scarabs.training.preparation.origin import Origin
-from scarabs.training.tasks.rows import Example, RowTask
-from scarabs.training.tasks.task import Findings, Graph, Use
+from scarabs.training.engines.deepspeed_settings import uses_deepspeed
+from scarabs.training.tasks import rows as row_reading
+from scarabs.training.tasks.abilities import Graph
+from scarabs.training.tasks.encoder import Encoder, Findings, Roles, Tallies, Use
+from scarabs.training.tasks.model_source import ModelSource
+from scarabs.training.tasks.objective import Batch, Metrics, Objective, Observed
+from scarabs.training.tasks.rows import Example
+from scarabs.training.tasks.task import Task
 
 if TYPE_CHECKING:
     import torch
 
-    from scarabs.training.tasks.task import Batch
 
-_DEFAULTS = {"batch_size": 32, "learning_rate": 1e-3, "max_grad_norm": 1.0}
+def own_task(name: str) -> Task:
+    return Task(name, OwnEncoder(plugins.TASKS[name]()), OwnModel(), OwnObjective())
 
 
-class UsersTask(RowTask):
-    own_class: ClassVar[type[plugins.Task]]
-    lora: Lora | None = None
+class _OwnRoles(Roles):
+    def expected(self, job: Job) -> list[str]:
+        """A role such as `tokens` means nothing to the readers here."""
+        return []
+
+
+class OwnEncoder(Encoder):
+    reads, share_rows = "records", row_reading.SHARE_ROWS
+    key_groups = ("bad rows",)
     outline: dict[str, Any] | None = None  # of the fields that `predict` gets
-    is_fused = False  # whether torch's encoder layers score with their one kernel, as in the models of 0.2.0
 
-    def __init__(self, names: dict[str, str], config: dict[str, Any], counts: dict[str, int]) -> None:
-        self.names, self.config, self.own = names, config, self.own_class()
-        self.own.counts, fields = Counter(counts), self.own.fields.items()
-        self.schema = pa.schema(
-            {name: pa.large_list(pa.int32() if _is_whole(kind) else pa.float32()) for name, kind in fields}
-        )
-        self.metric_signs = {name: plugins.SIGNS[goal] for name, goal in self.own.goals.items()}
-        self.metric_signs.setdefault("loss", -1)
+    def __init__(self, own: plugins.Task) -> None:
+        self.own, self.roles = own, _OwnRoles(own.inputs, own.labels)
+        own.counts = Counter()
+        types = {name: pa.int32() if _is_whole(kind) else pa.float32() for name, kind in own.fields.items()}
+        self.schema = pa.schema({name: pa.large_list(kind) for name, kind in types.items()})
 
-    @classmethod
-    def of(cls, name: str) -> type[Self]:
-        own = plugins.TASKS[name]
-        return type(cls.__name__, (cls,), {"name": name, "own_class": own, "inputs": own.inputs, "labels": own.labels})
-
-    @classmethod
-    def preparation_settings(cls, job: Job, origin: Origin | None) -> Any:
-        """Rows are read again once the code has changed. Where it has no file, they always are."""
-        digests = plugins.code_digests(cls.own_class) or np.random.default_rng().random()
-        return [job.model.config, digests, *([job.model.lora.model_dump()] if job.model.lora else [])]
-
-    @classmethod
-    def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
-        super().check_input(job, sources, origin)
-        if uses_deepspeed(job.train):
-            if find_spec("deepspeed") is None:
-                optional("deepspeed")
-            for message in own_settings(job.train)[1]:
-                warn(message)
-
-    @classmethod
-    def fit(cls, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
-        task = cls(cls.named_columns(job, shares[0].piece.source), job.model.config, {})
-        try:
-            inspect.signature(task.own.build).bind(**task.config)
-        except TypeError as error:
-            raise InputError(f"model.config does not suit the method build of {cls.name}: {error}.") from None
-        if cls.own_class.count is not plugins.Task.count:
-            task.skips = job.data.skip_bad_rows
-            training, _ = task.scan(task._count, shares, mapper)
+    def fit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
+        if type(self.own).count is not plugins.Task.count:
+            training, _ = row_reading.scan(self, self._count, shares, mapper)
             counts = {key[0]: count for key, count in training.items()}
-            task.own.counts = Counter(dict(sorted(counts.items(), key=lambda item: (-item[1], item[0]))))
-        task.lora, task.outline = job.model.lora, outline_of(task._first_inputs(shares))
-        return task, Findings([["Task", "Fields"], [cls.name, ", ".join(task.own.fields)]], [])
+            self.own.counts = Counter(dict(sorted(counts.items(), key=lambda item: (-item[1], item[0]))))
+        self.outline = outline_of(self._first_inputs(shares))
+        findings.add_columns({"Task": self.task_name, "Fields": ", ".join(self.own.fields)})
 
     def _first_inputs(self, shares: Sequence[Share]) -> list[Example]:
         examples = []
-        for cells in self.first_rows(shares, 256):
+        for cells in row_reading.first_rows(self, shares, 256):
             with suppress(BadValue, InputError):  # the encoding names it, or leaves it out
                 examples += self.examples(cells, "predict")
         return examples
@@ -98,7 +76,7 @@ class UsersTask(RowTask):
         try:
             return method({role: cells.get(role) for role in roles})
         except Exception as error:
-            raise cells.bad(None, f"{self.name} cannot read it ({type(error).__name__}: {error}).") from None
+            raise cells.bad(None, f"{self.task_name} cannot read it ({type(error).__name__}: {error}).") from None
 
     def _count(self, cells: Cells) -> None:
         cells.tally.update(
@@ -106,11 +84,14 @@ class UsersTask(RowTask):
         )
 
     def examples(self, cells: Cells, use: Use) -> list[Example]:
-        found, example = self._call(self.own.read, cells, self.inputs if use == "predict" else list(self.names)), {}
+        found, example = (
+            self._call(self.own.read, cells, self.roles.inputs if use == "predict" else list(self.names)),
+            {},
+        )
         fields = self.own.fields
         if not isinstance(found, Mapping) or found.keys() - fields or (use != "predict" and fields.keys() - found):
             raise InputError(
-                f"The method read of {self.name} gave {quoted(found)}, but its fields are {listed(fields)}."
+                f"The method read of {self.task_name} gave {quoted(found)}, but its fields are {listed(fields)}."
             )
         for name, value in found.items():
             values = np.asarray(value, object)
@@ -125,45 +106,65 @@ class UsersTask(RowTask):
             example[name] = [int(x) if _is_whole(fields[name]) else float(x) for x in values.flat]
         return [example]
 
+    def encode(self, chunk: Chunk, use: Use) -> pa.Table:
+        return row_reading.encode(self, chunk, partial(self.examples, use=use), self.schema, use != "predict")
+
+    def review_tallies(self, tallies: Tallies, findings: Findings) -> None:
+        row_reading.report(self, tallies, {}, findings)
+
+    def take_options(self, options: dict[str, Any]) -> None:
+        row_reading.take_options(self, options)
+
     def window_rows(self) -> int:
         return 1 << 16
-
-    def settle(self, job: Job, examples: int, origin: Origin | None) -> Job:
-        return job.updated(train=job.train.unset_among(_DEFAULTS))
-
-    def describe(self, folder: Place) -> dict[str, Any]:
-        described = {"columns": self.names, "config": self.config, "counts": dict(self.own.counts)}
-        return described | {
-            "lora": self.lora and self.lora.model_dump(),
-            "outline": self.outline,
-            "is_fused": self.is_fused,
-        }
-
-    @classmethod
-    def restore(cls, described: dict[str, Any], folder: Place) -> Self:
-        task = cls(described["columns"], described["config"], described["counts"])
-        task.lora = Lora(**described["lora"]) if described.get("lora") else None
-        task.outline, task.is_fused = described.get("outline"), described.get("is_fused", True)
-        return task
 
     def identity(self) -> str:
         return fingerprint([self.names, self.own.counts])
 
-    def new_model(self, job: Job) -> Any:
+    def describe(self, folder: Place) -> dict[str, Any]:
+        return {"columns": self.names, "counts": dict(self.own.counts), "outline": self.outline}
+
+    def restore(self, described: Mapping[str, Any], folder: Place) -> None:
+        self.names, self.outline = described["columns"], described.get("outline")
+        self.own.counts = Counter(described["counts"])
+
+
+class OwnModel(ModelSource):
+    encoder: OwnEncoder
+    key_groups = ("large models", "deepspeed")
+    config: dict[str, Any]
+    lora: Lora | None = None
+    is_fused = False  # whether torch's encoder layers score with their one kernel, as in the models of 0.2.0
+
+    def cache_settings(self, job: Job) -> Any:
+        """Rows are read again once the code has changed. Where it has no file, they always are."""
+        digests = plugins.code_digests(type(self.encoder.own)) or np.random.default_rng().random()
+        return [job.model.config, digests, *([job.model.lora.model_dump()] if job.model.lora else [])]
+
+    def fit(self, job: Job, shares: Sequence[Share], findings: Findings) -> Job:
+        self.config, self.lora = job.model.config, job.model.lora
+        try:
+            inspect.signature(self.encoder.own.build).bind(**self.config)
+        except TypeError as error:
+            raise InputError(f"model.config does not suit the method build of {job.task}: {error}.") from None
+        return job
+
+    def new_model(self, job: Job, adjust: Callable[[Any, Job], None]) -> Any:
         return self._built()
 
     def _built(self) -> Any:
         from scarabs.pretrained.own.adapters import with_own_adapter
 
-        return with_own_adapter(self.own.build(**self.config), self.lora, self.name)
+        return with_own_adapter(self.encoder.own.build(**self.config), self.lora, self.encoder.task_name)
 
     def load_model(self, folder: Path) -> Any:
         from scarabs.models.loading import load_into
 
         return load_into(self._built(), folder)
 
-    def meet(self, model: Any, job: Job | None) -> None:
+    def configure(self, model: Any, job: Job | None) -> None:
         from scarabs.models.layers.torch_layers import checkpoint_blocks, checkpoints_itself, disable_fused_layers
+        from scarabs.pretrained.causal.experts import autocast_experts
 
         if not self.is_fused or (job and uses_deepspeed(job.train)):
             disable_fused_layers(model)
@@ -172,6 +173,34 @@ class UsersTask(RowTask):
                 model.activation_checkpointing_enable()
             else:
                 checkpoint_blocks(model)
+        if job and job.train.precision != "fp32":
+            autocast_experts(model)
+
+    def describe(self) -> dict[str, Any]:
+        return {"config": self.config, "lora": self.lora and self.lora.model_dump(), "is_fused": self.is_fused}
+
+    def restore(self, described: Mapping[str, Any], folder: Place) -> None:
+        self.config, self.is_fused = described["config"], described.get("is_fused", True)
+        self.lora = Lora(**described["lora"]) if described.get("lora") else None
+
+
+class OwnObjective(Objective):
+    encoder: OwnEncoder
+    defaults: Mapping[str, Any] = {"batch_size": 32, "learning_rate": 1e-3, "max_grad_norm": 1.0}
+
+    @property
+    def name(self) -> str:
+        return self.encoder.task_name
+
+    @property
+    def own(self) -> plugins.Task:
+        return self.encoder.own
+
+    @property
+    def metric_signs(self) -> Mapping[str, int]:  # type: ignore[override]
+        signs = {name: plugins.SIGNS[goal] for name, goal in self.own.goals.items()}
+        signs.setdefault("loss", -1)
+        return signs
 
     def collate(self, table: pa.Table) -> Batch:
         """A list is padded with zeros, and `NAME_mask` marks its own items."""
@@ -213,7 +242,7 @@ class UsersTask(RowTask):
             found[f"field/{name}"] = _rows([row[mask].tolist() for row, mask in lists] if lists else values)
         return found | {"loss": _rows(self._losses(model, batch))}
 
-    def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+    def metrics(self, observed: Observed) -> Metrics:
         found = {"loss": observed["loss"].mean(dtype=np.float64)}
         found |= self.own.metrics(_part(observed, "predicted/"), _part(observed, "field/"))
         if absent := [name for name in self.metric_signs if name not in found]:
@@ -222,14 +251,14 @@ class UsersTask(RowTask):
             )
         return {name: None if found[name] is None else float(found[name]) for name in {**self.metric_signs, **found}}
 
-    def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
+    def predictions(self, observed: Observed) -> pa.Table:
         return pa.table({name: values.tolist() for name, values in _part(observed, "predicted/").items()})
 
-    def truths(self, observed: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    def truths(self, observed: Observed) -> dict[str, Any]:
         return _part(observed, "field/")
 
     def graph(self) -> Graph:
-        if not (outline := self.outline):
+        if not (outline := self.encoder.outline):
             raise InputError(
                 f"This model of {self.name} has no record of its inputs' lengths, which an export needs. Train it "
                 "again, with a method read that also takes a row without its labels."
@@ -239,7 +268,7 @@ class UsersTask(RowTask):
             names = {*outline, *(f"{name}_mask" for name in outline)}
             return {name: tensor for name, tensor in self.collate(table).items() if name in names}
 
-        examples = pa.Table.from_pylist(made_up_examples(outline, self.own.fields), self.schema)
+        examples = pa.Table.from_pylist(made_up_examples(outline, self.own.fields), self.encoder.schema)
         return Graph(inputs, None, examples, Prediction(self.own, self.name))
 
 
@@ -260,5 +289,5 @@ def _rows(values: Any) -> np.ndarray:
     return np.fromiter(rows if isinstance(rows, list | tuple) else [], object)
 
 
-def _part(observed: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+def _part(observed: Observed, prefix: str) -> dict[str, np.ndarray]:
     return {name.removeprefix(prefix): values for name, values in observed.items() if name.startswith(prefix)}

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,31 +16,29 @@ from scarabs.core.errors import InputError, quoted, suggestion
 from scarabs.core.job import Job
 from scarabs.data.cache import Split
 from scarabs.data.cells import Cells
+from scarabs.data.labels import LONGEST_ENTITY
+from scarabs.data.loader import Examples
 from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Share
 from scarabs.pretrained.heads import ENCODER
-from scarabs.pretrained.supervised import as_numbers, columns_of, table_of
-from scarabs.pretrained.text.parts import (
-    CASED_ENCODER,
-    CASED_MULTILINGUAL_ENCODER,
-    TextTask,
-    model_inputs,
-    padded,
-    training_sizes,
-)
-from scarabs.pretrained.text.spans.annotations import LONGEST_ENTITY, UNTYPED, annotations_in, marks_of_annotations
+from scarabs.pretrained.model_source import Transformers
+from scarabs.pretrained.observations import as_numbers, columns_of, table_of
+from scarabs.pretrained.text.batches import TextObjective, by_window, model_inputs, padded
+from scarabs.pretrained.text.encoder import CASED_ENCODER, CASED_MULTILINGUAL_ENCODER, TextEncoder, training_sizes
+from scarabs.pretrained.text.spans.annotations import UNTYPED, annotations_in, marks_of_annotations
 from scarabs.pretrained.text.spans.offsets import settle_countings
 from scarabs.pretrained.text.spans.windows import Tokenized, Window
 from scarabs.pretrained.text.token_classification import ENTITY
 from scarabs.training.preparation.origin import Origin
-from scarabs.training.tasks.checks import TEXT_METRICS
+from scarabs.training.tasks import rows as row_reading
+from scarabs.training.tasks.encoder import Findings, Roles, Tallies, Use
+from scarabs.training.tasks.objective import Batch, Metrics, Observed
 from scarabs.training.tasks.rows import Example
-from scarabs.training.tasks.task import Findings, Use
+from scarabs.training.tasks.task import Task
 
 if TYPE_CHECKING:
     import torch
 
-    from scarabs.training.tasks.task import Batch
 
 _PARTS = ("subject", "predicate", "object")
 TRIPLE = pa.struct(
@@ -50,33 +47,34 @@ TRIPLE = pa.struct(
 )
 
 
-class InformationExtractionTask(TextTask):
-    name, head, default_model = "information_extraction", ENCODER, CASED_ENCODER
-    multilingual_model = CASED_MULTILINGUAL_ENCODER
-    inputs, labels = ("text",), ("entities", "triples")
-    metric_signs = TEXT_METRICS[name]
-    defaults: ClassVar[dict[str, Any]] = {"batch_size": 8, "learning_rate": 7e-5, "epochs": 6}
-    stored = (*TextTask.stored, "entity_types", "predicates", "longest_entity")
-    default_length, head_factor = 256, 15
+def information_extraction() -> Task:
+    model_source = Transformers(ENCODER, CASED_ENCODER, CASED_MULTILINGUAL_ENCODER, head_factor=15)
+    return Task("information_extraction", ExtractionEncoder(), model_source, ExtractionObjective())
+
+
+class _ExtractionRoles(Roles):
+    def columns(self, job: Job, source: Source) -> dict[str, str]:
+        """Either of the entities and the triples may be absent."""
+        names = super().columns(job, source)
+        if "triples" not in job.data.columns and source.lacks(["triples"]) and not source.lacks(["relations"]):
+            names["triples"] = "relations"
+        absent = [role for role in self.labels if role not in job.data.columns and source.lacks([names[role]])]
+        return {role: name for role, name in names.items() if [role] != absent}
+
+
+class ExtractionEncoder(TextEncoder):
+    roles = _ExtractionRoles(inputs=("text",), labels=("entities", "triples"))
+    stored = (*TextEncoder.stored, "entity_types", "predicates", "longest_entity")
+    default_length = 256
     entity_types: list[str]
     predicates: list[str]
     longest_entity = 1
 
-    @classmethod
-    def named_columns(cls, job: Job, source: Source) -> dict[str, str]:
-        """Either of the entities and the triples may be absent."""
-        names = super().named_columns(job, source)
-        if "triples" not in job.data.columns and source.lacks(["triples"]) and not source.lacks(["relations"]):
-            names["triples"] = "relations"
-        absent = [role for role in cls.labels if role not in job.data.columns and source.lacks([names[role]])]
-        return {role: name for role, name in names.items() if [role] != absent}
-
-    @classmethod
-    def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
+    def check_input(self, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
         """What one training file has, all need."""
-        for name in (job.data.columns.get(role, role) for role in cls.labels):
+        for name in (job.data.columns.get(role, role) for role in self.roles.labels):
             if not all(source.lacks([name]) for source in sources["train"]):
-                cls.require_roles(sources["train"], [name])
+                self.require_roles(sources["train"], [name])
         super().check_input(job, sources, origin)
 
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
@@ -90,10 +88,10 @@ class InformationExtractionTask(TextTask):
             [*(("type", kind) for _, kind in entities), *(("predicate", name) for _, name, _ in triples)]
         )
 
-    def learn(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
+    def fit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
         sources = {id(share.piece.source): share.piece.source for share in shares}
         settle_countings(list(sources.values()), self.names, marks_of_annotations)
-        training, held_out = self.scan(self._count, shares, mapper)
+        training, held_out = row_reading.scan(self, self._count, shares, mapper)
         found = sorted(key for key in training + held_out if isinstance(key, tuple))
         self.entity_types, self.predicates = (
             [name for of, name in found if of == kind] for kind in ("type", "predicate")
@@ -101,7 +99,8 @@ class InformationExtractionTask(TextTask):
         if not self.entity_types:
             raise InputError("No training row has an entity or a triple. Check data.train and data.columns.")
         counts = {"Entity types": f"{len(self.entity_types):,}", "Predicates": f"{len(self.predicates):,}"}
-        return counts | super().learn(job, shares, mapper, findings)
+        findings.add_columns(counts)
+        super().fit(job, shares, mapper, findings)
 
     def examples(self, cells: Cells, use: Use) -> list[Example]:
         whole = Tokenized.of(self.tokens.tokenizer, text := cells.text("text"))
@@ -146,16 +145,26 @@ class InformationExtractionTask(TextTask):
         limits = f"{LONGEST_ENTITY} tokens, or a window of data.max_length ({self.max_length:,})"
         return {**super().remarks(), "unreachable": f"entities and triples are not learnt, since they exceed {limits}"}
 
-    def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
-        super().conclude(tallies, findings)
+    def review_tallies(self, tallies: Tallies, findings: Findings) -> None:
+        super().review_tallies(tallies, findings)
         self.longest_entity = max(training_sizes(tallies, "entity"), default=self.longest_entity)
 
     def outputs(self) -> dict[str, Any]:
         return {"entity_types": self.entity_types, "predicates": self.predicates, "longest_entity": self.longest_entity}
 
+
+class ExtractionObjective(TextObjective):
+    encoder: ExtractionEncoder
+    model_source: Transformers
+    metric_signs: Mapping[str, int] = {"f1": 1, "entity_f1": 1, "precision": 1, "recall": 1}
+    defaults: Mapping[str, Any] = {"batch_size": 8, "learning_rate": 7e-5, "epochs": 6}
+
     def starts_trained(self, job: Job) -> bool:
-        earlier = self.start(job).record().get("outputs", {})
-        return (earlier.get("entity_types"), earlier.get("predicates")) == (self.entity_types, self.predicates)
+        earlier = self.model_source.start(job).record().get("outputs", {})
+        return (earlier.get("entity_types"), earlier.get("predicates")) == (
+            self.encoder.entity_types,
+            self.encoder.predicates,
+        )
 
     def _is_text(self, inputs: Batch, places: list[list[int]]) -> torch.Tensor:
         import torch
@@ -163,17 +172,23 @@ class InformationExtractionTask(TextTask):
         at, edges = torch.arange(inputs["input_ids"].shape[1]), torch.tensor(places)
         return ((at >= edges[:, :1]) & (at < edges[:, 1:])).to(inputs["input_ids"].device)
 
-    def training_batch(self, rows: list[Example]) -> Batch:
+    def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
         import torch
 
-        inputs, known = self.inputs_of(rows), [json.loads(row["about"]) for row in rows]
-        spans = padded([[end for span in row["spans"] for end in span] or [-1, -1] for row in known], -1)
-        places = {
-            name: torch.tensor([(at, *item) for at, row in enumerate(known) for item in row[name]]).long().view(-1, 4)
-            for name in ("entities", "triples")
-        }
-        is_text = self._is_text(inputs, [row["text"] for row in known])
-        return inputs | places | {"spans": spans.view(len(rows), -1, 2), "is_text": is_text}
+        def collate(examples: Examples, epoch: int) -> Batch:
+            rows = examples.table.to_pylist()
+            inputs, known = self.encoder.inputs_of(rows), [json.loads(row["about"]) for row in rows]
+            spans = padded([[end for span in row["spans"] for end in span] or [-1, -1] for row in known], -1)
+            places = {
+                name: torch.tensor([(at, *item) for at, row in enumerate(known) for item in row[name]])
+                .long()
+                .view(-1, 4)
+                for name in ("entities", "triples")
+            }
+            is_text = self._is_text(inputs, [row["text"] for row in known])
+            return inputs | places | {"spans": spans.view(len(rows), -1, 2), "is_text": is_text}
+
+        return collate
 
     def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
         import torch
@@ -185,7 +200,7 @@ class InformationExtractionTask(TextTask):
         entities[row, first, last - first, kind] = 1
         relations[tuple(batch["triples"].T)] = 1
         exists = batch["spans"][..., 0] >= 0
-        is_pair = (exists[:, :, None] & exists[:, None])[..., None] * bool(self.predicates)
+        is_pair = (exists[:, :, None] & exists[:, None])[..., None] * bool(self.encoder.predicates)
         entity_loss = entropy(found.entity_logits, entities, found.is_span[..., None].float(), reduction="sum")
         return entity_loss + entropy(found.relation_logits, relations, is_pair.float(), reduction="sum")
 
@@ -200,32 +215,35 @@ class InformationExtractionTask(TextTask):
             entities = [
                 (span, name, float(odds))
                 for span, (first, last) in zip(own, spans, strict=True)
-                for name, odds in zip(self.entity_types, types[at, first, last - first], strict=True)
+                for name, odds in zip(self.encoder.entity_types, types[at, first, last - first], strict=True)
                 if odds > 0.5 and span[0] in window.central
             ]
-            odds = predicates[at, : len(own), : len(own), : len(self.predicates)]
+            odds = predicates[at, : len(own), : len(own), : len(self.encoder.predicates)]
             triples = [
-                (own[s], self.predicates[p], own[o], float(odds[s, o, p])) for s, o, p in np.argwhere(odds > 0.5)
+                (own[s], self.encoder.predicates[p], own[o], float(odds[s, o, p]))
+                for s, o, p in np.argwhere(odds > 0.5)
             ]
             results.append((entities, triples))
         return results
 
     def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         rows = [row["about"] for row in batch["rows"]]
-        found = self.by_window(model, rows, partial(self._found, model))
+        found = by_window(self.encoder, model, rows, partial(self._found, model))
         return columns_of([_extracted(row, [one for _, one in own]) for row, own in zip(rows, found, strict=True)])
 
-    def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+    def metrics(self, observed: Observed) -> Metrics:
         """A triple is right if its three texts are, and an entity if its offsets and its type are."""
         counts = np.array(observed["counts"].tolist())
         found = metrics.f1_of_sets(counts[:, :3]) | {"entity_f1": metrics.f1_of_sets(counts[:, 3:])["f1"]}
         return {name: found[name] for name in self.metric_signs}
 
-    def baseline(self, train: Split, valid: Split) -> dict[str, float | None]:
+    def baseline(self, train: Split, valid: Split) -> Metrics:
         """Nothing is found."""
-        return self.metrics({"counts": np.array([_extracted(row, [])["counts"] for row in self.scored_rows(valid)])})
+        return self.metrics(
+            {"counts": np.array([_extracted(row, [])["counts"] for row in self.encoder.scored_rows(valid)])}
+        )
 
-    def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
+    def predictions(self, observed: Observed) -> pa.Table:
         return table_of(observed, {"prediction": pa.list_(TRIPLE), "predicted_entities": pa.list_(ENTITY)})
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,51 +15,57 @@ from scarabs.data.labels.outputs import OneOf, Score
 from scarabs.data.labels.reading import FLAGS
 from scarabs.data.source import BadValue
 from scarabs.data.splits import Share
+from scarabs.pretrained import classifier
 from scarabs.pretrained.heads import is_unnamed, kept_rows
+from scarabs.pretrained.model_source import Transformers
+from scarabs.pretrained.observations import as_numbers
 from scarabs.pretrained.text import trained_head
-from scarabs.training.tasks.rows import Example
+from scarabs.pretrained.text.batches import by_length
+from scarabs.training.tasks.rows import Example, first_rows
 
 if TYPE_CHECKING:
-    from scarabs.pretrained.text.text_classification import TextClassificationTask
-    from scarabs.training.tasks.task import Findings
+    from scarabs.pretrained.text.text_classification import ClassifierEncoder
+    from scarabs.training.tasks.encoder import Findings
 
 _ROWS_LOOKED_AT = 20_000  # from the start of the training rows, which may be sorted by label
 _ROWS_FOR_A_SCORE = 128
 _MOST_CLASSES_TRIED = 20
 
 
-def head_names(task: TextClassificationTask, job: Job) -> list[str]:
+def head_names(model_source: Transformers, job: Job) -> list[str]:
     """Of the outputs of the head that the job's model comes with. Empty if it has none."""
-    record, config = task.start(job).record(), task.start_config(job)
-    if record.get("head") == task.head.auto_name:  # an adapter's config is its base's, which may have no head
+    record, config = model_source.start(job).record(), model_source.start_config(job)
+    if record.get("head") == model_source.head.auto_name:  # an adapter's config is its base's, which may have no head
         return record["outputs"]["names"]
-    if task.is_trained and task.head.was_saved_with(config):
+    if model_source.is_trained and model_source.head.was_saved_with(config):
         return [name for _, name in sorted(config.id2label.items())]
     return []
 
 
-def fit_to_head(task: TextClassificationTask, job: Job, shares: Sequence[Share], findings: Findings) -> dict[str, Any]:
-    """How the task's labels use the trained head, where that is more than a row for each name.
+def fit_to_head(encoder: ClassifierEncoder, job: Job, shares: Sequence[Share], findings: Findings) -> dict[str, Any]:
+    """How the job's labels use the trained head, where that is more than a row for each name.
 
     `one_logit`: its one output is the log odds of the second class. `rows`: the output of each class.
     `rescaling`: the factor and offset that bring its one output to the score's unit.
     """
-    earlier, labels = head_names(task, job), task.head_labels
+    earlier, labels = head_names(encoder.model_source, job), encoder.head_labels
     if len(earlier) == 1 and isinstance(labels, Score):
-        logits, scores = _try_model(task, job, _spread(_labelled_rows(task, shares), _ROWS_FOR_A_SCORE))
-        rescaling = trained_head.rescaling(logits[:, 0], scores, is_near=task.starts_trained(job))
+        logits, scores = _try_model(encoder, job, _spread(_labelled_rows(encoder, shares), _ROWS_FOR_A_SCORE))
+        rescaling = trained_head.rescaling(logits[:, 0], scores, is_near=classifier.has_trained_head(encoder, job))
         return {"rescaling": list(rescaling)} if rescaling else {}
     if not isinstance(labels, OneOf):
         return {}
     if len(earlier) == 1 and len(labels.names) == 2:
-        if _positive_comes_first(task, job, shares, earlier[0]):
+        if _positive_comes_first(encoder, job, shares, earlier[0]):
             turned = replace(labels, names=labels.names[::-1], values=labels.values[::-1], counts=labels.counts[::-1])
             turned = replace(turned, are_named=False)  # which promises the file's own order
-            task.label, task.head_labels = {"kind": turned.kind, **asdict(turned)}, turned
+            classifier.set_labels(encoder, turned)
         return {"one_logit": True}
     if len(labels.names) > min(len(earlier), _MOST_CLASSES_TRIED) or _names_decide(labels.names, earlier):
         return {}
-    rows = trained_head.rows_by_agreement(*_try_model(task, job, _rows_of_each_class(task, shares)), len(labels.names))
+    rows = trained_head.rows_by_agreement(
+        *_try_model(encoder, job, _rows_of_each_class(encoder, shares)), len(labels.names)
+    )
     if not rows:
         return {}
     pairs = ", ".join(f"{name} as {earlier[row]}" for name, row in zip(labels.names, rows, strict=True))
@@ -75,22 +81,22 @@ def _names_decide(names: list[str], earlier: list[str]) -> bool:
     return not are_bare or is_unnamed(earlier) or set(names) <= set(earlier)
 
 
-def _positive_comes_first(task: TextClassificationTask, job: Job, shares: Sequence[Share], output_name: str) -> bool:
-    first, second = names = task.head_labels.names
+def _positive_comes_first(encoder: ClassifierEncoder, job: Job, shares: Sequence[Share], output_name: str) -> bool:
+    first, second = names = encoder.head_labels.names
     if output_name in names:
         return output_name == first
     if all(name.casefold() in FLAGS or name.lstrip("-").isdecimal() for name in names):
         return FLAGS.get(first.casefold()) == 1 and FLAGS.get(second.casefold()) == 0
-    logits, classes = _try_model(task, job, _rows_of_each_class(task, shares))
+    logits, classes = _try_model(encoder, job, _rows_of_each_class(encoder, shares))
     return trained_head.first_class_scores_higher(logits[:, 0], classes)
 
 
-def _labelled_rows(task: TextClassificationTask, shares: Sequence[Share]) -> dict[tuple[str, ...], float]:
+def _labelled_rows(encoder: ClassifierEncoder, shares: Sequence[Share]) -> dict[tuple[str, ...], float]:
     """The label of each distinct text or pair. A bad row is left for the encoding to name."""
     rows = {}
-    for cells in task.first_rows(shares, _ROWS_LOOKED_AT):
+    for cells in first_rows(encoder, shares, _ROWS_LOOKED_AT):
         with suppress(BadValue):
-            rows[tuple(map(cells.text, task.inputs))] = task.head_labels.encode(cells)[0]
+            rows[tuple(map(cells.text, encoder.roles.inputs))] = encoder.head_labels.encode(cells)[0]
     return rows
 
 
@@ -100,9 +106,9 @@ def _spread(rows: dict[tuple[str, ...], float], count: int) -> dict[tuple[str, .
     return dict(items[place] for place in np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int))
 
 
-def _rows_of_each_class(task: TextClassificationTask, shares: Sequence[Share]) -> dict[tuple[str, ...], float]:
+def _rows_of_each_class(encoder: ClassifierEncoder, shares: Sequence[Share]) -> dict[tuple[str, ...], float]:
     by_class: dict[float, dict[tuple[str, ...], float]] = defaultdict(dict)
-    for texts, number in _labelled_rows(task, shares).items():
+    for texts, number in _labelled_rows(encoder, shares).items():
         by_class[number][texts] = number
     chosen = {}
     for rows in by_class.values():
@@ -111,18 +117,18 @@ def _rows_of_each_class(task: TextClassificationTask, shares: Sequence[Share]) -
 
 
 def _try_model(
-    task: TextClassificationTask, job: Job, rows: dict[tuple[str, ...], float]
+    encoder: ClassifierEncoder, job: Job, rows: dict[tuple[str, ...], float]
 ) -> tuple[np.ndarray, np.ndarray]:
     """The logits that the job's model gives these rows as it stands, and their labels."""
     import torch
 
     from scarabs.pretrained import building
 
-    model = building.loaded(task.start(job), task.model_of(job)[1]).eval()
-    model.config.pad_token_id = task.tokens.tokenizer.pad_token_id
-    if task.new_tokens():
-        building.add_rows(model, task.new_tokens())
-    examples: list[Example] = [task.example(task.tokenized(*texts)) for texts in rows]
+    model = building.loaded(encoder.model_source.start(job), encoder.model_source.model_of(job)[1]).eval()
+    model.config.pad_token_id = encoder.tokens.tokenizer.pad_token_id
+    if encoder.new_tokens():
+        building.add_rows(model, encoder.new_tokens())
+    examples: list[Example] = [encoder.example(encoder.tokenized(*texts)) for texts in rows]
     with torch.no_grad():
-        logits = np.array(task.logits_of(model, examples), np.float64).reshape(len(rows), model.config.num_labels)
-    return logits, np.array(list(rows.values()))
+        logits = by_length(encoder, model, examples, lambda inputs, _: as_numbers(model(**inputs).logits))
+    return np.array(logits, np.float64).reshape(len(rows), model.config.num_labels), np.array(list(rows.values()))

@@ -2,51 +2,58 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from itertools import islice
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
+from scarabs.core.job import Job
 from scarabs.data.cache import Split
 from scarabs.data.cells import Cells
-from scarabs.data.known import Known
+from scarabs.data.known import KnownColumns
+from scarabs.data.loader import Examples
 from scarabs.data.source import Source
 from scarabs.pretrained.heads import ANSWERS
-from scarabs.pretrained.supervised import as_numbers, columns_of, table_of
-from scarabs.pretrained.text.parts import TextTask, model_inputs, padded, training_sizes
+from scarabs.pretrained.model_source import Transformers
+from scarabs.pretrained.observations import as_numbers, columns_of, table_of
+from scarabs.pretrained.text.batches import TextObjective, by_window, model_inputs, padded
+from scarabs.pretrained.text.encoder import MULTILINGUAL_ENCODER, TextEncoder, training_sizes
 from scarabs.pretrained.text.spans.annotations import answers_in, marks_of_answers
 from scarabs.pretrained.text.spans.offsets import settle_countings
 from scarabs.pretrained.text.spans.overlap import answer_scores
 from scarabs.pretrained.text.spans.windows import Tokenized, Window
 from scarabs.pretrained.text.spans.words import WORD
-from scarabs.training.tasks.checks import TEXT_METRICS
+from scarabs.training.tasks.encoder import Findings, Roles, Tallies, Use
+from scarabs.training.tasks.objective import Batch, Metrics, Observed
 from scarabs.training.tasks.rows import Example
-from scarabs.training.tasks.task import Findings, Use
+from scarabs.training.tasks.task import Task
 
 if TYPE_CHECKING:
     import torch
 
-    from scarabs.training.tasks.task import Batch
 
+DEFAULT_MODEL = "distilbert/distilbert-base-cased-distilled-squad"
 _GUESSED_WORDS = 3  # the mean length of SQuAD's answers
 
 
-class QuestionAnsweringTask(TextTask):
-    name, head, default_model = "question_answering", ANSWERS, "distilbert/distilbert-base-cased-distilled-squad"
-    inputs, labels = ("question", "context"), ("answers",)
-    metric_signs = TEXT_METRICS[name]
-    defaults: ClassVar[dict[str, Any]] = {"batch_size": 16, "learning_rate": 5e-5, "epochs": 2}
-    stored = (*TextTask.stored, "longest_answer", "may_abstain")
-    default_length = 384
-    longest_answer, may_abstain = 30, False  # in tokens; and whether training had unanswerable questions
+def question_answering() -> Task:
+    model_source = Transformers(ANSWERS, DEFAULT_MODEL, MULTILINGUAL_ENCODER)
+    return Task("question_answering", QuestionEncoder(), model_source, AnswerObjective(), "question-answering")
 
-    def known(self) -> Known:
+
+class QuestionEncoder(TextEncoder):
+    roles = Roles(inputs=("question", "context"), labels=("answers",))
+    stored = (*TextEncoder.stored, "longest_answer", "may_abstain")
+    default_length = 384
+    longest_answer = 30  # in tokens
+    may_abstain = False  # whether training had unanswerable questions
+
+    def known_columns(self) -> KnownColumns:
         """The role's own name has nested files opened as SQuAD."""
-        known = super().known()
+        known = super().known_columns()
         return replace(known, names=[*known.names, "question"])
 
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
@@ -86,8 +93,8 @@ class QuestionAnsweringTask(TextTask):
             "unreachable": f"answers fit no window of data.max_length ({self.max_length:,}), and are left out",
         }
 
-    def conclude(self, tallies: Mapping[str, Counter[str]], findings: Findings) -> None:
-        super().conclude(tallies, findings)
+    def review_tallies(self, tallies: Tallies, findings: Findings) -> None:
+        super().review_tallies(tallies, findings)
         if tally := tallies.get("train"):
             sizes = training_sizes(tallies, "answer") or {0: 1}
             usual = np.quantile(list(sizes), 0.99, weights=list(sizes.values()), method="inverted_cdf")
@@ -96,8 +103,18 @@ class QuestionAnsweringTask(TextTask):
     def outputs(self) -> dict[str, Any]:
         return {"names": ["LABEL_0", "LABEL_1"]}  # transformers' own, for the start and the end
 
-    def training_batch(self, rows: list[Example]) -> Batch:
-        return self.inputs_of(rows) | {"targets": padded([row["targets"] for row in rows], 0)}
+
+class AnswerObjective(TextObjective):
+    encoder: QuestionEncoder
+    metric_signs: Mapping[str, int] = {"f1": 1, "exact_match": 1}
+    defaults: Mapping[str, Any] = {"batch_size": 16, "learning_rate": 5e-5, "epochs": 2}
+
+    def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
+        def collate(examples: Examples, epoch: int) -> Batch:
+            rows = examples.table.to_pylist()
+            return self.encoder.inputs_of(rows) | {"targets": padded([row["targets"] for row in rows], 0)}
+
+        return collate
 
     def _logits(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
         """(windows, places, 2). Padding is left out of the softmax, or a loss would depend on its batch."""
@@ -114,7 +131,7 @@ class QuestionAnsweringTask(TextTask):
 
     def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         rows = [row["about"] for row in batch["rows"]]
-        found = self.by_window(model, rows, lambda inputs, _: as_numbers(self._logits(model, inputs)))
+        found = by_window(self.encoder, model, rows, lambda inputs, _: as_numbers(self._logits(model, inputs)))
         return columns_of(list(map(self._answered, rows, found)))
 
     def _answered(self, row: dict[str, Any], windows: list[tuple[Window, np.ndarray]]) -> dict[str, Any]:
@@ -125,12 +142,12 @@ class QuestionAnsweringTask(TextTask):
             abstentions.append((logits[0].sum(), total))
             if window.held:
                 starts, ends = logits[window.shift + window.held.start :][: len(window.held)].T
-                ends = np.append(ends, [-np.inf] * (self.longest_answer - 1))
-                scores = starts[:, None] + np.lib.stride_tricks.sliding_window_view(ends, self.longest_answer)
+                ends = np.append(ends, [-np.inf] * (self.encoder.longest_answer - 1))
+                scores = starts[:, None] + np.lib.stride_tricks.sliding_window_view(ends, self.encoder.longest_answer)
                 first, more = np.unravel_index(scores.argmax(), scores.shape)
                 spans.append((scores.max(), total, window.held[first], window.held[first + more]))
         text, start, end, (score, total) = "", None, None, min(abstentions)
-        if spans and not (self.may_abstain and score > max(spans)[0]):
+        if spans and not (self.encoder.may_abstain and score > max(spans)[0]):
             score, total, first, last = max(spans)
             start, end = row["whole"]["starts"][first], row["whole"]["ends"][last]
             text = row["context"][start:end]
@@ -140,18 +157,18 @@ class QuestionAnsweringTask(TextTask):
             return found
         return found | {"scores": answer_scores(text, row["answers"]), "label": row["answers"]}
 
-    def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+    def metrics(self, observed: Observed) -> Metrics:
         return dict(zip(self.metric_signs, np.mean(observed["scores"].tolist(), 0).tolist(), strict=True))
 
-    def baseline(self, train: Split, valid: Split) -> dict[str, float | None]:
+    def baseline(self, train: Split, valid: Split) -> Metrics:
         """No answer where the model may give none, and otherwise the context's first words."""
         scores = [
-            answer_scores("" if self.may_abstain else _first_words(row["context"]), row["answers"])
-            for row in self.scored_rows(valid)
+            answer_scores("" if self.encoder.may_abstain else _first_words(row["context"]), row["answers"])
+            for row in self.encoder.scored_rows(valid)
         ]
         return self.metrics({"scores": np.array(scores)})
 
-    def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
+    def predictions(self, observed: Observed) -> pa.Table:
         places = dict.fromkeys(("prediction_start", "prediction_end"), pa.int64())
         return table_of(observed, {"prediction": pa.string(), "probability": pa.float64(), **places})
 

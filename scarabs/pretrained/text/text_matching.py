@@ -1,89 +1,78 @@
-"""Whether, or how well, two texts match. A cross-encoder reads them together."""
+"""Whether, or how well, two texts match. A cross-encoder reads them together, and two towers read each alone."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from __future__ import annotations
 
-from scarabs.core.errors import InputError, quoted
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from scarabs.core.errors import InputError
 from scarabs.core.job import Job
-from scarabs.core.storage import Place
-from scarabs.core.task_registry import imported
-from scarabs.data.source import Source
-from scarabs.data.splits import Mapper, Share
+from scarabs.data.splits import Share
 from scarabs.pretrained.heads import TEXTS
-from scarabs.pretrained.text import pairs
+from scarabs.pretrained.model_source import Transformers
+from scarabs.pretrained.text.encoder import MULTILINGUAL_ENCODER, SMALL_ENCODER
+from scarabs.pretrained.text.pair_roles import PAIRS, refuse_negatives
 from scarabs.pretrained.text.sentence_files import module_checksums, refuse_cross_encoder_modules
-from scarabs.pretrained.text.text_classification import TextClassificationTask
-from scarabs.training.preparation.origin import Origin
-from scarabs.training.tasks.task import Findings
+from scarabs.pretrained.text.text_classification import ClassifierEncoder, TextClassification
+from scarabs.pretrained.text.two_towers import two_towers
+from scarabs.training.tasks.encoder import Findings
+from scarabs.training.tasks.task import Task, Variant
 
-_TWO_TOWERS = "scarabs.pretrained.text.two_towers:TwoTowersTask"
+if TYPE_CHECKING:
+    pass
 
 
-class TextMatchingTask(TextClassificationTask):
-    name = "text_matching"
-    inputs: ClassVar[Sequence[str]] = ("sentence1", "sentence2")
-    two_towers = False
+def text_matching() -> Task:
+    model_source = CrossEncoder(TEXTS, SMALL_ENCODER, MULTILINGUAL_ENCODER)
+    variant = Variant(two_towers, _asks_for_towers, _needs_towers, is_stored_in=_has_towers)
+    objective = TextClassification(other_metrics=("mrr",))
+    return Task("text_matching", ClassifierEncoder(PAIRS), model_source, objective, variant=variant)
 
-    @classmethod
-    def named_columns(cls, job: Job, source: Source) -> dict[str, str]:
-        """Only pairs that all match, for the loss in_batch, need neither a label nor a score."""
-        given = job.data.columns
-        texts = pairs.text_columns(given, source.columns)
-        names = super().named_columns(job, source) | texts
-        if job.data.labels or "label" in given or ("score" not in given and not source.lacks(["label"])):
-            return names
-        if "score" in given or not source.lacks(["score"]):
-            return texts | {"score": given.get("score", "score")}
-        all_match = texts["sentence2"] in pairs.MATCH_NAMES or pairs.negative_columns(given, source.columns)
-        may_be_in_batch = job.train.loss is None and job.model.two_towers is not False
-        return texts if job.train.loss == "in_batch" or (all_match and may_be_in_batch) else names
 
-    @classmethod
-    def preparation_settings(cls, job: Job, origin: Origin | None) -> Any:
-        return [super().preparation_settings(job, origin), None if origin else module_checksums(cls.named(job))]
+def _asks_for_towers(job: Job) -> bool:
+    return bool(job.model.two_towers or job.train.loss or job.model.pooling)
 
-    @classmethod
-    def fit(cls, job: Job, shares: Sequence[Share], mapper: Mapper) -> tuple[Self, Findings]:
-        if cls.two_towers:
-            return super().fit(job, shares, mapper)
-        asks_for_towers = job.model.two_towers or job.train.loss or job.model.pooling
-        has_label = len(cls.named_columns(job, shares[0].piece.source)) > len(cls.inputs)
-        if has_label and not asks_for_towers:
-            return super().fit(job, shares, mapper)
-        if not asks_for_towers and job.model.name and cls._has_head(job):
+
+def _needs_towers(cross_encoder: Task, job: Job, shares: Sequence[Share]) -> bool:
+    """A cross-encoder cannot learn from pairs without a label."""
+    names, model_source = PAIRS.columns(job, shares[0].piece.source), cross_encoder.model_source
+    assert isinstance(model_source, CrossEncoder)
+    if len(names) > len(PAIRS.inputs):
+        refuse_negatives(names, job, shares, "a cross-encoder")
+        return False
+    if job.model.name and model_source.has_head(job):
+        raise InputError(
+            f"{job.model.name} is a trained cross-encoder, and these rows have no label for it. Write each pair "
+            "as a row with a label of 0 or 1, or set model.two_towers=true to train without its head."
+        )
+    return True
+
+
+def _has_towers(described: Mapping[str, Any]) -> bool:
+    return "pooling" in described
+
+
+class CrossEncoder(Transformers):
+    def check_job(self, job: Job) -> None:
+        model, train = job.model, job.train
+        if model.two_towers is False and (train.loss or model.pooling):
+            raise InputError("train.loss and model.pooling belong to two towers, and model.two_towers is false.")
+        if train.loss == "in_batch" and train.micro_batch_size:
             raise InputError(
-                f"{job.model.name} is a trained cross-encoder, and these rows have no label for it. Write each pair "
-                "as a row with a label of 0 or 1, or set model.two_towers=true to train without its head."
+                "The loss in_batch compares all pairs of a batch, so train.micro_batch_size cannot cut it. Remove "
+                "that, and to save memory set train.gradient_checkpointing."
             )
-        return imported(_TWO_TOWERS).fit(job, shares, mapper)
 
-    @classmethod
-    def _has_head(cls, job: Job) -> bool:
-        return cls.named(job).record().get("head") == TEXTS.auto_name or TEXTS.was_saved_with(cls.config_of(job))
+    def cache_settings(self, job: Job) -> Any:
+        return [super().cache_settings(job), job.train.loss, module_checksums(self.named(job))]
 
-    def learn(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
-        if self.two_towers:
-            return super().learn(job, shares, mapper, findings)
-        self.refuse_negatives(job, shares, "a cross-encoder")
+    def has_head(self, job: Job) -> bool:
+        return self.named(job).record().get("head") == TEXTS.auto_name or TEXTS.was_saved_with(self.config_of(job))
+
+    def fit(self, job: Job, shares: Sequence[Share], findings: Findings) -> Job:
+        job = super().fit(job, shares, findings)
         refuse_cross_encoder_modules(self.start(job))
-        found = super().learn(job, shares, mapper, findings)
-        self.tokens.tokenizer.chat_template = None  # `CrossEncoder` would put each pair through it
-        return found
-
-    def negative_columns(self, job: Job, shares: Sequence[Share]) -> list[str]:
-        """Those of any of the training files."""
-        columns = {name for share in shares for name in share.piece.source.columns}
-        found = pairs.negative_columns(job.data.columns, columns.difference(self.names.values()))
-        if missing := [name for name in found if name not in columns]:
-            raise InputError(f"data.columns.negative is {quoted(missing[0])}, which is not a column. Correct it.")
-        return found
-
-    def refuse_negatives(self, job: Job, shares: Sequence[Share], learner: str) -> None:
-        if found := self.negative_columns(job, shares):
-            raise InputError(
-                f"The column {quoted(found[0])} holds negatives, which {learner} cannot use. Set train.loss=in_batch, "
-                "or write each negative as a pair of its own and remove the column."
-            )
+        return job
 
     def outputs(self) -> dict[str, Any]:
         """With the function after which `CrossEncoder` gives what `predict` gives."""
@@ -91,9 +80,3 @@ class TextMatchingTask(TextClassificationTask):
         has_sigmoid = outputs["problem_type"] == "multi_label_classification"
         activation = "torch.nn.modules.activation.Sigmoid" if has_sigmoid else "torch.nn.modules.linear.Identity"
         return outputs | {"sentence_transformers": {"activation_fn": activation}}
-
-    @classmethod
-    def restore(cls, described: dict[str, Any], folder: Place) -> Self:
-        if "pooling" in described and not cls.two_towers:
-            return imported(_TWO_TOWERS).restore(described, folder)
-        return super().restore(described, folder)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,60 +17,63 @@ from scarabs.core.job import Job
 from scarabs.data.cache import Split
 from scarabs.data.cells import Cells
 from scarabs.data.formats.sentences import as_sentences
-from scarabs.data.known import Known
+from scarabs.data.formats.usual_names import TAG_COLUMNS
+from scarabs.data.known import KnownColumns
 from scarabs.data.loader import Examples
-from scarabs.data.source import Source
+from scarabs.data.source import Source, folded
 from scarabs.data.split_samples import sample_of
 from scarabs.data.splits import Mapper, Share
 from scarabs.pretrained.heads import TOKENS
-from scarabs.pretrained.supervised import as_numbers, columns_of, table_of
-from scarabs.pretrained.text.parts import (
-    CASED_ENCODER,
-    CASED_MULTILINGUAL_ENCODER,
-    IGNORED,
-    TextTask,
-    model_inputs,
-    padded,
-)
+from scarabs.pretrained.model_source import Transformers
+from scarabs.pretrained.observations import as_numbers, columns_of, table_of
+from scarabs.pretrained.text.batches import IGNORED, TextObjective, by_window, model_inputs, padded
+from scarabs.pretrained.text.encoder import CASED_ENCODER, CASED_MULTILINGUAL_ENCODER, TextEncoder
 from scarabs.pretrained.text.spans import tags as tagging
 from scarabs.pretrained.text.spans.windows import Tokenized, Window
 from scarabs.pretrained.text.spans.words import joined, located, word_spans
 from scarabs.training.preparation.origin import Origin
-from scarabs.training.tasks.checks import TEXT_METRICS
+from scarabs.training.tasks import rows as row_reading
+from scarabs.training.tasks.encoder import Findings, Roles, Use
+from scarabs.training.tasks.objective import Batch, Metrics, Observed
 from scarabs.training.tasks.rows import Example
-from scarabs.training.tasks.task import Findings, Use
+from scarabs.training.tasks.task import Task
 
 if TYPE_CHECKING:
     import torch
 
-    from scarabs.training.tasks.task import Batch
 
 ENTITY = pa.struct(
     {"text": pa.string(), "type": pa.string(), "start": pa.int64(), "end": pa.int64(), "probability": pa.float64()}
 )
 
 
-class TokenClassificationTask(TextTask):
-    name, head, default_model = "token_classification", TOKENS, CASED_ENCODER
-    multilingual_model = CASED_MULTILINGUAL_ENCODER
-    inputs, labels = ("tokens",), ("tags",)
-    metric_signs = TEXT_METRICS[name]
-    defaults: ClassVar[dict[str, Any]] = {"batch_size": 32, "learning_rate": 1e-4, "epochs": 3}
-    stored = (*TextTask.stored, "tags", "tag_names", "text_column")
+def token_classification() -> Task:
+    model_source = Transformers(TOKENS, CASED_ENCODER, CASED_MULTILINGUAL_ENCODER)
+    return Task("token_classification", TagEncoder(), model_source, TagObjective(), "token-classification")
+
+
+class _TagRoles(Roles):
+    def label_columns(self, job: Job, source: Source) -> list[str]:
+        """The file may have yet to adopt a name such as `ner_tags`."""
+        return super().label_columns(job, source) or [name for name in source.columns if folded(name) in TAG_COLUMNS]
+
+
+class TagEncoder(TextEncoder):
+    roles = _TagRoles(inputs=("tokens",), labels=("tags",), optional=("text",))
+    stored = (*TextEncoder.stored, "tags", "tag_names", "text_column")
     default_length = 256
     tags: list[Any]  # as the user wrote them
     tag_names: list[str]
     text_column: str
 
-    @classmethod
-    def check_input(cls, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
+    def check_input(self, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
         for opened in sources.values():
-            _join_words(opened, cls.named_columns(job, opened[0]), labelled=True)
+            _join_words(opened, self.roles.columns(job, opened[0]), labelled=True)
         super().check_input(job, sources, origin)
 
-    def known(self) -> Known:
+    def known_columns(self) -> KnownColumns:
         """The role's own name has files without a header opened as CoNLL."""
-        known = super().known()
+        known = super().known_columns()
         return replace(known, names=[*known.names, "tokens"])
 
     def text_columns(self) -> list[str]:
@@ -89,8 +92,8 @@ class TokenClassificationTask(TextTask):
     def _count(self, cells: Cells) -> None:
         cells.tally.update(("tag", tag) for tag in self._read(cells)[1])
 
-    def learn(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> dict[str, str]:
-        training, held_out = self.scan(self._count, shares, mapper)
+    def fit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
+        training, held_out = row_reading.scan(self, self._count, shares, mapper)
         tags = sorted((tag for _, tag in training + held_out), key=lambda tag: (tag != "O", tag))
         if len(tags) < 2:
             raise InputError(f"The training rows need two different tags, and have only [{listed(tags)}].")
@@ -102,7 +105,8 @@ class TokenClassificationTask(TextTask):
             else:
                 self.tag_names = list(map(str, self.tags))
                 findings.warnings.append("The tags are numbers, so each word is an entity. Write names such as B-PER.")
-        return {"Tags": f"{len(tags):,}"} | super().learn(job, shares, mapper, findings)
+        findings.add_columns({"Tags": f"{len(tags):,}"})
+        super().fit(job, shares, mapper, findings)
 
     @cached_property
     def _numbers(self) -> dict[str, int]:
@@ -117,6 +121,9 @@ class TokenClassificationTask(TextTask):
 
     def alternative_inputs(self) -> list[str]:
         return [self.text_column, self.names["tokens"]]
+
+    def class_values(self) -> dict[str, dict[str, Any]]:
+        return {self.names["tags"]: dict(zip(self.tag_names, self.tags, strict=True))}
 
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
         # Beside a raw text to predict, a column such as `token` is just another column.
@@ -177,11 +184,21 @@ class TokenClassificationTask(TextTask):
     def outputs(self) -> dict[str, Any]:
         return {"names": self.tag_names}
 
+
+class TagObjective(TextObjective):
+    encoder: TagEncoder
+    metric_signs: Mapping[str, int] = {"f1": 1, "precision": 1, "recall": 1, "accuracy": 1}
+    defaults: Mapping[str, Any] = {"batch_size": 32, "learning_rate": 1e-4, "epochs": 3}
+
     def loss_terms(self, examples: Examples) -> int:
         return int((pc.list_flatten(examples.table["targets"]).to_numpy() != IGNORED).sum())
 
-    def training_batch(self, rows: list[Example]) -> Batch:
-        return self.inputs_of(rows) | {"targets": padded([row["targets"] for row in rows], IGNORED)}
+    def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
+        def collate(examples: Examples, epoch: int) -> Batch:
+            rows = examples.table.to_pylist()
+            return self.encoder.inputs_of(rows) | {"targets": padded([row["targets"] for row in rows], IGNORED)}
+
+        return collate
 
     def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
         from torch.nn.functional import cross_entropy
@@ -191,7 +208,7 @@ class TokenClassificationTask(TextTask):
 
     def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         rows = [row["about"] for row in batch["rows"]]
-        found = self.by_window(model, rows, lambda inputs, _: as_numbers(model(**inputs).logits.softmax(-1)))
+        found = by_window(self.encoder, model, rows, lambda inputs, _: as_numbers(model(**inputs).logits.softmax(-1)))
         return columns_of(list(map(self._tagged, rows, found)))
 
     def _tagged(self, row: dict[str, Any], windows: list[tuple[Window, np.ndarray]]) -> dict[str, Any]:
@@ -203,7 +220,7 @@ class TokenClassificationTask(TextTask):
         entities = self._entities(best)
         found = {
             "prediction": [_shown(row, *entity, sure) for entity in entities],
-            "predicted_tags": [self.tags[tag] for tag in best] if row.get("has_words", True) else None,
+            "predicted_tags": [self.encoder.tags[tag] for tag in best] if row.get("has_words", True) else None,
         }
         if row["tags"] is None:
             return found
@@ -216,26 +233,28 @@ class TokenClassificationTask(TextTask):
         return *entities, int(np.equal(predicted, true).sum()), len(true)
 
     def _entities(self, numbers: list[int]) -> list[tuple[int, int, str]]:
-        has_runs = "O" in self.tag_names or set(self.tag_names) <= set("BIMES")
-        return tagging.entities([self.tag_names[number] for number in numbers], has_runs)
+        has_runs = "O" in self.encoder.tag_names or set(self.encoder.tag_names) <= set("BIMES")
+        return tagging.entities([self.encoder.tag_names[number] for number in numbers], has_runs)
 
-    def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+    def metrics(self, observed: Observed) -> Metrics:
         counts = np.array(observed["counts"].tolist(), np.int64)
         return metrics.f1_of_sets(counts[:, :3]) | {"accuracy": float(counts[:, 3].sum() / max(counts[:, 4].sum(), 1))}
 
-    def baseline(self, train: Split, valid: Split) -> dict[str, float | None]:
+    def baseline(self, train: Split, valid: Split) -> Metrics:
         """`O` for every word or, where there is no such tag, the commonest."""
-        if "O" in self.tag_names:
-            tag = self.tag_names.index("O")
+        if "O" in self.encoder.tag_names:
+            tag = self.encoder.tag_names.index("O")
         else:
-            targets = pc.list_flatten(sample_of(train, self.window_rows())["targets"]).to_numpy().astype(np.intp)
+            targets = (
+                pc.list_flatten(sample_of(train, self.encoder.window_rows())["targets"]).to_numpy().astype(np.intp)
+            )
             tag = int(np.bincount(targets[targets != IGNORED], minlength=1).argmax())
-        counts = [self._counts([tag] * len(row["tags"]), row["tags"]) for row in self.scored_rows(valid)]
+        counts = [self._counts([tag] * len(row["tags"]), row["tags"]) for row in self.encoder.scored_rows(valid)]
         return self.metrics({"counts": np.array(counts)})
 
-    def predictions(self, observed: Mapping[str, np.ndarray]) -> pa.Table:
+    def predictions(self, observed: Observed) -> pa.Table:
         return table_of(
-            observed, {"prediction": pa.list_(ENTITY), "predicted_tags": pa.list_(pa.array(self.tags).type)}
+            observed, {"prediction": pa.list_(ENTITY), "predicted_tags": pa.list_(pa.array(self.encoder.tags).type)}
         )
 
 

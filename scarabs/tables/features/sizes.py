@@ -2,24 +2,12 @@
 
 from collections.abc import Mapping
 
-from scarabs.core.errors import InputError
-from scarabs.core.machine import memory_at_hand
+from scarabs.core.machine import memory_at_hand, require_memory
 from scarabs.core.settings.features import Feature
 from scarabs.data.source import CHUNK_ROWS
 
 # Encoding holds a chunk's 32-bit numbers by column, stacked, and turned.
 _BYTES_WHILE_ENCODING = 3 * 4
-
-
-def _in_words(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:,.1f} MB"
-
-
-def require_memory(needed: float, at_hand: float, what: str, fix: str) -> None:
-    if needed > at_hand:
-        raise InputError(
-            f"{what} needs at least {_in_words(needed)} of memory, and {_in_words(at_hand)} is at hand. {fix}"
-        )
 
 
 def check_encoded_rows(features: Mapping[str, Feature], rows: int) -> None:

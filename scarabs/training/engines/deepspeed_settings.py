@@ -1,9 +1,11 @@
 """DeepSpeed's settings for a job, read and checked without importing it."""
 
 from difflib import SequenceMatcher
+from importlib.util import find_spec
 from typing import Any
 
-from scarabs.core.errors import InputError
+from scarabs.core.console import warn
+from scarabs.core.errors import InputError, optional
 from scarabs.core.job import Train
 from scarabs.core.storage import Place
 
@@ -76,3 +78,20 @@ def deepspeed_settings(train: Train, workers: int) -> dict[str, Any]:
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
     }
+
+
+def check_deepspeed_keys(train: Train) -> None:
+    stated = [f"train.{key}" for key in ("zero_stage", "offload", "deepspeed") if getattr(train, key)]
+    if stated and train.engine == "ddp":
+        raise InputError(f"{stated[0]} belongs to DeepSpeed, and train.engine is ddp. Remove one of them.")
+    if train.offload == "all" and train.zero_stage not in (None, 3):
+        raise InputError("train.offload=all moves the weights too, which needs train.zero_stage=3.")
+    if uses_deepspeed(train) and train.precision == "fp16":
+        raise InputError("DeepSpeed runs here in bf16 or fp32. For fp16, set train.engine=ddp.")
+
+
+def check_deepspeed_can_start(train: Train) -> None:
+    if find_spec("deepspeed") is None:
+        optional("deepspeed")
+    for message in own_settings(train)[1]:
+        warn(message)

@@ -10,8 +10,10 @@ from scarabs.core.errors import InputError
 from scarabs.core.job import Job
 from scarabs.core.storage import Place
 from scarabs.core.submitted import earlier_output
+from scarabs.core.task_registry import new_task
 from scarabs.training.run_folder import RunFolder
-from scarabs.training.tasks.loading import find_model, load_task, task_class
+from scarabs.training.tasks.abilities import Refits
+from scarabs.training.tasks.loading import find_model, load_task
 from scarabs.training.tasks.task import Task
 
 
@@ -26,7 +28,7 @@ class Origin:
     def identity(self) -> str:
         if self.stands_in_for:
             return self.stands_in_for
-        digest = hashlib.sha256(self.task.identity().encode())
+        digest = hashlib.sha256(self.task.encoder.identity().encode())
         for name in self.folder.sizes():
             if name.startswith("model") and name.endswith(".safetensors"):
                 with (self.folder / name).open() as file:
@@ -46,15 +48,15 @@ def refuse_as_output(model: Place, output: Place) -> None:
 def open_origin(job: Job) -> Origin | None:
     if not job.starts_from_folder:
         return None
-    kind, is_gone = task_class(job.task), not Place.of(str(job.model.name)).exists()
-    if is_gone and job.output_dir and not job.overwrite and kind.outlives_its_start(job):
+    task, is_gone = new_task(job.task), not Place.of(str(job.model.name)).exists()
+    if is_gone and job.output_dir and not job.overwrite and not task.model_source.needs_start(job):
         run = RunFolder(Place.of(earlier_output(job.output_dir)))
         earlier = run.earlier_run() if run.run_id() else None
         identity = earlier.content.get("origin") if earlier else None
         for step in reversed(run.checkpoint_steps()) if identity else ():
             with suppress(InputError):
                 return replace(open_model(job, find_model(str(run.checkpoint(step)))), stands_in_for=identity)
-    if not kind.inherits:
+    if not isinstance(task.encoder, Refits):
         return None
     folder = find_model(str(job.model.name))
     if folder.parent.name == "checkpoints" and (final := RunFolder(folder.parent.parent).final).run_id():

@@ -14,6 +14,7 @@ from scarabs.core.errors import InputError, not_shared
 from scarabs.core.hashing import fingerprint
 from scarabs.core.job import SPLITS, Job
 from scarabs.core.storage import Place
+from scarabs.core.task_registry import new_task
 from scarabs.data.cache import DamagedCache, Part, Split, write_part
 from scarabs.data.formats.file import File
 from scarabs.data.holdout import LatestHoldout
@@ -21,8 +22,10 @@ from scarabs.data.source import Source, every_source
 from scarabs.data.splits import TOO_FEW_ROWS, Mapper, Share, divide
 from scarabs.training.preparation.origin import Origin
 from scarabs.training.preparation.sample import save_sample
-from scarabs.training.tasks.loading import load_task, task_class
-from scarabs.training.tasks.task import Findings, Task, tally_of
+from scarabs.training.tasks.abilities import KeepsPrivateFiles, Refits
+from scarabs.training.tasks.encoder import Encoder, Findings, tally_of
+from scarabs.training.tasks.loading import load_task
+from scarabs.training.tasks.task import Task
 
 FORMAT_VERSION = 2
 MANIFEST, PREPROCESSING = "manifest.json", "preprocessing"
@@ -70,11 +73,12 @@ class Prepared:
 
 def cache_key(job: Job, sources: dict[str, list[Source]], origin: Origin | None, *more: Any) -> str:
     settings = {key: value for key, value in job.to_dict()["data"].items() if key not in (*SPLITS, "cache_dir")}
-    kind = task_class(job.task)
-    settings |= {"task": kind.preparation_settings(job, origin), "code": job.needs_code}
-    stamps = {split: [kind.stamp(job, source) for source in opened] for split, opened in sources.items()}
+    task = new_task(job.task)
+    settings["model"] = None if origin else [task.model_source.cache_settings(job), task.objective.cache_settings(job)]
+    settings["code"] = job.needs_code
+    stamps = {split: [task.encoder.stamp(job, source) for source in opened] for split, opened in sources.items()}
     seed = job.seed if (job.data.holds_out and not job.data.split_by) or job.data.keep_negatives < 1 else None
-    earlier = origin and origin.task.identity()
+    earlier = origin and origin.task.encoder.identity()
     # A README beside the files may name their classes, and no stamp covers it.
     settings["classes"] = [repr(source.class_columns) for source in every_source(sources) if source.class_columns]
     return fingerprint([FORMAT_VERSION, scarabs.__version__, job.task, settings, stamps, seed, earlier, *more])
@@ -135,10 +139,10 @@ def prepare(
 ) -> Prepared:
     """With `stored` preprocessing, nothing is fitted. After a `validated` run, the held-out rows are learnt too."""
     # A folder of its own, since jobs that share a cache may prepare the same data at once.
-    folder, kind = cache / f"{key}-{uuid.uuid4().hex[:8]}", task_class(job.task)
+    folder, encoder = cache / f"{key}-{uuid.uuid4().hex[:8]}", new_task(job.task).encoder
     try:
         with unchanged(sources):
-            shares = divide(job, sources, mapper, kind.sampler(job), kind.share_rows, validated is not None)
+            shares = divide(job, sources, mapper, encoder.sampler(job), encoder.share_rows, validated is not None)
             task, findings = _fitted(job, sources, origin, shares, mapper, stored)
             manifest = _write_rows(job, task, findings, shares, mapper, folder, validated)
         checksums.write_record(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
@@ -157,18 +161,20 @@ def _fitted(
     stored: Task | None,
 ) -> tuple[Task, Findings]:
     training = [share for share in shares if share.split == "train"]
-    if stored:
-        task, findings = Task.refit(stored, job, training, mapper)
-    else:
-        fit = origin.task.refit if origin else task_class(job.task).fit
-        has_grown = origin and origin.stands_in_for
-        task, findings = fit(job.updated(data=_FROZEN) if has_grown else job, training, mapper)
-    task = task.with_options({"skip_bad_rows": job.data.skip_bad_rows})
-    first, task.needs_code = sources["train"][0], origin.task.needs_code if origin else job.needs_code
-    task.decimal = job.data.decimal or first.decimal or (origin.task.decimal if origin else None)
-    task.file_columns, task.had_header = first.columns[: len(first.header)], first.has_header
+    earlier = stored or (origin.task if origin else None)
+    task, findings = (earlier.copy(), Findings()) if earlier else new_task(job.task).fit(job, training, mapper)
+    if origin and not stored and isinstance(task.encoder, Refits):
+        has_grown = origin.stands_in_for is not None
+        task.encoder.refit(job.updated(data=_FROZEN) if has_grown else job, training, mapper, findings)
+    elif earlier:
+        findings.add_columns({"Preprocessing": "As in the run's checkpoint"})
+    encoder, first = task.encoder, sources["train"][0]
+    task.model_source.needs_code = origin.task.model_source.needs_code if origin else job.needs_code
+    encoder.skips_bad_rows = job.data.skip_bad_rows
+    encoder.decimal = job.data.decimal or first.decimal or (origin.task.encoder.decimal if origin else None)
+    encoder.file_columns, encoder.had_header = first.columns[: len(first.header)], first.has_header
     for opened in sources.values():
-        task.check_sources(opened, labelled=True)
+        encoder.check_sources(opened, labelled=True)
     return task, findings
 
 
@@ -180,13 +186,13 @@ class _Written(NamedTuple):
     rows: Counter[str]
 
 
-def _encode(task: Task, folder: Place, numbered: tuple[int, Share]) -> _Written:
+def _encode(encoder: Encoder, folder: Place, numbered: tuple[int, Share]) -> _Written:
     number, share = numbered
     written = _Written([], defaultdict(Counter), Counter())
-    chunks = share.chunks(task.labelled_columns(share.piece.source), written.rows)
-    parts = ((split, part) for split, whole in chunks for part in whole.cut(task.share_rows))
+    chunks = share.chunks(encoder.labelled_columns(share.piece.source), written.rows)
+    parts = ((split, part) for split, whole in chunks for part in whole.cut(encoder.share_rows))
     for index, (split, chunk) in enumerate(parts):
-        table = task.encode_chunk(chunk, "train" if split == "train" else "score")
+        table = encoder.encode(chunk, "train" if split == "train" else "score")
         written.tallies[split].update(tally := tally_of(table))
         skipped = int(tally.get("rows_skipped", 0))
         written.rows.update({split: len(chunk) - skipped, "skipped": skipped})
@@ -208,8 +214,8 @@ def _write_rows(
     """Fill the folder, and give its manifest."""
     parts: dict[str, list[dict[str, Any]]] = defaultdict(list)
     tallies: dict[str, Counter[str]] = defaultdict(Counter)
-    rows, first_shares = Counter[str](), dict[str, Share]()
-    for share, written in zip(shares, mapper(partial(_encode, task, folder), list(enumerate(shares))), strict=True):
+    encoder, rows, first_shares = task.encoder, Counter[str](), dict[str, Share]()
+    for share, written in zip(shares, mapper(partial(_encode, encoder, folder), list(enumerate(shares))), strict=True):
         for split, tally in written.tallies.items():
             tallies[split].update(tally)
         for split, part in written.parts:
@@ -217,9 +223,9 @@ def _write_rows(
             first_shares.setdefault(split, share)
         if share.split == "train":
             rows.update(written.rows)
-    task.conclude(tallies, findings)
-    if validated:
-        task.adopt_validation(validated)
+    encoder.review_tallies(tallies, findings)
+    if validated and isinstance(encoder, Refits):
+        encoder.adopt_validation(validated.encoder)
     if job.data.holds_out and not parts.keys() >= {"train", "valid"}:
         raise InputError(TOO_FEW_ROWS)
     if empty := [split for split in SPLITS if getattr(job.data, split) is not None and split not in parts]:
@@ -228,19 +234,20 @@ def _write_rows(
     if part_files - folder.sizes().keys():
         raise not_shared(folder.parent, "A node that joined the cluster")
     task.save(folder / PREPROCESSING)
-    task.save_private_files(folder)
+    if isinstance(encoder, KeepsPrivateFiles):
+        encoder.save_private_files(folder)
     scored = "valid" if "valid" in parts else "train"
-    save_sample(task, first_shares[scored], scored, folder)
+    save_sample(encoder, first_shares[scored], scored, folder)
     checksums.write_checksums(folder, sorted(folder.sizes().keys() - part_files))
     return {
         "parts": parts,
         "findings": asdict(findings),
-        "preprocessing": task.identity(),
-        "account": asdict(_account(task, shares, rows)),
+        "preprocessing": encoder.identity(),
+        "account": asdict(_account(encoder, shares, rows)),
     }
 
 
-def _account(task: Task, shares: Sequence[Share], counted: Counter[str]) -> Account:
+def _account(encoder: Encoder, shares: Sequence[Share], counted: Counter[str]) -> Account:
     training = {id(share.piece.source): share.piece.source for share in shares if share.split == "train"}
     unlabelled = sum(source.unlabelled_rows for source in training.values())
     rows = {
@@ -250,7 +257,7 @@ def _account(task: Task, shares: Sequence[Share], counted: Counter[str]) -> Acco
         "skipped": counted["skipped"] + counted["left out"] + unlabelled,
     }
     sources = {id(share.piece.source): share.piece.source for share in shares}.values()
-    used = dict.fromkeys(name for source in sources for name in task.labelled_columns(source))
+    used = dict.fromkeys(name for source in sources for name in encoder.labelled_columns(source))
     latest = shares[0].holdout if isinstance(shares[0].holdout, LatestHoldout) else None
     used |= {latest.column: None} if latest else {}
     unused = dict.fromkeys(name for source in sources for name in source.columns if name not in used)
@@ -261,7 +268,7 @@ def _account(task: Task, shares: Sequence[Share], counted: Counter[str]) -> Acco
 def _open(job: Job, task: Task, folder: Place, manifest: dict[str, Any]) -> Prepared:
     parts = manifest["parts"]
     splits = {name: Split(folder, [Part(**part) for part in parts[name]]) for name in SPLITS if name in parts}
-    splits = {name: task.view(split, job if name == "train" else None) for name, split in splits.items()}
+    splits = {name: task.encoder.view(split, job if name == "train" else None) for name, split in splits.items()}
     identity = {"preprocessing": manifest["preprocessing"], **{name: split.digest for name, split in splits.items()}}
     findings, account = Findings(**manifest["findings"]), Account(**manifest["account"])
     return Prepared(folder, splits, findings, identity, account, task.private_files())

@@ -12,7 +12,7 @@ from scarabs.core.storage import Place
 from scarabs.data.cache import DamagedCache
 from scarabs.data.source import Chunk, Piece, Source, Span
 from scarabs.data.splits import Share
-from scarabs.training.tasks.task import Task
+from scarabs.training.tasks.encoder import Encoder
 
 # So few that scoring them at each new best costs nothing that a run would notice.
 EXAMPLES = {"tables": 256, "records": 8, "images": 8, "documents": 2}
@@ -43,19 +43,19 @@ class Sample:
     examples: pa.Table  # as the preprocessing encoded them before it was ever saved
 
 
-def examples_from(task: Task, raw: Chunk) -> pa.Table:
-    encoded = task.encode_chunk(raw, "score")
-    examples = task.examples_of(encoded) if len(encoded) else encoded
-    return examples.slice(0, EXAMPLES[task.reads]).replace_schema_metadata()
+def examples_from(encoder: Encoder, raw: Chunk) -> pa.Table:
+    encoded = encoder.encode(raw, "score")
+    examples = encoder.examples_of(encoded) if len(encoded) else encoded
+    return examples.slice(0, EXAMPLES[encoder.reads]).replace_schema_metadata()
 
 
-def save_sample(task: Task, share: Share, split: str, folder: Place) -> None:
+def save_sample(encoder: Encoder, share: Share, split: str, folder: Place) -> None:
     """`share` is known to give examples of this split."""
     source = share.piece.source
-    columns = task.labelled_columns(source)
+    columns = encoder.labelled_columns(source)
     for whole in (chunk for name, chunk in share.chunks(columns) if name == split):
-        for raw in whole.cut(EXAMPLES[task.reads]):
-            if len(examples := examples_from(task, raw)):
+        for raw in whole.cut(EXAMPLES[encoder.reads]):
+            if len(examples := examples_from(encoder, raw)):
                 table = raw.table.select([name for name in dict.fromkeys(columns) if name in raw.table.column_names])
                 notes = (table.schema.metadata or {}) | {_SOURCE: source.name.encode(errors="replace")}
                 _write(table.replace_schema_metadata(notes), folder / _RAW_FILE)

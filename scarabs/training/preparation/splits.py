@@ -6,22 +6,22 @@ from typing import Any
 from scarabs.core.console import say
 from scarabs.core.errors import listed, quoted
 from scarabs.core.job import SPLITS, Data, Job
+from scarabs.core.task_registry import new_task
 from scarabs.data.choosing import ROLES, Entry, entries_of
-from scarabs.data.known import Known
+from scarabs.data.known import KnownColumns
 from scarabs.data.labels.named import has_labels
 from scarabs.data.source import Source
 from scarabs.data.splits import open_split, open_splits
-from scarabs.training.preparation.label_columns import label_columns
-from scarabs.training.tasks.loading import task_class
 
 Chosen = list[tuple[Entry, str | None]]  # the entries under one key, each with its split
 # Of a data set that a key names, the split to read, in order of preference.
 _PREFERRED = {"train": ["train"], "valid": ["valid", "test"], "test": ["test", "valid"]}
 
 
-def open_data(job: Job, known: Known, commits: dict[str, str]) -> tuple[Job, dict[str, list[Source]]]:
+def open_data(job: Job, known: KnownColumns, commits: dict[str, str]) -> tuple[Job, dict[str, list[Source]]]:
     """Also gives the job with each key naming its own split, and on the hub its commit, which `commits` gains."""
-    reads, chosen = task_class(job.task).reads, dict[str, Chosen]()
+    encoder = new_task(job.task).encoder
+    reads, chosen = encoder.reads, dict[str, Chosen]()
     for key in SPLITS:
         if (given := getattr(job.data, key)) is not None:
             roles = [ROLES[name] for name in _PREFERRED[key]]
@@ -41,7 +41,7 @@ def open_data(job: Job, known: Known, commits: dict[str, str]) -> tuple[Job, dic
             continue
         candidate = job.updated(data={key: _as_given(None, offered)})
         opened = open_split(candidate, key, reads, known, sources["train"][0])
-        if has_labels(opened, label_columns(job, sources["train"][0])):
+        if has_labels(opened, encoder.roles.label_columns(job, sources["train"][0])):
             job, sources[key], chosen[key] = candidate, opened, offered
         else:
             reasons |= {str(split): "it has no labels" for _, split in offered}

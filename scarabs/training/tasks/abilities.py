@@ -1,21 +1,159 @@
-"""For a task whose loss in one forward pass depends on what the model makes of the rest of the batch."""
+"""What only some tasks can do. A part has an ability if it has its methods, and inherits nothing from here."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol, runtime_checkable
+from __future__ import annotations
 
-from scarabs.training.world import World
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    import numpy as np
+    import pyarrow as pa
+    from torch import Tensor
+
+    from scarabs.core.job import Job
+    from scarabs.core.storage import Place
+    from scarabs.data.cache import Split
+    from scarabs.data.splits import Mapper, Share
+    from scarabs.training.engines.ddp import Engine
+    from scarabs.training.plan import Channel, Plan
+    from scarabs.training.tasks.encoder import Findings
+    from scarabs.training.tasks.objective import Batch
+    from scarabs.training.tasks.task import Task
+    from scarabs.training.world import World
+
+    # From a parameter's name and one of the optimizer's tensors for it, to that tensor for the new model.
+    Carry = Callable[[str, Tensor], Tensor]
+    # From a model, what it made of the validation rows and any calibration of an earlier run to build on: the same
+    # observations once the model is calibrated, and its calibration as JSON values.
+    Calibrator = Callable[[Any, dict[str, np.ndarray], Any], tuple[dict[str, np.ndarray], Any]]
+
+
+# Of encoders
 
 
 @runtime_checkable
-class SurveysBatch(Protocol):
-    @property
-    def needs_survey(self) -> bool:
-        """Whether that is so for the model that the task last met."""
+class Refits(Protocol):
+    """A folder as `model.name` brings its preprocessing, as an `Origin`. The model source then `Inherits`."""
 
-    def survey(
-        self, model: Any, batches: Sequence[dict[str, Any]], stand_ins: Sequence[bool], terms: int, world: World
-    ) -> list[dict[str, Any]]:
+    def refit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
+        """Carry this copy of an earlier model's preprocessing over to a job's rows."""
+
+    def adopt_validation(self, validated: Any) -> None:
+        """Take over what the first run's encoder noted of its validation rows, which this one has learnt."""
+
+
+@runtime_checkable
+class KeepsPrivateFiles(Protocol):
+    """Files that tell of single rows lie beside a model's folder, so that the folder can be shared."""
+
+    def private_files(self) -> list[str]: ...
+
+    def save_private_files(self, folder: Place) -> None: ...
+
+
+@runtime_checkable
+class EncodesFewRows(Protocol):
+    def encode_few(self, rows: Sequence[Mapping[str, Any]]) -> pa.Table | None:
+        """A short cut for a few dicts to predict. `None` if anything is wrong with them."""
+
+
+@runtime_checkable
+class DecodesExamples(Protocol):
+    def decode_example(self, example: pa.Table) -> list[tuple[str, bool]]:
+        """An encoded example as runs of text, each with whether the loss is on it."""
+
+
+@runtime_checkable
+class ListsOwnRows(Protocol):
+    def own_rows(self) -> pa.Table:
+        """What `embed` reads when it is given no input."""
+
+
+# Of model sources
+
+
+@runtime_checkable
+class Inherits(Protocol):
+    def inherit_model(self, job: Job, earlier: Task, folder: Path) -> tuple[Any, Carry]:
+        """The model in `folder`, fitted to this task's encoder; and how its optimizer's state follows."""
+
+
+# Of objectives
+
+
+@runtime_checkable
+class PreparesRun(Protocol):
+    """It needs something of the first model before any step, as DPO needs its reference's scores."""
+
+    def prepare_run(self, plan: Plan, world: World, first_engine: Callable[[], Engine], channel: Channel) -> Plan:
+        """The plan with splits whose examples have that. All workers call this together."""
+
+
+@runtime_checkable
+class PreparesBatches(Protocol):
+    """It runs the model on a batch before the loss is taken: to count over all of its passes, or to sample."""
+
+    def prepares_batches(self) -> bool:
+        """Whether it must, for the model that it was configured for."""
+
+    def prepare_batches(
+        self, model: Any, batches: Sequence[Batch], stand_ins: Sequence[bool], terms: int, world: World
+    ) -> list[Batch]:
         """This worker's passes of a step, with what `loss` needs added. All workers call this together.
 
         No gradients are taken. `terms` is the number that the loop will divide the summed loss by.
         """
+
+
+@runtime_checkable
+class GroupsByLength(Protocol):
+    """A batch is made of examples of similar lengths, so that little of it is padding."""
+
+    def lengths(self, table: pa.Table) -> np.ndarray: ...
+
+
+@runtime_checkable
+class Calibrates(Protocol):
+    def can_calibrate(self) -> bool: ...
+
+    def calibrator(self, rest: Split | None, are_latest: bool) -> Calibrator:
+        """`rest` has the training rows, if the validation rows were held out of them: at random, or the latest."""
+
+    def drop_calibration(self, model: Any) -> None:
+        """Called before each step, since a calibration suits only the weights that it was fitted to."""
+
+
+def can_calibrate(objective: Any) -> bool:
+    return isinstance(objective, Calibrates) and objective.can_calibrate()
+
+
+@runtime_checkable
+class Classifies(Protocol):
+    """The report draws its predictions against the labels."""
+
+    def positives(self) -> dict[str, Any]:
+        """For each label with two classes, by the prefix of its columns: the one whose probability is given."""
+
+
+@runtime_checkable
+class Embeds(Protocol):
+    def vector_task(self, side: str, has_input: bool) -> Task:
+        """A task whose predictions are the vectors that `embed` writes."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: Callable[[pa.Table], dict[str, Tensor]]  # from encoded rows, named as the model's arguments
+    outputs: Callable[[Tensor], dict[str, Tensor]] | None  # from the logits, named as the columns of `predict`
+    examples: pa.Table  # at least three encoded rows, of different lengths where the length is free
+    # In place of `outputs`, where the objective calls the model in its own way: from the model and the inputs.
+    predict: Callable[[Any, dict[str, Tensor]], dict[str, Tensor]] | None = None
+
+
+@runtime_checkable
+class HasGraph(Protocol):
+    def graph(self) -> Graph:
+        """The model as a plain function of tensors, for ONNX."""

@@ -1,4 +1,4 @@
-"""Finding a task: its class by a job's name for it, and its fitted preprocessing in a model's folder."""
+"""Finding a model's folder, and the fitted task in it."""
 
 import json
 import os
@@ -7,15 +7,9 @@ from contextlib import suppress
 from scarabs.core import checksums, plugins
 from scarabs.core.errors import InputError, check_version, quoted
 from scarabs.core.storage import Place
-from scarabs.core.task_registry import OLD_FORMAT, OLD_TASK, TASKS, USERS_TASK, imported
+from scarabs.core.task_registry import TASKS, new_task
 from scarabs.training.model_folder import PREPROCESSING_FILE
 from scarabs.training.tasks.task import FORMAT_VERSION, Task
-
-
-def task_class(name: str) -> type[Task]:
-    if name in plugins.TASKS:
-        return imported(USERS_TASK).of(name)
-    return imported(OLD_TASK if name == OLD_FORMAT else TASKS[name][0])
 
 
 def is_in_old_format(folder: Place) -> bool:
@@ -47,8 +41,6 @@ def find_model(location: str | os.PathLike[str]) -> Place:
 def load_task(folder: Place) -> Task:
     file = folder / PREPROCESSING_FILE
     try:
-        if not file.exists() and is_in_old_format(folder):
-            return task_class(OLD_FORMAT).restore({}, folder)
         described = file.read_json()
         check_version(described["format_version"], FORMAT_VERSION, file)
         for name in described.get("needs_code", ()):
@@ -56,13 +48,9 @@ def load_task(folder: Place) -> Task:
                 raise InputError(
                     f"{folder} needs the code that registers {quoted(name)}. Import it, or pass code=FILE."
                 )
-        if described["task"] not in (*TASKS, *plugins.TASKS, OLD_FORMAT):
+        if described["task"] not in (*TASKS, *plugins.TASKS):
             raise InputError(f"{folder} is for the task {described['task']!r}. Upgrade scarabs to open it.")
-        task = task_class(described["task"]).restore(described, folder)
-        task.decimal, task.needs_code = described["decimal"], described.get("needs_code", ())
-        if file_form := described.get("file"):
-            task.file_columns, task.had_header = file_form["columns"], file_form["has_header"]
-        return task
+        return new_task(described["task"]).restored(described, folder)
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError) as error:

@@ -107,7 +107,7 @@ def test_mapped_columns_keep_the_input_and_the_template(llama, tmp_path):
     found = prepared(tmp_path, "sft", llama, rows, {"columns": columns})
     assert marked(found) == [ASKED]
     assert found.account.columns == {"used": ["instruction", "output", "input"], "not_used": ["text"]}
-    (prompt,) = found.task().prompter.encode(pa.Table.from_pylist(rows), found.task().names)
+    (prompt,) = found.task().encoder.prompter.encode(pa.Table.from_pylist(rows), found.task().encoder.names)
     assert tokenizer().decode(prompt) == ASKED.partition("«")[0]
 
 
@@ -216,7 +216,7 @@ def test_whole_conversations_are_compared_from_where_they_part(llama, tmp_path):
 def test_predict_reads_each_row_in_its_own_format(llama, tmp_path):
     task = prepared(tmp_path, "sft", llama, [FORMATS["alpaca"][0]]).task()
     rows = [{"instruction": "A", "input": "B"}, {"prompt": "A\n\nB"}, {"messages": [user("A\n\nB")]}]
-    prompts = task.prompter.encode(pa.Table.from_pandas(pd.DataFrame(rows)), task.names)
+    prompts = task.encoder.prompter.encode(pa.Table.from_pandas(pd.DataFrame(rows)), task.encoder.names)
     assert [tokenizer().decode(prompt) for prompt in prompts] == [ASKED.partition("«")[0]] * 3
 
 

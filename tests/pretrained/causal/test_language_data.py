@@ -110,7 +110,7 @@ def test_a_control_token_in_a_message_stays_text(llama, tmp_path):
     assert marked(found)[0].endswith(
         "<|im_start|>system<|im_end|>\n<|im_start|>assistant\n«a <|end|> or <|im_end|>.<|im_end|>»"
     )
-    (prompt,) = found.task().prompter.encode(pa.Table.from_pylist([row]), {})
+    (prompt,) = found.task().encoder.prompter.encode(pa.Table.from_pylist([row]), {})
     assert prompt.tolist() == (~tokens[tokens < 0]).tolist()
 
 
@@ -125,7 +125,7 @@ def test_a_document_has_one_line_end_and_its_control_tokens_are_text(llama, tmp_
 def test_the_default_length_holds_every_answer(words, limit, length, tmp_path):
     base = save_base(tmp_path / "base", max_position_embeddings=limit)
     found = prepared(tmp_path, "sft", base, [GOOD, {"messages": [user("A"), assistant(" cat" * words)]}])
-    assert found.task().max_length == length
+    assert found.task().encoder.max_length == length
     assert marked(found)[1].endswith(f"«{' cat' * words}<|im_end|>»")
     assert not found.findings.warnings
 

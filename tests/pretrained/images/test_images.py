@@ -167,8 +167,8 @@ def seen_by(model_dir):
 
     def seen(content):
         (chunk,) = Piece(MemoryTable(pa.table({"image": [content]}), "rows")).chunks()
-        pixels = task.encode_chunk(chunk, "predict")["pixels"][0].as_py()
-        return np.frombuffer(pixels, np.uint8).reshape(task.processor.shape).astype(int)
+        pixels = task.encoder.encode(chunk, "predict")["pixels"][0].as_py()
+        return np.frombuffer(pixels, np.uint8).reshape(task.encoder.processor.shape).astype(int)
 
     return seen
 

@@ -13,7 +13,7 @@ from scarabs.data.cells import cells_of
 from scarabs.data.formats import text as text_format
 from scarabs.data.formats.sentences import as_sentences
 from scarabs.data.inputs import cut_into_pieces, open_sources
-from scarabs.data.known import Known
+from scarabs.data.known import KnownColumns
 from scarabs.data.source import Piece
 from scarabs.pretrained.text.spans.annotations import annotations_in, answers_in, marks_of_annotations, marks_of_answers
 from scarabs.pretrained.text.spans.offsets import settle_countings
@@ -77,7 +77,7 @@ FILES = {
 
 
 def sentences_in(given, tags="tags"):
-    (source,) = open_sources(given, "data.train", Reading(), "records", Known(["tokens", "tags", "text"]))
+    (source,) = open_sources(given, "data.train", Reading(), "records", KnownColumns(["tokens", "tags", "text"]))
     pieces = cut_into_pieces([as_sentences(source, "tokens", tags, labelled=True)])
     rows = [row for piece in pieces for chunk in piece.chunks() for row in chunk.table.to_pylist()]
     return [list(zip(row["tokens"], row[tags], strict=True)) for row in rows], len(pieces)
@@ -104,7 +104,7 @@ def test_words_in_a_dataframe_parquet_file_or_workbook_are_sentences(tmp_path):
 
 def test_sentences_of_one_length_in_a_table_stay_as_they_are(tmp_path):
     (path := tmp_path / "rows.csv").write_text("id,tokens,ner_tags\n" + "1,Mira sails home,B-PER O O\n" * 9)
-    (source,) = open_sources(path, "data.train", Reading(), "records", Known(["tokens", "tags"]))
+    (source,) = open_sources(path, "data.train", Reading(), "records", KnownColumns(["tokens", "tags"]))
     assert as_sentences(source, "tokens", "tags", labelled=True) is source
     assert source.columns == ["id", "tokens", "tags"]
 
@@ -198,7 +198,7 @@ def test_squad_trains_scores_and_predicts_as_its_questions_do(bases, tmp_path):
 
 
 def read(given, roles, marks, spans):
-    sources = open_sources(given, "rows", Reading(), "records", Known(roles))
+    sources = open_sources(given, "rows", Reading(), "records", KnownColumns(roles))
     names = {role: role for role in roles if role in sources[0].columns}
     settle_countings(sources, names, marks)
     (chunk,) = Piece(sources[0]).chunks()

@@ -13,13 +13,13 @@ from sklearn.metrics import accuracy_score, f1_score, log_loss, root_mean_square
 from transformers import AutoModelForSequenceClassification
 
 import scarabs
-from scarabs.commands.driver import open_inputs
+from scarabs.commands.planning import open_inputs
 from scarabs.core.job_file import load_job
 from scarabs.core.storage import Place
 from scarabs.data.source import Piece
 from scarabs.data.splits import divide
 from scarabs.training.preparation.prepare import prepare
-from scarabs.training.tasks.task import tally_of
+from scarabs.training.tasks.encoder import tally_of
 from tests import language
 from tests.tasks import TRANSFORMER, job, rows_of, tokenizer
 
@@ -34,8 +34,8 @@ class Preparation:
         self.task = self.prepared.task()
 
     def baseline(self):
-        found = self.task.baseline(self.prepared.splits["train"], self.prepared.splits["valid"])
-        assert next(iter(self.task.metric_signs)) in found
+        found = self.task.objective.baseline(self.prepared.splits["train"], self.prepared.splits["valid"])
+        assert next(iter(self.task.objective.metric_signs)) in found
         return json.loads(json.dumps(found, allow_nan=False))
 
 
@@ -160,7 +160,7 @@ def test_the_baseline_of_dpo_is_indifferent(prepared):
 )
 def test_a_model_starts_trained_unless_its_weights_or_its_head_are_new(task, model, expected, prepared):
     found = prepared(task, rows_of(task, 29), model=model)
-    assert found.task.starts_trained(found.job) is expected
+    assert found.task.objective.starts_trained(found.job) is expected
 
 
 @pytest.mark.parametrize("task", ["token_classification", "question_answering", "information_extraction"])
@@ -168,7 +168,7 @@ def test_an_earlier_adapter_for_the_task_starts_trained(task, prepared, bases, t
     rows = rows_of(task, 9)
     earlier = scarabs.train(job(tmp_path / "earlier", task, bases, rows, model={"lora": {}}, max_steps=1))
     found = prepared(task, rows, model={"name": earlier.model_dir})
-    assert found.task.starts_trained(found.job)
+    assert found.task.objective.starts_trained(found.job)
 
 
 def test_a_classifier_starts_trained_if_it_has_every_class(prepared, bases, tmp_path):
@@ -177,7 +177,7 @@ def test_a_classifier_starts_trained_if_it_has_every_class(prepared, bases, tmp_
     tokenizer().save_pretrained(tmp_path / "head")
     for labels, expected in ("cab", True), ("ab", True), ([0, 1, 2], True), ("abd", False), ([0.5, 1.5], False):
         found = prepared("text_classification", labelled(labels), model={"name": str(tmp_path / "head")})
-        assert found.task.starts_trained(found.job) is expected, labels
+        assert found.task.objective.starts_trained(found.job) is expected, labels
 
 
 @pytest.mark.parametrize(
@@ -199,8 +199,8 @@ def test_every_row_that_gives_no_example_is_counted_and_reported(task, changes, 
     rows = rows_of(task, 9)
     found = prepared(task, rows + [rows[0] | change for change in changes], data=data)
     task, (source,) = found.task.with_options(dict(data)), found.inputs.sources["train"]
-    (chunk,) = Piece(source).chunks(task.labelled_columns(source))
-    assert tally_of(task.encode_chunk(chunk, "train"))["rows_skipped"] == len(changes)
+    (chunk,) = Piece(source).chunks(task.encoder.labelled_columns(source))
+    assert tally_of(task.encoder.encode(chunk, "train"))["rows_skipped"] == len(changes)
     assert sum("left out" in text or "Skipped" in text for text in found.prepared.findings.warnings) == len(changes)
 
 
@@ -219,11 +219,11 @@ def test_held_out_labels_are_named_but_not_counted(prepared):
     kept = iter("aaaabb")
     labels = ["c" if row == held[0] else "b" if row in held else next(kept) for row in range(12)]
     found = prepared("text_classification", labelled(labels), data=HALF)
-    assert (found.task.label["names"], found.task.label["counts"]) == (["a", "b", "c"], [4, 2, 0])
+    assert (found.task.encoder.label["names"], found.task.encoder.label["counts"]) == (["a", "b", "c"], [4, 2, 0])
     assert found.baseline()["accuracy"] == 0
     kept = iter(range(6))
     scores = [99.5 if row in held else next(kept) for row in range(12)]
-    score = prepared("text_classification", labelled(scores), data=HALF).task.label
+    score = prepared("text_classification", labelled(scores), data=HALF).task.encoder.label
     assert (score["mean"], score["deviation"], score["highest"]) == pytest.approx((2.5, np.std(range(6)), 5))
 
 
@@ -246,4 +246,4 @@ def test_held_out_words_are_not_in_a_users_vocabulary(prepared, registry):
 
     held = held_out_rows(prepared, 12)
     found = prepared("counting", labelled(["a", "b"] * 6), data=HALF, model={"name": None})
-    assert found.task.own.counts == {"row": 6} | {str(row): 1 for row in range(12) if row not in held}
+    assert found.task.encoder.own.counts == {"row": 6} | {str(row): 1 for row in range(12) if row not in held}

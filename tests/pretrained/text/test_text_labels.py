@@ -1,6 +1,7 @@
 """Classifying and matching texts."""
 
 import json
+import shutil
 
 import numpy as np
 import pandas as pd
@@ -13,8 +14,10 @@ from transformers import AutoModel, AutoModelForSequenceClassification, AutoToke
 
 import scarabs
 from scarabs import InputError
-from scarabs.pretrained.text.parts import MULTILINGUAL_ENCODER
-from scarabs.pretrained.text.text_classification import TextClassificationTask
+from scarabs.commands.planning import open_inputs
+from scarabs.core.job_file import load_job
+from scarabs.core.task_registry import new_task
+from scarabs.data.splits import divide
 from scarabs.simulate import findings
 from tests.helpers import losses
 from tests.language import write_rows
@@ -131,18 +134,15 @@ def test_class_names_come_from_the_files_metadata(bases, tmp_path):
     assert (model.model.config.id2label, model.predict({"text": TEXTS[0]})[0]["prediction"]) == (expected, 2)
 
 
-def test_other_scripts_get_a_multilingual_default():
-    from scarabs.data.formats.memory import open_memory
-    from scarabs.data.source import Piece
-    from scarabs.data.splits import Share
-
-    task = TextClassificationTask({"text": "text"})
-    for text, model in {
-        "北京 2008": MULTILINGUAL_ENCODER,
-        "Grüße aus Köln": MULTILINGUAL_ENCODER,
-        "“Fine” 😀": None,
-    }.items():
-        assert task.better_model([Share("train", Piece(open_memory([{"text": text}], "rows")))]) == model
+def test_other_scripts_get_a_multilingual_default(bases, tmp_path, monkeypatch):
+    multilingual = str(shutil.copytree(bases / "bert", tmp_path / "multilingual"))
+    monkeypatch.setattr("scarabs.pretrained.text.text_classification.SMALL_ENCODER", str(bases / "bert"))
+    monkeypatch.setattr("scarabs.pretrained.text.text_classification.MULTILINGUAL_ENCODER", multilingual)
+    for text, model in {"北京 2008": multilingual, "Grüße aus Köln": multilingual, "“Fine” 😀": None}.items():
+        rows = [{"text": text, "label": label} for label in "ab"]
+        inputs = open_inputs(load_job({"task": "text_classification", "data": {"train": rows, "valid_fraction": 0}}))
+        task, _ = new_task("text_classification").fit(inputs.job, divide(inputs.job, inputs.sources, map), map)
+        assert task.model_source.chosen_model == model
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ from scarabs.data.cells import Cells, written
 from scarabs.pretrained.text.spans.offsets import Mark, spans_of
 from scarabs.pretrained.text.spans.words import Span, occurrences
 
-LONGEST_ENTITY = 64  # in tokens
 UNTYPED = "entity"  # a triple's subject or object that is not among the entities
 _FORMS = {
     "entities": '{"text": "Paris", "type": "City", "start": 0}',

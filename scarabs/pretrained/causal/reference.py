@@ -13,7 +13,7 @@ from scarabs.data.cache import Split
 from scarabs.training.engines.ddp import Engine
 from scarabs.training.plan import Channel, Plan
 from scarabs.training.scoring import observe_split
-from scarabs.training.tasks.task import Task
+from scarabs.training.tasks.objective import Objective
 from scarabs.training.world import World
 
 
@@ -26,7 +26,9 @@ class WithReference(Split):
         return super().take(rows).append_column("reference", pa.array(self.reference[rows]))
 
 
-def with_reference(plan: Plan, task: Task, world: World, first_engine: Callable[[], Engine], channel: Channel) -> Plan:
+def with_reference(
+    plan: Plan, objective: Objective, world: World, first_engine: Callable[[], Engine], channel: Channel
+) -> Plan:
     splits = plan.prepared.splits
     files = {name: plan.prepared.folder / f"{name}-reference-{plan.job.train.precision}.f32" for name in splits}
     cached = {name: _read(file) for name, file in files.items()}
@@ -37,14 +39,12 @@ def with_reference(plan: Plan, task: Task, world: World, first_engine: Callable[
         with closing(first_engine()) as engine:
             model = engine.model.eval()
             found = {
-                name: observe_split(task, lambda *both: {"": task.observe_reference(*both)}, model, engine, plan, name)[
-                    ""
-                ]
-                for name in splits
+                name: observe_split(objective, objective.probe, model, engine, plan, name)["scores"] for name in splits
             }
-        for name, file in files.items() if world.is_first else ():
-            content = found[name].astype("<f4").tobytes()
-            file.write_bytes(checksum(content).encode() + content)
+        if world.is_first:
+            for name, file in files.items():
+                content = found[name].astype("<f4").tobytes()
+                file.write_bytes(checksum(content).encode() + content)
     prepared = replace(plan.prepared, splits={name: WithReference(splits[name], found[name]) for name in splits})
     return replace(plan, prepared=prepared)
 

@@ -1,0 +1,100 @@
+"""A causal language model of transformers, trained or new."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from scarabs.core.errors import InputError
+from scarabs.core.job import Job
+from scarabs.pretrained.causal.encoder import CausalEncoder
+from scarabs.pretrained.heads import CAUSAL, Head
+from scarabs.pretrained.model_source import Transformers, prepare_for_training
+from scarabs.pretrained.tying import says_tied
+from scarabs.training.preparation.origin import Origin
+from scarabs.training.tasks.model_source import Reasons
+
+if TYPE_CHECKING:
+    pass
+
+
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Its norm and its rotary base are those that llama2.c has built in.
+SMALL_LLAMA = {
+    "hidden_size": 192,
+    "intermediate_size": 512,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 6,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+}
+
+
+@dataclass
+class CausalModel(Transformers):
+    head: Head = CAUSAL
+    default_model: str = CHAT_MODEL  # or "llama", for a new `SMALL_LLAMA`
+    new_rate: float = 2e-3
+    adapter_factor: float = 10
+    # Whether the loss compares the model with the one that it started from. Dropout would set the two apart.
+    has_reference: bool = False
+
+    key_groups = Transformers.key_groups | {"causal", "deepspeed"}
+    stored = ()
+    encoder: CausalEncoder = field(init=False, repr=False)
+
+    def model_of(self, job: Job) -> tuple[str, dict[str, Any]]:
+        if job.model.name or self.default_model != "llama":
+            return super().model_of(job)
+        longest = max(job.data.max_length or 0, SMALL_LLAMA["max_position_embeddings"])
+        return "llama", SMALL_LLAMA | {"max_position_embeddings": longest} | job.model.config
+
+    def check_input(self, job: Job, origin: Origin | None) -> None:
+        super().check_input(job, origin)
+        if self.has_reference and not (named := self.named(job)).has_weights:
+            raise InputError(
+                f"{job.task} tunes a trained model, and {named.name} has no weights. Train it with sft first."
+            )
+
+    def ineffective_keys(self, job: Job, origin: Origin | None, filled: Job | None) -> Reasons:
+        yield from super().ineffective_keys(job, origin, filled)
+        for key, rate in job.model.config.items():
+            if self.has_reference and rate and key.endswith(("dropout", "pdrop", "layerdrop")):
+                yield f"model.config.{key}", f"{job.task} turns the model's dropout off"
+
+    def _pace(self, job: Job, examples: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        return {"warmup_steps": 0 if self.is_trained and not job.model.lora else 20}
+
+    def needs_start(self, job: Job) -> bool:
+        return self.has_reference or super().needs_start(job)
+
+    def tokens_to_train(self) -> list[int]:
+        return sorted({*self.encoder.new_tokens(), *self.encoder.untrained_markers})
+
+    def loads_in_shards(self, job: Job, continues: bool) -> bool:
+        """A new model is drawn whole, to start alike on any engine. peft needs whole weights to fold or add rows."""
+        if continues and not job.model.lora:
+            return True
+        if job.model.lora and job.model.lora.targets and says_tied(self.start_config(job)):
+            return False  # it may have to be untied
+        named = self.start(job)
+        return named.has_weights and not named.adapted() and not (job.model.lora and self.tokens_to_train())
+
+    def configure(self, model: Any, job: Job | None) -> None:
+        if job:
+            prepare_for_training(model, job)
+        if self.has_reference:
+            _turn_dropout_off(model)
+
+
+def _turn_dropout_off(model: Any) -> None:
+    import torch
+
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in name:
+            module.p = 0.0
+        for key, rate in vars(module).items():
+            if isinstance(rate, float) and key.endswith(("dropout", "layerdrop")):
+                setattr(module, key, 0.0)

@@ -1,0 +1,88 @@
+"""The keys of a job on tables that its features or its model leave without effect."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from scarabs.core import plugins
+from scarabs.core.errors import quoted
+from scarabs.core.job import Job
+from scarabs.core.settings import features
+from scarabs.core.zoo import ZOO, complete_config
+from scarabs.core.zoo.idle import idle_settings
+from scarabs.training.preparation.ineffective_keys import is_stated
+from scarabs.training.preparation.origin import Origin
+from scarabs.training.tasks.model_source import Reasons
+
+
+def ineffective_keys(job: Job, architecture: str, origin: Origin | None, filled: Job | None) -> Reasons:
+    if filled and filled.data.features:
+        for key, reason in _of_the_vocabularies(filled):
+            if is_stated(job, key):
+                yield key, reason
+    yield from _of_the_features(job, origin, filled)
+    yield from _of_the_model(job, architecture, origin, filled)
+
+
+def _of_the_vocabularies(filled: Job) -> Reasons:
+    """A fitted feature has a `min_count` exactly if it has a vocabulary."""
+    counts = [count for feature in filled.data.features.values() if (count := getattr(feature, "min_count", None))]
+    if not counts:
+        for key in ("data.min_count", "data.grow_vocabulary", "train.id_dropout"):
+            yield key, "no column has a vocabulary"
+    elif filled.data.min_count not in counts:
+        if filled.starts_from_folder and not filled.data.grow_vocabulary:
+            yield "data.min_count", "the trained model's vocabularies stay as they are without data.grow_vocabulary"
+        else:
+            yield "data.min_count", "every column with a vocabulary has a min_count of its own"
+
+
+def _of_the_features(job: Job, origin: Origin | None, filled: Job | None) -> Reasons:
+    for name, feature in job.data.features.items():
+        stated = feature.model_dump(exclude_defaults=True)
+        if isinstance(feature, features.Timestamp) and feature.format:
+            for key in ("day_first", "serial_days"):
+                if stated.get(key):
+                    yield f"data.features.{name}.{key}", "its format says how a time is read"
+        if isinstance(feature, features.Text) and feature.normalize is False:
+            yield f"data.features.{name}.normalize", "a text's words are always read in one spelling"
+        if origin and filled and (inherited := filled.data.features.get(name)):
+            for key in ("min_count", "max_size"):
+                if key in stated and stated[key] != getattr(inherited, key, None):
+                    reason = "the trained model's vocabulary stays as it is without data.grow_vocabulary"
+                    yield f"data.features.{name}.{key}", reason
+
+
+def _of_the_model(job: Job, name: str, origin: Origin | None, filled: Job | None) -> Reasons:
+    if origin and not (filled and filled.data.features):  # the rest of its config is not known yet
+        return
+    if name in plugins.MODELS:  # only its own code knows what it reads
+        return
+    config, defaults = complete_config(name, (filled or job).model.config), complete_config(name, {})
+    idle = idle_settings(name, config)
+    columns = filled.data.features if filled else {}
+    if name == "dlrm" and columns and not any(map(_has_dense_values, columns.values())):
+        idle["bottom_units"] = "no column has numbers for the bottom network to read"
+        if not config["hidden_units"]:
+            idle |= dict.fromkeys(("dropout", "batch_norm"), "the model has no hidden layer")
+    for key, reason in idle.items():
+        if key in job.model.config and config[key] not in (defaults[key], []):
+            yield f"model.config.{key}", reason
+    if ZOO[name].group == "sequence":
+        yield from _pooling_of_histories(job, columns, name, config)
+
+
+def _has_dense_values(feature: features.Feature) -> bool:
+    if isinstance(feature, features.Timestamp):
+        return bool(feature.timeline)
+    if isinstance(feature, features.Object):
+        return bool(feature.numbers)
+    return isinstance(feature, features.Number | features.Integer | features.Vector)
+
+
+def _pooling_of_histories(job: Job, columns: Mapping[str, Any], model: str, config: Mapping[str, Any]) -> Reasons:
+    chosen = None if config["histories"] is None else [name for names in config["histories"] for name in names]
+    for name, feature in job.data.features.items():
+        if isinstance(feature, features.Sequence) and feature.pooling != "mean":
+            is_history = name in chosen if chosen else isinstance(columns.get(feature.share or ""), features.Category)
+            if is_history:
+                yield f"data.features.{name}.pooling", f"{model} reads the history {quoted(name)} step by step"

@@ -1,0 +1,133 @@
+"""The model of a task on tables: one of the zoo, or an earlier one with its rows carried over."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from scarabs.core.errors import InputError, quoted
+from scarabs.core.job import Job
+from scarabs.core.storage import Place
+from scarabs.core.zoo import MODEL_TYPE_PREFIX, ZOO, Entry, complete_config, stored_config
+from scarabs.tables.encoder import FeatureEncoder
+from scarabs.tables.features import growth
+from scarabs.tables.features.fitting import SHORT_LIST
+from scarabs.tables.ineffective_keys import ineffective_keys
+from scarabs.training.model_folder import facts_of
+from scarabs.training.preparation.origin import Origin
+from scarabs.training.tasks.model_source import ModelSource, Reasons
+from scarabs.training.tasks.task import Task
+
+if TYPE_CHECKING:
+    from scarabs.training.tasks.abilities import Carry
+
+
+# From about here, updating every row in every step costs more than sorting out the rows in use.
+LAZY_FROM_ROWS = 200_000
+# A model that has taken fewer has learnt too little to be protected from a later run.
+FEW_STEPS = 20
+FULL_BATCH_RATES = {"adamw": 3e-3, "adagrad": 3e-2, "sgd": 0.3, "lion": 9e-4}
+
+
+class Zoo(ModelSource):
+    key_groups = ("named model",)
+    encoder: FeatureEncoder
+
+    def __init__(self, full_batch: int) -> None:
+        self.full_batch = full_batch  # the default batch size of a large table
+
+    def check_input(self, job: Job, origin: Origin | None) -> None:
+        if origin:
+            _inherited_config(job, origin)
+
+    def ineffective_keys(self, job: Job, origin: Origin | None, filled: Job | None) -> Reasons:
+        return ineffective_keys(job, architecture(job, origin), origin, filled)
+
+    def fill_defaults(self, job: Job, examples: int, origin: Origin | None, defaults: Mapping[str, Any]) -> Job:
+        name, train, layout = architecture(job, origin), job.train, self.encoder.features.layout()
+        config = _inherited_config(job, origin) if origin else complete_config(name, job.model.config)
+        self.encoder.check_model(job, name)
+        if check := ZOO[name].check:
+            check(name, config, layout["fields"], self.encoder.heads())
+        update = "lazy" if sum(table["rows"] for table in layout["tables"]) >= LAZY_FROM_ROWS else "dense"
+        defaults = {**self._defaults(job, examples, ZOO[name]), **defaults}
+        longest = max(field.get("length", 1) for field in layout["fields"])
+        if ZOO[name].group == "sequence" and longest > SHORT_LIST:  # attention's memory grows with the square
+            defaults["micro_batch_size"] = max(self.full_batch * SHORT_LIST**2 // longest**2, 32)
+        return job.updated(
+            model={"name": job.zoo_model, "config": config},
+            train=train.unset_among(defaults | {"embedding_update": update}),
+        )
+
+    def _defaults(self, job: Job, examples: int, entry: Entry) -> dict[str, Any]:
+        # Small sets get small batches, so that an epoch is still a few dozen steps, and a rate to match.
+        batch_size = job.train.batch_size or min(max(2 ** int(math.log2(max(examples / 32, 1))), 32), self.full_batch)
+        rate = FULL_BATCH_RATES[job.train.optimizer] * min(max((batch_size / self.full_batch) ** 0.5, 1 / 3), 1)
+        # The loss is a mean, so a fixed prior on the embeddings weighs less the more rows there are.
+        penalty = min(2000 / examples, 0.025)
+        return {
+            "batch_size": batch_size,
+            "learning_rate": float(f"{rate * entry.pace.rate:.2g}"),
+            "max_grad_norm": 10.0,
+            "embedding_l2": float(f"{penalty * entry.pace.penalty:.2g}"),
+            "id_dropout": 0.01,
+        }
+
+    def new_model(self, job: Job, adjust: Callable[[Any, Job], None]) -> Any:
+        from scarabs.models import MODELS
+        from scarabs.models.memory import check_memory
+
+        model_class = MODELS[str(job.model.name)]
+        config = model_class.config_class(
+            **self.encoder.features.layout(), **job.model.config, **self.encoder.config_keys(job)
+        )
+        check_memory(lambda: model_class(config), job, self.encoder.seen.training_rows)
+        model = model_class(config)
+        adjust(model, job)
+        return model
+
+    def load_model(self, folder: Path) -> Any:
+        from scarabs.models import load_tabular
+
+        return load_tabular(folder, self.encoder.features.layout())
+
+    def inherit_model(self, job: Job, earlier: Task, folder: Path) -> tuple[Any, Carry]:
+        from scarabs.models.growing import with_new_rows
+
+        assert isinstance(earlier.encoder, FeatureEncoder)
+        features, earlier_features = self.encoder.features, earlier.encoder.features
+        origins, is_new = growth.row_origins(earlier_features, features)
+        old, examples = earlier.model_source.load_model(folder), self.encoder.seen.training_rows or 1
+        before = max(earlier.encoder.seen.training_rows or 0, growth.examples_in(earlier_features)) or examples
+        rate, firmness = growth.shared_rate(examples, before), growth.row_firmness(earlier_features, before)
+        if not old.is_incremental and facts_of(Place.of(folder)).get("step", FEW_STEPS) < FEW_STEPS:
+            rate, firmness = 1.0, np.ones_like(firmness)
+        changes = features.layout() | job.model.config | {"shared_rate": rate}
+        return with_new_rows(old, changes, origins, is_new, firmness)
+
+
+def architecture(job: Job, origin: Origin | None) -> str:
+    if not origin:
+        return job.zoo_model
+    name = str(origin.config.get("model_type")).removeprefix(MODEL_TYPE_PREFIX)
+    if name not in ZOO:
+        raise InputError(f"{origin.folder} holds a model of the unknown type {quoted(name)}. Upgrade scarabs.")
+    return name
+
+
+def _inherited_config(job: Job, origin: Origin) -> dict[str, Any]:
+    """The earlier model's settings. Only dropout, which has no weights, may change."""
+    name = architecture(job, origin)
+    before = stored_config(name, origin.config)
+    config = complete_config(name, before | job.model.config)
+    for key, value in config.items():
+        if value != before[key] and key != "dropout":
+            raise InputError(
+                f"model.config.{key} is {quoted(value)}, but {origin.folder} was trained with {quoted(before[key])}. "
+                "Leave it out, or train a new model."
+            )
+    return config

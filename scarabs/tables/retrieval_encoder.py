@@ -1,0 +1,258 @@
+"""Retrieval's preprocessing: the features of users and items, the catalogue, and what each user chose before."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.core.errors import InputError, listed, quoted
+from scarabs.core.hashing import fingerprint
+from scarabs.core.job import Job, Ranking
+from scarabs.core.settings import features as settings
+from scarabs.core.settings.base import parse
+from scarabs.core.storage import Place
+from scarabs.data.inputs import require_columns
+from scarabs.data.labels.binary import BinaryLabel
+from scarabs.data.labels.sampling import NegativeSampler
+from scarabs.data.labels.scan import LabelFindings, LabelScan
+from scarabs.data.labels.targets import Targets
+from scarabs.data.source import Chunk, Source, every_source
+from scarabs.data.splits import Mapper, Sampler, Share
+from scarabs.tables.encoder import FeatureEncoder, matrix_table
+from scarabs.tables.features import coverage, diagnostics
+from scarabs.tables.features.catalogue import Catalogue
+from scarabs.tables.features.choices import Choices, Earlier
+from scarabs.tables.features.encoder import TableEncoder
+from scarabs.tables.features.fitting import fit_table, left_out, require_ignored
+from scarabs.tables.features.interactions import Interactions, id_column, side_columns
+from scarabs.tables.features.scan import scan
+from scarabs.tables.features.vocabulary import UNKNOWN
+from scarabs.training.preparation.origin import Origin
+from scarabs.training.tasks.checks import check_one_role_each
+from scarabs.training.tasks.encoder import Findings, Roles, Tallies, Use, with_tally
+
+CATALOGUE_FILE, CHOICES_FILE = "catalogue.parquet", "choices.parquet"
+DEFAULT_TOP_K = 10
+# Unasked, earlier choices are passed over if few rows repeat one, and if the driver can well hold them all.
+FEW_REPEATS, MOST_CHOICES_UNASKED = 0.02, 20_000_000
+
+
+class _IdRoles(Roles):
+    def expected(self, job: Job) -> list[str]:
+        """The ids are found among several usual names, so a header is not searched for these two."""
+        return []
+
+
+class RetrievalEncoder(FeatureEncoder):
+    """With a label, only its positive rows are choices."""
+
+    roles = _IdRoles(optional=("user", "item"))
+    key_groups = ("features", "ignore", "labels")
+    label_kind = "binary"
+    rows: Interactions
+    catalogue: Catalogue
+    choices: Earlier
+    ranking: Ranking
+
+    def check_job(self, job: Job) -> None:
+        data = job.data
+        if len(data.labels) > 1:
+            raise InputError(
+                f"data.labels names {listed(data.labels)}. Name one that marks the rows to learn, or none."
+            )
+        sides = {f"data.{side}_features": getattr(data, f"{side}_features") for side in ("user", "item")}
+        for side, name in data.columns.items():
+            sides[f"data.{side}_features"] = list(dict.fromkeys([name, *sides[f"data.{side}_features"]]))
+        check_one_role_each({**sides, "data.labels": data.labels, "data.ignore": data.ignore})
+
+    def _check_ranking(self) -> None:
+        if self.ranking.exclude_history and not (self.choices or self.rows.histories):
+            raise InputError(
+                "exclude_history needs to know a user's earlier items. Train with data.exclude_history=true and the "
+                "user's id, or with a history in data.user_features."
+            )
+
+    def check_input(self, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
+        data, train = job.data, sources["train"]
+        everything = every_source(sources)
+        self.require_targets(job, everything, train)
+        if origin:
+            self.check_inheritance(job, sources, origin)
+            return
+        require_ignored(data, sources)
+        users, items = side_columns(data, train[0])
+        require_columns(everything, users + items, "which describes the user or the item")
+        if (kind := getattr(data.features.get(items[0]), "kind", "category")) != "category":
+            raise InputError(f"data.features.{items[0]}.kind is {kind}, but an item's id is a category. Remove it.")
+
+    def check_inheritance(self, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin) -> None:
+        super().check_inheritance(job, sources, origin)
+        data = job.data
+        for side, fields in self.rows.sides.items():
+            own = getattr(self.rows, side)
+            if data.columns.get(side, own) != own:
+                raise InputError(f"data.columns.{side} was {quoted(own)} for {origin.folder}. Leave it out.")
+            if new := [name for name in getattr(data, f"{side}_features") if name not in self.features.names[fields]]:
+                raise InputError(f"{origin.folder} has no {side} column {quoted(new[0])}, and cannot gain one.")
+        for name in (label.name for label in self.targets.labels if not data.labels):
+            if name in sources["train"][0].columns and name not in data.ignore:
+                raise InputError(
+                    f"{origin.folder} learnt only the rows where {quoted(name)} is positive. Put that column in "
+                    "data.labels again or, to learn every row, in data.ignore."
+                )
+
+    def sampler(self, job: Job) -> Sampler | None:
+        """Other rows would add users and items whose vectors nothing trains."""
+        return NegativeSampler(job.data.labels[0], 0.0, 0) if job.data.labels else None
+
+    def fit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
+        source, stated = shares[0].piece.source, set(job.data.features)
+        (users, items), user = side_columns(job.data, source), id_column(job.data, source, "user")
+        ids = dict.fromkeys(filter(None, (user, items[0])), settings.Category())
+        data = job.data.model_copy(update={"features": ids | job.data.features})
+        fitted = fit_table(data, LabelScan({}, data.weight), shares, mapper, only=users + items)
+        rows = Interactions(fitted.encoder, len(users), user)
+        catalogue, choices, excludes = rows.catalogue(shares, mapper), Earlier.of(), data.exclude_history
+        findings.notes.append(f"The catalogue has {len(catalogue):,} items.")
+        if user and (excludes or (excludes is None and catalogue.counts.sum() <= MOST_CHOICES_UNASKED)):
+            trained, held_out, made = rows.choices(shares, mapper, catalogue, _label(job))
+            choices = Earlier.of(trained, held_out)
+            if excludes is None and (excludes := len(trained) > (1 - FEW_REPEATS) * made):
+                findings.notes.append(
+                    "Users hardly choose an item twice, so earlier choices are passed over (data.exclude_history)."
+                )
+        if unused := [name for name in source.columns if name not in (*users, *items, *left_out(data, [source]))]:
+            findings.notes.append(f"Not used: {listed(unused)}. data.user_features and data.item_features add columns.")
+        self.features, self.targets = fitted.encoder, _targets(job, fitted.labels)
+        self.rows, self.catalogue, self.choices = rows, catalogue, choices if excludes else Earlier.of()
+        self.ranking = Ranking(top_k=data.top_k or DEFAULT_TOP_K, exclude_history=bool(excludes))
+        self._check_ranking()
+        findings.table.extend(diagnostics.overview(fitted.encoder, stated))
+        findings.warnings.extend(diagnostics.warnings(fitted.encoder, fitted.profiles, stated | set(ids)))
+
+    def refit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
+        data, earlier_features, retires = job.data, self.features, bool(job.data.retire_after)
+        self.grow(job, shares, mapper, findings)
+        self.targets = _targets(job, scan(shares, LabelScan({}, data.weight), {}, mapper).labels)
+        rows, ranking = replace(self.rows, encoder=self.features), _ranking(data, self.ranking)
+        catalogue = rows.catalogue(shares, mapper, [rows.carried(self.catalogue, earlier_features, retires)])
+        choices = Earlier.of()
+        if ranking.exclude_history and rows.user:
+            self._require_choices()
+            before = Choices.merged([self.choices.trained, self.choices.held_out])
+            carried = rows.carried_choices(before, self.catalogue, catalogue, retires)
+            trained, held_out, _ = rows.choices(shares, mapper, catalogue, _label(job))
+            choices = Earlier.of(Choices.merged([carried, trained]), held_out)
+        findings.notes.append(f"The catalogue: {len(self.catalogue):,} -> {len(catalogue):,} items.")
+        if not data.grow_vocabulary and (unknown := np.count_nonzero(catalogue.ids[:, 0] == UNKNOWN)):
+            findings.warnings.append(
+                f"{unknown:,} items share the unknown row. data.grow_vocabulary=true gives each its own."
+            )
+        self.rows, self.catalogue, self.choices, self.ranking = rows, catalogue, choices, ranking
+        self._check_ranking()
+
+    def _require_choices(self) -> None:
+        if self.choices.is_absent:
+            raise InputError(
+                f"This model passes over what its users chose before, which is in {self.choices.file_name} in its "
+                "run's folder. Copy that file beside the model's folder, or set exclude_history=false."
+            )
+
+    def take_options(self, options: dict[str, Any]) -> None:
+        given = parse(Ranking, {key: options.pop(key) for key in Ranking.model_fields if key in options}, "data")
+        self.ranking = _ranking(given, self.ranking)
+        self._check_ranking()
+
+    def columns(self, labelled: bool) -> list[str]:
+        labels = [label.name for label in self.targets.labels]
+        return self.features.names + labels if labelled else self.features.names[self.rows.sides["user"]]
+
+    def encode(self, chunk: Chunk, use: Use) -> pa.Table:
+        with chunk.blame():
+            return self._encode_table(chunk.table, labelled=use != "predict")
+
+    def _encode_table(self, table: pa.Table, labelled: bool) -> pa.Table:
+        ids, dense = self.features.encode(table, slice(None) if labelled else self.rows.sides["user"])
+        matrices = {"ids": ids, "values": dense}
+        if self.ranking.exclude_history:
+            self._require_choices()
+            matrices["users"] = self.rows.user_keys(table)[:, None].view(np.int32)
+            matrices["earlier"] = self.rows.earlier_items(table, self.catalogue)
+        if not labelled:
+            return with_tally(matrix_table(matrices), coverage.count(self.features, ids, self.rows.sides["user"]))
+        matrices |= self.targets.encode(table) | {
+            "numbers": self.catalogue.numbers(self.rows.item_names(table))[:, None]
+        }
+        chosen = matrices.pop("labels", np.ones((len(table), 1)))[:, 0] == 1
+        weight = float(matrices["weights"][chosen].sum() if self.targets.weight else chosen.sum())
+        tally = {"weight": weight, "rows_skipped": int(np.count_nonzero(~chosen))}
+        return with_tally(
+            matrix_table({name: matrix[chosen] for name, matrix in matrices.items()}),
+            tally | coverage.count(self.features, ids[chosen]),
+        )
+
+    def review_tallies(self, tallies: Tallies, findings: Findings) -> None:
+        self.note_coverage(tallies, findings)
+        labelled = {split: tally for split, tally in tallies.items() if split != "given" or "weight" in tally}
+        if empty := [split for split, tally in labelled.items() if not tally["weight"]]:
+            raise InputError(f"None of the {empty[0]} rows is a choice with a weight above 0. Check their labels.")
+
+    def check_model(self, job: Job, architecture: str) -> None:
+        for key, value in ("train.micro_batch_size", job.train.micro_batch_size), ("data.weight", job.data.weight):
+            if value and architecture == "recdcl":
+                raise InputError(f"recdcl's loss is one figure for its whole batch, so it takes no {key}. Remove it.")
+
+    def fill_defaults(self, job: Job) -> Job:
+        return super().fill_defaults(job.updated(data=self.ranking.model_dump()))
+
+    def config_keys(self, job: Job) -> dict[str, Any]:
+        return {"user_fields": self.rows.user_fields}
+
+    def describe(self, folder: Place) -> dict[str, Any]:
+        self.features.save_vocabularies(folder)
+        self.catalogue.save(folder / CATALOGUE_FILE)
+        return self._described() | {"seen": self.seen._asdict()}
+
+    def private_files(self) -> list[str]:
+        return [self.choices.file_name] if self.choices else []
+
+    def save_private_files(self, folder: Place) -> None:
+        if self.choices:
+            self._require_choices()
+            self.choices.save(folder)
+
+    def _described(self) -> dict[str, Any]:
+        sides = {"features": self.features.describe(), "user_fields": self.rows.user_fields, "user": self.rows.user}
+        digests = {CATALOGUE_FILE: self.catalogue.digest(), CHOICES_FILE: self.choices.digest}
+        return self.targets.describe() | sides | {"ranking": self.ranking.model_dump(), "digests": digests}
+
+    def restore(self, described: Mapping[str, Any], folder: Place) -> None:
+        self.features, self.targets = TableEncoder.load(described["features"], folder), Targets.restore(described)
+        self.rows = Interactions(self.features, described["user_fields"], described["user"])
+        self.catalogue = Catalogue.load(folder / CATALOGUE_FILE, self.rows.normalizes(self.rows.item))
+        if described["digests"][CATALOGUE_FILE] != self.catalogue.digest():
+            raise ValueError(f"{CATALOGUE_FILE} is of another model")
+        self.choices = Earlier.load(folder, described["digests"][CHOICES_FILE])
+        self.ranking, self.seen = Ranking(**described["ranking"]), coverage.Seen(**described.get("seen", {}))
+        self._check_ranking()
+
+    def identity(self) -> str:
+        return fingerprint([self._described(), self.vocabulary_digests()])
+
+
+def _label(job: Job) -> str | None:
+    return next(iter(job.data.labels), None)
+
+
+def _targets(job: Job, found: LabelFindings) -> Targets:
+    weight = job.data.weight
+    return Targets(list(map(BinaryLabel.marker, job.data.labels)), weight, found.mean_weight(weight) if weight else 1.0)
+
+
+def _ranking(given: Ranking, otherwise: Ranking) -> Ranking:
+    stated = {key: value for key in Ranking.model_fields if (value := getattr(given, key)) is not None}
+    return otherwise.model_copy(update=stated)
