@@ -1,7 +1,5 @@
 """The tasks of models that have no preprocessing.json, put together from their config and their tokenizer."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import replace

@@ -1,12 +1,10 @@
 """The model source of the tasks on transformers: the model that a job names, its defaults, and any adapter."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from scarabs.core import checksums, plugins
 from scarabs.core.console import warn
@@ -22,16 +20,8 @@ from scarabs.pretrained.resumed_start import as_kept, earlier_record
 from scarabs.pretrained.unused_config import idle_entries
 from scarabs.training.preparation.origin import Origin, refuse_as_output
 from scarabs.training.tasks import rows as row_reading
-from scarabs.training.tasks.encoder import (
-    Findings,
-    restore_values,
-    stored_values,
-)
+from scarabs.training.tasks.encoder import Findings, restore_values, stored_values
 from scarabs.training.tasks.model_source import ModelSource, Reasons
-
-if TYPE_CHECKING:
-    pass
-
 
 _OPTIMIZER_FACTORS = {"adamw": 1, "lion": 0.2, "adagrad": 10, "sgd": 100}
 LARGE_FROM, LARGE_RATE = 6 * 768**2, 3e-5  # beyond DistilBERT's layers and width

@@ -1,7 +1,5 @@
 """Which model a run that continues started from. It keeps to that one, whatever its name now stands for."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any

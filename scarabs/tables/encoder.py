@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -23,9 +23,6 @@ from scarabs.tables.features.id_dropout import IdDropout
 from scarabs.training.preparation.origin import Origin
 from scarabs.training.tasks.encoder import TRAINED_WITH, Encoder, Findings, Tallies
 from scarabs.training.tasks.objective import Batch
-
-if TYPE_CHECKING:
-    pass
 
 
 class FeatureEncoder(Encoder):

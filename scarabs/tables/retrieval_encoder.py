@@ -1,7 +1,5 @@
 """Retrieval's preprocessing: the features of users and items, the catalogue, and what each user chose before."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any

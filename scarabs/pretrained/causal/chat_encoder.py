@@ -1,7 +1,5 @@
 """The encoder of `sft` and `dpo`: prompts, answers and conversations in any format, through the chat template."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What the encoders of `pretrain`, `sft` and `dpo` share: a tokenizer, and the prompts that `predict` answers."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace

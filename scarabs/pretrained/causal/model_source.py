@@ -1,10 +1,8 @@
 """A causal language model of transformers, trained or new."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from scarabs.core.errors import InputError
 from scarabs.core.job import Job
@@ -14,10 +12,6 @@ from scarabs.pretrained.model_source import Transformers, prepare_for_training
 from scarabs.pretrained.tying import says_tied
 from scarabs.training.preparation.origin import Origin
 from scarabs.training.tasks.model_source import Reasons
-
-if TYPE_CHECKING:
-    pass
-
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Its norm and its rotary base are those that llama2.c has built in.

@@ -1,7 +1,5 @@
 """Pretraining: every token of the text, cut into blocks of `max_length`."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping, Sequence

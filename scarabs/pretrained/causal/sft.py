@@ -1,7 +1,5 @@
 """Supervised fine-tuning: the answers to prompts, or the assistant's turns in conversations."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

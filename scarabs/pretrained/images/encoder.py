@@ -1,7 +1,5 @@
 """Images as the bytes of their resized pixels, with their labels."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 from collections.abc import Mapping, Sequence

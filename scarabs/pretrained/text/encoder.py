@@ -1,14 +1,12 @@
 """What the encoders of labelled text share: a tokenizer, and examples that are sequences of its tokens."""
 
-from __future__ import annotations
-
 import json
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 
@@ -30,10 +28,6 @@ from scarabs.training.tasks import rows as row_reading
 from scarabs.training.tasks.encoder import Encoder, Findings, Tallies, Use
 from scarabs.training.tasks.objective import Batch
 from scarabs.training.tasks.rows import Example
-
-if TYPE_CHECKING:
-    pass
-
 
 SMALL_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 CASED_ENCODER = "distilbert/distilbert-base-cased"

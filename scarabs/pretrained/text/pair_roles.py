@@ -1,7 +1,5 @@
 """Which columns hold the two texts of a pair, their label or score, and any negatives."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from scarabs.core.errors import InputError, quoted

@@ -1,7 +1,5 @@
 """The model of two towers: an encoder without a head, and any layers that sentence-transformers puts after it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any

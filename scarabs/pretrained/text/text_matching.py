@@ -1,9 +1,7 @@
 """Whether, or how well, two texts match. A cross-encoder reads them together, and two towers read each alone."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from scarabs.core.errors import InputError
 from scarabs.core.job import Job
@@ -17,9 +15,6 @@ from scarabs.pretrained.text.text_classification import ClassifierEncoder, TextC
 from scarabs.pretrained.text.two_towers import two_towers
 from scarabs.training.tasks.encoder import Findings
 from scarabs.training.tasks.task import Task, Variant
-
-if TYPE_CHECKING:
-    pass
 
 
 def text_matching() -> Task:

@@ -1,11 +1,9 @@
 """The texts of two towers, each tokenized alone and as sentence-transformers would."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from scarabs.core.errors import InputError
 from scarabs.core.job import Job
@@ -23,10 +21,6 @@ from scarabs.pretrained.text.sentence_files import SentenceModules, read_modules
 from scarabs.training.tasks.encoder import Findings, Use
 from scarabs.training.tasks.objective import Batch
 from scarabs.training.tasks.rows import Example
-
-if TYPE_CHECKING:
-    pass
-
 
 _POOLING_MODES = {"mean": "mean", "first": "cls"}  # each value of `model.pooling`, as sentence-transformers names it
 MATCHES_FROM = 0.8  # on a scale from the lowest score to the highest
