@@ -1,5 +1,6 @@
 """Users' own tasks, models, metrics and callbacks: what they are written against, and the registry."""
 
+import hashlib
 import importlib.util
 import inspect
 import os
@@ -16,7 +17,6 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from scarabs.core import task_registry
 from scarabs.core.errors import InputError, listed, quoted, suggestion
-from scarabs.core.hashing import fingerprint
 
 T = TypeVar("T")
 Goal = Literal["max", "min"]
@@ -191,7 +191,7 @@ def code_digests(owner: type) -> list[str] | None:
     """Of the files that a registered class comes from, or `None` if it has none, as in a notebook."""
     try:
         files = {inspect.getfile(kind) for kind in owner.__mro__[:-1]} | set(map(str, own_modules().values()))
-        return sorted(fingerprint(Path(file).read_bytes().hex()) for file in files)
+        return sorted(hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files)
     except (OSError, TypeError):
         return None
 
