@@ -7,24 +7,38 @@ from typing import Any
 from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM
 
 from scarabs.core.errors import InputError
-from scarabs.core.zoo import ZOO
-from scarabs.models.base import TabularModel
+from scarabs.core.zoo import BUILT_IN, MODEL_TYPE_PREFIX, ZOO
+from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.extractor import SpanExtractor
 from scarabs.models.loading import load_whole
 from scarabs.models.transformer import Seq2SeqTransformer
 
-MODELS: dict[str, type[TabularModel]] = {
-    name: getattr(import_module(f"{__name__}.{name}"), entry.model) for name, entry in ZOO.items()
-}
-_AUTO_CLASSES: dict[Any, Any] = dict.fromkeys([*MODELS.values(), SpanExtractor], AutoModel)
-_AUTO_CLASSES[Seq2SeqTransformer] = AutoModelForSeq2SeqLM
-_CLASSES = {kind.__name__: kind for model in _AUTO_CLASSES for kind in (model, model.config_class)}
+MODELS: dict[str, type[TabularModel]] = {}
+
+
+def add_tabular(name: str, model: Any) -> None:
+    """Gives a model of the zoo its config class, such as `DeepFMConfig`, and enters both among the Auto classes."""
+    module = __name__ if name in BUILT_IN else model.__module__
+    keys = {"model_type": MODEL_TYPE_PREFIX + name, "__module__": module}
+    model.config_class = type(f"{model.__name__}Config", (TabularConfig,), keys)
+    MODELS[name] = model
+    _register(model, AutoModel)
+
+
+def _register(model: Any, auto_class: Any) -> None:
+    AutoConfig.register(model.config_class.model_type, model.config_class, exist_ok=True)
+    auto_class.register(model.config_class, model, exist_ok=True)
+
+
+for _name in BUILT_IN:
+    add_tabular(_name, getattr(import_module(f"{__name__}.{_name}"), ZOO[_name].model))
+_register(SpanExtractor, AutoModel)
+_register(Seq2SeqTransformer, AutoModelForSeq2SeqLM)
+
+_EXPORTED: list[Any] = [*MODELS.values(), SpanExtractor, Seq2SeqTransformer]
+_CLASSES = {kind.__name__: kind for model in _EXPORTED for kind in (model, model.config_class)}
 globals().update(_CLASSES)
 __all__ = sorted([*_CLASSES, "TabularModel"])
-
-for _model, _auto_class in _AUTO_CLASSES.items():
-    AutoConfig.register(_model.config_class.model_type, _model.config_class)
-    _auto_class.register(_model.config_class, _model)
 
 
 def load_tabular(folder: Path, layout: dict[str, Any]) -> TabularModel:

@@ -2,18 +2,26 @@
 
 from torch import Tensor, nn
 
+from scarabs.core.settings.base import Count, Rate
+from scarabs.core.zoo.entry import SHALLOW, Entry
+from scarabs.core.zoo.needs import two_fields
+from scarabs.core.zoo.settings import Embedded, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import MLP, Dropout, Logit, each_product
 
 
-class AFMConfig(TabularConfig):
-    model_type = "scarabs_afm"
+class AFMSettings(Embedded):
+    attention_size: Count = key(16, "The attention network's hidden width")
+    dropout: Rate = key(0.0, "On the pooled products")
+
+
+ENTRY = Entry(
+    "AFM", "Xiao et al. 2017, Attentional Factorization Machines", AFMSettings, check=two_fields, pace=SHALLOW
+)
 
 
 class AFM(TabularModel):
-    config_class = AFMConfig
-
-    def __init__(self, config: AFMConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config, first_order=True)
         self.attention = MLP(self.width, [config.attention_size])
         self.attention_score = nn.Linear(config.attention_size, 1, bias=False)

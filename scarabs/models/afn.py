@@ -4,8 +4,30 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization
 
+from scarabs.core.settings.base import Count
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.settings import HIDDEN_LAYER_KEYS, Mlp, Units, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import BatchNorm, Layer, Logit
+
+
+class AFNSettings(Mlp):
+    log_neurons: Count = key(64, "The number of cross features to learn")
+    afn_units: Units = key([400], "The hidden layers above them")
+    ensemble: bool = key(True, "Add a deep network with embeddings of its own (AFN+)")
+
+    def ineffective(self) -> dict[str, str]:
+        reasons = {}
+        if not self.ensemble:
+            reasons["hidden_units"] = "model.config.ensemble is false, so the only hidden layers are those of afn_units"
+        has_deep_layers = self.ensemble and self.hidden_units
+        if not self.afn_units and not has_deep_layers:
+            reason = "it applies to hidden layers, and model.config.afn_units is empty"
+            reasons |= dict.fromkeys(HIDDEN_LAYER_KEYS, reason)
+        return reasons
+
+
+ENTRY = Entry("AFN", "Cheng et al. 2020, Adaptive Factorization Network", AFNSettings)
 
 
 class LogarithmicLayer(nn.Module):
@@ -36,14 +58,8 @@ class Ensemble(Layer):
         return self.weight[0] * first + self.weight[1] * second
 
 
-class AFNConfig(TabularConfig):
-    model_type = "scarabs_afn"
-
-
 class AFN(TabularModel):
-    config_class = AFNConfig
-
-    def __init__(self, config: AFNConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config, (2 if config.ensemble else 1) * config.embedding_size)
         self.logarithmic = LogarithmicLayer(self.fields, config.log_neurons)
         self.hidden = self.mlp(config.log_neurons * config.embedding_size, config.afn_units)

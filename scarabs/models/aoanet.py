@@ -4,8 +4,19 @@ import torch
 from torch import Tensor, nn
 from transformers import initialization
 
+from scarabs.core.settings.base import Count
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.settings import Mlp, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Layer, Logit
+
+
+class AOANetSettings(Mlp):
+    interaction_layers: Count = key(2, "The depth of the interaction network")
+    subspaces: Count = key(4, "The vectors that each layer gives")
+
+
+ENTRY = Entry("AOANet", "Lang et al. 2021, Architecture and Operation Adaptive Network", AOANetSettings)
 
 
 class Interaction(Layer):
@@ -30,14 +41,8 @@ class Interaction(Layer):
         return (fused * torch.einsum("bsc,oac->bsoa", subspaces, self.weight * self.h[:, None])).sum(1)
 
 
-class AOANetConfig(TabularConfig):
-    model_type = "scarabs_aoanet"
-
-
 class AOANet(TabularModel):
-    config_class = AOANetConfig
-
-    def __init__(self, config: AOANetConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config)
         inputs = [self.fields, *[config.subspaces] * (config.interaction_layers - 1)]
         self.layers = nn.ModuleList(Interaction(self.fields, count, config.subspaces, self.width) for count in inputs)

@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 
 
 class TabularConfig(PreTrainedConfig):
-    """The layout of the features and labels, and the settings that `scarabs.core.zoo` lists for the model.
+    """The layout of the features and labels, and the settings that the model's file declares.
 
     `tables` gives the `rows` of each embedding table. `fields` gives, for each input field, the indices of its
     `tables`, its `dense_size` if it has dense values, and for a sequence its `length` and `pooling`. `targets` gives

@@ -5,19 +5,24 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from scarabs.core.settings.base import Count
+from scarabs.core.zoo.entry import TOWERS, Entry
+from scarabs.core.zoo.settings import Retrieval, key
 from scarabs.models.base import TabularConfig
 from scarabs.models.towers import Side, TowerModel
 
 
-class BPRConfig(TabularConfig):
-    model_type = "scarabs_bpr"
+class BPRSettings(Retrieval):
+    negatives: Count = key(4, "The items drawn from the catalogue for each row")
+
+
+ENTRY = Entry("BPR", "Rendle et al. 2009, Bayesian Personalized Ranking", BPRSettings, group="retrieval", pace=TOWERS)
 
 
 class BPR(TowerModel):
-    config_class = BPRConfig
     is_cosine = False
 
-    def __init__(self, config: BPRConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config)
         if self.towers:  # it would add the same to all of a user's scores
             self.towers["item"].out.bias = None  # type: ignore[union-attr]

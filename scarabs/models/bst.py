@@ -1,12 +1,38 @@
 """Behaviour sequence transformer (Chen et al. 2019): a Transformer over the history and the candidate."""
 
+from typing import Self
+
 import torch
+from pydantic import model_validator
 from torch import Tensor, nn
 from transformers import initialization
 
+from scarabs.core.settings.base import Count
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.needs import a_history
+from scarabs.core.zoo.settings import Sequential, Units, key, must_divide
 from scarabs.models.base import TabularConfig
 from scarabs.models.layers import MLP, Dropout, Layer, SelfAttention
 from scarabs.models.sequential import History, SequentialModel
+
+
+class BSTSettings(Sequential):
+    hidden_units: Units = key([256, 128, 64], "The width of each hidden layer")
+    blocks: Count = key(1, "Transformer blocks")
+    heads: Count = key(2, "Attention heads")
+
+    @model_validator(mode="after")
+    def _whole_heads(self) -> Self:
+        must_divide(self, "heads", "embedding_size", self.embedding_size)
+        return self
+
+    def ineffective(self) -> dict[str, str]:
+        reasons = super().ineffective()
+        reasons.pop("dropout", None)  # it also applies in the attention
+        return reasons
+
+
+ENTRY = Entry("BST", "Chen et al. 2019, Behavior Sequence Transformer", BSTSettings, check=a_history, group="sequence")
 
 
 class Block(nn.Module):
@@ -46,14 +72,8 @@ class SequenceEncoder(Layer):
         return (items * present[:, :, None]).flatten(1)
 
 
-class BSTConfig(TabularConfig):
-    model_type = "scarabs_bst"
-
-
 class BST(SequentialModel):
-    config_class = BSTConfig
-
-    def __init__(self, config: BSTConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         def reader(width: int, length: int) -> SequenceEncoder:
             return SequenceEncoder(width, length, config.blocks, config.heads, config.dropout)
 

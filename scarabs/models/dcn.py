@@ -3,18 +3,22 @@
 import torch
 from torch import Tensor, nn
 
+from scarabs.core.settings.base import Count
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.settings import Mlp, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Logit, VectorCross
 
 
-class DCNConfig(TabularConfig):
-    model_type = "scarabs_dcn"
+class DCNSettings(Mlp):
+    cross_layers: Count = key(3, "The depth of the cross network")
+
+
+ENTRY = Entry("DCN", "Wang et al. 2017, Deep & Cross Network", DCNSettings)
 
 
 class DCN(TabularModel):
-    config_class = DCNConfig
-
-    def __init__(self, config: DCNConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config)
         self.cross = nn.ModuleList(VectorCross(self.flat_size) for _ in range(config.cross_layers))
         self.deep = self.mlp(self.flat_size) if config.hidden_units else None

@@ -2,18 +2,16 @@
 
 from torch import Tensor
 
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.settings import Mlp
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Logit, Total, pairwise_products
 
-
-class DeepFMConfig(TabularConfig):
-    model_type = "scarabs_deepfm"
+ENTRY = Entry("DeepFM", "Guo et al. 2017, DeepFM", Mlp)
 
 
 class DeepFM(TabularModel):
-    config_class = DeepFMConfig
-
-    def __init__(self, config: DeepFMConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config, first_order=True)
         self.deep, self.total = self.mlp(self.flat_size), Total(self.width, self.outputs)
         self.logit = Logit(self.deep.output_size, self.outputs)

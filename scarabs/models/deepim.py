@@ -3,18 +3,23 @@
 import torch
 from torch import Tensor, nn
 
+from scarabs.core.settings.base import Count
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.settings import Mlp, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import BatchNorm, Logit, symmetric_polynomials
 
 
-class DeepIMConfig(TabularConfig):
-    model_type = "scarabs_deepim"
+class DeepIMSettings(Mlp):
+    order: Count = key(3, "The most fields in one product")
+    interaction_norm: bool = key(False, "Batch norm on the products")
+
+
+ENTRY = Entry("DeepIM", "Yu et al. 2020, Deep Interaction Machine", DeepIMSettings)
 
 
 class DeepIM(TabularModel):
-    config_class = DeepIMConfig
-
-    def __init__(self, config: DeepIMConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config)
         size = config.order * self.width
         self.norm = BatchNorm(size) if config.interaction_norm else nn.Identity()

@@ -2,9 +2,13 @@
 
 from torch import Tensor, nn
 
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.settings import Attentive
 from scarabs.models.attentive import AttentiveModel, InteractingLayer
 from scarabs.models.base import TabularConfig
 from scarabs.models.layers import SelfAttention
+
+ENTRY = Entry("DESTINE", "Xu et al. 2021, Disentangled Self-Attentive Neural Networks", Attentive)
 
 
 class DisentangledAttention(SelfAttention):
@@ -22,14 +26,8 @@ class DisentangledAttention(SelfAttention):
         return pairwise.softmax(2) + unary.softmax(2)
 
 
-class DESTINEConfig(TabularConfig):
-    model_type = "scarabs_destine"
-
-
 class DESTINE(AttentiveModel):
-    config_class = DESTINEConfig
-
-    def __init__(self, config: DESTINEConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         def layer(size: int) -> InteractingLayer:
             return InteractingLayer(DisentangledAttention(size, config.attention_size, config.heads, config.scale))
 

@@ -4,8 +4,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from scarabs.core.settings.base import NonNegative
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.needs import a_history
+from scarabs.core.zoo.settings import Sequential, key
 from scarabs.models.base import TabularConfig
 from scarabs.models.sequential import History, SequentialModel
+
+
+class DIENSettings(Sequential):
+    auxiliary_weight: NonNegative = key(1.0, "Of the loss for predicting each next item")
+
+
+ENTRY = Entry(
+    "DIEN", "Zhou et al. 2019, Deep Interest Evolution Network", DIENSettings, check=a_history, group="sequence"
+)
 
 _PRIME = 2**31 - 1
 
@@ -49,14 +62,8 @@ def next_item_loss(interests: Tensor, history: History, negatives: Tensor) -> Te
     return (losses * counted).sum(1, keepdim=True) / counted.sum(1, keepdim=True).clamp(min=1)
 
 
-class DIENConfig(TabularConfig):
-    model_type = "scarabs_dien"
-
-
 class DIEN(SequentialModel):
-    config_class = DIENConfig
-
-    def __init__(self, config: DIENConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config, lambda width, length: InterestEvolution(width), "dice")
 
     def run(self, ids: Tensor, values: Tensor | None, with_loss: bool) -> tuple[Tensor, Tensor | None]:

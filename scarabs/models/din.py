@@ -3,9 +3,20 @@
 import torch
 from torch import Tensor, nn
 
+from scarabs.core.settings.base import Count
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.needs import a_history
+from scarabs.core.zoo.settings import Sequential, key
 from scarabs.models.base import TabularConfig
 from scarabs.models.layers import MLP
 from scarabs.models.sequential import History, SequentialModel
+
+
+class DINSettings(Sequential):
+    attention_size: Count = key(36, "The hidden width of the activation unit")
+
+
+ENTRY = Entry("DIN", "Zhou et al. 2018, Deep Interest Network", DINSettings, check=a_history, group="sequence")
 
 
 class LocalActivation(nn.Module):
@@ -22,12 +33,6 @@ class LocalActivation(nn.Module):
         return (self.weight(self.unit(torch.cat([items, candidate, items * candidate], dim=2))) * items).sum(1)
 
 
-class DINConfig(TabularConfig):
-    model_type = "scarabs_din"
-
-
 class DIN(SequentialModel):
-    config_class = DINConfig
-
-    def __init__(self, config: DINConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config, lambda width, length: LocalActivation(width, config.attention_size), "dice")

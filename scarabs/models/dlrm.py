@@ -3,18 +3,33 @@
 import torch
 from torch import Tensor
 
+from scarabs.core.zoo.entry import PRODUCTS, Entry
+from scarabs.core.zoo.needs import two_fields
+from scarabs.core.zoo.settings import HIDDEN_LAYER_KEYS, Mlp, Units, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Logit, inner_products, pair_count
 
 
-class DLRMConfig(TabularConfig):
-    model_type = "scarabs_dlrm"
+class DLRMSettings(Mlp):
+    bottom_units: Units = key([64], "The hidden layers that read the dense values")
+
+    def ineffective(self) -> dict[str, str]:
+        return {}  # the bottom network always has a layer
+
+    def ineffective_without_numbers(self) -> dict[str, str]:
+        reasons = {"bottom_units": "no column has numbers for the bottom network to read"}
+        if not self.hidden_units:
+            reasons |= dict.fromkeys(HIDDEN_LAYER_KEYS, "the model has no hidden layer")
+        return reasons
+
+
+ENTRY = Entry(
+    "DLRM", "Naumov et al. 2019, Deep Learning Recommendation Model", DLRMSettings, check=two_fields, pace=PRODUCTS
+)
 
 
 class DLRM(TabularModel):
-    config_class = DLRMConfig
-
-    def __init__(self, config: DLRMConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config, dense=False)
         dense_size = sum(field.get("dense_size", 0) for field in self.config.fields)
         self.bottom = self.mlp(dense_size, [*config.bottom_units, self.width]) if dense_size else None

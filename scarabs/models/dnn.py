@@ -2,18 +2,16 @@
 
 from torch import Tensor
 
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.settings import Mlp
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Logit
 
-
-class DNNConfig(TabularConfig):
-    model_type = "scarabs_dnn"
+ENTRY = Entry("DNN", "Covington et al. 2016, Deep Neural Networks for YouTube Recommendations", Mlp)
 
 
 class DNN(TabularModel):
-    config_class = DNNConfig
-
-    def __init__(self, config: DNNConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config)
         self.deep = self.mlp(self.flat_size)
         self.logit = Logit(self.deep.output_size, self.outputs)

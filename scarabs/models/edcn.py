@@ -1,11 +1,33 @@
 """EDCN (Chen et al. 2021): a cross network and a deep network that are joined, and parted again, at each layer."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
 from transformers import initialization
 
+from scarabs.core.settings.base import Count, Positive, Rate
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.settings import Embedded, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import MLP, BatchNorm, Layer, Logit, VectorCross
+
+
+class EDCNSettings(Embedded):
+    cross_layers: Count = key(3, "The depth of both networks")
+    bridge: Literal["product", "sum", "concatenation", "attention"] = key("product", "How a layer's outputs are joined")
+    regulation: bool = key(True, "Gate the fields for each network")
+    tau: Positive = key(1.0, "The temperature of the gates' softmax")
+    dropout: Rate = key(0.0, "After each deep layer")
+    batch_norm: bool = key(True, "In each deep layer, and before the gates")
+
+    def ineffective(self) -> dict[str, str]:
+        if not self.regulation:
+            return {"tau": "model.config.regulation is false, so there are no gates"}
+        return {}
+
+
+ENTRY = Entry("EDCN", "Chen et al. 2021, Enhancing Explicit and Implicit Feature Interactions", EDCNSettings)
 
 
 class Regulation(Layer):
@@ -43,14 +65,8 @@ class Bridge(nn.Module):
         return crossed * deep if self.kind == "product" else crossed + deep
 
 
-class EDCNConfig(TabularConfig):
-    model_type = "scarabs_edcn"
-
-
 class EDCN(TabularModel):
-    config_class = EDCNConfig
-
-    def __init__(self, config: EDCNConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config)
         size, layers = self.flat_size, range(config.cross_layers)
         self.norms = nn.ModuleList(BatchNorm(size) if config.batch_norm else nn.Identity() for _ in layers)

@@ -1,21 +1,41 @@
 """Entire space multi-task model (Ma et al. 2018): P(click and conversion) = P(click) P(conversion | click)."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from scarabs.core.errors import InputError
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.needs import Fields
+from scarabs.core.zoo.settings import Mlp
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import LabelTowers
 
 
-class ESMMConfig(TabularConfig):
-    model_type = "scarabs_esmm"
+def check_labels(name: str, config: Mapping[str, Any], fields: Fields, heads: Fields) -> None:
+    if [head["kind"] for head in heads] != ["binary", "binary"]:
+        raise InputError(
+            f"{name} needs two binary labels, of which the second can only follow the first, as in "
+            "data.labels=[click, purchase]. For other labels, use mmoe or ple."
+        )
+
+
+ENTRY = Entry(
+    "ESMM",
+    "Ma et al. 2018, Entire Space Multi-Task Model",
+    Mlp,
+    check=check_labels,
+    group="several labels",
+    is_funnel=True,
+)
 
 
 class ESMM(TabularModel):
-    config_class = ESMMConfig
-    is_funnel = True
+    is_funnel = ENTRY.is_funnel
 
-    def __init__(self, config: ESMMConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config)
         self.towers = LabelTowers(self.targets, lambda: self.mlp(self.flat_size))
         self.post_init()

@@ -2,18 +2,25 @@
 
 from torch import Tensor
 
+from scarabs.core.settings.base import Count
+from scarabs.core.zoo.entry import SHALLOW, Entry
+from scarabs.core.zoo.needs import two_fields
+from scarabs.core.zoo.settings import Embedded, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Intercept, Total, pair_numbers, pick
 
 
-class FFMConfig(TabularConfig):
-    model_type = "scarabs_ffm"
+class FFMSettings(Embedded):
+    embedding_size: Count = key(4, "The width of a field's vector for each other field")
+
+
+ENTRY = Entry(
+    "FFM", "Juan et al. 2016, Field-aware Factorization Machines", FFMSettings, check=two_fields, pace=SHALLOW
+)
 
 
 class FFM(TabularModel):
-    config_class = FFMConfig
-
-    def __init__(self, config: FFMConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config, width=(len(config.fields or ()) - 1) * config.embedding_size, first_order=True)
         self.total, self.intercept = Total(config.embedding_size, self.outputs), Intercept(self.outputs)
         self.post_init()

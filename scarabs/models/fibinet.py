@@ -1,11 +1,27 @@
 """FiBiNET (Huang et al. 2019): bilinear products of the fields, as they are and reweighted by SENET."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
 from transformers import initialization
 
+from scarabs.core.settings.base import Positive
+from scarabs.core.zoo.entry import PRODUCTS, Entry
+from scarabs.core.zoo.needs import two_fields
+from scarabs.core.zoo.settings import Mlp, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Bilinear, Layer, Logit, pair_count
+
+
+class FiBiNETSettings(Mlp):
+    reduction_ratio: Positive = key(3.0, "Fields for each hidden unit of SENET")
+    bilinear: Literal["all", "each", "pair"] = key(
+        "pair", "One matrix for all fields, for each field, or for each pair"
+    )
+
+
+ENTRY = Entry("FiBiNET", "Huang et al. 2019, FiBiNET", FiBiNETSettings, check=two_fields, pace=PRODUCTS)
 
 
 class SENET(Layer):
@@ -24,14 +40,8 @@ class SENET(Layer):
         return vectors * self.expand(self.reduce(vectors.mean(2)).relu()).relu()[:, :, None]
 
 
-class FiBiNETConfig(TabularConfig):
-    model_type = "scarabs_fibinet"
-
-
 class FiBiNET(TabularModel):
-    config_class = FiBiNETConfig
-
-    def __init__(self, config: FiBiNETConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config, first_order=True)
         self.senet = SENET(self.fields, config.reduction_ratio)
         self.plain, self.reweighted = (Bilinear(self.fields, self.width, config.bilinear) for _ in range(2))

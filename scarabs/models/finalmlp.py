@@ -1,12 +1,45 @@
 """FinalMLP (Mao et al. 2023): two gated streams of plain layers, fused by a bilinear form."""
 
+from collections.abc import Mapping
+from typing import Any, Self
+
 import torch
+from pydantic import model_validator
 from torch import Tensor, nn
 from transformers import initialization
 
-from scarabs.core.zoo.needs import field_numbers
+from scarabs.core.errors import InputError
+from scarabs.core.settings.base import Count, Names
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.needs import Fields, field_numbers
+from scarabs.core.zoo.settings import Mlp, SomeUnits, Units, key, must_divide
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Layer, Logit, Tower
+
+
+class FinalMLPSettings(Mlp):
+    hidden_units: SomeUnits = key([400], "The first stream")
+    second_units: SomeUnits = key([100], "The second stream")
+    gate_units: Units | None = key([400], "The hidden layers of each stream's gate; null for no gates")
+    first_context: Names = key([], "The columns that the first gate reads. None: a learnt vector")
+    second_context: Names = key([], "The same for the second gate")
+    heads: Count = key(5, "The parts that the bilinear fusion is cut into")
+
+    @model_validator(mode="after")
+    def _whole_heads(self) -> Self:
+        for name in ("hidden_units", "second_units"):
+            must_divide(self, "heads", f"the last of {name}", getattr(self, name)[-1])
+        if self.gate_units is None and (self.first_context or self.second_context):
+            raise InputError("model.config.gate_units is null, so no gate can read a context. Remove one of them.")
+        return self
+
+
+def check_contexts(name: str, config: Mapping[str, Any], fields: Fields, heads: Fields) -> None:
+    for context in ("first_context", "second_context"):
+        field_numbers(config[context], fields, context)
+
+
+ENTRY = Entry("FinalMLP", "Mao et al. 2023, FinalMLP", FinalMLPSettings, check=check_contexts)
 
 
 class FeatureGate(Layer):
@@ -43,14 +76,8 @@ class Fusion(Layer):
         return self.first(first) + self.second(second) + (mapped.flatten(1, 2) * second[:, :, None]).sum(1)
 
 
-class FinalMLPConfig(TabularConfig):
-    model_type = "scarabs_finalmlp"
-
-
 class FinalMLP(TabularModel):
-    config_class = FinalMLPConfig
-
-    def __init__(self, config: FinalMLPConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config)
         self.gates = nn.ModuleList(
             FeatureGate(

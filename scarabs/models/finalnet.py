@@ -1,11 +1,34 @@
 """FINAL (Zhu et al. 2023): layers that multiply, in one block or in two that teach each other."""
 
+from typing import Literal, Self
+
 import torch
+from pydantic import model_validator
 from torch import Tensor, nn
 
+from scarabs.core.errors import InputError
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.settings import Mlp, SomeUnits, Units, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import BatchNorm, Dropout, Logit
 from scarabs.models.losses import distillation_losses
+
+
+class FinalNetSettings(Mlp):
+    hidden_units: SomeUnits = key([400, 400], "The first block")
+    second_units: Units = key([400], "The second block; [] for none")
+    batch_norm: bool = key(True, "Before each activation")
+    field_gate: bool = key(True, "The first block also reads the fields, gated by a mix of them")
+    residual: Literal["concatenation", "sum"] = key("concatenation", "How a layer joins its two orders")
+
+    @model_validator(mode="after")
+    def _whole_halves(self) -> Self:
+        if self.residual == "concatenation" and any(units % 2 for units in (*self.hidden_units, *self.second_units)):
+            raise InputError("A FinalNet layer joins two halves, so hidden_units and second_units must be even.")
+        return self
+
+
+ENTRY = Entry("FinalNet", "Zhu et al. 2023, FINAL: Factorized Interaction Layer", FinalNetSettings)
 
 
 class FactorisedLayer(nn.Module):
@@ -21,14 +44,8 @@ class FactorisedLayer(nn.Module):
         return torch.addcmul(a, a, b) if self.adds else torch.cat([a, a * b], dim=1)
 
 
-class FinalNetConfig(TabularConfig):
-    model_type = "scarabs_finalnet"
-
-
 class FinalNet(TabularModel):
-    config_class = FinalNetConfig
-
-    def __init__(self, config: FinalNetConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config)
         self.field_gate = nn.Linear(self.fields, self.fields) if config.field_gate else None
         self.first = self.block(self.flat_size * (2 if config.field_gate else 1), config.hidden_units)

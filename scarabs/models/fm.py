@@ -2,18 +2,17 @@
 
 from torch import Tensor
 
+from scarabs.core.zoo.entry import SHALLOW, Entry
+from scarabs.core.zoo.needs import two_fields
+from scarabs.core.zoo.settings import Embedded
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Intercept, Total, pairwise_products
 
-
-class FMConfig(TabularConfig):
-    model_type = "scarabs_fm"
+ENTRY = Entry("FM", "Rendle 2010, Factorization Machines", Embedded, check=two_fields, pace=SHALLOW)
 
 
 class FM(TabularModel):
-    config_class = FMConfig
-
-    def __init__(self, config: FMConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config, first_order=True)
         self.total, self.intercept = Total(self.width, self.outputs), Intercept(self.outputs)
         self.post_init()

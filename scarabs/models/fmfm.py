@@ -1,11 +1,25 @@
 """Field-matrixed factorisation machine (Sun et al. 2021): each pair of fields meets through a matrix."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
 from transformers import initialization
 
+from scarabs.core.zoo.entry import SHALLOW, Entry
+from scarabs.core.zoo.needs import two_fields
+from scarabs.core.zoo.settings import Embedded, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Bilinear, Intercept, Layer, Total, each_product, pair_count
+
+
+class FmFMSettings(Embedded):
+    pair_weights: Literal["matrix", "vector"] = key("matrix", "What each pair of fields learns; vector gives FvFM")
+
+
+ENTRY = Entry(
+    "FmFM", "Sun et al. 2021, Field-matrixed Factorization Machines", FmFMSettings, check=two_fields, pace=SHALLOW
+)
 
 
 class Diagonals(Layer):
@@ -22,14 +36,8 @@ class Diagonals(Layer):
         return each_product(vectors) * self.weight
 
 
-class FmFMConfig(TabularConfig):
-    model_type = "scarabs_fmfm"
-
-
 class FmFM(TabularModel):
-    config_class = FmFMConfig
-
-    def __init__(self, config: FmFMConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config, first_order=True)
         is_matrix = config.pair_weights == "matrix"
         self.pairs = Bilinear(self.fields, self.width, "pair") if is_matrix else Diagonals(self.fields, self.width)

@@ -1,19 +1,29 @@
 """Field-weighted factorisation machine (Pan et al. 2018): each pair of fields has a weight."""
 
+from typing import Literal
+
 from torch import Tensor, nn
 
+from scarabs.core.zoo.entry import SHALLOW, Entry
+from scarabs.core.zoo.needs import two_fields
+from scarabs.core.zoo.settings import Embedded, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Logit, Total, inner_products, pair_count
 
 
-class FwFMConfig(TabularConfig):
-    model_type = "scarabs_fwfm"
+class FwFMSettings(Embedded):
+    first_order: Literal["field", "feature", "weight"] = key(
+        "field", "A vector for each field (FiLV), a vector for each value (FeLV), or a weight for each value (LW)"
+    )
+
+
+ENTRY = Entry(
+    "FwFM", "Pan et al. 2018, Field-weighted Factorization Machines", FwFMSettings, check=two_fields, pace=SHALLOW
+)
 
 
 class FwFM(TabularModel):
-    config_class = FwFMConfig
-
-    def __init__(self, config: FwFMConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         copies = 2 if config.first_order == "feature" else 1
         super().__init__(config, copies * config.embedding_size, first_order=config.first_order == "weight")
         self.pairs = Logit(pair_count(self.fields), self.outputs)

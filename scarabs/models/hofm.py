@@ -1,20 +1,36 @@
 """Higher-order factorisation machine (Blondel et al. 2016): products of up to `order` fields."""
 
+from typing import Annotated
+
 import torch
+from pydantic import Field
 from torch import Tensor
 
+from scarabs.core.settings.base import Count
+from scarabs.core.zoo.entry import SHALLOW, Entry
+from scarabs.core.zoo.needs import two_fields
+from scarabs.core.zoo.settings import Embedded, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Intercept, Total, symmetric_polynomials
 
 
-class HOFMConfig(TabularConfig):
-    model_type = "scarabs_hofm"
+class HOFMSettings(Embedded):
+    order: Annotated[Count, Field(ge=2)] = key(3, "The most fields in one product")
+    shared: bool = key(False, "One embedding for all orders")
+
+    def ineffective(self) -> dict[str, str]:
+        if self.order == 2:
+            return {"shared": "model.config.order is 2, so there is only one embedding"}
+        return {}
+
+
+ENTRY = Entry(
+    "HOFM", "Blondel et al. 2016, Higher-Order Factorization Machines", HOFMSettings, check=two_fields, pace=SHALLOW
+)
 
 
 class HOFM(TabularModel):
-    config_class = HOFMConfig
-
-    def __init__(self, config: HOFMConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         copies = 1 if config.shared else config.order - 1
         super().__init__(config, copies * config.embedding_size, first_order=True)
         self.total = Total((config.order - 1) * config.embedding_size, self.outputs)

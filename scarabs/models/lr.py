@@ -2,18 +2,16 @@
 
 from torch import Tensor
 
+from scarabs.core.zoo.entry import SHALLOW, Entry
+from scarabs.core.zoo.settings import ModelSettings
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Intercept
 
-
-class LRConfig(TabularConfig):
-    model_type = "scarabs_lr"
+ENTRY = Entry("LR", "Richardson et al. 2007, Predicting Clicks", ModelSettings, pace=SHALLOW)
 
 
 class LR(TabularModel):
-    config_class = LRConfig
-
-    def __init__(self, config: LRConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config, width=0, first_order=True)
         self.intercept = Intercept(self.outputs)
         self.post_init()

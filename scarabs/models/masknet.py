@@ -1,12 +1,35 @@
 """MaskNet (Wang et al. 2021): each row makes its own masks for the embeddings and hidden layers."""
 
+from typing import Literal
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization
 
+from scarabs.core.settings.base import Count, Positive
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.settings import DEEP, Mlp, SomeUnits, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Dropout, Layer, Logit, Tower
+
+
+class MaskNetSettings(Mlp):
+    hidden_units: SomeUnits = key(DEEP, "The layers above parallel blocks, or the serial blocks themselves")
+    structure: Literal["parallel", "serial"] = key("parallel", "Blocks side by side, or one on another")
+    blocks: Count = key(3, "The number of parallel blocks")
+    block_size: Count = key(50, "The width of each")
+    reduction_ratio: Positive = key(2.0, "A mask's hidden width over its output's")
+    embedding_norm: bool = key(True, "Layer norm on each field's vector")
+
+    def ineffective(self) -> dict[str, str]:
+        if self.structure == "serial":
+            reason = "model.config.structure is serial, whose blocks follow hidden_units and have layer norm"
+            return dict.fromkeys(("blocks", "block_size", "batch_norm"), reason)
+        return {}
+
+
+ENTRY = Entry("MaskNet", "Wang et al. 2021, MaskNet", MaskNetSettings)
 
 
 class FieldNorm(Layer):
@@ -36,14 +59,8 @@ class MaskBlock(nn.Module):
         return self.dropout(self.norm(self.linear(self.mask(flat) * input)).relu())
 
 
-class MaskNetConfig(TabularConfig):
-    model_type = "scarabs_masknet"
-
-
 class MaskNet(TabularModel):
-    config_class = MaskNetConfig
-
-    def __init__(self, config: MaskNetConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config)
         size, is_serial = self.flat_size, config.structure == "serial"
         units = config.hidden_units if is_serial else [config.block_size] * config.blocks

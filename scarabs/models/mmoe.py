@@ -2,18 +2,23 @@
 
 from torch import Tensor, nn
 
+from scarabs.core.settings.base import Count
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.settings import PerLabel, SomeUnits, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Gate, LabelTowers
 
 
-class MMoEConfig(TabularConfig):
-    model_type = "scarabs_mmoe"
+class MMoESettings(PerLabel):
+    hidden_units: SomeUnits = key([200, 100], "The layers of each expert")
+    experts: Count = key(4, "Shared by all labels")
+
+
+ENTRY = Entry("MMoE", "Ma et al. 2018, Multi-gate Mixture-of-Experts", MMoESettings, group="several labels")
 
 
 class MMoE(TabularModel):
-    config_class = MMoEConfig
-
-    def __init__(self, config: MMoEConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config)
         self.experts = nn.ModuleList(self.mlp(self.flat_size) for _ in range(config.experts))
         self.gates = nn.ModuleList(Gate(self.flat_size, config.experts) for _ in self.targets)

@@ -2,18 +2,23 @@
 
 from torch import Tensor, nn
 
+from scarabs.core.zoo.entry import PRODUCTS, Entry
+from scarabs.core.zoo.needs import two_fields
+from scarabs.core.zoo.settings import Mlp
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import BatchNorm, Dropout, Logit, pairwise_products
 
 
-class NFMConfig(TabularConfig):
-    model_type = "scarabs_nfm"
+class NFMSettings(Mlp):
+    def ineffective(self) -> dict[str, str]:
+        return {}  # dropout and batch norm also apply to the products
+
+
+ENTRY = Entry("NFM", "He and Chua 2017, Neural Factorization Machines", NFMSettings, check=two_fields, pace=PRODUCTS)
 
 
 class NFM(TabularModel):
-    config_class = NFMConfig
-
-    def __init__(self, config: NFMConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config, first_order=True)
         self.norm = BatchNorm(self.width) if config.batch_norm else nn.Identity()
         self.dropout, self.deep = Dropout(config.dropout), self.mlp(self.width)

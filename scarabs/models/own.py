@@ -9,14 +9,15 @@ from typing import Any, TypeVar
 import torch
 import transformers
 from pydantic import create_model
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModel
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from scarabs.core import plugins
 from scarabs.core.errors import InputError, listed
-from scarabs.core.zoo import MODEL_TYPE_PREFIX, ZOO, Entry
+from scarabs.core.zoo import ZOO
+from scarabs.core.zoo.entry import Entry
 from scarabs.core.zoo.settings import Mlp
-from scarabs.models import MODELS
-from scarabs.models.base import TabularConfig, TabularModel
+from scarabs.models import add_tabular
+from scarabs.models.base import TabularModel
 from scarabs.models.own_calls import Signature
 from scarabs.models.own_config import accept_fixed_entries, complete_config_class
 from scarabs.models.own_heads import OUTPUTS, for_auto_class
@@ -57,11 +58,7 @@ def _add(name: str, model: Any, settings: dict[str, Any]) -> None:
 def _add_tabular(name: str, model: Any, settings: dict[str, Any]) -> None:
     fields: Any = {key: (Any if default is None else type(default), default) for key, default in settings.items()}
     ZOO[name] = Entry(model.__name__, "Your own", create_model(name, __base__=Mlp, **fields))
-    MODELS[name] = model
-    keys = {"model_type": MODEL_TYPE_PREFIX + name, "__module__": model.__module__}
-    model.config_class = type(f"{model.__name__}Config", (TabularConfig,), keys)
-    AutoConfig.register(model.config_class.model_type, model.config_class, exist_ok=True)
-    AutoModel.register(model.config_class, model, exist_ok=True)
+    add_tabular(name, model)
 
 
 def _add_pretrained(name: str, model: Any) -> None:

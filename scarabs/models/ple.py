@@ -5,8 +5,21 @@ from itertools import chain
 
 from torch import Tensor, nn
 
+from scarabs.core.settings.base import Count
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.settings import PerLabel, SomeUnits, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Gate, LabelTowers
+
+
+class PLESettings(PerLabel):
+    hidden_units: SomeUnits = key([200, 100], "The layers of each expert")
+    experts: Count = key(2, "Shared by all labels, in each level")
+    own_experts: Count = key(1, "Of each label, in each level")
+    levels: Count = key(2, "One level gives CGC")
+
+
+ENTRY = Entry("PLE", "Tang et al. 2020, Progressive Layered Extraction", PLESettings, group="several labels")
 
 
 class Extraction(nn.Module):
@@ -30,14 +43,8 @@ class Extraction(nn.Module):
         return mixed
 
 
-class PLEConfig(TabularConfig):
-    model_type = "scarabs_ple"
-
-
 class PLE(TabularModel):
-    config_class = PLEConfig
-
-    def __init__(self, config: PLEConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config)
         sizes = [self.flat_size, *[config.hidden_units[-1]] * (config.levels - 1)]
         self.levels = nn.ModuleList(

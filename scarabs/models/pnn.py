@@ -1,20 +1,25 @@
 """Product-based neural network (Qu et al. 2016): a deep network over the embeddings and their products."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.settings import Mlp, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Logit, inner_products, pair_count
 
 
-class PNNConfig(TabularConfig):
-    model_type = "scarabs_pnn"
+class PNNSettings(Mlp):
+    product: Literal["inner", "outer", "both"] = key("inner", "IPNN, OPNN or PNN*")
+
+
+ENTRY = Entry("PNN", "Qu et al. 2016, Product-based Neural Networks", PNNSettings)
 
 
 class PNN(TabularModel):
-    config_class = PNNConfig
-
-    def __init__(self, config: PNNConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config)
         inner, outer = config.product != "outer", config.product != "inner"
         self.deep = self.mlp(self.flat_size + inner * pair_count(self.fields) + outer * self.width**2)

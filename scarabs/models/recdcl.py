@@ -6,10 +6,40 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from scarabs.core.settings.base import Count, NonNegative, Rate
+from scarabs.core.zoo.entry import TOWERS, Entry
+from scarabs.core.zoo.settings import Retrieval, Units, key
 from scarabs.models.base import TabularConfig
 from scarabs.models.layers import Tower
 from scarabs.models.layers.sums import add_at
 from scarabs.models.towers import Side, TowerModel
+
+
+class RecDCLSettings(Retrieval):
+    projector_units: Units = key([], "The layers that the feature-wise losses read through")
+    redundancy_weight: NonNegative = key(0.01, "Of the cross-correlations off the diagonal (gamma)")
+    uniformity_weight: NonNegative = key(0.2, "Of the polynomial kernel within users and within items (alpha)")
+    degree: Count = key(4, "Of that kernel")
+    batch_wise_weight: NonNegative = key(5.0, "Of the batch-wise loss (beta)")
+    momentum: Rate = key(0.1, "The share of its earlier value in a target vector (tau)")
+
+    def ineffective(self) -> dict[str, str]:
+        reasons = {}
+        if not self.uniformity_weight:
+            reasons["degree"] = "model.config.uniformity_weight is 0"
+        if not self.batch_wise_weight:
+            reasons["momentum"] = "model.config.batch_wise_weight is 0"
+        return reasons | super().ineffective()
+
+
+ENTRY = Entry(
+    "RecDCL",
+    "Zhang et al. 2024, Dual Contrastive Learning",
+    RecDCLSettings,
+    group="retrieval",
+    pace=TOWERS,
+    has_row_losses=False,
+)
 
 
 def standardised(vectors: Tensor) -> Tensor:
@@ -30,17 +60,12 @@ def uniformity(vectors: Tensor, degree: int) -> Tensor:
     return ((vectors.T @ vectors / len(vectors) + 1e-7).pow(degree).abs().mean() + 1e-30).log()
 
 
-class RecDCLConfig(TabularConfig):
-    model_type = "scarabs_recdcl"
-
-
 class RecDCL(TowerModel):
-    config_class = RecDCLConfig
     is_cosine = False
     row_tensors = (*TowerModel.row_tensors, "earlier")
     earlier: Tensor  # the vector that each user and item had when it was last in a batch
 
-    def __init__(self, config: RecDCLConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config)
         size, units = self.output_size, config.projector_units
         self.projector = Tower(size, units) if units else nn.Identity()

@@ -1,11 +1,33 @@
 """Self-attention models (Cheng and Xue 2021): a similarity times a utility, for every ordered pair of fields."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
 from transformers import initialization
 
+from scarabs.core.settings.base import Count, Rate
+from scarabs.core.zoo.entry import SHALLOW, Entry
+from scarabs.core.zoo.needs import two_fields
+from scarabs.core.zoo.settings import Embedded, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Dropout, Layer, Logit
+
+
+class SAMSettings(Embedded):
+    variant: Literal["2a", "2e", "3a", "3e"] = key("2e", "SAM2 or SAM3, with learnt (a) or multiplied (e) utilities")
+    layers: Count = key(1, "The depth of SAM3")
+    residual: bool = key(True, "In SAM3")
+    aggregation: Literal["concatenation", "weighted", "mean", "sum"] = key("concatenation", "Of SAM3's fields")
+    dropout: Rate = key(0.0, "After each layer")
+
+    def ineffective(self) -> dict[str, str]:
+        if not self.variant.startswith("3"):
+            return dict.fromkeys(("layers", "residual", "aggregation"), "it belongs to model.config.variant 3a and 3e")
+        return {}
+
+
+ENTRY = Entry("SAM", "Cheng and Xue 2021, Looking at CTR Prediction Again", SAMSettings, check=two_fields, pace=SHALLOW)
 
 
 class PairUtilities(Layer):
@@ -37,15 +59,10 @@ class PairUtilities(Layer):
         return summed if self.residual is None else summed + self.residual(vectors)
 
 
-class SAMConfig(TabularConfig):
-    model_type = "scarabs_sam"
-
-
 class SAM(TabularModel):
-    config_class = SAMConfig
     embedding_deviation = 0.1  # the terms are of the third and fourth order, so smaller vectors would not move
 
-    def __init__(self, config: SAMConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config)
         self.is_deep, self.dropout = config.variant.startswith("3"), Dropout(config.dropout)
         self.layers = nn.ModuleList(

@@ -6,19 +6,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from scarabs.core.settings.base import Positive
+from scarabs.core.zoo.entry import TOWERS, Entry
+from scarabs.core.zoo.settings import Retrieval, key
 from scarabs.models.base import TabularConfig
 from scarabs.models.towers import Side, TowerModel
 
 
-class TwoTowerConfig(TabularConfig):
-    model_type = "scarabs_two_tower"
+class TwoTowerSettings(Retrieval):
+    tau: Positive = key(0.2, "The temperature, which divides the cosine")
+    popularity_correction: bool = key(True, "Subtract the log of each item's share of the rows, in the loss")
+
+
+ENTRY = Entry(
+    "TwoTower",
+    "Yi et al. 2019, Sampling-Bias-Corrected Neural Modeling",
+    TwoTowerSettings,
+    group="retrieval",
+    pace=TOWERS,
+)
 
 
 class TwoTower(TowerModel):
-    config_class = TwoTowerConfig
     scores_whole_batch = True
 
-    def __init__(self, config: TwoTowerConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config)
         self.post_init()
 

@@ -1,15 +1,47 @@
 """Wide & Deep (Cheng et al. 2016): weights for values and for their crosses, beside a deep network."""
 
+from collections.abc import Mapping, Sequence
 from itertools import combinations
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor
 from transformers import initialization
 
-from scarabs.core.zoo.needs import crossed_fields
+from scarabs.core.errors import InputError, quoted
+from scarabs.core.settings.base import Count, Names
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.needs import Fields, field_numbers
+from scarabs.core.zoo.settings import Mlp, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Layer, Logit, Table
+
+
+class WideDeepSettings(Mlp):
+    crosses: list[Annotated[Names, Field(min_length=2)]] | None = key(
+        None, "Lists of columns to cross. Unset: the 45 pairs with the fewest combinations"
+    )
+    cross_buckets: Count = key(100_000, "The rows that crosses are hashed to")
+
+    def ineffective(self) -> dict[str, str]:
+        if self.crosses == []:
+            return {"cross_buckets": "model.config.crosses is empty"} | super().ineffective()
+        return super().ineffective()
+
+
+def crossed_fields(crosses: Sequence[Sequence[str]], fields: Fields) -> list[list[int]]:
+    found = [field_numbers(names, fields, "crosses") for names in crosses]
+    if lists := [fields[number]["name"] for cross in found for number in cross if "length" in fields[number]]:
+        raise InputError(f"model.config.crosses names the sequence {quoted(lists[0])}. Cross single values only.")
+    return found
+
+
+def check_crosses(name: str, config: Mapping[str, Any], fields: Fields, heads: Fields) -> None:
+    crossed_fields(config["crosses"] or [], fields)
+
+
+ENTRY = Entry("WideDeep", "Cheng et al. 2016, Wide & Deep Learning", WideDeepSettings, check=check_crosses)
 
 DEFAULT_CROSSES = 45
 _PRIME, _MULTIPLIER = 2**31 - 1, 1_583_458_089
@@ -48,15 +80,10 @@ def smallest_pairs(config: Any) -> list[list[str]]:
     return [list(pair) for pair in pairs[:DEFAULT_CROSSES]]
 
 
-class WideDeepConfig(TabularConfig):
-    model_type = "scarabs_wide_deep"
-
-
 class WideDeep(TabularModel):
-    config_class = WideDeepConfig
     row_tensors = (*TabularModel.row_tensors, "crosses.keys")
 
-    def __init__(self, config: WideDeepConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config, first_order=True)
         if config.crosses is None:  # kept in the config, since the tables' sizes may change
             config.crosses = smallest_pairs(config)

@@ -3,18 +3,21 @@
 import torch
 from torch import Tensor
 
+from scarabs.core.zoo.entry import Entry
+from scarabs.core.zoo.settings import Mlp, SomeUnits, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import CIN, Logit
 
 
-class XDeepFMConfig(TabularConfig):
-    model_type = "scarabs_xdeepfm"
+class XDeepFMSettings(Mlp):
+    cin_units: SomeUnits = key([16, 16], "The feature maps of each CIN layer")
+
+
+ENTRY = Entry("XDeepFM", "Lian et al. 2018, xDeepFM", XDeepFMSettings)
 
 
 class XDeepFM(TabularModel):
-    config_class = XDeepFMConfig
-
-    def __init__(self, config: XDeepFMConfig) -> None:
+    def __init__(self, config: TabularConfig) -> None:
         super().__init__(config, first_order=True)
         self.cin = CIN(self.fields, config.cin_units)
         self.deep = self.mlp(self.flat_size)

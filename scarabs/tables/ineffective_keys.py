@@ -7,8 +7,7 @@ from scarabs.core import plugins
 from scarabs.core.errors import quoted
 from scarabs.core.job import Job
 from scarabs.core.settings import features
-from scarabs.core.zoo import ZOO, complete_config
-from scarabs.core.zoo.idle import idle_settings
+from scarabs.core.zoo import ZOO, complete_config, ineffective_settings
 from scarabs.training.preparation.ineffective_keys import is_stated
 from scarabs.training.preparation.origin import Origin
 from scarabs.training.tasks.model_source import Reasons
@@ -58,13 +57,9 @@ def _of_the_model(job: Job, name: str, origin: Origin | None, filled: Job | None
     if name in plugins.MODELS:  # only its own code knows what it reads
         return
     config, defaults = complete_config(name, (filled or job).model.config), complete_config(name, {})
-    idle = idle_settings(name, config)
     columns = filled.data.features if filled else {}
-    if name == "dlrm" and columns and not any(map(_has_dense_values, columns.values())):
-        idle["bottom_units"] = "no column has numbers for the bottom network to read"
-        if not config["hidden_units"]:
-            idle |= dict.fromkeys(("dropout", "batch_norm"), "the model has no hidden layer")
-    for key, reason in idle.items():
+    may_have_numbers = not columns or any(map(_has_dense_values, columns.values()))
+    for key, reason in ineffective_settings(name, config, may_have_numbers).items():
         if key in job.model.config and config[key] not in (defaults[key], []):
             yield f"model.config.{key}", reason
     if ZOO[name].group == "sequence":

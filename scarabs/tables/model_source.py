@@ -12,7 +12,8 @@ import numpy as np
 from scarabs.core.errors import InputError, quoted
 from scarabs.core.job import Job
 from scarabs.core.storage import Place
-from scarabs.core.zoo import MODEL_TYPE_PREFIX, ZOO, Entry, complete_config, stored_config
+from scarabs.core.zoo import MODEL_TYPE_PREFIX, ZOO, complete_config, stored_config
+from scarabs.core.zoo.entry import Entry
 from scarabs.tables.encoder import FeatureEncoder
 from scarabs.tables.features import growth
 from scarabs.tables.features.fitting import SHORT_LIST

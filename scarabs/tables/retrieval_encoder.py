@@ -13,6 +13,7 @@ from scarabs.core.job import Job, Ranking
 from scarabs.core.settings import features as settings
 from scarabs.core.settings.base import parse
 from scarabs.core.storage import Place
+from scarabs.core.zoo import ZOO
 from scarabs.data.inputs import require_columns
 from scarabs.data.labels.binary import BinaryLabel
 from scarabs.data.labels.sampling import NegativeSampler
@@ -201,8 +202,10 @@ class RetrievalEncoder(FeatureEncoder):
 
     def check_model(self, job: Job, architecture: str) -> None:
         for key, value in ("train.micro_batch_size", job.train.micro_batch_size), ("data.weight", job.data.weight):
-            if value and architecture == "recdcl":
-                raise InputError(f"recdcl's loss is one figure for its whole batch, so it takes no {key}. Remove it.")
+            if value and not ZOO[architecture].has_row_losses:
+                raise InputError(
+                    f"{architecture}'s loss is one figure for its whole batch, so it takes no {key}. Remove it."
+                )
 
     def fill_defaults(self, job: Job) -> Job:
         return super().fill_defaults(job.updated(data=self.ranking.model_dump()))

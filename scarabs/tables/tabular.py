@@ -14,6 +14,7 @@ from scarabs.core.errors import InputError, listed, quoted, suggestion
 from scarabs.core.hashing import fingerprint
 from scarabs.core.job import Job
 from scarabs.core.storage import Place
+from scarabs.core.zoo import ZOO
 from scarabs.data.cache import Split
 from scarabs.data.inputs import require_columns
 from scarabs.data.labels import METRIC_SIGNS, tally
@@ -200,7 +201,7 @@ class TabularEncoder(FeatureEncoder):
     def check_model(self, job: Job, architecture: str) -> None:
         if job.data.group_by and all(head["kind"] != BinaryLabel.kind for head in self.heads()):
             raise InputError("data.group_by gives an AUC within groups, which needs a binary label. Remove it.")
-        if architecture == "esmm" and self.targets.second_alone:
+        if ZOO[architecture].is_funnel and self.targets.second_alone:
             raise _not_a_funnel(self.targets, self.targets.second_alone)
 
     def fill_defaults(self, job: Job) -> Job:
@@ -211,7 +212,7 @@ class TabularEncoder(FeatureEncoder):
         first, *others = labels = self.targets.labels
         logits = list(self.targets.starts or (logit for label in labels for logit in label.initial_logits()))
         logits[0] += math.log(job.data.keep_negatives)
-        if job.model.name == "esmm":
+        if ZOO[job.zoo_model].is_funnel:
             logits[1] = self.targets.second_start or 0.0
         names = [] if others else first.names()
         keys = {"targets": self.heads(), "initial_logit": logits}

@@ -130,7 +130,7 @@ def test_a_written_job_reads_back_the_same(tmp_path):
     assert load_job(tmp_path / "job.yaml") == job
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["train", *BASE, "model.config.dropuot=0.1"]])
+@pytest.mark.parametrize("arguments", [["--help"], ["models"], ["train", *BASE, "model.config.dropuot=0.1"]])
 def test_help_and_refusals_import_nothing_heavy(arguments):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "scarabs", *arguments], capture_output=True, text=True

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from scarabs import InputError
-from scarabs.core.zoo import ZOO, complete_config
-from scarabs.core.zoo.idle import idle_settings
+from scarabs.core.zoo import ZOO, complete_config, ineffective_settings
 from scarabs.models import MODELS
 from scarabs.training.hardware import tuned
 from tests.toy import BINARY, IDS, LAYOUT, VALUES
@@ -85,14 +84,14 @@ def test_a_setting_changes_the_loss_unless_it_is_known_to_be_switched_off(name):
         return known[str(config)]
 
     changes = [{key: other} for key, value in usual.items() for other in other_values(name, key, value)]
-    usually_idle = idle_settings(name, usual).keys()
+    usually_idle = ineffective_settings(name, usual).keys()
     for circumstance in [{}, *changes]:
-        switched = usually_idle ^ idle_settings(name, usual | circumstance).keys()
+        switched = usually_idle ^ ineffective_settings(name, usual | circumstance).keys()
         for key in switched - circumstance.keys() if circumstance else usual:
             for value in other_values(name, key, usual[key])[:1]:
                 with suppress(InputError):  # a setting cannot have that value
                     before = complete_config(name, usual | circumstance)
                     after = complete_config(name, before | {key: value})
-                    if (losses(before) == losses(after)) != (key in idle_settings(name, after)):
+                    if (losses(before) == losses(after)) != (key in ineffective_settings(name, after)):
                         wrong.append((key, circumstance))
     assert wrong == []

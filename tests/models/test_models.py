@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel
 
+import scarabs.models
 from scarabs import InputError
-from scarabs.core.zoo import ZOO
+from scarabs.core.zoo import BUILT_IN, ZOO
+from scarabs.core.zoo.entry import read_entry
 from scarabs.models import load_tabular
 from scarabs.training.hardware import emulation
 from tests.toy import IDS, LAYOUT, MIXED, VALUES, build
@@ -99,6 +102,24 @@ def test_importing_the_models_is_enough_for_auto_model(trained):
         "import sys, scarabs.models, transformers as t; print(type(t.AutoModel.from_pretrained(sys.argv[1])).__name__)"
     )
     assert subprocess.check_output([sys.executable, "-c", code, trained.model_dir], text=True) == "DeepFM\n"
+
+
+def test_every_model_file_is_in_the_list_of_the_zoo_once():
+    files = Path(scarabs.models.__file__).parent.glob("*.py")
+    assert sorted(file.stem for file in files if "\nENTRY = " in file.read_text()) == sorted(BUILT_IN)
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("from torch import nn\nclass Block(nn.Module): ...\nENTRY = 1", "line 2: name 'nn' is not.*layers come after"),
+        ("import torch\nWIDTH = 4", "has no ENTRY"),
+    ],
+)
+def test_a_model_file_that_does_not_begin_with_its_entry_is_explained(source, words, tmp_path):
+    (tmp_path / "mine.py").write_text(source)
+    with pytest.raises(ImportError, match=words):
+        read_entry(tmp_path / "mine.py")
 
 
 def test_a_missing_weight_is_an_error(tmp_path):

@@ -45,8 +45,7 @@ from scarabs.core.plugins import METRICS
 from scarabs.core.result import SweepResult
 from scarabs.core.signals import Interrupted, StopRequest
 from scarabs.core.storage import Place, partial_name
-from scarabs.core.zoo import ZOO
-from scarabs.core.zoo.idle import idle_settings
+from scarabs.core.zoo import ZOO, ineffective_settings
 from scarabs.data.splits import map_in_threads
 from scarabs.training.plan import Plan
 from scarabs.training.run_record import defining_keys
@@ -144,7 +143,7 @@ class _Sweep:
             settled = self._plan({}).job
             self.space = spaces.default_space(self.given, settled)
             if settled.model.name in ZOO and (self.overwrite or not ledger.is_of_first_format()):
-                for key in idle_settings(str(settled.model.name), settled.model.config):
+                for key in ineffective_settings(str(settled.model.name), settled.model.config):
                     self.space.pop(f"model.config.{key}", None)
             self.space = spaces.as_grid(self.space) if self.searcher == "grid" else self.space
         grid = spaces.grid_size(self.space)

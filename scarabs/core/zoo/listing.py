@@ -2,7 +2,6 @@
 
 import json
 import textwrap
-from itertools import groupby
 from typing import Any, Literal, get_args, get_origin
 
 from scarabs.core.zoo import ZOO, complete_config
@@ -20,8 +19,9 @@ def _written(value: Any) -> str:
 
 
 def show_models() -> None:
-    for group, names in groupby(ZOO, lambda name: ZOO[name].group):
-        print(_TITLES[group])
+    for group, title in _TITLES.items():
+        print(title)
+        names = [name for name, entry in ZOO.items() if entry.group == group]
         for name in names:
             print(f"  {name:<15}{ZOO[name].paper}")
             defaults = " ".join(f"{key}={_written(value)}" for key, value in complete_config(name, {}).items())

@@ -1,4 +1,4 @@
-"""What some models ask of the features and labels, checked before any worker starts."""
+"""What several models ask of the features and labels, checked before any worker starts."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,30 +21,6 @@ def field_numbers(names: Sequence[str], fields: Fields, key: str) -> list[int]:
 def two_fields(name: str, config: Mapping[str, Any], fields: Fields, heads: Fields) -> None:
     if len(fields) < 2:
         raise InputError(f"{name} crosses features, and there is only {quoted(fields[0]['name'])}. Use lr or dnn.")
-
-
-def crossed_fields(crosses: Sequence[Sequence[str]], fields: Fields) -> list[list[int]]:
-    found = [field_numbers(names, fields, "crosses") for names in crosses]
-    if lists := [fields[number]["name"] for cross in found for number in cross if "length" in fields[number]]:
-        raise InputError(f"model.config.crosses names the sequence {quoted(lists[0])}. Cross single values only.")
-    return found
-
-
-def crosses(name: str, config: Mapping[str, Any], fields: Fields, heads: Fields) -> None:
-    crossed_fields(config["crosses"] or [], fields)
-
-
-def contexts(name: str, config: Mapping[str, Any], fields: Fields, heads: Fields) -> None:
-    for key in ("first_context", "second_context"):
-        field_numbers(config[key], fields, key)
-
-
-def two_sides(name: str, config: Mapping[str, Any], fields: Fields, heads: Fields) -> None:
-    if not 0 < len(field_numbers(config["user_features"], fields, "user_features")) < len(fields):
-        raise InputError(
-            f"{name} needs features for both of its towers. List the user's in model.config.user_features, and leave "
-            f"the item's out. The features are {listed(field['name'] for field in fields)}."
-        )
 
 
 def history_fields(groups: Sequence[Sequence[str]] | None, fields: Fields) -> list[list[tuple[int, int]]]:
@@ -75,11 +51,3 @@ _A_HISTORY = (
 def a_history(name: str, config: Mapping[str, Any], fields: Fields, heads: Fields) -> None:
     if not history_fields(config["histories"], fields):
         raise InputError(f"{name} needs a history, and the features have none. {_A_HISTORY}")
-
-
-def a_funnel(name: str, config: Mapping[str, Any], fields: Fields, heads: Fields) -> None:
-    if [head["kind"] for head in heads] != ["binary", "binary"]:
-        raise InputError(
-            f"{name} needs two binary labels, of which the second can only follow the first, as in "
-            "data.labels=[click, purchase]. For other labels, use mmoe or ple."
-        )
