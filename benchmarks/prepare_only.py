@@ -9,7 +9,8 @@ import tempfile
 from contextlib import closing
 from importlib.util import find_spec
 
-from scarabs.cluster.backends import Shared, backend_for
+from scarabs.cluster.backends import Shared
+from scarabs.cluster.selection import backend_for
 from scarabs.commands.planning import open_inputs
 from scarabs.core.job_file import load_job
 from scarabs.core.storage import Place

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from scarabs.core.result import Result
     from scarabs.inference.predictor import load
     from scarabs.inference.reading import encoder
-    from scarabs.models.own import register_model
+    from scarabs.models.custom.registration import register_model
 
 __version__ = "0.3.0"
 __all__ = [
@@ -42,7 +42,7 @@ _HOMES = {
     "load": "scarabs.inference.predictor",
     "train": "scarabs.commands.driver",
     "tune": "scarabs.commands.sweep.driver",
-    "register_model": "scarabs.models.own",
+    "register_model": "scarabs.models.custom.registration",
     **dict.fromkeys(
         ["Callback", "Task", "register_callback", "register_metric", "register_task"], "scarabs.core.plugins"
     ),

@@ -1,6 +1,5 @@
 """Where a run's work happens: in this process, on Ray, or in the processes of `torchrun`."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -66,15 +65,3 @@ class InProcess(Backend):
 
         threads = threads_for(self.cluster.cpus_per_worker or machine_cores())
         run_worker(plan, World(self.device, distributed=False), threads, channel)
-
-
-def backend_for(cluster: Cluster) -> Backend:
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        from scarabs.cluster.torchrun import Torchrun
-
-        return Torchrun(cluster)
-    if cluster.workers == 0:
-        return InProcess(cluster)
-    from scarabs.cluster.on_ray import OnRay
-
-    return OnRay(cluster)

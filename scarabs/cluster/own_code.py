@@ -49,7 +49,7 @@ def install(bundled: bytes) -> None:
     plugins.METRICS.update(metrics)
     plugins.CALLBACKS.update(callbacks)
     for name, (model, settings) in models.items():
-        from scarabs.models.own import register_model
+        from scarabs.models.custom.registration import register_model
 
         sys.modules.setdefault(model.__module__, ModuleType(model.__module__))  # transformers looks there
         register_model(name, **settings)(model)

@@ -1,6 +1,6 @@
 """What reaches into Ray's internals, chiefly to keep an embedded Ray on loopback, silent and lean.
 
-`tests/test_embedded_ray.py` watches the system calls of a whole run. Run it before allowing a newer Ray.
+`tests/cluster/test_embedded_ray.py` watches the system calls of a whole run. Run it before allowing a newer Ray.
 """
 
 import json

@@ -6,7 +6,8 @@ from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from scarabs.cluster.backends import Backend, backend_for
+from scarabs.cluster.backends import Backend
+from scarabs.cluster.selection import backend_for
 from scarabs.commands.display import Display, show_data, show_summary
 from scarabs.commands.planning import Inputs, forget_rows, open_inputs, plan_run, shared_places
 from scarabs.commands.refit import plan_refit, with_replay

@@ -6,7 +6,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from scarabs.cluster.backends import Shared, backend_for
+from scarabs.cluster.backends import Shared
+from scarabs.cluster.selection import backend_for
 from scarabs.core.console import say
 from scarabs.core.errors import InputError, disk_errors
 from scarabs.core.job import Cluster, Job, Reading

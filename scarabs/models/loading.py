@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.utils import logging
 
 from scarabs.core.errors import InputError, listed
-from scarabs.models.weights import WEIGHTS_FILE, declare_shared, misfits, read_weights, write_weights
+from scarabs.models.custom.weights import WEIGHTS_FILE, declare_shared, misfits, read_weights, write_weights
 
 
 @contextmanager

@@ -140,7 +140,7 @@ class Transformers(ModelSource):
             for key, reason in idle_entries(self.named(filled or job), self.model_of(job)[1]):
                 yield f"model.config.{key}", reason
         if job.model.name in plugins.MODELS and self.head in (TEXTS, TOKENS, IMAGES):
-            from scarabs.models.own_config import means
+            from scarabs.models.custom.config import means
 
             for key in job.model.config:
                 if means(key, "num_labels"):

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from scarabs.core.errors import InputError, optional, quoted, suggestion
 from scarabs.core.job import Lora
-from scarabs.models.weights import write_weights
+from scarabs.models.custom.weights import write_weights
 from scarabs.pretrained.named import explained
 
 

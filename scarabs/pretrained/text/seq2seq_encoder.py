@@ -68,7 +68,7 @@ class Seq2SeqEncoder(TextEncoder):
 
     def _try_own_model(self, job: Job, findings: Findings) -> None:
         """With new weights, since only its code is on trial."""
-        from scarabs.models.own_heads import padding_warning
+        from scarabs.models.custom.heads import padding_warning
         from scarabs.pretrained.building import drawn
         from scarabs.pretrained.text.decoding import Convention
         from scarabs.pretrained.text.trial import try_model
@@ -92,7 +92,7 @@ class Seq2SeqEncoder(TextEncoder):
 
     def _start_token(self, config: Any) -> int:
         """Of a user's own model: the one that its config names, if any."""
-        from scarabs.models.own_config import own_names
+        from scarabs.models.custom.config import own_names
 
         names = ["decoder_start_token_id", *own_names(config, "bos_token_id")]
         stated = [token for name in names if (token := getattr(config, name, None)) is not None]
@@ -153,7 +153,7 @@ class Seq2SeqEncoder(TextEncoder):
         return keys | forced | {"decoder_start_token_id": tokenizer.eos_token_id if rotates else tokenizer.pad_token_id}
 
     def _own_config_keys(self, config: Any) -> dict[str, Any]:
-        from scarabs.models.own_config import own_names
+        from scarabs.models.custom.config import own_names
 
         tokenizer, start = self.tokens.tokenizer, self._new_start_token()
         values = {"vocab_size": len(tokenizer), "bos_token_id": start}

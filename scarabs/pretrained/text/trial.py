@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from scarabs.core.errors import InputError
+from scarabs.models.custom.calls import differ, named_failure, on_trial, refuse_probabilities
 from scarabs.models.loading import quietly
-from scarabs.models.own_calls import differ, named_failure, on_trial, refuse_probabilities
 from scarabs.pretrained.text.decoding import Convention
 
 # All differ, so that no axis can pass for another.

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
+import scarabs
 from scarabs.core.errors import InputError, listed
 
 _OTHER_NAMES = {
@@ -109,7 +110,7 @@ def named_failure(model: str, inputs: Mapping[str, Any]) -> Iterator[None]:
     except Exception as error:
         if "allocate memory" in str(error):
             raise
-        libraries = (sysconfig.get_path("stdlib"), os.path.dirname(os.path.dirname(__file__)) + os.sep)
+        libraries = (sysconfig.get_path("stdlib"), os.path.dirname(scarabs.__file__) + os.sep)
         frames = traceback.extract_tb(error.__traceback__)
         own = [one for one in frames if not (one.filename.startswith(libraries) or "-packages/" in one.filename)]
         where = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""

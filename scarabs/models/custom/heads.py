@@ -8,9 +8,9 @@ import torch
 
 from scarabs.core.console import warn_once
 from scarabs.core.errors import InputError
-from scarabs.models import own_calls
+from scarabs.models.custom import calls
+from scarabs.models.custom.config import own_names
 from scarabs.models.layers.torch_layers import checkpoint_blocks, disable_fused_layers
-from scarabs.models.own_config import own_names
 
 # In the config: whether each length of a batch gets a pass of its own. It is absent until a trial pass has decided.
 UNPADDED = "scarabs_unpadded"
@@ -42,7 +42,7 @@ class OwnModel:
     """Stands before the user's class. Its `forward` takes transformers' arguments, and gives an object with fields."""
 
     auto_name: ClassVar[str]
-    own_signature: ClassVar[own_calls.Signature]
+    own_signature: ClassVar[calls.Signature]
     supports_gradient_checkpointing = True
     config: Any
     _has_run = False
@@ -108,7 +108,7 @@ class OwnModel:
         is_for_text = cls.auto_name not in ("AutoModelForSeq2SeqLM", "AutoModelForImageClassification")
         if is_for_text and not hasattr(config, UNPADDED) and model.device.type == "cpu" and cls._reads_tokens(config):
             model.set_unpadded(False)
-            with own_calls.on_trial(model):
+            with calls.on_trial(model):
                 model.set_unpadded(model._sees_padding())
             if getattr(config, UNPADDED):
                 warn_once(padding_warning(cls.__name__))
@@ -140,18 +140,18 @@ class OwnModel:
         padded = torch.nn.functional.pad(tokens, (0, 4), value=padding)
         mask = torch.nn.functional.pad(torch.ones_like(tokens), (0, 4))
         inputs = {"input_ids": padded, "attention_mask": mask}
-        with own_calls.named_failure(type(self).__name__, inputs):
+        with calls.named_failure(type(self).__name__, inputs):
             found = getattr(self(**inputs), fields[0])
             alone = getattr(self(input_ids=tokens, attention_mask=mask[:, :3]), fields[0])
-        return own_calls.differ(alone, found[:, :3] if "length" in axes else found)
+        return calls.differ(alone, found[:, :3] if "length" in axes else found)
 
     def _call(self: Any, forward: Any, /, **inputs: Any) -> Any:
         name, fields = type(self).__name__, OUTPUTS[self.auto_name].fields
         arguments = self.own_signature.arguments(inputs)
         if self._has_run or self.auto_name == "AutoModelForSeq2SeqLM":
-            return own_calls.as_output(forward(self, **arguments), fields, name)
-        with own_calls.named_failure(name, inputs):
-            output = own_calls.as_output(forward(self, **arguments), fields, name)
+            return calls.as_output(forward(self, **arguments), fields, name)
+        with calls.named_failure(name, inputs):
+            output = calls.as_output(forward(self, **arguments), fields, name)
         self._check(getattr(output, fields[0]), inputs["input_ids" if "input_ids" in inputs else "pixel_values"])
         self._has_run = True
         return output
@@ -165,7 +165,7 @@ class OwnModel:
                 f"(batch, {', '.join(axes)}), here {wanted}. Change its last layer, or choose another task."
             )
         if not self.config.architectures:  # a saved model stays usable
-            own_calls.refuse_probabilities(values, name)
+            calls.refuse_probabilities(values, name)
 
 
 def for_auto_class(own: Any, auto_name: str) -> Any:
@@ -178,10 +178,10 @@ def for_auto_class(own: Any, auto_name: str) -> Any:
             return own.forward(self, *arguments, **inputs)
         call, mask = partial(self._call, own.forward), inputs.get("attention_mask")
         if getattr(self.config, UNPADDED, False) and mask is not None and not mask.all():
-            return own_calls.without_padding(call, inputs, fields, by_token="length" in axes)
+            return calls.without_padding(call, inputs, fields, by_token="length" in axes)
         return call(**inputs)
 
-    members = {"forward": forward, "auto_name": auto_name, "own_signature": own_calls.Signature(own)}
+    members = {"forward": forward, "auto_name": auto_name, "own_signature": calls.Signature(own)}
     return type(own.__name__, (OwnModel, own), members | {"__module__": own.__module__})
 
 

@@ -18,10 +18,10 @@ from scarabs.core.zoo.entry import Entry
 from scarabs.core.zoo.settings import Mlp
 from scarabs.models import add_tabular
 from scarabs.models.base import TabularModel
-from scarabs.models.own_calls import Signature
-from scarabs.models.own_config import accept_fixed_entries, complete_config_class
-from scarabs.models.own_heads import OUTPUTS, for_auto_class
-from scarabs.models.weights import WEIGHTS_FILE, misfits, read_weights
+from scarabs.models.custom.calls import Signature
+from scarabs.models.custom.config import accept_fixed_entries, complete_config_class
+from scarabs.models.custom.heads import OUTPUTS, for_auto_class
+from scarabs.models.custom.weights import WEIGHTS_FILE, misfits, read_weights
 
 T = TypeVar("T")
 _FROM_PRETRAINED = vars(transformers.PreTrainedModel)["from_pretrained"].__func__
