@@ -24,8 +24,8 @@ _EVALUATION_WINDOW = 1 << 17
 class Examples:
     table: pa.Table
     rows: np.ndarray  # their numbers in the split
-    # A worker with no share of a small batch must still join the step. It gets a stand-in that counts for nothing.
-    stand_in: bool = False
+    # A worker with no share of a small batch must still join the step. It gets a dummy that counts for nothing.
+    is_dummy: bool = False
     # For a loss that compares examples: the step's batch over all workers, and where these start in it.
     whole: "Examples | None" = None
     start: int = 0
@@ -53,7 +53,7 @@ def training_batches(split: Split, order: Order, step: int, rank: int, workers: 
         taken = [share if len(share) else batch[:1] for share, batch in zip(shares, batches, strict=True)]
         table, starts = split.take(np.concatenate(taken)), np.cumsum([0, *map(len, taken)])
         return [
-            Examples(table.slice(start, len(rows)), rows, stand_in=not len(share))
+            Examples(table.slice(start, len(rows)), rows, is_dummy=not len(share))
             for start, rows, share in zip(starts, taken, shares, strict=False)
         ]
 
@@ -94,7 +94,7 @@ def shares_of_whole_batches(
         for batch in batches:
             start, end = cut(len(batch), workers)[rank : rank + 2].tolist()
             share = batch.slice(start, end) if end > start else batch.slice(0, 1)
-            yield replace(share, stand_in=end == start, whole=batch)
+            yield replace(share, is_dummy=end == start, whole=batch)
 
 
 def evaluation_batches(

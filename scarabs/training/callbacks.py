@@ -6,7 +6,7 @@ from typing import Any
 
 from scarabs.core import plugins
 from scarabs.core.errors import InputError
-from scarabs.training.engines.ddp import Engine
+from scarabs.training.engines.engine import Engine
 from scarabs.training.progress import Progress
 
 
@@ -26,4 +26,4 @@ class Callbacks:
                 progress.callbacks[name] = json.loads(json.dumps(run.state))  # as a continued run would find it
             except (TypeError, ValueError) as error:
                 raise InputError(f"The state of the callback {name} cannot be saved: {error}. Keep it JSON.") from None
-            progress.stopped_early |= world.add_counts([run.is_stopping])[0] > 0
+            progress.stopped_early |= world.is_true_anywhere(run.is_stopping)

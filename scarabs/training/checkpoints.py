@@ -1,21 +1,18 @@
 """Checkpoints: a model folder, the optimizer's tensors and `state.json`, which lists the other files."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from typing import Any
 
 from scarabs.core import checksums
 from scarabs.core.checksums import CHECKSUMS_FILE
 from scarabs.core.errors import InputError
 from scarabs.core.storage import Place
 from scarabs.data.cache import DamagedCache
-from scarabs.models.loading import save_model
-from scarabs.training.engines.ddp import Engine, Snapshot
+from scarabs.training.engines.engine import Engine
 from scarabs.training.model_folder import (
     OPTIMIZER_FILE,
     PREPROCESSING_FILE,
@@ -27,9 +24,7 @@ from scarabs.training.model_folder import (
 from scarabs.training.plan import Plan
 from scarabs.training.preparation.prepare import PREPROCESSING
 from scarabs.training.progress import Progress
-
-if TYPE_CHECKING:
-    from scarabs.training.tasks.abilities import Carry
+from scarabs.training.world import World
 
 FORMAT_VERSION = 2
 
@@ -38,31 +33,30 @@ class Checkpoints:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.folder = plan, plan.folder
 
-    def save(self, snapshot: Snapshot, progress: Progress) -> None:
-        with self.folder.checkpoint(progress.step).publishing(last=STATE_FILE) as path:
-            new = Place.of(path)
-            self._write_model(snapshot, progress.step, new)
-            try:
-                save_file(snapshot.optimizer, path / OPTIMIZER_FILE)
-            except SafetensorError as error:
-                raise OSError(str(error)) from None
-            state = {"progress": asdict(progress), "files": new.sizes()}
-            state["checksums"] = {
-                name: checksums.file_checksum(new / name) for name in (OPTIMIZER_FILE, CHECKSUMS_FILE)
-            }
-            checksums.write_record(new / STATE_FILE, {"format_version": FORMAT_VERSION, **state})
-        self._prune(progress.step)
+    def save(self, engine: Engine, progress: Progress) -> None:
+        """All workers call this together. The engine writes its files, and the first worker completes the folder."""
+        world = engine.world
+        progress.loss_scaler = engine.loss_scaler_state()
+        with _publishing(self.folder.checkpoint(progress.step), STATE_FILE, world) as staging:
+            engine.save(staging)
+            world.run_on_first(partial(self._complete_checkpoint, Place.of(staging), progress))
+        world.run_on_first(partial(self._prune, progress.step))
 
-    def save_start(self, snapshot: Snapshot) -> None:
-        with self.folder.start.publishing(last=PREPROCESSING_FILE) as path:
-            self._write_model(snapshot, 0, Place.of(path))
+    def save_start(self, engine: Engine) -> None:
+        """The model that the run starts from. All workers call this together."""
+        with _publishing(self.folder.start, PREPROCESSING_FILE, engine.world) as staging:
+            engine.save(staging, with_optimizer=False)
+            engine.world.run_on_first(partial(self._complete_model, Place.of(staging), 0))
 
-    def _write_model(self, snapshot: Snapshot, step: int, new: Place) -> None:
+    def _complete_checkpoint(self, new: Place, progress: Progress) -> None:
+        self._complete_model(new, progress.step)
+        state = {"progress": asdict(progress), "files": new.sizes()}
+        state["checksums"] = {name: checksums.file_checksum(new / name) for name in (OPTIMIZER_FILE, CHECKSUMS_FILE)}
+        checksums.write_record(new / STATE_FILE, {"format_version": FORMAT_VERSION, **state})
+
+    def _complete_model(self, new: Place, step: int) -> None:
+        """Add the preprocessing, and the checksums of the model's files."""
         prepared = self.plan.prepared
-        try:
-            save_model(snapshot.model, Path(new.path), snapshot.weights)
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
         # Damage to the cache must not be copied and then vouched for.
         if not (listed := checksums.read_checksums(prepared.folder)):
             raise DamagedCache(prepared.folder / CHECKSUMS_FILE)
@@ -73,8 +67,8 @@ class Checkpoints:
                 if not (new / name).exists() or checksums.file_checksum(new / name) != expected:
                     raise DamagedCache(source)
         beside = {name: listed["files"][name] for name in prepared.private_files}
-        facts = {"step": step, "inputs": list(self.plan.inputs), "beside": beside}
-        checksums.write_checksums(new, new.sizes(), **facts)
+        model_files = [name for name in new.sizes() if name != OPTIMIZER_FILE]
+        checksums.write_checksums(new, model_files, step=step, inputs=list(self.plan.inputs), beside=beside)
 
     def _prune(self, current: int) -> None:
         """Later checkpoints were passed over as damaged. They stay until the run has left them behind."""
@@ -95,7 +89,8 @@ class Checkpoints:
         for step in reversed(self.folder.checkpoint_steps()):
             place = self.folder.checkpoint(step)
             in_weights = damage_in_weights(place)
-            whole_weights += [] if in_weights else [place]
+            if not in_weights:
+                whole_weights.append(place)
             if file := in_weights or damage_in_state(place):
                 damaged.append(file)
                 continue
@@ -148,6 +143,14 @@ class Checkpoints:
             publish_model(source, self.folder.model, **facts)
 
 
+@contextmanager
+def _publishing(place: Place, last: str, world: World) -> Iterator[Path]:
+    """`Place.publishing` by the first worker, which tells all the path. For an object store, only its node has it."""
+    with ExitStack() as stack:
+        yield world.run_on_first(lambda: stack.enter_context(place.publishing(last)))
+        world.run_on_first(stack.close)
+
+
 def read_state(checkpoint: Place) -> dict[str, Any] | None:
     return checksums.read_record(checkpoint / STATE_FILE, FORMAT_VERSION)
 
@@ -182,19 +185,3 @@ def damage_in_state(checkpoint: Place) -> Place | None:
         if (checkpoint / name).exists() and checksums.file_checksum(checkpoint / name) != expected:
             return checkpoint / name
     return None
-
-
-@torch.no_grad()
-def load_optimizer(engine: Engine, checkpoint: Path, carry: "Carry" = lambda name, tensor: tensor) -> bool:
-    """Returns whether the state there is of this engine's kind of optimizer, and so was loaded."""
-    try:
-        with safe_open(checkpoint / OPTIMIZER_FILE, "pt") as file:
-
-            def read(name: str) -> torch.Tensor:
-                return carry(name.rpartition("/")[0], file.get_tensor(name))
-
-            return engine.load_optimizer({name: partial(read, name) for name in file.keys()})  # noqa: SIM118
-    except SafetensorError as error:
-        raise InputError(
-            f"{checkpoint / OPTIMIZER_FILE} is damaged: {error}. Remove or restore that checkpoint."
-        ) from None

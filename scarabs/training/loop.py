@@ -1,4 +1,4 @@
-"""The one training loop. Every worker runs all of it; only the first writes."""
+"""The one training loop. Every worker runs all of it."""
 
 import math
 import time
@@ -20,7 +20,8 @@ from scarabs.core.signals import Interrupted
 from scarabs.data.loader import Examples, shares_of_whole_batches, training_batches
 from scarabs.training import significance
 from scarabs.training.callbacks import Callbacks
-from scarabs.training.engines.ddp import Engine
+from scarabs.training.checkpoints import Checkpoints
+from scarabs.training.engines.engine import Engine, NonFiniteWeights
 from scarabs.training.plan import Channel, Plan
 from scarabs.training.progress import Progress
 from scarabs.training.proof import own_figures
@@ -29,7 +30,7 @@ from scarabs.training.schedules import learning_rate
 from scarabs.training.scoring import Observed, metrics_of, observe_split
 from scarabs.training.tasks.abilities import Calibrates, GroupsByLength, PreparesBatches
 from scarabs.training.tasks.objective import Objective
-from scarabs.training.world import on_device
+from scarabs.training.world import Agreement, on_device
 
 # Reading a loss makes the host wait for its device and for the other workers, so several are read at once.
 LOSSES_READ_TOGETHER = 10
@@ -37,18 +38,20 @@ LOSSES_READ_TOGETHER = 10
 SAVE_SECONDS, WORK_PER_SAVE = 60, 50
 
 
+def pad_with_dummies(parts: list[Examples], examples: Examples, count: int) -> list[Examples]:
+    """At least `count` micro-batches. A dummy is the first of `examples`, and counts for nothing."""
+    dummy = replace(examples.slice(0, 1), is_dummy=True)
+    return parts + [dummy] * (count - len(parts))
+
+
 class Loop:
     def __init__(
         self, plan: Plan, objective: Objective, engine: Engine, progress: Progress, recorder: Recorder, channel: Channel
     ) -> None:
         self.plan, self.objective, self.engine, self.progress = plan, objective, engine, progress
-        self.recorder, self.channel = recorder, channel
-        self.train, self.order, self.total_steps, self.world = (
-            plan.job.train,
-            plan.order,
-            plan.total_steps,
-            engine.world,
-        )
+        self.recorder, self.channel, self.checkpoints = recorder, channel, Checkpoints(plan)
+        self.train, self.order, self.total_steps = plan.job.train, plan.order, plan.total_steps
+        self.world = engine.world
         self.collate = objective.training_collator(plan.job)
         self._preparer = objective if isinstance(objective, PreparesBatches) and objective.prepares_batches() else None
         self._calibrated = objective if isinstance(objective, Calibrates) else None
@@ -77,12 +80,13 @@ class Loop:
             while not self.finished:
                 started = time.perf_counter()
                 rate = self.learning_rate()
-                gradient_norm, must_stop, is_overdue = self.step(next(batches), rate)
+                gradient_norm, agreed = self.step(next(batches), rate)
                 self.callbacks.call("on_step")
-                logs, validates, saves = map(self.is_due, (train.log_every, train.eval_every, train.save_every))
-                validates = validates and not self.plan.replay  # its validation rows are among its training rows
-                is_last, saves = self.finished, saves or is_overdue
-                if logs or validates or saves or is_last or must_stop or len(self._unread) == LOSSES_READ_TOGETHER:
+                is_last, logs = self.finished, self.is_due(train.log_every)
+                # A replay's validation rows are among its training rows.
+                validates = self.is_due(train.eval_every) and not self.plan.replay
+                saves = self.is_due(train.save_every) or agreed.must_save or agreed.must_stop
+                if logs or validates or saves or is_last or len(self._unread) == LOSSES_READ_TOGETHER:
                     self.read_losses()
                 progress.train_seconds += time.perf_counter() - started
 
@@ -90,10 +94,10 @@ class Loop:
                     self.validate(is_regular=validates)
                 if logs or self.finished:
                     self.log(rate, gradient_norm)
-                if saves or must_stop or self.finished or progress.best_step == progress.step:
+                if saves or self.finished or progress.best_step == progress.step:
                     self.save()
                 self.recorder.stepped(progress)
-                if must_stop and not self.finished:
+                if agreed.must_stop and not self.finished:
                     raise Interrupted(saved_step=progress.step)
 
     def _shares_of_batches(self) -> Generator[Examples, None, None]:
@@ -108,8 +112,7 @@ class Loop:
         """A trained model that the run starts from competes with every later one."""
         self.progress.start = self._evaluate(is_regular=False)
         if not self.finished:
-            self.recorder.save_start(self.engine.snapshot())
-            self.world.wait()
+            self.checkpoints.save_start(self.engine)
 
     def learning_rate(self) -> float:
         step, replay = self.progress.step, self.plan.replay
@@ -121,44 +124,43 @@ class Loop:
     def is_due(self, interval: Interval) -> bool:
         return self.progress.step % (self.order.steps_per_epoch if interval == "epoch" else interval) == 0
 
-    def step(self, examples: Examples, rate: float) -> tuple[Tensor, bool, bool]:
-        """One update from this worker's share of a batch.
-
-        Returns the gradient's norm, whether any worker was asked to stop, and whether a save is due by the clock.
-        """
+    def step(self, examples: Examples, rate: float) -> tuple[Tensor, Agreement]:
+        """One update from this worker's share of a batch. Returns the gradient's norm, and what the workers agreed."""
         progress, world = self.progress, self.world
         if self._calibrated:
             self._calibrated.drop_calibration(self.engine.model)
         parts = self.objective.passes(examples, self.train.micro_batch_size)
-        own = (
-            [0, 0] if examples.stand_in else [self.objective.loss_terms(examples), self.objective.token_count(examples)]
+        agreed = world.agree(
+            terms=0 if examples.is_dummy else self.objective.loss_terms(examples),
+            tokens=0 if examples.is_dummy else self.objective.token_count(examples),
+            passes=len(parts),
+            wants_stop=self.channel.stop_requested(),
+            wants_save=world.is_first and time.monotonic() > self._next_save,
         )
-        passes = [len(parts) * (rank == world.rank) for rank in range(world.size)] if self.engine.in_lockstep else []
-        wishes = [self.channel.stop_requested(), world.is_first and time.monotonic() > self._next_save]
-        terms, tokens, stop_requests, overdue, *passes = world.add_counts([*own, *wishes, *passes])
-        parts += [replace(examples.slice(0, 1), stand_in=True)] * (max(passes, default=0) - len(parts))
+        if self.engine.in_lockstep:
+            parts = pad_with_dummies(parts, examples, agreed.most_passes)
         self._seed_step()
         loss = torch.zeros((), device=world.device)
-        for number, (part, batch) in enumerate(zip(parts, self._batches(parts, terms), strict=True), 1):
-            weight = 0.0 if part.stand_in else 1 / max(terms, 1)
+        for number, (part, batch) in enumerate(zip(parts, self._batches(parts, agreed.terms), strict=True), 1):
+            weight = 0.0 if part.is_dummy else 1 / max(agreed.terms, 1)
             loss += self.engine.backward(partial(self._weighted_loss, batch, weight), is_last=number == len(parts))
         gradient_norm = self.engine.step(rate)
-        progress.tokens += tokens
-        self._unread.append((loss, terms))
+        progress.tokens += agreed.tokens
+        self._unread.append((loss, agreed.terms))
         progress.examples += self.order.size_of(progress.step)
         progress.step += 1
-        return gradient_norm, stop_requests > 0, overdue > 0
+        return gradient_norm, agreed
 
     def _batches(self, parts: Sequence[Examples], terms: int) -> Iterable[dict[str, Any]]:
-        """Each pass's tensors, made only as they are needed unless the objective must see them all first."""
+        """Each micro-batch's tensors, made only as they are needed unless the objective must see them all first."""
         epoch = self.progress.step // self.order.steps_per_epoch
         batches = (on_device(self.collate(part, epoch), self.world.device) for part in parts)
         if not self._preparer:
             return batches
         self.engine.begin_step()
         with self.engine.as_in_training(self.engine.model):
-            stand_ins = [part.stand_in for part in parts]
-            return self._preparer.prepare_batches(self.engine.model, list(batches), stand_ins, terms, self.world)
+            dummies = [part.is_dummy for part in parts]
+            return self._preparer.prepare_batches(self.engine.model, list(batches), dummies, terms, self.world)
 
     def _weighted_loss(self, batch: dict[str, Tensor], weight: float, model: nn.Module) -> Tensor:
         return self.objective.loss(model, batch) * weight
@@ -172,11 +174,11 @@ class Loop:
             torch.cuda.manual_seed(seed)
 
     def read_losses(self) -> None:
-        progress, (unread, self._unread) = self.progress, (self._unread, [])
+        progress, unread = self.progress, self._unread
+        self._unread = []
         losses = self.world.add(torch.stack([loss for loss, _ in unread])).tolist()
-        for step, loss, (_, terms) in zip(
-            range(progress.step - len(unread) + 1, progress.step + 1), losses, unread, strict=True
-        ):
+        steps = range(progress.step - len(unread) + 1, progress.step + 1)
+        for step, loss, (_, terms) in zip(steps, losses, unread, strict=True):
             if not math.isfinite(loss):
                 raise self._diverged(f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} at step {step}")
             progress.loss_sum += loss * terms
@@ -241,9 +243,8 @@ class Loop:
         return own_figures(self.objective, model, self.engine, sample.examples) if sample else None
 
     def score(self, model: nn.Module, split: str) -> dict[str, Any]:
-        return self._metrics(
-            observe_split(self.objective, self.objective.observe, model, self.engine, self.plan, split), split
-        )
+        observed = observe_split(self.objective, self.objective.observe, model, self.engine, self.plan, split)
+        return self._metrics(observed, split)
 
     def _metrics(self, observed: Observed, split: str) -> dict[str, Any]:
         metrics = metrics_of(self.objective, observed, self.train.metrics)
@@ -253,11 +254,10 @@ class Loop:
 
     def save(self) -> None:
         started = time.monotonic()
-        snapshot = self.engine.snapshot()
-        if not snapshot.is_finite:  # the loss is taken before the update, so it cannot vouch for the newest weights
-            raise self._diverged(f"The weights became NaN at step {self.progress.step}")
-        self.progress.loss_scaler = self.engine.scaler.state_dict()
-        self.recorder.save(snapshot, self.progress)
-        self.world.wait()
+        self.world.run_on_first(self.recorder.upload)  # first, so that the curves never stop short of a checkpoint
+        try:
+            self.checkpoints.save(self.engine, self.progress)
+        except NonFiniteWeights:  # the loss is taken before the update, so it cannot vouch for the newest weights
+            raise self._diverged(f"The weights became NaN at step {self.progress.step}") from None
         now = time.monotonic()
         self._next_save = now + max(SAVE_SECONDS, WORK_PER_SAVE * (now - started))

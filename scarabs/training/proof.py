@@ -12,7 +12,7 @@ import torch
 
 from scarabs.core.errors import InputError, RecoverableError, TrainingError
 from scarabs.core.storage import Place
-from scarabs.training.engines.ddp import Engine
+from scarabs.training.engines.engine import Engine
 from scarabs.training.plan import Outcome, Plan
 from scarabs.training.preparation.sample import examples_from
 from scarabs.training.scoring import load_for_scoring
@@ -27,10 +27,10 @@ _ONE_TIPPED_IN = 8
 
 
 def scores_exactly(objective: Objective, engine: Engine) -> bool:
-    """DeepSpeed sends its weights in half precision, and flash attention takes nothing else."""
+    """Whether the proof's rows can be scored in fp32. On a GPU, flash attention takes only half precision."""
     if engine.train.precision == "fp32":
         return True
-    return type(engine) is Engine and (engine.world.device.type == "cpu" or not objective.scores_as_trained)
+    return engine.can_score_in_fp32 and (engine.world.device.type == "cpu" or not objective.scores_as_trained)
 
 
 def own_figures(objective: Objective, model: Any, engine: Engine, examples: pa.Table) -> Figures:

@@ -3,8 +3,6 @@
 import time
 from typing import Any
 
-from scarabs.training.checkpoints import Checkpoints
-from scarabs.training.engines.ddp import Snapshot
 from scarabs.training.history import History
 from scarabs.training.plan import Channel, Plan
 from scarabs.training.progress import Progress
@@ -20,10 +18,7 @@ class Recorder:
     def validated(self, progress: Progress, metrics: dict[str, Any]) -> None:
         pass
 
-    def save(self, snapshot: Snapshot, progress: Progress) -> None:
-        pass
-
-    def save_start(self, snapshot: Snapshot) -> None:
+    def upload(self) -> None:
         pass
 
     def close(self) -> None:
@@ -31,8 +26,8 @@ class Recorder:
 
 
 class WritingRecorder(Recorder):
-    def __init__(self, plan: Plan, checkpoints: Checkpoints, channel: Channel, from_step: int) -> None:
-        self.checkpoints, self.channel, self.steps_per_epoch = checkpoints, channel, plan.order.steps_per_epoch
+    def __init__(self, plan: Plan, channel: Channel, from_step: int) -> None:
+        self.channel, self.steps_per_epoch = channel, plan.order.steps_per_epoch
         self.history = History(plan.folder, from_step)
         self._loss, self._shown_at = float("nan"), 0.0
 
@@ -51,12 +46,8 @@ class WritingRecorder(Recorder):
         self.history.add(progress.step, epoch, "valid", metrics)
         self.channel.send("validated", step=progress.step, epoch=epoch, metrics=metrics, is_best=is_best)
 
-    def save(self, snapshot: Snapshot, progress: Progress) -> None:
-        self.history.upload()  # first, so that the curves never stop short of a checkpoint
-        self.checkpoints.save(snapshot, progress)
-
-    def save_start(self, snapshot: Snapshot) -> None:
-        self.checkpoints.save_start(snapshot)
+    def upload(self) -> None:
+        self.history.upload()
 
     def close(self) -> None:
         self.history.close()

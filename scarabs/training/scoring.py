@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from scarabs.core import checksums, plugins
 from scarabs.core.storage import Place
 from scarabs.data.loader import evaluation_batches
-from scarabs.training.engines.ddp import Engine
+from scarabs.training.engines.engine import Engine
 from scarabs.training.plan import Plan
 from scarabs.training.tasks.objective import Objective
 from scarabs.training.tasks.task import Task
@@ -52,11 +52,15 @@ def observe_split(
     if objective.scores_as_trained:
         batches = (part for examples in batches for part in objective.passes(examples, train.micro_batch_size))
     with engine.as_in_training(model) if objective.scores_as_trained else torch.no_grad():
-        for examples in chain(batches, repeat(None)) if engine.in_lockstep else batches:
-            if engine.in_lockstep and not world.add_counts([examples is not None])[0]:
+        for examples in chain(batches, repeat(None)):
+            has_rows = examples is not None
+            # In lockstep, a worker that has run out of rows scores a dummy for as long as any other has some.
+            if not (world.is_true_anywhere(has_rows) if engine.in_lockstep else has_rows):
                 break
             table = rows.take(np.zeros(1, int)) if examples is None else examples.table
-            parts += [look(model, on_device(objective.collate(table), world.device))] * (examples is not None)
+            observed = look(model, on_device(objective.collate(table), world.device))
+            if has_rows:
+                parts.append(observed)
     return joined([part for own in world.gather(parts) for part in own])
 
 

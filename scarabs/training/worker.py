@@ -1,10 +1,8 @@
 """A worker's run from start to end: the same function in this process and under Ray Train."""
 
 import os
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -12,21 +10,18 @@ import torch
 from scarabs.core import checksums
 from scarabs.core.errors import InputError, RecoverableError, TrainingError, disk_errors, not_shared
 from scarabs.core.signals import Interrupted
-from scarabs.core.storage import Place
 from scarabs.core.task_registry import new_task
 from scarabs.data.cache import DamagedCache
 from scarabs.training import hardware
-from scarabs.training.checkpoints import Checkpoints, damage_in_state, load_optimizer
-from scarabs.training.engines.ddp import Engine
-from scarabs.training.engines.deepspeed_settings import uses_deepspeed
+from scarabs.training.checkpoints import Checkpoints
+from scarabs.training.engines.choice import choose_engine
 from scarabs.training.loop import Loop
-from scarabs.training.model_folder import OPTIMIZER_FILE
 from scarabs.training.plan import Channel, Outcome, Plan
 from scarabs.training.progress import Progress
 from scarabs.training.proof import prove, scores_exactly
 from scarabs.training.recorder import Recorder, WritingRecorder
-from scarabs.training.tasks.abilities import Inherits, PreparesRun
-from scarabs.training.tasks.loading import load_task
+from scarabs.training.startup import build_engine, new_engine, resumed_engine, warm_started_engine
+from scarabs.training.tasks.abilities import PreparesRun
 from scarabs.training.tasks.task import Task
 from scarabs.training.world import World
 
@@ -34,30 +29,24 @@ _LARGE_MODEL = 20_000_000  # weights
 
 
 def run_worker(plan: Plan, world: World, threads: int, channel: Channel) -> None:
-    with ExitStack() as stack, ExitStack() as engines:
-        for context in (
-            hardware.tuned(world.device, threads),
-            disk_errors(plan.folder),
-            hardware.memory_errors(new_task(plan.job.task).encoder.reads),
-        ):
-            stack.enter_context(context)
+    with (
+        hardware.tuned(world.device, threads),
+        disk_errors(plan.folder),
+        hardware.memory_errors(new_task(plan.job.task).encoder.reads),
+    ):
         plan = _with_precision(plan, world, channel)
-        if _on_deepspeed(plan, world):
-            from scarabs.training.engines.deepspeed import deepspeed_ready
-
-            engines.enter_context(deepspeed_ready(world))
         for folder, file in (plan.folder, plan.folder.record), (plan.prepared.folder, plan.prepared.preprocessing):
             if not file.exists():  # on a node that joined after the driver's own check
                 raise not_shared(folder, f"The node {os.uname().nodename}")
         try:
             if damaged := checksums.damaged_file(plan.prepared.folder):
                 raise DamagedCache(damaged)
-            outcome = _train(plan, world, threads, channel)
+            with choose_engine(plan.job, world).environment(world):
+                outcome = _train(plan, world, threads, channel)
         except DamagedCache:
             plan.prepared.discard()
             raise
-        engines.close()  # the proof loads a model as any other program would
-        if world.is_first:
+        if world.is_first:  # outside the engine's environment, the proof loads a model as any other program would
             step = outcome.report["best_step"]
             prove(plan, plan.folder.best(step), outcome, world.device)
             Checkpoints(plan).export(step, is_final=not plan.awaits_refit)
@@ -66,24 +55,28 @@ def run_worker(plan: Plan, world: World, threads: int, channel: Channel) -> None
 
 def _train(plan: Plan, world: World, threads: int, channel: Channel) -> Outcome:
     task, checkpoints = plan.prepared.task(), Checkpoints(plan)
-    saved = world.gather(_find_progress(plan, checkpoints, channel) if world.is_first else None)[0]
+    saved = world.run_on_first(partial(_find_progress, plan, checkpoints, channel))
     progress = saved or Progress()
     if isinstance(task.objective, PreparesRun):
-        plan = task.objective.prepare_run(plan, world, partial(_first_engine, plan, task, world), channel)
-    engine, resumed_from = _build_engine(plan, task, world, saved, channel), progress.step
+        plan = task.objective.prepare_run(plan, world, partial(new_engine, plan, task, world), channel)
+    if saved:
+        engine = resumed_engine(plan, task, world, saved)
+    elif plan.origin:
+        engine = warm_started_engine(plan, task, world, plan.origin, channel)
+    else:
+        engine = new_engine(plan, task, world)
+    recorder, resumed_from = Recorder(), progress.step
     if world.is_first:
         _take_over_folder(plan)
-    recorder = (
-        WritingRecorder(plan, checkpoints, channel, saved.step if saved else -1) if world.is_first else Recorder()
-    )
-    if world.is_first:
-        hardware_used = {"workers": world.size, "device": world.device.type, "threads": threads}
-        channel.send("started", plan=plan, step=progress.step, **hardware_used)
+        recorder = WritingRecorder(plan, channel, saved.step if saved else -1)
+        channel.send(
+            "started", plan=plan, step=progress.step, workers=world.size, device=world.device.type, threads=threads
+        )
     loop = Loop(plan, task.objective, engine, progress, recorder, channel)
     with closing(recorder):
         try:
             if "valid" in plan.prepared.splits and not plan.replay:
-                _score_what_is_to_beat(loop, is_new=not saved)
+                _score_baselines(loop, is_new=not saved)
             loop.run()
         except (Interrupted, TrainingError):
             step = progress.best_step
@@ -94,11 +87,10 @@ def _train(plan: Plan, world: World, threads: int, channel: Channel) -> Outcome:
     return _outcome(loop, task, resumed_from)
 
 
-def _score_what_is_to_beat(loop: Loop, is_new: bool) -> None:
+def _score_baselines(loop: Loop, is_new: bool) -> None:
     progress, objective, world, splits = loop.progress, loop.objective, loop.world, loop.plan.prepared.splits
     if progress.baseline is None:
-        trivial = objective.baseline(splits["train"], splits["valid"]) if world.is_first else None
-        progress.baseline = world.gather(trivial)[0]
+        progress.baseline = world.run_on_first(partial(objective.baseline, splits["train"], splits["valid"]))
     if is_new and objective.starts_trained(loop.plan.job):
         loop.score_start()
     elif is_new and progress.baseline is None:
@@ -131,59 +123,6 @@ def _take_over_folder(plan: Plan) -> None:
     plan.folder.result.remove()
 
 
-def _on_deepspeed(plan: Plan, world: World) -> bool:
-    train, on_gpus = plan.job.train, world.device.type == "cuda" and world.size > 1
-    is_default = plan.job.is_language and on_gpus and train.precision != "fp16" and find_spec("deepspeed") is not None
-    return uses_deepspeed(train) or (train.engine == "auto" and is_default)
-
-
-def _engine(plan: Plan, task: Task, world: World, build: Callable[[], Any], continues: bool = True) -> Engine:
-    torch.default_generator.manual_seed(plan.job.seed)
-    if _on_deepspeed(plan, world):
-        from scarabs.training.engines.deepspeed import DeepSpeedEngine
-
-        in_shards = task.model_source.loads_in_shards(plan.job, continues)
-        engine: Engine = DeepSpeedEngine(lambda: build().train(), plan.job.train, world, in_shards)
-    else:
-        engine = Engine(build().train(), plan.job.train, world)
-    task.configure(engine.model, plan.job)
-    return engine
-
-
-def _first_engine(plan: Plan, task: Task, world: World) -> Engine:
-    return _engine(plan, task, world, partial(task.new_model, plan.job), continues=False)
-
-
-def _inherit(plan: Plan, origin: Place, task: Task, world: World, channel: Channel) -> Engine:
-    torch.default_generator.manual_seed(plan.job.seed)
-    if not isinstance(task.model_source, Inherits):
-        raise InputError(f"{plan.job.model.name} is gone, and no checkpoint is whole. Restore either.")
-    if (origin / OPTIMIZER_FILE).exists() and (damaged := damage_in_state(origin)):
-        raise InputError(
-            f"{damaged} is damaged. Restore it, or delete the {OPTIMIZER_FILE} there to start from the weights alone."
-        )
-    with origin.on_disk() as folder:
-        if not origin.is_local:
-            checksums.verify(Place.of(folder))
-        model, carry = task.model_source.inherit_model(plan.job, load_task(origin), folder)
-        engine = _engine(plan, task, world, lambda: model)
-        if (folder / OPTIMIZER_FILE).exists() and not load_optimizer(engine, folder, carry):
-            channel.send("warned", message=f"{origin} was trained with another optimizer, so this one starts afresh.")
-    return engine
-
-
-def _build_engine(plan: Plan, task: Task, world: World, progress: Progress | None, channel: Channel) -> Engine:
-    if not progress:
-        return _inherit(plan, plan.origin, task, world, channel) if plan.origin else _first_engine(plan, task, world)
-    with plan.folder.checkpoint(progress.step).on_disk() as checkpoint:
-        engine = _engine(plan, task, world, partial(task.continue_model, plan.job, checkpoint))
-        if not load_optimizer(engine, checkpoint):
-            raise InputError(f"The optimizer's state in {checkpoint} is of another job. Remove that checkpoint.")
-    if progress.loss_scaler:
-        engine.scaler.load_state_dict(progress.loss_scaler)
-    return engine
-
-
 def _outcome(loop: Loop, task: Task, resumed_from: int) -> Outcome:
     progress, plan = loop.progress, loop.plan
     best_step = progress.step if progress.best_step is None else progress.best_step
@@ -206,7 +145,7 @@ def _outcome(loop: Loop, task: Task, resumed_from: int) -> Outcome:
         if plan.scores_test:
             report["test"] = loop.score(model, "test")
         _release(model)
-    is_exact, is_sharded = scores_exactly(loop.objective, loop.engine), loop.engine.in_lockstep
+    is_exact, is_sharded = scores_exactly(loop.objective, loop.engine), loop.engine.may_shard
     loop.engine.close()
     _release(loop.engine.model)
     return Outcome(
@@ -238,8 +177,9 @@ def _best_model(loop: Loop, task: Task, step: int) -> Any:
         raise RecoverableError(f"{checksums.problem_with(damaged)}. Run the same command again.")
     with plan.folder.best(step).on_disk() as checkpoint:
         load = partial(task.continue_model, plan.job, checkpoint)
-        if loop.engine.in_lockstep:  # it may not fit one worker
-            loop.engine = _engine(plan, task, loop.world, load)
+        if loop.engine.may_shard:
+            loop.engine = build_engine(plan, task, loop.world, load)
             return loop.engine.model
-        task.configure(model := load().to(loop.world.device), None)
+        model = load().to(loop.world.device)
+        task.configure(model, None)
     return model

@@ -1,12 +1,14 @@
 """The workers of a run, and what they exchange. Every worker must reach each of these calls."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from scarabs.core.errors import InputError, TrainingError
 
 T = TypeVar("T")
 
@@ -51,6 +53,16 @@ def added_with_gradients(tensor: Tensor) -> Tensor:
     return _Added.apply(tensor) if dist.is_initialized() and dist.get_world_size() > 1 else tensor
 
 
+class Agreement(NamedTuple):
+    """What the workers know together about a step."""
+
+    terms: int  # of the whole batch's loss
+    tokens: int
+    most_passes: int  # forward passes, of the worker that has the most
+    must_stop: bool
+    must_save: bool
+
+
 class World:
     def __init__(self, device: torch.device, distributed: bool) -> None:
         self.device = device
@@ -62,12 +74,26 @@ class World:
     def is_first(self) -> bool:
         return self.rank == 0
 
-    def add_counts(self, counts: Sequence[int]) -> list[int]:
+    def _gather_counts(self, counts: Sequence[int]) -> list[list[int]]:
+        """For each count, every worker's value in the order of their ranks. It takes one all-reduce."""
         if self.size == 1:
-            return list(counts)
-        total = torch.tensor(counts, dtype=torch.int64)
-        dist.all_reduce(total, group=self._hosts)
-        return total.tolist()
+            return [[count] for count in counts]
+        table = torch.zeros(len(counts), self.size, dtype=torch.int64)
+        table[:, self.rank] = torch.tensor(counts)
+        dist.all_reduce(table, group=self._hosts)
+        return table.tolist()
+
+    def add_counts(self, counts: Sequence[int]) -> list[int]:
+        return [sum(values) for values in self._gather_counts(counts)]
+
+    def is_true_anywhere(self, condition: bool) -> bool:
+        return self.add_counts([condition])[0] > 0
+
+    def agree(self, *, terms: int, tokens: int, passes: int, wants_stop: bool, wants_save: bool) -> Agreement:
+        """From each worker's own figures, in one exchange, since every step waits for it."""
+        counts = self._gather_counts([terms, tokens, passes, wants_stop, wants_save])
+        all_terms, all_tokens, all_passes, stops, saves = counts
+        return Agreement(sum(all_terms), sum(all_tokens), max(all_passes), any(stops), any(saves))
 
     def add(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
@@ -84,7 +110,7 @@ class World:
 
     def join(self, *tensors: Tensor) -> list[Tensor]:
         """Each tensor followed by the other workers', whose lengths may differ."""
-        lengths = self.add_counts([len(tensors[0]) * (rank == self.rank) for rank in range(self.size)])
+        (lengths,) = self._gather_counts([len(tensors[0])])
         joined = []
         for tensor in tensors:
             padded = tensor.new_zeros(max(lengths), *tensor.shape[1:])
@@ -98,5 +124,16 @@ class World:
         if self.size > 1:
             dist.broadcast(tensor, 0)
 
-    def wait(self) -> None:
-        self.add_counts([0])
+    def run_on_first(self, action: Callable[[], T]) -> T:
+        """The others wait, and get its result or raise its error, such as a full disk. It must exchange nothing."""
+        result: Any = None
+        error = None
+        if self.is_first:
+            try:
+                result = action()
+            except (OSError, InputError, TrainingError) as caught:
+                error = caught
+        result, error = self.gather((result, error))[0]
+        if error:
+            raise error
+        return result

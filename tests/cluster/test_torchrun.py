@@ -11,6 +11,29 @@ import json, os, sys, scarabs
 steps = [scarabs.train(job).steps for job in json.loads(sys.argv[1])]
 os.write(1, f"{steps[0]} {'ray' in sys.modules}\\n".encode())
 """
+FULL_DISK = """
+import json, os, sys, scarabs
+from scarabs.training.engines import engine
+
+real_save, real_write, saves = engine.Engine.save, engine.save_file, []
+
+def save(self, folder):
+    saves.append(folder)
+    real_save(self, folder)
+
+def write(*arguments):
+    if len(saves) == 2:
+        raise OSError(28, "No space left on device")
+    real_write(*arguments)
+
+engine.Engine.save, engine.save_file = save, write
+try:
+    scarabs.train(json.loads(sys.argv[1]))
+except scarabs.TrainingError as error:
+    is_told = "No space left" in str(error)
+resumed_from = scarabs.train(json.loads(sys.argv[1])).resumed_from_step
+os.write(1, f"{is_told} {resumed_from} {len(saves)}\\n".encode())
+"""
 RESUMED = {"deepfm": ("ctr", {}), "recdcl": ("retrieval", {"user_features": ["item_history"]})}
 
 
@@ -58,6 +81,15 @@ def test_the_users_single_thread_is_told_from_torchruns(setting, threads, tmp_pa
         monkeypatch.setenv("OMP_NUM_THREADS", setting)
     (tmp_path / "program.py").write_text("from scarabs.core.machine import threads_for\nprint(threads_for(4), end='')")
     assert torchrun(2, tmp_path / "program.py").stdout == threads * 2
+
+
+def test_every_worker_saves_and_learns_of_a_full_disk(files, tmp_path):
+    """No process ends at the error, so no closed connection would free one that waits for another."""
+    (tmp_path / "program.py").write_text(FULL_DISK)
+    keys = job(tmp_path / "run", files, workers=None, max_steps=6, save_every=2)
+    done = torchrun(2, tmp_path / "program.py", json.dumps(keys))
+    assert done.stdout == "True 2 4\n" * 2, done.stderr
+    assert not list((tmp_path / "run").rglob("*.partial"))
 
 
 def test_bad_input_ends_every_process(files, tmp_path):

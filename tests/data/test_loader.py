@@ -28,7 +28,7 @@ def lengths(table):
 def batches(split, order, steps, start=0, rank=0, workers=1, grouped=False):
     read = partial(shares_of_whole_batches, lengths=lengths) if grouped else training_batches
     taken = islice(read(split, order, start, rank, workers), steps)
-    return [[] if batch.stand_in else column_matrix(batch.table, "ids")[:, 0].tolist() for batch in taken]
+    return [[] if batch.is_dummy else column_matrix(batch.table, "ids")[:, 0].tolist() for batch in taken]
 
 
 @given(st.integers(1, 300), st.integers(1, 150), st.integers(1, 4), st.integers(1, 400), st.data())

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from scarabs.core.job import Train
 from scarabs.training import hardware
-from scarabs.training.engines.ddp import Engine
+from scarabs.training.engines.ddp import DdpEngine
 from scarabs.training.progress import Progress
 from scarabs.training.schedules import learning_rate
 from scarabs.training.world import World
@@ -21,7 +21,7 @@ RATE, DECAY, L2, LIMIT = 0.01, 0.1, 0.05, 0.5
 def engine_for(model, optimizer, **keys):
     extra = {"adamw": {"betas": (0.9, 0.999)}, "lion": {"betas": (0.9, 0.99)}, "sgd": {"momentum": 0.9}}
     train = Train(optimizer=optimizer, learning_rate=RATE, **{"precision": "fp32", **extra.get(optimizer, {}), **keys})
-    return Engine(model, train, World(torch.device("cpu"), distributed=False))
+    return DdpEngine(model, train, World(torch.device("cpu"), distributed=False))
 
 
 def take_step(engine, rows=slice(None)):

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, BertConfig, BertModel, ViTConfig, ViTModel
 
 from scarabs.core.job import Train
-from scarabs.training.engines.ddp import Engine
+from scarabs.training.engines.ddp import DdpEngine
 from scarabs.training.engines.rounding import Rounding
 from scarabs.training.hardware import DTYPES
 from scarabs.training.world import World
@@ -63,7 +63,7 @@ def test_an_encoder_sees_small_steps_too(kind):
     for precision in ("fp32", "bf16"):
         model = published_in(torch.bfloat16, copy.deepcopy(start))
         settings = Train(precision=precision, learning_rate=2e-5, betas=(0.9, 0.999))
-        engine, found = Engine(model, settings, World(torch.device("cpu"), distributed=False)), []
+        engine, found = DdpEngine(model, settings, World(torch.device("cpu"), distributed=False)), []
         for _ in range(8):
             found.append(engine.backward(lambda model: model(inputs).pooler_output.float().mean(), is_last=True))
             engine.step(2e-5)

@@ -24,7 +24,7 @@ from scarabs.training.tasks.task import Task
 if TYPE_CHECKING:
     import torch
 
-    from scarabs.training.engines.ddp import Engine
+    from scarabs.training.engines.engine import Engine
     from scarabs.training.plan import Channel, Plan
     from scarabs.training.world import World
 

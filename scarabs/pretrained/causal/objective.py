@@ -137,14 +137,14 @@ class NextTokens(Objective):
         return bool(self._coefficients)
 
     def prepare_batches(
-        self, model: Any, batches: Sequence[Batch], stand_ins: Sequence[bool], terms: int, world: World
+        self, model: Any, batches: Sequence[Batch], dummies: Sequence[bool], terms: int, world: World
     ) -> list[Batch]:
         from scarabs.pretrained.causal.auxiliary import BatchTerms
         from scarabs.pretrained.causal.head import Wanted
 
         assert self._coefficients
-        for batch, is_stand_in in zip(batches, stand_ins, strict=True):
-            batch["is_token"] &= not is_stand_in
+        for batch, is_dummy in zip(batches, dummies, strict=True):
+            batch["is_token"] &= not is_dummy
         (tokens,) = world.add_counts([sum(int(batch["is_token"].sum()) for batch in batches)])
         self._terms = BatchTerms(self._coefficients, tokens, world)
         if self._coefficients.balance:

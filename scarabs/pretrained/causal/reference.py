@@ -10,7 +10,7 @@ import pyarrow as pa
 from scarabs.core.checksums import checksum
 from scarabs.core.storage import Place
 from scarabs.data.cache import Split
-from scarabs.training.engines.ddp import Engine
+from scarabs.training.engines.engine import Engine
 from scarabs.training.plan import Channel, Plan
 from scarabs.training.scoring import observe_split
 from scarabs.training.tasks.objective import Objective

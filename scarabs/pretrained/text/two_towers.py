@@ -81,7 +81,7 @@ class TowersObjective(TextObjective):
                 return batch | {"targets": torch.tensor([row["targets"][0] for row in rows])}
             whole, own = (examples.whole or examples).table, range(examples.start, examples.start + len(rows))
             places, barred = map(torch.from_numpy, pairs.candidates_of(whole.to_pylist(), own))
-            return batch | {"places": places, "barred": barred, "counts": not examples.stand_in}
+            return batch | {"places": places, "barred": barred, "counts": not examples.is_dummy}
 
         return collate
 

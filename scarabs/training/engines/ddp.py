@@ -1,9 +1,9 @@
 """Gradients and updates, on one worker or across several with DDP."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from scarabs.models.base import TabularModel
 from scarabs.models.layers import Table
 from scarabs.training import hardware
 from scarabs.training.engines.embedding_updates import DenseUpdate, LazyUpdate, Prior
+from scarabs.training.engines.engine import Engine, FullState
 from scarabs.training.engines.optimizers import build_optimizer, moment_names
 from scarabs.training.engines.rounding import Rounding
 from scarabs.training.world import World
@@ -35,18 +36,9 @@ def _statistics_in(model: nn.Module) -> list[str]:
     return [name for name, buffer in model.named_buffers() if name in saved and buffer.is_floating_point()]
 
 
-class Snapshot(NamedTuple):
-    model: nn.Module
-    weights: dict[str, Tensor] | None  # where the model does not hold them whole
-    optimizer: dict[str, Tensor]
-    is_finite: bool
-
-
-class Engine:
-    in_lockstep = False  # whether every worker must make as many passes as the others
-
+class DdpEngine(Engine):
     def __init__(self, model: nn.Module, train: Train, world: World) -> None:
-        self.model, self.train, self.world = model.to(world.device), train, world
+        super().__init__(model.to(world.device), train, world)
         self._is_incremental = isinstance(model, TabularModel) and model.is_incremental
         # A run that starts brings its priors with the model. One that continues finds them with the optimizer's state.
         self._loads_priors = self._is_incremental and getattr(model, "row_firmness", None) is None
@@ -90,34 +82,8 @@ class Engine:
         ddp.register_comm_hook(ddp.process_group, _add_buckets)
         return ddp
 
-    def autocast(self) -> torch.autocast:
-        precision = self.train.precision
-        return torch.autocast(self.world.device.type, hardware.DTYPES.get(precision), enabled=precision != "fp32")
-
-    def _round(self, rounding: Rounding) -> None:
-        if not rounding.is_applied:
-            rounding.apply()
-
-    def begin_step(self) -> None:
-        """Round the weights for a step's passes, unless that has been done."""
-        self._round(self._rounding)
-
-    @contextmanager
-    def as_in_training(self, model: nn.Module) -> Iterator[None]:
-        """For passes without gradients, in training's arithmetic. `model` may be another than the engine's own."""
-        is_own, precision = model is self.model, self.train.precision
-        rounding = self._rounding if is_own else Rounding(model, precision, self.world.rank)
-        is_within_step = rounding.is_applied
-        self._round(rounding)
-        try:
-            with torch.no_grad(), hardware.emulation(precision, self.world.device), self.autocast():
-                yield
-        finally:
-            if not is_within_step:
-                rounding.restore()
-
     def backward(self, loss_of: Callable[[nn.Module], Tensor], is_last: bool) -> Tensor:
-        """Add one forward pass to the step's gradients. Workers exchange them in their last."""
+        """Workers exchange their gradients in the step's last backward pass."""
         self.begin_step()
         products = hardware.fast_products(self.train.precision, self.world.device)
         with self._ddp.no_sync() if self._ddp and not is_last else nullcontext(), products:
@@ -130,7 +96,6 @@ class Engine:
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> Tensor:
-        """Update the weights, and return the gradient's norm before clipping."""
         self._rounding.restore()
         for table in self.tables.values():
             table.before_step(self.world, self.optimizer.state[table.parameter])
@@ -147,7 +112,7 @@ class Engine:
             table.after_step(self.optimizer.state[table.parameter])
         self.optimizer.zero_grad()
         if self._statistics:
-            self._agree_on_statistics()
+            self._sync_statistics()
         return norm
 
     def _clip(self) -> Tensor:
@@ -163,15 +128,16 @@ class Engine:
             nn.utils.clip_grads_with_norm_(parameters, limit, norm, foreach=True)
         return norm
 
-    def _agree_on_statistics(self) -> None:
+    def _sync_statistics(self) -> None:
         """Only the first worker's are saved, so no later pass may depend on another's."""
         buffers = list(map(self.model.get_buffer, self._statistics))
-        self.world.copy_from_first(joined := torch.cat([buffer.flatten() for buffer in buffers]))
+        joined = torch.cat([buffer.flatten() for buffer in buffers])
+        self.world.copy_from_first(joined)
         for buffer, values in zip(buffers, joined.split([buffer.numel() for buffer in buffers]), strict=True):
             buffer.copy_(values.view_as(buffer))
 
     def optimizer_tensors(self) -> dict[str, Tensor]:
-        """The live state by `parameter/name`, which is the same at any worker count and for lazy or dense tables."""
+        """The live state by `parameter/name`, which is the same for lazy and dense tables."""
         tensors: dict[str, Tensor] = {}
         for name, parameter in self.parameters.items():
             state = self.optimizer.state[parameter]
@@ -182,8 +148,7 @@ class Engine:
                 tensors |= {f"{name}{_PRIOR}{key}": tensor for key, tensor in table.prior._asdict().items()}
         return tensors
 
-    def load_optimizer(self, stored: Mapping[str, Callable[[], Tensor]]) -> bool:
-        """Returns whether the state is of this kind of optimizer, and so was loaded."""
+    def _load_optimizer(self, stored: Mapping[str, Callable[[], Tensor]]) -> bool:
         tensors = self.optimizer_tensors()
         if not self._loads_priors:  # stored ones are those of the earlier model's own run
             tensors = {name: tensor for name, tensor in tensors.items() if _PRIOR not in name}
@@ -194,13 +159,14 @@ class Engine:
             tensor.copy_(stored[name]())
         return True
 
-    def snapshot(self) -> Snapshot:
-        """All workers call this. Only the first one's is saved."""
-        with torch.no_grad():
-            trained = (parameter for parameter in self.model.parameters() if parameter.requires_grad)
-            is_finite = all(torch.stack(parameter.aminmax()).isfinite().all() for parameter in trained)
-        return Snapshot(self.model, None, self.optimizer_tensors(), is_finite)
+    @torch.no_grad()
+    def _full_state(self) -> FullState:
+        trained = (parameter for parameter in self.model.parameters() if parameter.requires_grad)
+        is_finite = all(torch.stack(parameter.aminmax()).isfinite().all() for parameter in trained)
+        return FullState(None, self.optimizer_tensors(), is_finite)
 
-    def close(self) -> None:
-        """Give up the optimizer's memory."""
-        self.optimizer.state.clear()
+    def loss_scaler_state(self) -> dict[str, Any]:
+        return self.scaler.state_dict()
+
+    def load_loss_scaler(self, state: dict[str, Any]) -> None:
+        self.scaler.load_state_dict(state)

@@ -14,18 +14,11 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 from scarabs.core.errors import InputError, optional
 from scarabs.core.job import Train
 from scarabs.training import hardware
-from scarabs.training.engines.ddp import Engine, Snapshot
 from scarabs.training.engines.deepspeed_settings import deepspeed_settings
+from scarabs.training.engines.engine import Engine, FullState
 from scarabs.training.engines.optimizers import allocate_state, empty_optimizer, moment_names
 from scarabs.training.engines.rounding import Rounding
 from scarabs.training.world import World
-
-
-@contextmanager
-def deepspeed_ready(world: World) -> Iterator[None]:
-    """The environment is put back afterwards, since a rank in it makes other libraries wait for workers."""
-    with patch.dict(os.environ), _process_group(world):
-        yield
 
 
 @contextmanager
@@ -56,44 +49,53 @@ def _process_group(world: World) -> Iterator[None]:
 
 class DeepSpeedEngine(Engine):
     in_lockstep = True
+    may_shard = True
+    can_score_in_fp32 = False  # it sends weights between the workers in half precision
 
-    def __init__(self, build: Callable[[], nn.Module], train: Train, world: World, sharded_load: bool) -> None:
-        """With `sharded_load`, under ZeRO-3 each layer is spread over the workers as it is built."""
-        self._deepspeed, self.train, self.world = optional("deepspeed"), train, world
-        settings = deepspeed_settings(train, world.size)
-        self._is_sharded = settings["zero_optimization"]["stage"] == 3
-        announcement = HfDeepSpeedConfig(settings) if self._is_sharded and sharded_load else None
+    @staticmethod
+    @contextmanager
+    def environment(world: World) -> Iterator[None]:
+        """The variables are put back afterwards, since a rank in them makes other libraries wait for workers."""
+        with patch.dict(os.environ), _process_group(world):
+            yield
+
+    @staticmethod
+    @contextmanager
+    def sharded_loading(train: Train, world: World) -> Iterator[None]:
+        # transformers shards what it loads for as long as this object lives, and only at stage 3.
+        config = HfDeepSpeedConfig(deepspeed_settings(train, world.size))
         try:
-            self.model = build()
+            yield
         finally:
-            del announcement
+            del config
             unset_hf_deepspeed_config()
-        self.parameters = {
-            name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad
-        }
-        self.optimizer = empty_optimizer(
-            list(self.parameters.values()), train, world.device if not train.offload else torch.device("cpu")
-        )
-        self.scaler = torch.amp.GradScaler(world.device.type, enabled=False)
+
+    def __init__(self, model: nn.Module, train: Train, world: World) -> None:
+        super().__init__(model, train, world)
+        self._deepspeed, settings = optional("deepspeed"), deepspeed_settings(train, world.size)
+        self._is_sharded = settings["zero_optimization"]["stage"] == 3
+        self.parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        device = torch.device("cpu") if train.offload else world.device
+        self.optimizer = empty_optimizer(list(self.parameters.values()), train, device)
         try:
             self._engine, self._zero, *_ = self._deepspeed.initialize(
-                model=self.model, optimizer=self.optimizer, config=settings
+                model=model, optimizer=self.optimizer, config=settings
             )
         except (ValueError, AssertionError) as error:
             raise InputError(
                 f"DeepSpeed refuses its settings: {' '.join(str(error).split())}. Check train.deepspeed."
             ) from None
-        # It would allocate them in the first step, which is too late to load them.
         self._shards = (
             self._zero.fp32_partitioned_groups_flat if self._is_sharded else self._zero.single_partition_of_fp32_groups
         )
+        # DeepSpeed would allocate the optimizer's state in the first step, which is too late to load it.
         allocate_state(self.optimizer, self._shards, train)
         if not self._is_sharded:
             self._zero._lazy_init_hp_params_optimizer_state()
-        self._rounding = Rounding(self.model, train.precision, world.rank)
+        self._rounding = Rounding(model, train.precision, world.rank)
 
     def _release_gathered(self) -> None:
-        """ZeRO-3 keeps some weights gathered between passes, in the precision that they were sent in."""
+        """ZeRO-3 keeps some weights gathered between forward passes, in the precision that they were sent in."""
         if self._is_sharded:
             self._zero.empty_partition_cache()
 
@@ -123,42 +125,49 @@ class DeepSpeedEngine(Engine):
         self._engine.step()
         return torch.as_tensor(self._engine.get_global_grad_norm() or 0.0)
 
-    def load_optimizer(self, stored: Mapping[str, Callable[[], Tensor]]) -> bool:
-        keys = [*moment_names(self.train), *["step"] * ("step" in self.optimizer.state[self._shards[0]])]
+    def _load_optimizer(self, stored: Mapping[str, Callable[[], Tensor]]) -> bool:
+        moments, counts_steps = moment_names(self.train), "step" in self.optimizer.state[self._shards[0]]
+        keys = [*moments, "step"] if counts_steps else moments
         if stored.keys() != {f"{name}/{key}" for name in self.parameters for key in keys}:
             return False
         for name, parameter in self.parameters.items():
-            for key in moment_names(self.train):
+            for key in moments:
                 self._deepspeed.utils.safe_set_full_optimizer_state(parameter, stored[f"{name}/{key}"](), key)
-        for shard in self._shards if "step" in keys else ():
-            self.optimizer.state[shard]["step"].copy_(stored[f"{next(iter(self.parameters))}/step"]())
+        if counts_steps:
+            step = stored[f"{next(iter(self.parameters))}/step"]()  # the same for every parameter
+            for shard in self._shards:
+                self.optimizer.state[shard]["step"].copy_(step)
         return True
 
     @torch.no_grad()
-    def snapshot(self) -> Snapshot:
-        """One tensor at a time is put together, and only the first worker keeps them, on its host."""
-        whole, optimizer, is_finite = dict[int, Tensor](), dict[str, Tensor](), True
-        is_adapter, step = hasattr(self.model, "peft_config"), self.optimizer.state[self._shards[0]].get("step")
+    def _full_state(self) -> FullState:
+        """One tensor at a time is gathered, and only the first worker keeps them, in its host's memory."""
         self._release_gathered()
-        for name, parameter in self.model.named_parameters():
-            if is_adapter and not parameter.requires_grad:
-                continue
-            weight = self._whole(parameter)
-            is_finite = is_finite and bool(weight.isfinite().all())
-            if self.world.is_first:
-                whole[id(parameter)] = weight.to("cpu", parameter.dtype, copy=True)
-            for key in moment_names(self.train) if parameter.requires_grad else ():
-                moment = self._deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
-                optimizer |= {f"{name}/{key}": moment.to("cpu", copy=True)} if self.world.is_first else {}
-            optimizer |= (
-                {f"{name}/step": step.to("cpu", copy=True)} if step is not None and parameter.requires_grad else {}
-            )
+        gathered, is_finite = dict[int, Tensor](), True
+        is_adapter = hasattr(self.model, "peft_config")
+        for parameter in self.model.parameters():
+            if parameter.requires_grad or not is_adapter:
+                weight = self._full_weight(parameter)
+                is_finite = is_finite and bool(weight.isfinite().all())
+                if self.world.is_first:
+                    gathered[id(parameter)] = weight.to("cpu", parameter.dtype, copy=True)
         held = self.model.state_dict(keep_vars=True)
-        weights = {name: whole.get(id(tensor), tensor.detach()) for name, tensor in held.items()}
-        return Snapshot(self.model, weights, optimizer, is_finite)
+        weights = {name: gathered.get(id(tensor), tensor.detach()) for name, tensor in held.items()}
+        return FullState(weights, self._full_optimizer_state(), is_finite)
 
-    def _whole(self, parameter: nn.Parameter) -> Tensor:
-        """A trained weight as the optimizer has it, since the copy that passes read may be rounded."""
+    def _full_optimizer_state(self) -> dict[str, Tensor]:
+        tensors, step = {}, self.optimizer.state[self._shards[0]].get("step")
+        for name, parameter in self.parameters.items():
+            for key in moment_names(self.train):
+                moment = self._deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
+                if self.world.is_first:
+                    tensors[f"{name}/{key}"] = moment.to("cpu", copy=True)
+            if step is not None:
+                tensors[f"{name}/step"] = step.to("cpu", copy=True)
+        return tensors
+
+    def _full_weight(self, parameter: nn.Parameter) -> Tensor:
+        """A trained weight as the optimizer has it, since the copy that forward passes read may be rounded."""
         if parameter.requires_grad:
             return self._deepspeed.utils.safe_get_full_fp32_param(parameter)
         with self._deepspeed.zero.GatheredParameters(parameter) if self._is_sharded else nullcontext():

@@ -65,8 +65,10 @@ def deepspeed_settings(train: Train, workers: int) -> dict[str, Any]:
     zero: dict[str, Any] = {"stage": train.zero_stage or (3 if train.offload == "all" else 2)}
     # DeepSpeed's own buckets take gigabytes, whatever the model's size.
     zero |= {"reduce_bucket_size": 1 << 24, "allgather_bucket_size": 1 << 24, "stage3_prefetch_bucket_size": 1 << 24}
-    zero |= {"offload_optimizer": {"device": "cpu"}} if train.offload else {}
-    zero |= {"offload_param": {"device": "cpu"}} if train.offload == "all" else {}
+    if train.offload:
+        zero["offload_optimizer"] = {"device": "cpu"}
+    if train.offload == "all":
+        zero["offload_param"] = {"device": "cpu"}
     return own | {
         "zero_optimization": zero | own.get("zero_optimization", {}),
         "gradient_clipping": train.max_grad_norm or 0.0,

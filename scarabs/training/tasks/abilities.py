@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from scarabs.core.storage import Place
     from scarabs.data.cache import Split
     from scarabs.data.splits import Mapper, Share
-    from scarabs.training.engines.ddp import Engine
+    from scarabs.training.engines.engine import Engine
     from scarabs.training.plan import Channel, Plan
     from scarabs.training.tasks.encoder import Findings
     from scarabs.training.tasks.objective import Batch
@@ -100,7 +100,7 @@ class PreparesBatches(Protocol):
         """Whether it must, for the model that it was configured for."""
 
     def prepare_batches(
-        self, model: Any, batches: Sequence[Batch], stand_ins: Sequence[bool], terms: int, world: World
+        self, model: Any, batches: Sequence[Batch], dummies: Sequence[bool], terms: int, world: World
     ) -> list[Batch]:
         """This worker's passes of a step, with what `loss` needs added. All workers call this together.
 
