@@ -31,18 +31,18 @@ GROUPS = {
     "your own": (OWN_TASK,),
 }
 TEMPLATE = """\
-<!-- Written by `make docs`. To change an entry, edit its field in scarabs/job.py or scarabs/settings/. -->
+<!-- Written by `make docs`. To change an entry, edit its field in scarabs/core/job.py or scarabs/core/settings/. -->
 # Keys
 
-Every key of a [job](jobs.md). `scarabs models NAME` explains a table model's `model.config`.
-An unknown key is an error that names the nearest valid one.
+This page lists every key of a [job](jobs.md). On the command line, write a key with dots, as in `train.epochs=3`. In a
+job file, nest it under its section.
 
-A key with an empty *Default* is unset. What the task then chooses is on its page, for
-[tables and retrieval](training.md#defaults), [language models](language-models.md#the-data),
-[text](text.md#the-model-and-its-defaults) and [images](images.md), and in the run's `job.yaml`.
+An empty *Default* means that the key is unset, and scarabs chooses a value. The run's `job.yaml` shows what it chose.
+The defaults are explained for [tables and retrieval](training.md#defaults),
+[language models](language-models.md#defaults), [text](text.md#defaults) and [images](images.md#defaults).
 
-Where *Tasks* is filled in, the other tasks refuse the key. *tables* are [the three that predict a table's
-labels](labels.md), *language* is `pretrain`, `sft` and `dpo`, and *text* is [the tasks on text](text.md).
+Where *Tasks* is filled in, only those tasks accept the key. *tables* means [the three tasks that predict a table's
+labels](labels.md), *language* means `pretrain`, `sft` and `dpo`, and *text* means [the tasks on text](text.md).
 
 ## The top level
 
@@ -60,7 +60,7 @@ labels](labels.md), *language* is `pretrain`, `sft` and `dpo`, and *text* is [th
 
 ### data.features
 
-These stand under a column's name, as in `data.features.user.min_count`.
+These go under a column's name, as in `data.features.user.min_count`.
 `price: number` is short for `price: {{kind: number}}`.
 
 {features}
@@ -75,7 +75,7 @@ These stand under a column's name, as in `data.features.user.min_count`.
 
 ### model.tokenizer
 
-With these, a run on new weights first [trains a tokenizer](tokenizer.md) on its own text. `sft` cannot.
+With these keys, a job for a new model first [trains a tokenizer](tokenizer.md) on its text. `sft` cannot do that.
 
 {tokenizer}
 
@@ -89,15 +89,15 @@ With these, a run on new weights first [trains a tokenizer](tokenizer.md) on its
 
 ## tune
 
-[A search](tuning.md) over the job's other keys. `scarabs train` passes it over.
+These keys define [a search](tuning.md) over the job's other keys. `scarabs train` ignores them.
 
 {tune}
 
 ## Using a model
 
 `predict` and `evaluate` take the keys for [reading files](#reading-files), and where the task has them `data.top_k`,
-`data.exclude_history`, `data.beams` and `data.skip_bad_rows`. The commands take them with or without `data.`, and
-Python without. `seq2seq` also takes `max_new_tokens`.
+`data.exclude_history`, `data.beams` and `data.skip_bad_rows`. The prefix `data.` is optional on the command line, and
+left out in Python. `seq2seq` also takes `max_new_tokens`.
 
 For a [language model](language-models.md#generating), `generate`, `predict` and `serve` take these:
 

@@ -1,9 +1,14 @@
+import json
 import re
 import shlex
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
+import pyarrow.parquet as pq
+import pytest
+from sklearn.metrics import roc_auc_score
 from typer.testing import CliRunner
 
 from docs import generate_keys
@@ -11,51 +16,108 @@ from scarabs.cli import app
 from scarabs.core.job import Job
 from scarabs.core.job_file import load_job
 from scarabs.core.settings.base import keys_of
-from scarabs.simulate import click_log, findings
+from scarabs.inference.serving.server import serving
 from tests.helpers import ROOT, clean_environment
-from tests.language import write_rows
-from tests.stories import write_stories
-from tests.tasks import write_photos
+from tests.language import chats, write_rows
+from tests.processes import free_port
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README, EXAMPLE_DATA = ROOT / "README.md", ROOT / "docs/example-data.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
+WALKTHROUGHS = [page for page in PAGES if page.name.startswith("walkthrough-")]
+
+
+def blocks_of(page):
+    blocks = re.findall(r"```(\w*)\n(.*?)```", page.read_text(), re.DOTALL)
+    assert {language for language, _ in blocks} <= {"yaml", "json", "console", "python", "sh", "text", "mermaid"}, page
+    return blocks
+
+
+def commands_of(session):
+    """A command starts with `$ `, and goes on after a backslash or inside quotes. The other lines are its output."""
+    commands = re.findall(r"(?m)^\$ ((?:[^'\\\n]|\\\n|'[^']*')*)", session)
+    assert commands, session
+    return [shlex.split(command.replace("\\\n", "")) for command in commands]
+
+
+def run_in_a_process(command):
+    environment = clean_environment(no_proxy="127.0.0.1")
+    environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, (command, done.stderr)
+    return done.stdout
+
+
+def run_here(command):
+    """A new process for each command would take minutes."""
+    if command[0] == "curl":
+        return run_in_a_process([*command, "--fail"])
+    if command[:3] == ["ray", "job", "submit"]:  # the tests' Ray is the cluster; test_real_cluster.py does submit
+        command = command[command.index("--") + 1 :]
+    result = CliRunner().invoke(app, command[1:])
+    assert (command[0], result.exit_code) == ("scarabs", 0), (command, result.exception, result.output)
+    return result.stdout
+
+
+def follow(page, run=run_here, stand_ins=None):
+    """Does what a reader of the page would do, and returns what each command printed."""
+    printed = []
+    for language, code in blocks_of(page):
+        for real, stand_in in (stand_ins or {}).items():
+            code = code.replace(real, stand_in)
+        if named := re.match(r"# (\S+\.(yaml|py))\n", code):
+            Path(named[1]).write_text(code)
+        elif language == "python":
+            exec(code, {})
+        elif language == "console":
+            printed += [run(command) for command in commands_of(code)]
+    return printed
 
 
 def test_the_examples_run(tmp_path, monkeypatch, bases, registry, ray_instance):
     monkeypatch.setattr("scarabs.pretrained.text.text_classification.SMALL_ENCODER", str(bases / "bert"))
     monkeypatch.setattr("scarabs.pretrained.images.image_classification.DEFAULT_MODEL", str(bases / "vit"))
     monkeypatch.chdir(tmp_path)
-    frame = click_log(1200, users=50, items=30).to_pandas()
-    frame["item_history"] = frame["item_history"].map(list)
-    frame[:1000].to_csv("clicks.csv", index=False)
-    frame[1000:].to_csv("tuesday.csv", index=False)
-    frame[1000:].drop(columns="click").to_csv("new.csv", index=False)
-    write_stories(Path("stories"))
-    write_rows(Path("texts.jsonl"), findings(60))
-    write_photos(Path("photos"), 30)
-    environment = clean_environment()
-    environment["PATH"] = f"{Path(sys.executable).parent}:{environment['PATH']}"
-    blocks = [block for page in PAGES for block in re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)]
-    assert {language for language, _ in blocks} == {"yaml", "console", "python", "sh", "text"}
-    for language, code in blocks:
-        if re.match(r"# \S+\.(yaml|py)\n", code):
-            Path(code.partition("\n")[0].removeprefix("# ")).write_text(code)
-        elif language == "python":
-            exec(code, {})
-        elif language == "console" and code not in PAGES[0].read_text():  # a new process for each would take minutes
-            for line in code.replace("\\\n", "").splitlines():
-                prompt, program, *arguments = shlex.split(line)
-                result = CliRunner().invoke(app, arguments)
-                assert (prompt, program, result.exit_code) == ("$", "scarabs", 0), (
-                    line,
-                    result.exception,
-                    result.output,
-                )
-        elif language == "console":
-            done = subprocess.run(
-                ["sh", "-ec", code.replace("$ ", "")], env=environment, capture_output=True, text=True
-            )
-            assert done.returncode == 0, f"{code}\n{done.stderr}"
+    follow(EXAMPLE_DATA)
+    follow(README, run_in_a_process)
+    for page in PAGES:
+        if page not in (EXAMPLE_DATA, README, *WALKTHROUGHS):
+            follow(page)
     assert len(Path("scores.csv").read_text().splitlines()) == 201
+
+
+def test_the_walkthroughs_on_clicks_run(tmp_path, monkeypatch, ray_instance):
+    monkeypatch.chdir(tmp_path)
+    stand_ins = {
+        "click_log(100_000)": "click_log(2000, users=50, items=30)",
+        "task: ctr\n": "task: ctr\ntrain: {epochs: 1, refit: false, report: false}\ncluster: {workers: 0}\n",
+        "8000": str(free_port()),
+    }
+    with ExitStack() as servers:  # the server goes on while the next commands run, as in a second terminal
+        monkeypatch.setattr(
+            "scarabs.inference.serving.server.serve_until_stopped",
+            lambda *arguments: servers.enter_context(serving(*arguments)),
+        )
+        _, evaluated, _, _, answer = follow(ROOT / "docs/walkthrough-clicks.md", stand_ins=stand_ins)
+    scored = pq.read_table("scored.parquet")
+    auc = roc_auc_score(scored["click"], scored["probability"])
+    assert json.loads(evaluated)["roc_auc"] == pytest.approx(auc)
+    assert 0 < json.loads(answer)["predictions"][0]["probability"] < 1
+
+    _, evaluated_on_cluster = follow(ROOT / "docs/walkthrough-cluster.md")
+    assert json.loads(evaluated_on_cluster)["roc_auc"] == pytest.approx(auc, abs=0.01)
+
+
+def test_the_walkthrough_on_chats_runs(tmp_path, monkeypatch, capsys, llama):
+    monkeypatch.chdir(tmp_path)
+    Path("instructions").mkdir()
+    write_rows(Path("instructions/train.jsonl"), chats(16))
+    write_rows(Path("instructions/valid.jsonl"), chats(3))
+    follow(ROOT / "docs/walkthrough-chat.md", stand_ins={"HuggingFaceTB/SmolLM2-135M": llama})
+    assert "of 3 answers stop" in capsys.readouterr().out
+
+
+def test_the_readme_links_to_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in README.read_text()] == []
 
 
 def test_the_page_of_keys_is_current_and_whole():
@@ -65,13 +127,14 @@ def test_the_page_of_keys_is_current_and_whole():
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
+    for page in (*PAGES, ROOT / "CHANGELOG.md"):
         for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page, file)
             if anchor:
                 headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
-                assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+                anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+                assert anchor in anchors, (page, file, anchor)
 
 
 def test_the_job_files_load():

@@ -70,26 +70,26 @@ class Job(Settings):
     `sft`, `dpo`](language-models.md), [a task on text](text.md), [`image_classification`](images.md), or [your
     own](extending.md)."""
     output_dir: Annotated[Path | None, Key(may_change=True, location="path")] = None
-    """[The run's folder](jobs.md#a-runs-folder). Unset: `runs/TASK-HASH`, where the hash comes from the job, so the
-    same job finds its run again."""
+    """[The run's folder](jobs.md#a-runs-folder). Unset: `runs/TASK-HASH`, which is the same each time for the same
+    job."""
     seed: Annotated[Whole, Field(lt=2**63)] = 2025
-    """Decides the initial weights, the order of rows, all dropout and the held-out rows."""
+    """Seeds the initial weights, the shuffling, dropout and the validation split."""
     overwrite: Annotated[bool, MAY_CHANGE] = False
-    """Replaces the run in `output_dir` instead of [continuing it](resuming.md)."""
+    """Replaces the run in `output_dir` instead of [resuming it](resuming.md)."""
     code: Annotated[list[Path], BeforeValidator(as_list), Key(may_change=True, location="path")] = Field(
         default_factory=list
     )
     """Python files that register [your own models, metrics, callbacks or tasks](extending.md)."""
     data: Data
-    """[The rows, and what their columns mean](#data)."""
+    """[The input files and their columns](#data)."""
     model: Model = Field(default_factory=Model)
-    """[What is trained](#model)."""
+    """[The model](#model)."""
     train: Train = Field(default_factory=Train)
     """[The optimizer, the run's length, logging and saving](#train)."""
     cluster: Annotated[Cluster, MAY_CHANGE] = Field(default_factory=Cluster)
     """[The workers](#cluster)."""
     tune: Annotated[Tune, MAY_CHANGE] = Field(default_factory=Tune)
-    """[A search](#tune)."""
+    """[A hyperparameter search](#tune)."""
 
     def __init__(self, /, **keys: Any) -> None:
         keys = _with_locations("", keys)

@@ -19,28 +19,27 @@ class Reading(Settings):
     """How files are read. `predict` and `evaluate` take these too."""
 
     format: Annotated[Literal["auto", "text", "csv", "tsv", "json", "jsonl", "parquet"], MAY_CHANGE] = "auto"
-    """`auto` goes [by the content](data.md#formats). `text` is [plain text](data.md#plain-text)."""
+    """`auto` [detects the format](formats.md#supported-formats). `text` reads each file as [one
+    document](formats.md#plain-text)."""
     delimiter: Annotated[str | None, MAY_CHANGE] = None
-    """Up to four ASCII characters, `tab`, or `whitespace` for any run of spaces and tabs. Unset:
-    [detected](data.md#formats)."""
+    """Up to four ASCII characters, `tab`, or `whitespace` for any run of spaces and tabs. Unset: detected."""
     encoding: Annotated[str | None, MAY_CHANGE] = None
-    """Unset: UTF-8, or else [detected](data.md#encodings)."""
+    """The text encoding. Unset: UTF-8, or else [detected](formats.md#encodings)."""
     decimal: Annotated[Literal[".", ","] | None, MAY_CHANGE] = None
-    """The decimal mark of a CSV or TSV file, where the first 200 rows leave `1,234` open. Unset: from a column that
-    fits only one mark, with a warning if that is doubtful. Thousands may be set apart."""
+    """The decimal mark of a CSV or TSV file. Unset: detected, with a warning if it is doubtful."""
     quotes: Annotated[bool | None, MAY_CHANGE] = None
-    """`false` if every quote is ordinary text; `true` if every quote that starts a cell encloses it. Unset: [by the
-    rows around it](data.md#quotes)."""
+    """`false` reads every quote as ordinary text. With `true`, a quote at the start of a cell always opens a quoted
+    cell. Unset: detected."""
     column_names: Names | None = None
-    """For a file without a header. Or name its columns by their place, as in `data.labels=[column_1]`."""
+    """The column names of a file without a header."""
     header_line: Whole | None = None
-    """The header's line, or 0 for none. Unset: short rows above the header are passed over, with a warning."""
+    """The header's line number, or 0 if there is none. Unset: detected."""
     sheet: str | Count | None = None
-    """A workbook's sheet, by its name or its place from 1. Unset: the only visible one with the job's columns."""
+    """A spreadsheet's sheet, by name or by position from 1. Unset: the visible sheet that has the job's columns."""
     day_first: bool | None = None
-    """Whether `3/4/2025` is in April, where no date settles it. Unset: from a day above 12."""
+    """`true` reads `3/4/2025` as 3 April. Unset: detected from a day above 12."""
     partitions: bool | None = None
-    """`false` takes no column from [a folder such as `site=3/`](data.md#files-and-folders)."""
+    """`false` makes no column from [a folder such as `site=3/`](data.md#files-and-folders)."""
 
     @field_validator("delimiter")
     @classmethod
@@ -64,82 +63,82 @@ class Ranking(Settings):
     """Which items retrieval gives a user. `predict` and `evaluate` take these too."""
 
     top_k: Annotated[Count | None, Key(used_by="retrieval")] = None
-    """How many items a user is given, and the *k* of the metrics. Unset: 10."""
+    """How many items to recommend, and the *k* of the metrics. Unset: 10."""
     exclude_history: Annotated[bool | None, Key(used_by="retrieval")] = None
-    """[Passes over the user's earlier items](retrieval.md#earlier-choices). Unset: on if under 2% of the
-    training rows repeat a choice, and there are at most 20 million."""
+    """[Excludes the user's earlier items](retrieval.md#earlier-choices). Unset: on if there are at most 20 million
+    training rows, and under 2% of them repeat a choice."""
 
 
 class Data(Ranking, Reading):
     train: Annotated[Any, Key(may_change=True, location="path")]
-    """The training rows: [a file, folder, glob, URI or id on the hub, or a list of them](data.md#files-and-folders)."""
+    """The training set: [a file, folder, glob, URI or Hub id, or a list of them](data.md#files-and-folders)."""
     valid: Annotated[Any, Key(may_change=True, location="path")] = None
-    """The rows that choose the best model. Unset: [the validation split](data.md#splits) of `data.train`, or else
-    [some of its rows](data.md#validation-rows)."""
+    """The validation set. Unset: [the validation split](data.md#splits) of `data.train`, or else [held-out
+    rows](validation.md)."""
     test: Annotated[Any, Key(may_change=True, location="path")] = None
-    """Rows that are scored once, with the best model. Unset: any [test split](data.md#splits) of `data.train`."""
+    """The test set, which is scored once at the end. Unset: any [test split](data.md#splits) of `data.train`."""
     labels: Annotated[Names, Key(used_by="labels")] = Field(default_factory=list)
-    """The columns to predict. The tasks on tables require them. In `retrieval`, at most one, whose positive rows are
-    the choices."""
+    """The columns to predict, which tasks on tables require. In `retrieval`, an optional column that marks the positive
+    rows."""
     label_kinds: Annotated[dict[str, Literal["binary", "number", "class", "set"]], Key(used_by="label kinds")] = Field(
         default_factory=dict
     )
-    """Each label's kind, where the inferred one is wrong: [in a table](labels.md#several-labels), or [of a text or
-    image](text.md#classification). `set` is not for tables."""
+    """Overrides the inferred kind of a label, [in a table](labels.md#several-labels) or [for text and
+    images](text.md#classification). `set` is not for tables."""
     weight: Annotated[str | None, Key(used_by="features")] = None
-    """[A column that weighs the rows](labels.md#weights)."""
+    """A column of [sample weights](labels.md#sample-weights)."""
     group_by: Annotated[str | None, Key(used_by="table labels")] = None
-    """The column whose values are the groups of [`group_auc`](labels.md#metrics)."""
+    """The column that defines the groups of [`group_auc`](labels.md#metrics)."""
     keep_negatives: Annotated[Positive, Field(le=1), Key(used_by="table labels")] = 1.0
-    """[The share of negative rows to train on](labels.md#fewer-negatives). Needs `ctr` with one label."""
+    """[The share of negative rows to train on](labels.md#negative-sampling). Needs `ctr` with one label."""
     columns: Annotated[dict[str, str], Key(used_by="roles")] = Field(default_factory=dict)
-    """From a task's names for its columns to yours, as in `{text: review}`. For `retrieval`, the ids of `user` and
-    `item`."""
+    """Maps the column names that a task expects to yours, as in `{text: review}`."""
     user_features: Annotated[Names, Key(used_by="retrieval")] = Field(default_factory=list)
     """[The columns that describe a user](retrieval.md#columns), beside the id."""
     item_features: Annotated[Names, Key(used_by="retrieval")] = Field(default_factory=list)
     """The columns that describe an item, beside the id."""
     max_length: Annotated[Annotated[Count, Field(ge=2)] | None, Key(used_by="tokenizer")] = None
-    """The most tokens in an example. Unset: 1,024 in `pretrain`, enough for every example in `sft` and `dpo`, and [by
-    the task](text.md#the-model-and-its-defaults) for text; or the model's limit if that is lower."""
+    """The maximum length of an example in tokens, within the model's limit. Unset: 1,024 in `pretrain`, enough for
+    every example in `sft` and `dpo`, and [set by the task](text.md#defaults) for text."""
     chat: Annotated[bool | None, Key(used_by="chats")] = None
-    """Whether a prompt and an answer in plain text go through the chat template. Unset: [by the
+    """Whether plain-text prompts and answers go through the chat template. Unset: [depends on the
     format](chats.md#formats)."""
     mix: Annotated[list[Positive] | None, Key(used_by="pretrain")] = None
-    """[Each entry's share of the blocks](language-models.md#the-data), where `data.train` is a list."""
+    """[The mixing weight of each source](language-models.md#the-data), if `data.train` is a list."""
     prefix: Annotated[str, Key(used_by="seq2seq")] = ""
-    """Put before every source, such as T5's `summarize: `."""
+    """Text to put before every source, such as T5's `summarize: `."""
     max_target_length: Annotated[Annotated[Count, Field(ge=2)] | None, Key(used_by="seq2seq")] = None
-    """The most tokens in a target. Unset: 256, or the model's limit if that is lower."""
+    """The maximum length of a target in tokens. Unset: 256, or the model's limit if that is lower."""
     beams: Annotated[Count | None, Key(used_by="seq2seq")] = None
     """The width of the beam search, in validation and `predict`. Unset: 4."""
     image_size: Annotated[Annotated[Count, Field(ge=8, le=4096)] | None, Key(used_by="images")] = None
-    """The side of the square that images are resized to. Unset: the model's own. For small images, a trained
-    convolutional model gets twice their size and a new model their own, rounded up to a multiple of 32."""
+    """Images are resized to a square of this size. Unset: the model's size. For small images, a new model uses their
+    size and a pretrained convolutional one twice that, rounded up to a multiple of 32."""
     augment: Annotated[
         Annotated[list[Literal["crop", "flip", "colour"]], BeforeValidator(as_list)] | None, Key(used_by="images")
     ] = None
-    """Random changes to the training images; `crop` zooms and shifts, and `[]` turns them off. Unset: `[crop]`."""
+    """Augmentations of the training images. `crop` zooms and shifts, and `[]` turns them off. Unset: `[crop]`."""
     skip_bad_rows: Annotated[bool, Key(used_by="bad rows")] = False
-    """Leaves out [rows that cannot be used](text.md#bad-rows), instead of stopping."""
+    """Skips [rows that cannot be used](text.md#bad-rows), instead of stopping."""
     ignore: Annotated[Names, Key(used_by="ignore")] = Field(default_factory=list)
-    """Columns that are not features. In `sft` and `dpo`, columns and keys of messages to leave out."""
+    """Columns to leave out. In `sft` and `dpo`, also keys of messages."""
     features: Annotated[dict[str, SerializeAsAny[Feature]], Key(used_by="features")] = Field(default_factory=dict)
-    """For each column, its kind or [its settings](#datafeatures). The others are [inferred](features.md#inference)."""
+    """Maps a column to its kind or [its settings](#datafeatures). The other columns are
+    [inferred](features.md#how-kinds-are-inferred)."""
     min_count: Annotated[Count | None, Key(used_by="features")] = None
     """`min_count` for the features that do not set their own. It never lowers an `integer`'s."""
     valid_fraction: Annotated[float, Field(ge=0, le=0.5)] = 0.1
-    """The share of `data.train` that is [held out](data.md#validation-rows) when there is no `data.valid`."""
+    """The share of `data.train` to [hold out](validation.md) if there is no `data.valid`."""
     split_by: Literal[False] | str | None = None
-    """Holds out the latest rows by this column of times or numbers; `false` holds out seeded ones. Unset: [the time of
-    each event](validation.md), where a log has one."""
+    """Holds out the latest rows by this column. `false` holds out random rows. Unset: [the event
+    time](validation.md#which-rows-are-held-out), if there is one."""
     grow_vocabulary: Annotated[bool, Key(used_by="features")] = False
-    """[Appends new values](incremental.md#growing) to the vocabularies of the trained model in `model.name`."""
+    """[Adds new values](incremental.md#adding-ids) to the vocabularies of the trained model in `model.name`."""
     retire_after: Count | None = None
-    """[Removes a value](incremental.md#retiring) that so many runs in a row have lacked. Needs
+    """[Removes a value](incremental.md#removing-ids) that has been absent from this many consecutive runs. Needs
     `data.grow_vocabulary`."""
     cache_dir: Annotated[Path | None, Key(may_change=True, location="path")] = None
-    """Where [encoded rows](data.md#preparation-and-the-cache) are kept. Jobs can share one. Unset:
+    """The folder for [encoded rows](data.md#preprocessing-and-the-cache), which jobs can share. Unset:
     `OUTPUT_DIR/cache`."""
 
     @field_validator(*SPLITS)

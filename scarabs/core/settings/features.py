@@ -16,23 +16,23 @@ INTEGER_MIN_COUNT = 10
 
 class Feature(Settings):
     kind: str
-    """[How the column becomes a vector](features.md#kinds)."""
+    """[How the column is encoded](features.md#kinds)."""
 
 
 class Ids(Feature):
     """A column whose values each get an embedding row."""
 
     min_count: Count | None = None
-    """A value seen less often takes the unknown row. Unset: `data.min_count`; else 1, or 2 for an inferred column that
-    is unique per row."""
+    """Rarer values are treated as unknown. Unset: `data.min_count`, or else 1; but 2 for an inferred column that is
+    unique in every row."""
     max_size: Count | None = None
-    """Keeps only so many values, the most frequent."""
+    """The maximum size of the vocabulary. The most frequent values are kept."""
     hash_buckets: Annotated[Count, Field(lt=2**31 - 1)] | None = None  # ids are 32-bit
-    """Hashes values to so many rows, and keeps no vocabulary. Not with `min_count` or `max_size`."""
+    """Hashes values into this many embeddings, with no vocabulary. Excludes `min_count` and `max_size`."""
     share: str | None = None
-    """The column whose table this one uses, with its `min_count`, `max_size` and `hash_buckets`."""
+    """Another column, whose vocabulary and embeddings this one uses."""
     normalize: bool | None = None
-    """Whether [spellings that look alike](features.md#categories) are one value. Unset: they are."""
+    """Whether [spellings that look alike](features.md#categories) count as one value. Unset: they do."""
 
     @model_validator(mode="after")
     def _one_source_of_rows(self) -> Self:
@@ -52,18 +52,18 @@ class Items(Ids):
     """A column with several ids in a row."""
 
     length: Count | None = None
-    """The most items in a row. Unset: the most in the training rows. Above 50, as many as leave 99% of the rows whole,
-    up to 512."""
+    """The maximum number of items in a row. Unset: that of the longest training row; or if that is over 50, enough for
+    99% of the rows, up to 512."""
 
 
 class Sequence(Items):
     kind: Literal["sequence"] = "sequence"
     keep: Literal["last", "first"] = "last"
-    """Which end of a longer list stays."""
+    """Which end of a longer list is kept."""
     pooling: Literal["mean", "sum"] = "mean"
-    """How the items' rows become one vector."""
+    """How the items' embeddings are pooled."""
     separator: str | None = Field(None, min_length=1)
-    """What cuts text such as `a|b` into a list; `whitespace` is any run of it. Unset: [detected](features.md#lists)."""
+    """The separator in strings such as `a|b`, or `whitespace`. Unset: [detected](features.md#lists)."""
     wrapped: bool | None = None
     """Whether lists are also written as `(a, b)`, `{a,b}` or `array([1, 2])`. Unset: detected."""
 
@@ -79,8 +79,7 @@ class Object(Items):
 
     kind: Literal["object"] = "object"
     numbers: list[str] | None = None
-    """The keys whose values are also quantities, with dots between nested keys. Unset: the 64 that most often hold a
-    number."""
+    """The keys to read as numbers, with dots between nested keys. Unset: the 64 that most often hold a number."""
 
 
 class Quantity(Feature):
@@ -90,14 +89,14 @@ class Quantity(Feature):
     decimal: Literal[".", ","] | None = None
     """The decimal mark of text such as `1,234.50`. Unset: detected."""
     words: list[str] | None = None
-    """Words among the numbers, such as `unknown`. Each gets a row, and any other word then counts as missing. Unset:
+    """Words among the numbers, such as `unknown`. Each gets an embedding, and any other word is a missing value. Unset:
     detected."""
 
 
 class Number(Quantity):
     kind: Literal["number"] = "number"
     bins: Count = 16
-    """How many quantile buckets."""
+    """The number of quantile buckets."""
 
 
 class Integer(Quantity):
@@ -105,20 +104,20 @@ class Integer(Quantity):
 
     kind: Literal["integer"] = "integer"
     bins: Count = 16
-    """How many quantile buckets."""
+    """The number of quantile buckets."""
     min_count: Count | None = None
-    """A value seen less often is read as a quantity alone. Unset: 10, or 1 [where the values behave as
-    ids](features.md#inference); or `data.min_count` if that is more."""
+    """Rarer values get no embedding of their own. Unset: 10, or 1 if the values behave as ids; or `data.min_count` if
+    that is higher."""
     max_size: Count | None = None
-    """Keeps only so many values, the most frequent."""
+    """The maximum size of the vocabulary. The most frequent values are kept."""
 
 
 class Bucket(Quantity):
     kind: Literal["bucket"] = "bucket"
     bins: Count | None = None
-    """How many quantile buckets. Unset: 16, unless there are `boundaries`."""
+    """The number of quantile buckets. Unset: 16, unless there are `boundaries`."""
     boundaries: list[float] | None = Field(None, min_length=1)
-    """Rising edges, in place of `bins`. A number on one goes above it."""
+    """Bucket edges in ascending order, in place of `bins`. A number on an edge goes into the higher bucket."""
 
     @model_validator(mode="after")
     def _one_way_to_cut(self) -> Self:
@@ -132,23 +131,24 @@ class Bucket(Quantity):
 class Timestamp(Feature):
     kind: Literal["timestamp"] = "timestamp"
     parts: list[TimePart] = Field(["hour", "weekday"], min_length=1)
-    """The places in the calendar that each have a row."""
+    """The calendar parts that get embeddings."""
     timeline: bool | None = None
-    """`false` leaves out [the place on the time line and in the year](features.md#times). Unset: they are used."""
+    """`false` uses only `parts`, without [the absolute time and the season](features.md#times). Unset: they are
+    used."""
     words: list[str] | None = None
     """Words among the dates that count as missing, such as `never`. Unset: detected, where the kind is inferred."""
     format: str | None = None
-    """As for `strptime`. Unset: [detected](data.md#formats)."""
+    """A `strptime` format. Unset: [detected](formats.md#values)."""
     day_first: bool | None = None
     """`data.day_first` for this column."""
     serial_days: bool | None = None
-    """Whether a number such as 45688 is a spreadsheet's count of days. Unset: [detected](data.md#formats)."""
+    """Whether a number such as 45688 is a spreadsheet's serial date. Unset: detected."""
 
 
 class Vector(Feature):
     kind: Literal["vector"] = "vector"
     size: Count | None = None
-    """How many numbers a row has. Unset: the commonest length."""
+    """The length of the vector. Unset: the most common length."""
     separator: str | None = Field(None, min_length=1)
     """As for a `sequence`."""
     wrapped: bool | None = None

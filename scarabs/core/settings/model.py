@@ -16,43 +16,40 @@ class Lora(Settings):
     alpha: Positive | None = None
     """The update is scaled by `alpha / rank`. Unset: twice the rank."""
     dropout: Rate = 0.0
-    """On the adapter's input."""
+    """Dropout on the adapter's input."""
     targets: Names | None = None
-    """The names of the layers to adapt. Unset: every linear layer but the head, or for want of those the
-    convolutions."""
+    """The names of the layers to adapt. Unset: every linear layer but the head, or the convolutions if there are
+    none."""
 
 
 class Model(Settings):
     name: Annotated[Path | None, Key(used_by="named model", location="path or name")] = None
-    """For tables and retrieval, [a model](models.md) or [a trained one](incremental.md) to start from; unset, `deepfm`
-    or `two_tower`. Otherwise [a hub id, a folder or a model type](language-models.md#the-model); unset, the task's
-    own."""
+    """For tables and retrieval, [an architecture](models.md) or [a trained model](incremental.md). Otherwise [a Hub id,
+    a folder or a model type](language-models.md#the-model). Unset: the task's default."""
     revision: Annotated[Annotated[str, Field(min_length=1)] | None, Key(used_by="transformers")] = None
-    """The branch, tag or commit of a hub model. Unset: its main branch. A run
-    [keeps to the commit](language-models.md#the-model) that it started with."""
+    """The branch, tag or commit of a Hub model. Unset: its main branch."""
     config: dict[str, Any] = Field(default_factory=dict)
-    """The settings that `scarabs models NAME` lists, what is laid over a config of transformers, or the arguments of
-    your own task's `build`."""
+    """The architecture's settings: those that `scarabs models NAME` lists, overrides for a transformers config, or the
+    arguments of your own task's `build`."""
     tokenizer: Annotated[Path | TokenizerSettings | None, Key(used_by="tokenizer", location="path or name")] = None
-    """Another tokenizer's folder or hub id, or [the settings of a new one](#modeltokenizer). Unset: the model's own. A
-    new model without one gets one of up to 4,096 tokens, except in `sft`."""
+    """A tokenizer's folder or Hub id, or [the settings to train one](#modeltokenizer). Unset: the model's tokenizer. A
+    new model trains one of up to 4,096 tokens, except in `sft`."""
     chat_template: Annotated[Path | None, Key(used_by="causal", location="path or name")] = None
     """A Jinja template, or its file, in place of the tokenizer's."""
     add_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], Key(used_by="tokenizer")] = Field(
         default_factory=list
     )
-    """Tokens to append. Old rows stay, and a new one starts as their mean."""
+    """Tokens to add to the vocabulary. Their embeddings start as the mean of the existing ones."""
     lora: Annotated[Lora | None, Key(used_by="large models")] = None
-    """Trains [an adapter](#modellora) on trained weights, and with it any new head and the rows of added tokens. A
-    task of your own takes it too. `{}` takes its defaults."""
+    """Trains [a LoRA adapter](#modellora), along with any new head and added tokens. `{}` uses the defaults."""
     two_towers: Annotated[bool | None, Key(used_by="text_matching")] = None
-    """[Encodes each text alone](text.md#matching), and compares the two by cosine. Setting `model.pooling` or
-    `train.loss` chooses that too."""
+    """Trains [a bi-encoder](text.md#matching) instead of a cross-encoder. Setting `model.pooling` or `train.loss`
+    implies it."""
     pooling: Annotated[Literal["mean", "first"] | None, Key(used_by="text_matching")] = None
-    """A tower's vector: the mean of the tokens' states, or the first token's. Unset: as in the model that it starts
-    from, of any kind, or else `mean`."""
+    """Whether a text's embedding is the mean of its tokens' states or the first token's state. Unset: as in the
+    starting model, or else `mean`."""
     trust_remote_code: Annotated[bool, Key(used_by="transformers", may_change=True)] = False
-    """Lets the model's own code run."""
+    """Allows the model's custom code to run."""
 
     @field_validator("tokenizer", "lora", mode="before")
     @classmethod
@@ -65,22 +62,22 @@ class Generation(Settings):
     """How a language model answers, in `generate` and `predict`."""
 
     max_new_tokens: Count = 256
-    """The most tokens in an answer."""
+    """The maximum length of an answer in tokens."""
     temperature: NonNegative | None = None
-    """Divides the logits before a token is drawn. 0 takes the likeliest. Unset, as for the next four:
-    [the model's own setting](language-models.md#generating)."""
+    """The sampling temperature. 0 decodes greedily. Unset, as for the next four: [the model's
+    setting](language-models.md#generating)."""
     top_p: Annotated[Positive, Field(le=1)] | None = None
-    """Draws among the likeliest tokens that together have this probability."""
+    """Samples from the likeliest tokens that together have this probability."""
     top_k: Whole | None = None
-    """Draws among this many of the likeliest tokens. 0 sets no limit."""
+    """Samples from this many of the likeliest tokens. 0 sets no limit."""
     min_p: Annotated[NonNegative, Field(le=1)] | None = None
-    """Draws among the tokens that have at least this share of the likeliest one's probability."""
+    """Samples from the tokens that have at least this share of the likeliest one's probability."""
     repetition_penalty: Positive | None = None
     """Above 1, makes tokens of the prompt and of the answer so far less likely."""
     seed: Whole | None = None
-    """Makes the draws repeatable."""
+    """Makes sampling repeatable."""
     chat: bool | None = None
-    """Whether text goes through the chat template. Unset: as it was trained; for another's model, if it has a
-    template."""
+    """Whether the prompt goes through the chat template. Unset: as in training; for a model from elsewhere, yes if it
+    has a template."""
     trust_remote_code: bool = False
-    """Lets the model's own code run. In Python, an argument of `scarabs.load`."""
+    """Allows the model's custom code to run. In Python, pass it to `scarabs.load`."""

@@ -15,12 +15,12 @@ SPACE = "\u2581"  # how SentencePiece writes a space
 
 class TokenizerSettings(Settings):
     vocab_size: Count = Field(le=1 << 24)
-    """All tokens, with the 256 bytes and the special ones. A size below 260, or one that the text cannot fill, is
-    refused with one that works."""
+    """The size of the vocabulary, including the 256 bytes and the special tokens. It must be at least 260, and small
+    enough for the text to fill."""
     special_tokens: Names = Field(default_factory=list)
     """Tokens that are never split, beside `<unk>`, `<s>` and `</s>`."""
     sample_mb: Positive = 50.0
-    """The most text to learn from, in MB."""
+    """The maximum amount of text to learn from, in MB."""
 
     @field_validator("special_tokens")
     @classmethod
