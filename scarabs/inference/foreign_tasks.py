@@ -7,7 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from scarabs.core.settings.base import Count, Settings, parse
-from scarabs.data.labels.outputs import AnyOf, OneOf, Outputs, Score
+from scarabs.data.labels.classes import ClassLabel
+from scarabs.data.labels.finding import RowLabel
+from scarabs.data.labels.number import NumberLabel
+from scarabs.data.labels.sets import SetLabel
 from scarabs.data.source import Source
 from scarabs.pretrained import classifier
 from scarabs.pretrained.causal.chat_encoder import ChatEncoder
@@ -90,7 +93,7 @@ def foreign_classifier(named: Named) -> Task:
     assert isinstance(encoder, ClassifierEncoder)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.unk_token or tokenizer.eos_token
     encoder.names, encoder.tokens = {"text": "text", "label": "label"}, Tokens(tokenizer, [])
-    classifier.set_labels(encoder, _outputs_of(config))
+    classifier.set_labels(encoder, _label_of(config))
     encoder.max_length = min(encoder.longest(config) or encoder.default_length, tokenizer.model_max_length)
     has_room = getattr(config.get_text_config(), "type_vocab_size", 0) > 1
     encoder.has_types = has_room and "token_type_ids" in tokenizer.model_input_names
@@ -114,10 +117,10 @@ class ForeignClassifier(Transformers):
             self.encoder.names = self.encoder.names | given.columns
 
 
-def _outputs_of(config: Any) -> Outputs:
+def _label_of(config: Any) -> RowLabel:
     names = [str(config.id2label[row]) for row in range(config.num_labels)]
     if len(names) == 1:
-        return Score(["label"], names, 0.0, 1.0, 0.0, 1.0)
-    kind = AnyOf if config.problem_type == AnyOf.problem_type else OneOf
+        return NumberLabel(names[0], mean=0.0, deviation=1.0, roles=["label"])
+    kind = SetLabel if config.problem_type == SetLabel.problem_type else ClassLabel
     numbers = [str(row) for row in range(len(names))]  # a label may be a class's name or its number
-    return kind(["label"], numbers, names, [0] * len(names), 0)
+    return kind("label", classes=numbers, counts=[0] * len(names), values=names, roles=["label"])

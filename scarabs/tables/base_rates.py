@@ -35,7 +35,8 @@ def observe_constant(targets: Targets, train: Split, valid: Split, batch_size: i
 
 class TableCalibrator:
     def __init__(self, targets: Targets, rest: Split | None, are_latest: bool) -> None:
-        self.targets, self.are_latest, self.rates = targets, are_latest, dict[int, tuple[float, int]]()
+        self.targets, self.are_latest = targets, are_latest
+        self.rates: dict[int, tuple[float, int]] = {}
         heads = [label.head() for label in targets.labels]
         starts = np.cumsum([0, *(head["size"] for head in heads)]).tolist()
         self.outputs = starts[-1]

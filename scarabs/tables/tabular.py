@@ -20,7 +20,6 @@ from scarabs.data.inputs import require_columns
 from scarabs.data.labels import METRIC_SIGNS, tally
 from scarabs.data.labels.binary import BinaryLabel
 from scarabs.data.labels.classes import ClassLabel
-from scarabs.data.labels.number import NumberLabel
 from scarabs.data.labels.sampling import NegativeSampler
 from scarabs.data.labels.scan import LabelFindings, LabelScan
 from scarabs.data.labels.targets import Targets
@@ -303,30 +302,16 @@ class TabularObjective(Objective):
             model.config.calibration = None
 
     def truths(self, observed: Observed) -> dict[str, Any]:
-        labels = enumerate(self.targets.labels)
-        return {f"{self.targets.prefix(label)}label": label.decode(observed["labels"][:, at]) for at, label in labels}
+        return self.targets.truths(observed)
 
     def positives(self) -> dict[str, Any]:
-        binary = [label for label in self.targets.labels if label.head()["kind"] == BinaryLabel.kind]
-        return {self.targets.prefix(label): label.decode(np.ones(1))[0] for label in binary}
+        return self.targets.positives()
 
     def graph(self) -> Graph:
         def inputs(table: pa.Table) -> dict[str, torch.Tensor]:
             return {name: x.long() if name == "ids" else x for name, x in self.collate(table).items()}
 
-        def outputs(logits: torch.Tensor) -> dict[str, torch.Tensor]:
-            found = {}
-            for label, own in zip(
-                self.targets.labels, logits.split([h["size"] for h in self.encoder.heads()], 1), strict=True
-            ):
-                if isinstance(label, NumberLabel):
-                    found[f"{self.targets.prefix(label)}prediction"] = own[:, 0] * label.deviation + label.mean
-                else:
-                    chance = own[:, 0].sigmoid() if own.shape[1] == 1 else own.softmax(1).amax(1)
-                    found[f"{self.targets.prefix(label)}probability"] = chance
-            return found
-
-        return Graph(inputs, outputs, matrix_table(self.encoder.features.made_up_rows(5)))
+        return Graph(inputs, self.targets.scores, matrix_table(self.encoder.features.made_up_rows(5)))
 
     def predictions(self, observed: Observed) -> pa.Table:
         columns = self.targets.predictions(observed)

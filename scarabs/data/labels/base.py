@@ -1,11 +1,11 @@
-"""What every kind of label provides, and what the scan learns about a label's column."""
+"""What every kind of label provides, and what the scan learns about a label's column in a table."""
 
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ import pyarrow as pa
 from scarabs.core.metrics import Weights
 from scarabs.data import values
 from scarabs.data.histogram import Histogram
+from scarabs.data.labels import METRIC_SIGNS
 from scarabs.data.source import BadValue, Chunk, Piece
 
 Observed = Mapping[str, np.ndarray]
@@ -55,16 +56,6 @@ def chosen_of(names: pa.Array, labels: np.ndarray) -> np.ndarray:
     return names.take(places).to_numpy(zero_copy_only=False)
 
 
-def named_predictions(predictions: dict[str, Any], class_names: Sequence[str]) -> dict[str, Any]:
-    """Adds the name of each predicted class, where the training rows held its number."""
-    if not class_names:
-        return predictions
-    numbers, names = predictions["prediction"], pa.array(class_names)
-    if pa.types.is_list(numbers.type):
-        return predictions | {"prediction_name": pa.ListArray.from_arrays(numbers.offsets, names.take(numbers.values))}
-    return predictions | {"prediction_name": names.take(numbers)}
-
-
 def refuse_missing(is_missing: np.ndarray) -> None:
     if is_missing.any():
         raise BadValue(int(np.argmax(is_missing)), "the label is missing. Fill it in, or remove such rows.")
@@ -72,60 +63,88 @@ def refuse_missing(is_missing: np.ndarray) -> None:
 
 @dataclass(frozen=True)
 class Label(ABC):
-    """Encoded, a label is one float32, which is NaN where it is missing."""
+    """What a model learns, and what its logits say of it.
+
+    The kinds that a table can have read a whole column: `profile` and `fit` it, and `encode` it as one float32 for each
+    row, which is NaN where the label is missing. Those of a text or an image read a row at a time, in `encode_row`.
+    """
 
     kind: ClassVar[str]
-    name: str
-    class_names: list[str] = field(default_factory=list, kw_only=True)  # what the files call its numbers, from 0
+    stored: ClassVar[tuple[str, ...]]  # the fields that a table's preprocessing.json holds beside its name
+    name: str  # of its column
+    _: KW_ONLY
+    roles: list[str] = field(default_factory=list)  # of the columns that hold it. A table's columns have none
+    class_names: list[str] = field(default_factory=list)  # what the files call its numbers, from 0
 
-    @staticmethod
-    @abstractmethod
-    def profile(array: pa.Array, chunk: Chunk, piece_number: int) -> tuple[LabelProfile, np.ndarray]:
-        """Also gives each row a 0, a 1 or NaN for missing: two groups, which a leaking feature would tell apart."""
+    @property
+    def in_table(self) -> bool:
+        return not self.roles
 
-    @classmethod
-    @abstractmethod
-    def fit(cls, name: str, profile: LabelProfile, pieces: Sequence[Piece]) -> Self: ...
+    @property
+    def head_kind(self) -> str:
+        """The kind of its logits, which decides the loss."""
+        return self.kind
 
-    @abstractmethod
-    def encode(self, array: pa.Array) -> np.ndarray: ...
-
-    @abstractmethod
-    def decode(self, labels: np.ndarray) -> np.ndarray:
-        """As the user wrote them. One that is missing or unknown becomes NaN or `None`."""
-
-    @abstractmethod
-    def initial_logits(self) -> list[float]:
-        """What the training labels alone predict."""
+    @property
+    def signs(self) -> Mapping[str, int]:
+        """The metrics that can choose a model: 1 where more is better, else -1. The first is the headline."""
+        return METRIC_SIGNS[self.kind] | METRIC_SIGNS[self.head_kind]
 
     def head(self) -> dict[str, Any]:
-        """The label as a model's config lists it."""
-        return {"kind": self.kind, "size": len(self.initial_logits())}
+        """The label as the config of a table's model lists it."""
+        return {"kind": self.head_kind, "size": len(self.initial_logits())}
 
     def doubts(self) -> list[str]:
         """Warnings about what the training rows held."""
         return []
 
-    def names(self) -> list[str]:
-        """Of its classes, in order."""
-        return []
+    def positives(self) -> dict[str, Any]:
+        """The positive class of each yes-or-no prediction, by the prefix of its columns."""
+        return {}
 
     def values_by_name(self) -> dict[str, Any]:
-        """What the training rows hold for each class."""
+        """What a table's training rows hold for each class."""
         if self.class_names:
             return {name: number for number, name in enumerate(self.class_names)}
         return {name: int(name) if re.fullmatch(r"0|-?[1-9]\d*", name) else name for name in self.names()}
 
+    def _with_names(self, predictions: dict[str, Any]) -> dict[str, Any]:
+        """Adds the name of each predicted class, where the training rows held its number."""
+        if not self.class_names:
+            return predictions
+        numbers, names = predictions["prediction"], pa.array(self.class_names)
+        if pa.types.is_list(numbers.type):
+            chosen = pa.ListArray.from_arrays(numbers.offsets, names.take(numbers.values))
+        else:
+            chosen = names.take(numbers)
+        return predictions | {"prediction_name": chosen}
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The `id2label` of a model's config, in order."""
+
+    @abstractmethod
+    def initial_logits(self) -> list[float]:
+        """What the training labels alone predict."""
+
     def observe(self, logits: np.ndarray, labels: np.ndarray | None) -> dict[str, np.ndarray]:
-        """What `metrics` and `predictions` need of each row's logits."""
+        """What is needed of each row's logits. The caller adds any `labels`, for `metrics` and `truths`."""
         return {"logits": logits[:, 0]}
 
     @abstractmethod
-    def metrics(self, observed: Observed, labels: np.ndarray, weights: Weights, groups: np.ndarray | None) -> Metrics:
-        """Over rows that have the label. Group 0 stands for none."""
+    def metrics(self, observed: Observed, weights: Weights = None, groups: np.ndarray | None = None) -> Metrics:
+        """Over rows that have the label. Only a table's rows have weights and groups. Group 0 stands for none."""
 
     @abstractmethod
     def predictions(self, observed: Observed) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def truths(self, observed: Observed) -> dict[str, Any]:
+        """The labels as the user wrote them. One that is missing or unknown becomes NaN or `None`."""
+
+    @abstractmethod
+    def scores(self, logits: Any) -> dict[str, Any]:
+        """From torch's tensor of logits, the numbers among the predictions, for an exported graph."""
 
     @abstractmethod
     def summary(self) -> str:

@@ -1,4 +1,4 @@
-"""A binary label, in the user's own spelling."""
+"""A table's binary label, in the user's own spelling."""
 
 import math
 from collections.abc import Sequence
@@ -26,8 +26,10 @@ def sides(found: values.Keys, barred: str | None = None) -> np.ndarray:
     classes = np.array(known, np.float32)
     if (odd := np.isnan(classes) & ~values.gap_words(found.texts)).any():
         row, text = found.first_row(odd)
-        others = " For other labels, use the task tabular_classification or tabular_regression." * (text != barred)
-        raise BadValue(row, f"the label {quoted(text)} is neither class. {_FIX}{others}")
+        problem = f"the label {quoted(text)} is neither class. {_FIX}"
+        if text != barred:
+            problem += " For other labels, use the task tabular_classification or tabular_regression."
+        raise BadValue(row, problem)
     return classes[found.codes]
 
 
@@ -53,12 +55,14 @@ def binary_metrics(logits: np.ndarray, labels: np.ndarray, weights: Weights, gro
 @dataclass(frozen=True)
 class BinaryLabel(Label):
     kind = "binary"
+    stored = ("negative", "positive", "positive_rate")
     negative: int | bool | str
     positive: int | bool | str
     positive_rate: float
 
     @staticmethod
     def profile(array: pa.Array, chunk: Chunk, piece_number: int) -> tuple[LabelProfile, np.ndarray]:
+        """Also gives each row a 0, a 1 or NaN for missing: two groups, which a leaking feature would tell apart."""
         profile, found = LabelProfile(), values.keys(array)
         classes = sides(found)
         profile.count(found, chunk, piece_number)
@@ -71,8 +75,9 @@ class BinaryLabel(Label):
         ranked = sorted(spellings, key=lambda text: (-spellings[text], text))
         negatives, positives = ([text for text in ranked if _CLASS_OF[text.lower()] == side] for side in (0, 1))
         if not (negatives and positives):
-            only, has_gaps = quoted(ranked[0]) if ranked else "missing", len(spellings) < len(profile.spellings())
-            rows = "every training row" + " that has it, and empty in the rest" * (has_gaps and bool(ranked))
+            only = quoted(ranked[0]) if ranked else "missing"
+            has_gaps = ranked and len(spellings) < len(profile.spellings())
+            rows = "every training row that has it, and empty in the rest" if has_gaps else "every training row"
             raise InputError(f"The label {quoted(name)} is {only} in {rows}. Training needs both classes written out.")
         pair = [_TYPED.get(texts[0].lower(), texts[0]) for texts in (negatives, positives)]
         negative, positive = pair if type(pair[0]) is type(pair[1]) else (0, 1)
@@ -87,22 +92,28 @@ class BinaryLabel(Label):
         # Beside 0/1, -1 usually marks a row without a label, and the other way round.
         return sides(values.keys(array), barred={"0": "-1", "-1": "0"}.get(str(self.negative)))
 
-    def decode(self, labels: np.ndarray) -> np.ndarray:
-        return chosen_of(pa.array([self.negative, self.positive]), labels)
-
     def initial_logits(self) -> list[float]:
         return [math.log(self.positive_rate / (1 - self.positive_rate))]
 
     def names(self) -> list[str]:
         return [str(self.negative), str(self.positive)]
 
-    def metrics(self, observed: Observed, labels: np.ndarray, weights: Weights, groups: np.ndarray | None) -> Metrics:
-        return binary_metrics(observed["logits"], labels, weights, groups)
+    def positives(self) -> dict[str, Any]:
+        return {"": self.positive}
+
+    def metrics(self, observed: Observed, weights: Weights = None, groups: np.ndarray | None = None) -> Metrics:
+        return binary_metrics(observed["logits"], observed["labels"], weights, groups)
 
     def predictions(self, observed: Observed) -> dict[str, Any]:
         probability = metrics.sigmoid(observed["logits"])
         chosen = pa.array([self.negative, self.positive]).take((probability >= 0.5).astype(np.int8))
-        return {"prediction": chosen, "probability": probability}
+        return self._with_names({"prediction": chosen, "probability": probability})
+
+    def truths(self, observed: Observed) -> dict[str, Any]:
+        return {"label": chosen_of(pa.array([self.negative, self.positive]), observed["labels"])}
+
+    def scores(self, logits: Any) -> dict[str, Any]:
+        return {"probability": logits[:, 0].sigmoid()}
 
     def summary(self) -> str:
         return f"{self.positive} in {self.positive_rate:.1%} of the rows used"
@@ -112,9 +123,12 @@ def _refuse_third_value(name: str, profile: LabelProfile, pieces: Sequence[Piece
     """Files may each spell the classes their own way, but a file has one word for each, and 0 never meets -1."""
     rivals: dict[tuple[str, int] | None, dict[str, list[tuple[str, str]]]] = {}
     for file, text in profile.counts:
+        if not is_binary([text]):
+            continue
         word = text.lower().removeprefix("+")
-        for group in [(file, _CLASS_OF[word]), *([None] if word in ("0", "-1") else [])] if is_binary([text]) else ():
-            rivals.setdefault(group, {}).setdefault(word, []).append((file, text))
+        rivals.setdefault((file, _CLASS_OF[word]), {}).setdefault(word, []).append((file, text))
+        if word in ("0", "-1"):
+            rivals.setdefault(None, {}).setdefault(word, []).append((file, text))
     for words in rivals.values():
         if len(words) > 1:
             rarest, other, *_ = sorted(words.values(), key=lambda found: sum(profile.counts[key] for key in found))

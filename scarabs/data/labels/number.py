@@ -1,6 +1,6 @@
-"""A numeric label. The model learns it in standard deviations from its mean, so that one learning rate suits any."""
+"""A numeric label, which for a text or an image is called a score."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,9 +11,10 @@ from scarabs.core import metrics
 from scarabs.core.errors import InputError, quoted
 from scarabs.core.metrics import Weights
 from scarabs.data import values
+from scarabs.data.cells import Cells
 from scarabs.data.histogram import Histogram
-from scarabs.data.labels import METRIC_SIGNS
 from scarabs.data.labels.base import Label, LabelProfile, Metrics, Observed
+from scarabs.data.labels.reading import number_in, single
 from scarabs.data.source import BadValue, Chunk, Piece
 
 
@@ -23,15 +24,31 @@ def plain_numbers(array: pa.Array, what: str) -> np.ndarray:
         return values.numbers(array)
     except BadValue as bad:
         found = array[bad.row].as_py()
-        comma = ", and set data.decimal=, if its comma is a decimal mark" * (isinstance(found, str) and "," in found)
+        has_comma = isinstance(found, str) and "," in found
+        comma = ", and set data.decimal=, if its comma is a decimal mark" if has_comma else ""
         raise BadValue(bad.row, f"the {what} {quoted(found)} is not a number. Write it plainly{comma}.") from None
 
 
 @dataclass(frozen=True)
 class NumberLabel(Label):
+    """A table's model learns it in standard deviations from its mean, so that one learning rate suits any.
+
+    The output of a text's or an image's is in the user's own unit, so that transformers alone gives the same.
+    """
+
     kind = "number"
+    stored = ("mean", "deviation")
+    problem_type = "regression"
     mean: float
     deviation: float
+    lowest: float = 0.0
+    highest: float = 1.0
+
+    @classmethod
+    def of(cls, name: str, numbers: np.ndarray, counts: np.ndarray, roles: Sequence[str] = ()) -> Self:
+        mean = float(np.average(numbers, weights=counts))
+        deviation = float(np.average((numbers - mean) ** 2, weights=counts) ** 0.5)
+        return cls(name, mean, deviation, float(numbers.min()), float(numbers.max()), roles=list(roles))
 
     @staticmethod
     def profile(array: pa.Array, chunk: Chunk, piece_number: int) -> tuple[LabelProfile, np.ndarray]:
@@ -46,30 +63,54 @@ class NumberLabel(Label):
         if len(histogram.bins) < 2:
             only = f"{histogram.values[0]:g}" if histogram.total else "missing"
             raise InputError(f"The label {quoted(name)} is {only} in every training row, so there is nothing to learn.")
-        mean = float(np.average(histogram.values, weights=histogram.counts))
-        return cls(name, mean, float(np.average((histogram.values - mean) ** 2, weights=histogram.counts) ** 0.5))
+        return cls.of(name, histogram.values, histogram.counts)
 
     def encode(self, array: pa.Array) -> np.ndarray:
         return ((plain_numbers(array, "label") - self.mean) / self.deviation).clip(-1e30, 1e30).astype(np.float32)
 
-    def decode(self, labels: np.ndarray) -> np.ndarray:
-        return labels.astype(np.float64) * self.deviation + self.mean
+    def encode_row(self, cells: Cells) -> list[float]:
+        value = single(cells, self.roles[0])
+        if (number := number_in(cells, value)) is None or abs(number) > 1e30:
+            raise cells.bad(self.roles[0], f"{quoted(value)} is not a score. For decimal commas, set data.decimal=','.")
+        return [number]
+
+    def _in_own_unit(self, numbers: Any) -> Any:
+        return numbers * self.deviation + self.mean if self.in_table else numbers
+
+    @property
+    def signs(self) -> Mapping[str, int]:
+        return super().signs if self.in_table else {"spearman": 1, "pearson": 1, "rmse": -1}
+
+    def names(self) -> list[str]:
+        return [] if self.in_table else [self.name]
 
     def initial_logits(self) -> list[float]:
-        return [0.0]
+        return [0.0 if self.in_table else self.mean]
 
-    def metrics(self, observed: Observed, labels: np.ndarray, weights: Weights, groups: np.ndarray | None) -> Metrics:
-        labels = labels.astype(np.float64)
-        errors = (observed["logits"] - labels) * self.deviation
-        squared, absolute = metrics.mean(errors**2, weights), metrics.mean(np.abs(errors), weights)
-        if squared is None:
-            return dict.fromkeys(METRIC_SIGNS[self.kind])
-        variance = metrics.mean(((labels - metrics.mean(labels, weights)) * self.deviation) ** 2, weights)
-        is_varied = labels.min() < labels.max()
-        return {"rmse": squared**0.5, "mae": absolute, "r2": 1 - squared / variance if variance and is_varied else None}
+    def metrics(self, observed: Observed, weights: Weights = None, groups: np.ndarray | None = None) -> Metrics:
+        outputs, labels = observed["logits"].astype(np.float64), observed["labels"].astype(np.float64)
+        unit = self.deviation if self.in_table else 1.0
+        errors = (outputs - labels) * unit
+        if (squared := metrics.mean(errors**2, weights)) is None:
+            return dict.fromkeys(self.signs)
+        rmse = squared**0.5
+        if not self.in_table:
+            spearman, pearson = metrics.spearman(outputs, labels), metrics.pearson(outputs, labels)
+            return {"spearman": spearman, "pearson": pearson, "rmse": rmse}
+        variance = metrics.mean(((labels - np.average(labels, weights=weights)) * unit) ** 2, weights)
+        r2 = 1 - squared / variance if variance and labels.min() < labels.max() else None
+        return {"rmse": rmse, "mae": metrics.mean(np.abs(errors), weights), "r2": r2}
 
     def predictions(self, observed: Observed) -> dict[str, Any]:
-        return {"prediction": observed["logits"].astype(np.float64) * self.deviation + self.mean}
+        return {"prediction": self._in_own_unit(observed["logits"].astype(np.float64))}
+
+    def truths(self, observed: Observed) -> dict[str, Any]:
+        return {"label": self._in_own_unit(observed["labels"].astype(np.float64))}
+
+    def scores(self, logits: Any) -> dict[str, Any]:
+        return {"prediction": self._in_own_unit(logits[:, 0])}
 
     def summary(self) -> str:
-        return f"mean {self.mean:.4g}, deviation {self.deviation:.4g}"
+        if self.in_table:
+            return f"mean {self.mean:.4g}, deviation {self.deviation:.4g}"
+        return f"a score from {self.lowest:g} to {self.highest:g}"

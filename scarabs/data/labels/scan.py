@@ -10,13 +10,14 @@ import pyarrow as pa
 from scarabs.core.errors import InputError, quoted
 from scarabs.data import values
 from scarabs.data.histogram import Histogram
-from scarabs.data.labels.base import Label, LabelProfile, refuse_missing
+from scarabs.data.labels.base import LabelProfile, refuse_missing
 from scarabs.data.labels.binary import BinaryLabel, is_binary
 from scarabs.data.labels.classes import ClassLabel
 from scarabs.data.labels.number import NumberLabel, plain_numbers
 from scarabs.data.source import BadValue, Chunk, Piece, in_column
 
-KINDS: dict[str, type[Label]] = {kind.kind: kind for kind in (BinaryLabel, NumberLabel, ClassLabel)}
+TableLabel = BinaryLabel | NumberLabel | ClassLabel
+KINDS: dict[str, type[TableLabel]] = {kind.kind: kind for kind in (BinaryLabel, NumberLabel, ClassLabel)}
 # A label with so few rows beside 0 and 1 is more likely a binary one with stray values than a count.
 _NEARLY_BINARY = 0.01
 
@@ -48,7 +49,7 @@ class LabelFindings:
         self.not_binary |= other.not_binary
         self.weights += other.weights
 
-    def label(self, name: str, kind: str | None) -> Label:
+    def label(self, name: str, kind: str | None) -> TableLabel:
         profile = self.profiles[name]
         if kind is None and name in self.not_binary:
             self._refuse_doubtful_number(name)

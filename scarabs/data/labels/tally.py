@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from scarabs.core.errors import InputError, listed, quoted
+from scarabs.data.labels.base import Label
 from scarabs.data.labels.classes import UNSEEN, ClassLabel
 from scarabs.data.labels.number import NumberLabel
 from scarabs.data.labels.targets import Targets
@@ -28,7 +29,7 @@ def count(targets: Targets, table: pa.Table, encoded: Mapping[str, np.ndarray]) 
             tally |= {f"{at}/class/{number}": weight for number, weight in enumerate(sums)}
         if isinstance(label, ClassLabel) and len(unseen := np.flatnonzero(own == UNSEEN)):
             tally[f"{at}/unseen/{quoted(table[label.name][int(unseen[0])].as_py())}"] = len(unseen)
-    if [label.head()["kind"] for label in targets.labels] == ["binary", "binary"]:
+    if [label.head_kind for label in targets.labels] == ["binary", "binary"]:
         first, second = labels.T
         tally["second alone"] = int(np.count_nonzero((first == 0) & (second == 1)))
         tally |= {f"second/{side}": weights[(first == 1) & (second == side)].sum() for side in (0, 1)}
@@ -57,12 +58,19 @@ def _log(weight: float) -> float:
     return round(math.log(max(weight, 1e-6)), 3)
 
 
+def _weighted_logits(label: Label, at: int, train: Counter[str]) -> list[float]:
+    total = train[f"{at}/weight"] or 1
+    if label.head_kind == "number":
+        return [round(train[f"{at}/sum"] / total, 3)]
+    logs = [_log(train[f"{at}/class/{number}"] / total) for number in range(len(label.names()))]
+    return [logs[1] - logs[0]] if label.head_kind == "binary" else logs
+
+
 def concluded(targets: Targets, tallies: Mapping[str, Counter[str]]) -> Targets:
     train, starts = tallies["train"], list[float]()
-    for at, label in enumerate(targets.labels if targets.weight else ()):
-        total = train[f"{at}/weight"] or 1
-        logs = [_log(train[f"{at}/class/{number}"] / total) for number in range(len(label.names()))]
-        starts += [logs[1] - logs[0]] if len(logs) == 2 else logs or [round(train[f"{at}/sum"] / total, 3)]
+    if targets.weight:
+        for at, label in enumerate(targets.labels):
+            starts += _weighted_logits(label, at, train)
     second_start = _log(train["second/1"]) - _log(train["second/0"]) if "second alone" in train else None
     alone = sum(tally["second alone"] for tally in tallies.values())
     return replace(targets, starts=starts or None, second_alone=alone, second_start=second_start)

@@ -1,7 +1,7 @@
-"""A job's labels together, with the columns that weigh and group its rows."""
+"""A table's labels together, with the columns that weigh and group its rows."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,14 +12,14 @@ from scarabs.core import metrics
 from scarabs.core.hashing import hash_text
 from scarabs.data import values
 from scarabs.data.labels import METRIC_SIGNS
-from scarabs.data.labels.base import Label, Metrics, Observed, named_predictions, refuse_missing
-from scarabs.data.labels.scan import KINDS, label_column, row_weights
+from scarabs.data.labels.base import Label, Metrics, Observed, refuse_missing
+from scarabs.data.labels.scan import KINDS, TableLabel, label_column, row_weights
 from scarabs.data.source import column_of, in_column
 
 
 @dataclass(frozen=True)
 class Targets:
-    labels: list[Label]
+    labels: list[TableLabel]
     weight: str | None = None
     mean_weight: float = 1.0  # divided out, so that the size of the weights does not change the penalties' share
     group_by: str | None = None
@@ -83,20 +83,18 @@ class Targets:
         """The metrics that can choose a model. With several labels, means over those of this kind come first."""
         signs = dict(list(METRIC_SIGNS[kind].items())[:2])
         for label in self.labels:
-            own = METRIC_SIGNS[label.kind] | METRIC_SIGNS["binary" if label.head()["kind"] == "binary" else label.kind]
-            own = {name: sign for name, sign in own.items() if name != "group_auc" or self.group_by}
+            own = {name: sign for name, sign in label.signs.items() if name != "group_auc" or self.group_by}
             signs |= {self.prefix(label) + name: sign for name, sign in own.items()}
         return signs
 
     def metrics(self, observed: Observed, kind: str) -> Metrics:
         each: Metrics = {}
         for at, label in enumerate(self.labels):
-            truth = observed["labels"][:, at]
-            present = ~np.isnan(truth)
+            present = ~np.isnan(observed["labels"][:, at])
             weights = observed["weights"][present, 0].astype(np.float64) if self.weight else None
             groups = observed["groups"].view(np.int64)[present, 0] if self.group_by else None
             own = {key: rows[present] for key, rows in _own(observed, at).items()}
-            found = label.metrics(own, truth[present], weights, groups)
+            found = label.metrics(own, weights, groups)
             each |= {self.prefix(label) + name: value for name, value in found.items()}
         means = {}
         for name in list(METRIC_SIGNS[kind])[:2]:
@@ -105,21 +103,28 @@ class Targets:
             means[name] = sum(defined) / len(defined) if defined else None
         return means | each
 
+    def _prefixed(self, columns: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """Each label's columns, in one mapping."""
+        pairs = zip(self.labels, columns, strict=True)
+        return {self.prefix(label) + name: column for label, own in pairs for name, column in own.items()}
+
     def predictions(self, observed: Observed) -> dict[str, Any]:
-        return {
-            self.prefix(label) + name: column
-            for at, label in enumerate(self.labels)
-            for name, column in named_predictions(label.predictions(_own(observed, at)), label.class_names).items()
-        }
+        return self._prefixed([label.predictions(_own(observed, at)) for at, label in enumerate(self.labels)])
+
+    def truths(self, observed: Observed) -> dict[str, Any]:
+        return self._prefixed([label.truths(_own(observed, at)) for at, label in enumerate(self.labels)])
+
+    def positives(self) -> dict[str, Any]:
+        return self._prefixed([label.positives() for label in self.labels])
+
+    def scores(self, logits: Any) -> dict[str, Any]:
+        parts = logits.split([label.head()["size"] for label in self.labels], 1)
+        return self._prefixed([label.scores(own) for label, own in zip(self.labels, parts, strict=True)])
 
     def describe(self) -> dict[str, Any]:
-        """As JSON values. A label without a `kind` is binary."""
-        labels = [asdict(label) | ({} if label.kind == "binary" else {"kind": label.kind}) for label in self.labels]
-        for label in labels:
-            if not label["class_names"]:  # so that stored models keep their identity
-                del label["class_names"]
+        """As JSON values."""
         others = {key.name: value for key in fields(self)[1:] if (value := getattr(self, key.name)) != key.default}
-        return {"labels": labels, **others}
+        return {"labels": list(map(_described, self.labels)), **others}
 
     @classmethod
     def restore(cls, described: Mapping[str, Any]) -> Self:
@@ -130,8 +135,18 @@ class Targets:
         return replace(self, labels=[replace(old, name=name) for old, name in zip(self.labels, names, strict=True)])
 
 
+def _described(label: Label) -> dict[str, Any]:
+    """An empty `class_names` and the kind `binary` are left out, so that stored models keep their identity."""
+    entry: dict[str, Any] = {"name": label.name}
+    if label.class_names:
+        entry["class_names"] = label.class_names
+    entry |= {key: getattr(label, key) for key in label.stored}
+    return entry if label.kind == "binary" else entry | {"kind": label.kind}
+
+
 def _own(observed: Observed, at: int) -> dict[str, np.ndarray]:
-    return {key.removeprefix(f"{at}/"): rows for key, rows in observed.items() if key.startswith(f"{at}/")}
+    own = {key.removeprefix(f"{at}/"): rows for key, rows in observed.items() if key.startswith(f"{at}/")}
+    return own | {"labels": observed["labels"][:, at]} if "labels" in observed else own
 
 
 def hashed_keys(table: pa.Table, name: str | None, normalize: bool = False) -> np.ndarray:

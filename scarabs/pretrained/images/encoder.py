@@ -19,7 +19,6 @@ from scarabs.data.cells import Cells, cells_of
 from scarabs.data.formats.file import File
 from scarabs.data.formats.image_metadata import PATH_COLUMNS
 from scarabs.data.formats.usual_names import adopt_usual_name
-from scarabs.data.labels.finding import doubts
 from scarabs.data.source import BadValue, Chunk, Piece, Source, every_source
 from scarabs.data.splits import Mapper, Share
 from scarabs.pretrained import classifier
@@ -107,11 +106,11 @@ class ImageEncoder(Encoder):
     def fit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
         """A model that takes any size gets one to suit the images: small ones gain little beyond twice their own."""
         classifier.set_labels(self, classifier.find_labels(self, job, shares, mapper))
-        findings.warnings.extend(doubts(self.head_labels))
+        findings.warnings.extend(self.head_labels.doubts())
         named, config = self.model_source.start(job), self.model_source.start_config(job)
-        if {name.lower() for name in self.head_labels.names} <= _SPLIT_NAMES:
+        if {name.lower() for name in self.head_labels.names()} <= _SPLIT_NAMES:
             raise InputError(
-                f"The classes would be {listed(self.head_labels.names)}. Point data.train at one of those folders."
+                f"The classes would be {listed(self.head_labels.names())}. Point data.train at one of those folders."
             )
         self.channels = getattr(config, "num_channels", 3)
         self.is_convolutional = not hasattr(config, "num_attention_heads")
@@ -147,7 +146,7 @@ class ImageEncoder(Encoder):
         return row_reading.encode(self, chunk, examples, self.schema, use != "predict", placeholder={"pixels": b""})
 
     def _examples(self, cells: Cells, use: Use) -> list[Example]:
-        targets = None if use == "predict" else self.head_labels.encode(cells)
+        targets = None if use == "predict" else self.head_labels.encode_row(cells)
         with image_in(cells) as image:
             if self.rendering:
                 shown = self.rendering.pixels(image, self.processor.mode, cells.tally)
@@ -177,7 +176,7 @@ class ImageEncoder(Encoder):
         return {"image_size": self.processor.shape[0]} if hasattr(config, "image_size") else {}
 
     def outputs(self) -> dict[str, Any]:
-        return {"names": self.head_labels.names, "problem_type": self.head_labels.problem_type}
+        return {"names": self.head_labels.names(), "problem_type": self.head_labels.problem_type}
 
     def new_tokens(self) -> list[int]:
         return []

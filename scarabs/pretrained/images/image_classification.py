@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from scarabs.core.job import Job
 from scarabs.data.loader import Examples
-from scarabs.pretrained.classifier import Classification
+from scarabs.pretrained.classifier import Classification, observe
 from scarabs.pretrained.heads import IMAGES
 from scarabs.pretrained.images.encoder import ImageEncoder
 from scarabs.pretrained.model_source import Transformers
@@ -87,7 +87,7 @@ class ImageClassification(Classification):
     def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         targets = batch["targets"].cpu().numpy() if "targets" in batch else None
         logits = as_numbers(model(pixel_values=batch["pixels"]).logits)
-        return self.head_labels.observe(logits, targets) | {"is_read": batch["is_read"]}
+        return observe(self.head_labels, logits, targets) | {"is_read": batch["is_read"]}
 
     def predictions(self, observed: Observed) -> pa.Table:
         is_read = observed["is_read"]

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from scarabs.core.job import Job
-from scarabs.data.labels.outputs import OneOf, Score
+from scarabs.data.labels.classes import ClassLabel
+from scarabs.data.labels.number import NumberLabel
 from scarabs.data.labels.reading import FLAGS
 from scarabs.data.source import BadValue
 from scarabs.data.splits import Share
@@ -49,26 +50,31 @@ def fit_to_head(encoder: ClassifierEncoder, job: Job, shares: Sequence[Share], f
     `rescaling`: the factor and offset that bring its one output to the score's unit.
     """
     earlier, labels = head_names(encoder.model_source, job), encoder.head_labels
-    if len(earlier) == 1 and isinstance(labels, Score):
+    if len(earlier) == 1 and isinstance(labels, NumberLabel):
         logits, scores = _try_model(encoder, job, _spread(_labelled_rows(encoder, shares), _ROWS_FOR_A_SCORE))
         rescaling = trained_head.rescaling(logits[:, 0], scores, is_near=classifier.has_trained_head(encoder, job))
         return {"rescaling": list(rescaling)} if rescaling else {}
-    if not isinstance(labels, OneOf):
+    if not isinstance(labels, ClassLabel):
         return {}
-    if len(earlier) == 1 and len(labels.names) == 2:
+    if len(earlier) == 1 and len(labels.classes) == 2:
         if _positive_comes_first(encoder, job, shares, earlier[0]):
-            turned = replace(labels, names=labels.names[::-1], values=labels.values[::-1], counts=labels.counts[::-1])
-            turned = replace(turned, are_named=False)  # which promises the file's own order
+            turned = replace(
+                labels,
+                classes=labels.classes[::-1],
+                values=labels.values[::-1],
+                counts=labels.counts[::-1],
+                class_names=[],  # which would promise the file's own order
+            )
             classifier.set_labels(encoder, turned)
         return {"one_logit": True}
-    if len(labels.names) > min(len(earlier), _MOST_CLASSES_TRIED) or _names_decide(labels.names, earlier):
+    if len(labels.classes) > min(len(earlier), _MOST_CLASSES_TRIED) or _names_decide(labels.classes, earlier):
         return {}
     rows = trained_head.rows_by_agreement(
-        *_try_model(encoder, job, _rows_of_each_class(encoder, shares)), len(labels.names)
+        *_try_model(encoder, job, _rows_of_each_class(encoder, shares)), len(labels.classes)
     )
     if not rows:
         return {}
-    pairs = ", ".join(f"{name} as {earlier[row]}" for name, row in zip(labels.names, rows, strict=True))
+    pairs = ", ".join(f"{name} as {earlier[row]}" for name, row in zip(labels.classes, rows, strict=True))
     findings.notes.append(f"By its predictions for training rows, the model's head knows {pairs}.")
     return {"rows": rows}
 
@@ -82,7 +88,7 @@ def _names_decide(names: list[str], earlier: list[str]) -> bool:
 
 
 def _positive_comes_first(encoder: ClassifierEncoder, job: Job, shares: Sequence[Share], output_name: str) -> bool:
-    first, second = names = encoder.head_labels.names
+    first, second = names = encoder.head_labels.names()
     if output_name in names:
         return output_name == first
     if all(name.casefold() in FLAGS or name.lstrip("-").isdecimal() for name in names):
@@ -96,7 +102,7 @@ def _labelled_rows(encoder: ClassifierEncoder, shares: Sequence[Share]) -> dict[
     rows = {}
     for cells in first_rows(encoder, shares, _ROWS_LOOKED_AT):
         with suppress(BadValue):
-            rows[tuple(map(cells.text, encoder.roles.inputs))] = encoder.head_labels.encode(cells)[0]
+            rows[tuple(map(cells.text, encoder.roles.inputs))] = encoder.head_labels.encode_row(cells)[0]
     return rows
 
 

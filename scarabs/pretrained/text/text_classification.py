@@ -13,8 +13,8 @@ import pyarrow as pa
 from scarabs.core.job import Job
 from scarabs.core.storage import Place
 from scarabs.data.cells import Cells
-from scarabs.data.labels.finding import doubts
-from scarabs.data.labels.outputs import OneOf, Outputs
+from scarabs.data.labels.classes import ClassLabel
+from scarabs.data.labels.finding import RowLabel
 from scarabs.data.loader import Examples
 from scarabs.data.splits import Mapper, Share
 from scarabs.pretrained import classifier
@@ -65,19 +65,20 @@ class ClassifierEncoder(TextEncoder):
         if job.model.name == MULTILINGUAL_ENCODER and not is_pair:
             self.token_rate_factor = _RARE_TOKENS_FACTOR
         classifier.set_labels(self, self._find_labels(job, shares, mapper))
-        findings.warnings.extend(doubts(self.head_labels))
+        findings.warnings.extend(self.head_labels.doubts())
         of_tokenizer = self.fit_tokenizer(job, shares, mapper, findings)
         if is_pair:
             self.tokens.tokenizer.chat_template = None  # `CrossEncoder` would put each pair through it
         self.kept_head = fit_to_head(self, job, shares, findings)
         findings.add_columns({"Labels": self.head_labels.summary(), **of_tokenizer})
 
-    def _find_labels(self, job: Job, shares: Sequence[Share], mapper: Mapper) -> Outputs:
+    def _find_labels(self, job: Job, shares: Sequence[Share], mapper: Mapper) -> RowLabel:
         """To a trained head with one output, whole numbers such as grades from 0 to 3 are scores, and no classes."""
         labels = classifier.find_labels(self, job, shares, mapper)
-        are_grades = isinstance(labels, OneOf) and len(labels.names) > 2 and all(map(_is_whole_number, labels.names))
+        names = labels.names()
+        are_grades = isinstance(labels, ClassLabel) and len(names) > 2 and all(map(_is_whole_number, names))
         if are_grades and not job.data.label_kinds and len(head_names(self.model_source, job)) == 1:
-            as_scores = job.updated(data={"label_kinds": {self.names[labels.roles[0]]: "number"}})
+            as_scores = job.updated(data={"label_kinds": {labels.name: "number"}})
             return classifier.find_labels(self, as_scores, shares, mapper)
         return labels
 
@@ -85,14 +86,15 @@ class ClassifierEncoder(TextEncoder):
         return classifier.class_values(self)
 
     def examples(self, cells: Cells, use: Use) -> list[Example]:
-        targets = None if use == "predict" else self.head_labels.encode(cells)
+        targets = None if use == "predict" else self.head_labels.encode_row(cells)
         return [self.example(self.tokenized(*map(cells.text, self.roles.inputs), tally=cells.tally), targets)]
 
     def outputs(self) -> dict[str, Any]:
-        outputs: dict[str, Any] = {"names": self.head_labels.names, "problem_type": self.head_labels.problem_type}
+        label = self.head_labels
+        outputs: dict[str, Any] = {"names": label.names(), "problem_type": label.problem_type}
         outputs["pad_token_id"] = self.tokens.tokenizer.pad_token_id  # a decoder looks for it
         if "one_logit" in self.kept_head:  # transformers' name for a sigmoid with cross-entropy
-            outputs |= {"names": self.head_labels.names[1:], "problem_type": "multi_label_classification"}
+            outputs |= {"names": label.names()[1:], "problem_type": "multi_label_classification"}
         if "rows" in self.kept_head:
             outputs["rows"] = self.kept_head["rows"]
         return outputs
@@ -170,9 +172,8 @@ class TextClassification(classifier.Classification):
         def logits(inputs: Batch, _: Any) -> np.ndarray:
             return as_numbers(self._with_both_classes(model(**inputs).logits))
 
-        return self.head_labels.observe(
-            np.array(by_length(self.encoder, model, batch["rows"], logits)), targets_of(batch["rows"])
-        )
+        found = np.array(by_length(self.encoder, model, batch["rows"], logits))
+        return classifier.observe(self.head_labels, found, targets_of(batch["rows"]))
 
     def graph(self) -> Graph:
         backend = self.encoder.tokens.tokenizer.backend_tokenizer

@@ -9,8 +9,8 @@ from scarabs.core.errors import InputError
 from scarabs.core.job import Job
 from scarabs.core.storage import Place
 from scarabs.data.cells import Cells
-from scarabs.data.labels.finding import doubts
-from scarabs.data.labels.outputs import OneOf, Score
+from scarabs.data.labels.classes import ClassLabel
+from scarabs.data.labels.number import NumberLabel
 from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Share
 from scarabs.pretrained import classifier
@@ -95,8 +95,8 @@ class TowersEncoder(TextEncoder):
             return {"Labels": "none: every pair matches"}
         labels = classifier.find_labels(self, job, shares, mapper)
         classifier.set_labels(self, labels)
-        findings.warnings.extend(doubts(labels))
-        if not (isinstance(labels, Score) or (isinstance(labels, OneOf) and len(labels.names) == 2)):
+        findings.warnings.extend(labels.doubts())
+        if not (isinstance(labels, NumberLabel) or (isinstance(labels, ClassLabel) and len(labels.classes) == 2)):
             raise InputError(f"Two towers learn a score or two classes, not {labels.summary()}. Use a cross-encoder.")
         return {"Labels": labels.summary()}
 
@@ -136,7 +136,7 @@ class TowersEncoder(TextEncoder):
     def label_range(self) -> tuple[float, float]:
         """What the cosines 0 and 1 stand for."""
         score = self.head_labels if self.label else None
-        return (score.lowest, score.highest) if isinstance(score, Score) else (0, 1)
+        return (score.lowest, score.highest) if isinstance(score, NumberLabel) else (0, 1)
 
     def tokenized_as(self, role: str, text: str, cells: Cells) -> Any:
         return self.tokenized(self._in_its_case(self.prompts[role] + text), tally=cells.tally)
@@ -148,7 +148,7 @@ class TowersEncoder(TextEncoder):
     def examples(self, cells: Cells, use: Use) -> list[Example]:
         if self.side:
             return [self.example(self.tokenized_as(self.side, cells.text(self.roles.inputs[0]), cells))]
-        targets = self.head_labels.encode(cells) if self.label and use != "predict" else None
+        targets = self.head_labels.encode_row(cells) if self.label and use != "predict" else None
         low, high = self.label_range()
         is_mismatch = targets and targets[0] < low + MATCHES_FROM * (high - low)
         if use == "train" and self.objective == "in_batch" and is_mismatch:

@@ -13,7 +13,8 @@ from scarabs.core import metrics
 from scarabs.core.errors import InputError
 from scarabs.core.job import Job
 from scarabs.data.cache import Split, matrix_column
-from scarabs.data.labels.outputs import OneOf, Score
+from scarabs.data.labels.classes import ClassLabel
+from scarabs.data.labels.number import NumberLabel
 from scarabs.data.loader import Examples
 from scarabs.data.split_samples import cells_in
 from scarabs.pretrained import classifier
@@ -50,8 +51,8 @@ class TowersObjective(TextObjective):
     def metric_signs(self) -> Mapping[str, int]:  # type: ignore[override]
         if not self.encoder.label:
             return {"accuracy": 1, "mrr": 1}
-        is_ranked = self.encoder.objective == "in_batch" and isinstance(self.encoder.head_labels, OneOf)
-        return ({"roc_auc": 1} if is_ranked else {}) | self.encoder.head_labels.signs
+        is_ranked = self.encoder.objective == "in_batch" and isinstance(self.encoder.head_labels, ClassLabel)
+        return ({"roc_auc": 1} if is_ranked else {}) | dict(self.encoder.head_labels.signs)
 
     def train_defaults(self, job: Job) -> Mapping[str, Any]:
         if job.train.class_weights or job.train.label_smoothing:
@@ -134,9 +135,11 @@ class TowersObjective(TextObjective):
         if not self.encoder.label:
             is_scored = rows[0]["about"]
             return {"cosine": cosines[:, 0]} | (_for_ranking(rows, first, second, negatives) if is_scored else {})
-        if isinstance(self.encoder.head_labels, Score):
-            return self.encoder.head_labels.observe(low + (high - low) * cosines, targets_of(rows))
-        return self.encoder.head_labels.observe(np.hstack([0 * cosines, SCALE / 2 * (cosines - 0.5)]), targets_of(rows))
+        if isinstance(label := self.encoder.head_labels, NumberLabel):
+            logits = low + (high - low) * cosines
+        else:
+            logits = np.hstack([np.zeros_like(cosines), SCALE / 2 * (cosines - 0.5)])
+        return classifier.observe(label, logits, targets_of(rows))
 
     def metrics(self, observed: Observed) -> Metrics:
         """Without labels, each first text must find its own among all the distinct second ones and negatives."""
