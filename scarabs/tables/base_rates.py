@@ -18,13 +18,15 @@ def _training_labels(targets: Targets, train: Split) -> tuple[np.ndarray, np.nda
     """The labels and weights of all rows, or of an even sample of many."""
     row_bytes = sum(part.size for part in train.parts) / len(train)
     table = train.sample(max(min(_MOST_TRAINING_ROWS, int(_MOST_BYTES / row_bytes)), 1024))
-    labels, weights = column_matrix(table, "labels"), column_matrix(table, "weights") if targets.weight else None
+    labels = column_matrix(table, "labels")
+    weights = column_matrix(table, "weights") if targets.weight else None
     return labels, targets.training_weights(labels, weights)
 
 
 def observe_constant(targets: Targets, train: Split, valid: Split, batch_size: int) -> Observed:
     """What a task would observe of a model that gives every row the training rows' mean, or their classes' shares."""
-    logits, parts = targets.constant_logits(*_training_labels(targets, train)), []
+    logits = targets.constant_logits(*_training_labels(targets, train))
+    parts = []
     for examples in evaluation_batches(valid, batch_size, 0, 1):
         table = examples.table
         observed = targets.observe(np.tile(logits, (len(table), 1)), column_matrix(table, "labels").copy())
@@ -60,10 +62,8 @@ class TableCalibrator:
             weights = observed["weights"][known, 0] if "weights" in observed else np.ones(known.sum())
             scale = earlier[place][0] if earlier and len(earlier) == self.outputs else None
             own = logits[place][known], labels[known].astype(np.float64), weights.astype(np.float64)
-            # Rounded, so that the order of a sum seldom shows.
-            pairs[place] = [
-                round(number, 4) for number in calibration(*own, scale, self.rates.get(at), self.are_latest)
-            ]
+            pair = calibration(*own, scale, self.rates.get(at), self.are_latest)
+            pairs[place] = [round(number, 4) for number in pair]  # so that the order of a sum seldom shows
         # Through the model's own arithmetic, so that these are the very scores of the saved model.
         model.config.calibration = [pairs[place] for place in logits]
         calibrated = model.calibrated(torch.from_numpy(np.stack(list(logits.values()), 1))).numpy()

@@ -49,7 +49,8 @@ class Zoo(ModelSource):
         return ineffective_keys(job, architecture(job, origin), origin, filled)
 
     def fill_defaults(self, job: Job, examples: int, origin: Origin | None, defaults: Mapping[str, Any]) -> Job:
-        name, train, layout = architecture(job, origin), job.train, self.encoder.features.layout()
+        name = architecture(job, origin)
+        layout = self.encoder.features.layout()
         config = _inherited_config(job, origin) if origin else complete_config(name, job.model.config)
         self.encoder.check_model(job, name)
         if check := ZOO[name].check:
@@ -61,7 +62,7 @@ class Zoo(ModelSource):
             defaults["micro_batch_size"] = max(self.full_batch * SHORT_LIST**2 // longest**2, 32)
         return job.updated(
             model={"name": job.zoo_model, "config": config},
-            train=train.unset_among(defaults | {"embedding_update": update}),
+            train=job.train.unset_among(defaults | {"embedding_update": update}),
         )
 
     def _defaults(self, job: Job, examples: int, entry: Entry) -> dict[str, Any]:
@@ -102,7 +103,8 @@ class Zoo(ModelSource):
         assert isinstance(earlier.encoder, FeatureEncoder)
         features, earlier_features = self.encoder.features, earlier.encoder.features
         origins, is_new = growth.row_origins(earlier_features, features)
-        old, examples = earlier.model_source.load_model(folder), self.encoder.seen.training_rows or 1
+        old = earlier.model_source.load_model(folder)
+        examples = self.encoder.seen.training_rows or 1
         before = max(earlier.encoder.seen.training_rows or 0, growth.examples_in(earlier_features)) or examples
         rate, firmness = growth.shared_rate(examples, before), growth.row_firmness(earlier_features, before)
         if not old.is_incremental and facts_of(Place.of(folder)).get("step", FEW_STEPS) < FEW_STEPS:

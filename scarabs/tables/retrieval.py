@@ -47,18 +47,15 @@ class RetrievalObjective(Objective):
     def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
         import torch
 
-        drop, catalogue, negatives = (
-            self.encoder.id_dropout(job),
-            self.encoder.catalogue,
-            job.model.config.get("negatives"),
-        )
+        drop = self.encoder.id_dropout(job)
+        catalogue = self.encoder.catalogue
+        negatives = job.model.config.get("negatives")
         log_shares = torch.tensor(np.log(catalogue.counts.clip(1) / max(catalogue.counts.sum(), 1))).float()
 
         def collate(examples: Examples, epoch: int) -> Batch:
             whole, start = (examples.whole, examples.start) if examples.whole else (examples, 0)
-            batch = self.collate(
-                whole.table.select([name for name in whole.table.column_names if name not in ("users", "earlier")])
-            )
+            wanted = [name for name in whole.table.column_names if name not in ("users", "earlier")]
+            batch = self.collate(whole.table.select(wanted))
             drop(batch["ids"].numpy(), whole.rows, epoch)
             numbers = batch["numbers"] = batch["numbers"][:, 0]
             batch["own"] = torch.arange(start, start + len(examples))
@@ -110,7 +107,8 @@ class RetrievalObjective(Objective):
 
     def baseline(self, train: Split, valid: Split) -> Metrics:
         """Every user is given the most popular items, less those that are passed over."""
-        places, parts = np.argsort(np.argsort(-self.encoder.catalogue.counts, kind="stable")), []
+        places = np.argsort(np.argsort(-self.encoder.catalogue.counts, kind="stable"))
+        parts = []
         for examples in evaluation_batches(valid, self.scoring_batch_size, 0, 1):
             batch = self.collate(examples.table)
             chosen = batch["numbers"][:, 0].numpy()

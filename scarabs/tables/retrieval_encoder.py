@@ -97,8 +97,8 @@ class RetrievalEncoder(FeatureEncoder):
                 raise InputError(f"data.columns.{side} was {quoted(own)} for {origin.folder}. Leave it out.")
             if new := [name for name in getattr(data, f"{side}_features") if name not in self.features.names[fields]]:
                 raise InputError(f"{origin.folder} has no {side} column {quoted(new[0])}, and cannot gain one.")
-        for name in (label.name for label in self.targets.labels if not data.labels):
-            if name in sources["train"][0].columns and name not in data.ignore:
+        for name in self.label_columns():
+            if not data.labels and name in sources["train"][0].columns and name not in data.ignore:
                 raise InputError(
                     f"{origin.folder} learnt only the rows where {quoted(name)} is positive. Put that column in "
                     "data.labels again or, to learn every row, in data.ignore."
@@ -110,13 +110,15 @@ class RetrievalEncoder(FeatureEncoder):
 
     def fit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
         source, stated = shares[0].piece.source, set(job.data.features)
-        (users, items), user = side_columns(job.data, source), id_column(job.data, source, "user")
+        users, items = side_columns(job.data, source)
+        user = id_column(job.data, source, "user")
         ids = dict.fromkeys(filter(None, (user, items[0])), settings.Category())
         data = job.data.model_copy(update={"features": ids | job.data.features})
         fitted = fit_table(data, LabelScan({}, data.weight), shares, mapper, only=users + items)
         rows = Interactions(fitted.encoder, len(users), user)
-        catalogue, choices, excludes = rows.catalogue(shares, mapper), Earlier.of(), data.exclude_history
+        catalogue = rows.catalogue(shares, mapper)
         findings.notes.append(f"The catalogue has {len(catalogue):,} items.")
+        choices, excludes = Earlier.of(), data.exclude_history
         if user and (excludes or (excludes is None and catalogue.counts.sum() <= MOST_CHOICES_UNASKED)):
             trained, held_out, made = rows.choices(shares, mapper, catalogue, _label(job))
             choices = Earlier.of(trained, held_out)
@@ -127,17 +129,20 @@ class RetrievalEncoder(FeatureEncoder):
         if unused := [name for name in source.columns if name not in (*users, *items, *left_out(data, [source]))]:
             findings.notes.append(f"Not used: {listed(unused)}. data.user_features and data.item_features add columns.")
         self.features, self.targets = fitted.encoder, _targets(job, fitted.labels)
-        self.rows, self.catalogue, self.choices = rows, catalogue, choices if excludes else Earlier.of()
+        self.rows, self.catalogue = rows, catalogue
+        self.choices = choices if excludes else Earlier.of()
         self.ranking = Ranking(top_k=data.top_k or DEFAULT_TOP_K, exclude_history=bool(excludes))
         self._check_ranking()
         findings.table.extend(diagnostics.overview(fitted.encoder, stated))
         findings.warnings.extend(diagnostics.warnings(fitted.encoder, fitted.profiles, stated | set(ids)))
 
     def refit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
-        data, earlier_features, retires = job.data, self.features, bool(job.data.retire_after)
+        data, earlier_features = job.data, self.features
+        retires = bool(data.retire_after)
         self.grow(job, shares, mapper, findings)
         self.targets = _targets(job, scan(shares, LabelScan({}, data.weight), {}, mapper).labels)
-        rows, ranking = replace(self.rows, encoder=self.features), _ranking(data, self.ranking)
+        rows = replace(self.rows, encoder=self.features)
+        ranking = _ranking(data, self.ranking)
         catalogue = rows.catalogue(shares, mapper, [rows.carried(self.catalogue, earlier_features, retires)])
         choices = Earlier.of()
         if ranking.exclude_history and rows.user:
@@ -167,8 +172,8 @@ class RetrievalEncoder(FeatureEncoder):
         self._check_ranking()
 
     def columns(self, labelled: bool) -> list[str]:
-        labels = [label.name for label in self.targets.labels]
-        return self.features.names + labels if labelled else self.features.names[self.rows.sides["user"]]
+        names = self.features.names
+        return names + self.label_columns() if labelled else names[self.rows.sides["user"]]
 
     def encode(self, chunk: Chunk, use: Use) -> pa.Table:
         with chunk.blame():
@@ -183,16 +188,13 @@ class RetrievalEncoder(FeatureEncoder):
             matrices["earlier"] = self.rows.earlier_items(table, self.catalogue)
         if not labelled:
             return with_tally(matrix_table(matrices), coverage.count(self.features, ids, self.rows.sides["user"]))
-        matrices |= self.targets.encode(table) | {
-            "numbers": self.catalogue.numbers(self.rows.item_names(table))[:, None]
-        }
+        matrices |= self.targets.encode(table)
+        matrices["numbers"] = self.catalogue.numbers(self.rows.item_names(table))[:, None]
         chosen = matrices.pop("labels", np.ones((len(table), 1)))[:, 0] == 1
         weight = float(matrices["weights"][chosen].sum() if self.targets.weight else chosen.sum())
         tally = {"weight": weight, "rows_skipped": int(np.count_nonzero(~chosen))}
-        return with_tally(
-            matrix_table({name: matrix[chosen] for name, matrix in matrices.items()}),
-            tally | coverage.count(self.features, ids[chosen]),
-        )
+        encoded = matrix_table({name: matrix[chosen] for name, matrix in matrices.items()})
+        return with_tally(encoded, tally | coverage.count(self.features, ids[chosen]))
 
     def review_tallies(self, tallies: Tallies, findings: Findings) -> None:
         self.note_coverage(tallies, findings)
@@ -232,13 +234,15 @@ class RetrievalEncoder(FeatureEncoder):
         return self.targets.describe() | sides | {"ranking": self.ranking.model_dump(), "digests": digests}
 
     def restore(self, described: Mapping[str, Any], folder: Place) -> None:
-        self.features, self.targets = TableEncoder.load(described["features"], folder), Targets.restore(described)
+        self.features = TableEncoder.load(described["features"], folder)
+        self.targets = Targets.restore(described)
         self.rows = Interactions(self.features, described["user_fields"], described["user"])
         self.catalogue = Catalogue.load(folder / CATALOGUE_FILE, self.rows.normalizes(self.rows.item))
         if described["digests"][CATALOGUE_FILE] != self.catalogue.digest():
             raise ValueError(f"{CATALOGUE_FILE} is of another model")
         self.choices = Earlier.load(folder, described["digests"][CHOICES_FILE])
-        self.ranking, self.seen = Ranking(**described["ranking"]), coverage.Seen(**described.get("seen", {}))
+        self.ranking = Ranking(**described["ranking"])
+        self.seen = coverage.Seen(**described.get("seen", {}))
         self._check_ranking()
 
     def identity(self) -> str:

@@ -1,5 +1,7 @@
 """Each user's best items, from the whole catalogue."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -32,8 +34,8 @@ def best_items(
 
 
 def _item_vectors(model: TowerModel, catalogue: Catalogue) -> Tensor:
-    parts = (
-        (torch.tensor(part, device=model.device) for part in (catalogue.ids[rows], catalogue.dense[rows]))
-        for rows in np.array_split(np.arange(len(catalogue)), -(-len(catalogue) // _ITEMS_AT_ONCE))
-    )
-    return torch.cat([model.vectors("item", Side(*part)) for part in parts])
+    parts = []
+    for rows in np.array_split(np.arange(len(catalogue)), math.ceil(len(catalogue) / _ITEMS_AT_ONCE)):
+        ids, dense = (torch.tensor(matrix[rows], device=model.device) for matrix in (catalogue.ids, catalogue.dense))
+        parts.append(model.vectors("item", Side(ids, dense)))
+    return torch.cat(parts)

@@ -130,15 +130,16 @@ class TabularEncoder(FeatureEncoder):
         data, own_kind = job.data, self.label_kind
         unstated = None if own_kind == BinaryLabel.kind and len(data.labels) > 1 else own_kind
         kinds = {name: data.label_kinds.get(name, unstated) for name in data.labels}
-        fitted, stated = fit_table(data, LabelScan(kinds, data.weight), shares, mapper), set(data.features)
+        fitted = fit_table(data, LabelScan(kinds, data.weight), shares, mapper)
         labels = [fitted.labels.label(name, kind) for name, kind in kinds.items()]
         if all(label.kind != own_kind for label in labels):
-            other = next(task for task, kind in LABEL_KINDS.items() if kind == labels[0].kind)
             first = labels[0]
+            other = next(task for task, kind in LABEL_KINDS.items() if kind == first.kind)
             raise InputError(
                 f"The task {self.task_name} needs a {own_kind} label, but {quoted(first.name)} is read as {first.kind} "
                 f"({first.summary()}). Use {other}, or set data.label_kinds.{first.name}={own_kind}."
             )
+        stated = set(data.features)
         findings.table.extend(diagnostics.overview(fitted.encoder, stated))
         findings.table.extend(
             [label.name, f"{label.kind} label", label.summary(), "job" if kinds[label.name] else "inferred"]
@@ -146,12 +147,15 @@ class TabularEncoder(FeatureEncoder):
         )
         findings.warnings.extend(diagnostics.warnings(fitted.encoder, fitted.profiles, stated))
         findings.warnings.extend(doubt for label in labels for doubt in label.doubts())
-        self.features, self.targets = fitted.encoder, _with_row_columns(Targets(labels), job, fitted.labels)
+        self.features = fitted.encoder
+        self.targets = _with_row_columns(Targets(labels), job, fitted.labels)
 
     def refit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
-        data, targets, found = job.data, self.targets.renamed(job.data.labels), LabelFindings()
+        data = job.data
+        targets = self.targets.renamed(data.labels)
         self.grow(job, shares, mapper, findings)
         with_classes = [label for label in targets.labels if isinstance(label, ClassLabel)]
+        found = LabelFindings()
         if with_classes or data.weight:
             wanted = LabelScan({label.name: label.kind for label in targets.labels}, data.weight)
             found = scan(shares, wanted, {}, mapper).labels
@@ -165,7 +169,7 @@ class TabularEncoder(FeatureEncoder):
         self.targets = _with_row_columns(targets, job, found)
 
     def columns(self, labelled: bool) -> list[str]:
-        return self.features.names + [label.name for label in self.targets.labels if labelled]
+        return self.features.names + self.label_columns() if labelled else list(self.features.names)
 
     def encode(self, chunk: Chunk, use: Use) -> pa.Table:
         table, labelled = chunk.table, use != "predict"
@@ -181,9 +185,9 @@ class TabularEncoder(FeatureEncoder):
         with suppress(KeyError, BadValue):
             ids, dense = self.features.encode_few(rows)
             encoded = matrix_table({"ids": ids, "values": dense})
-            return (
-                encoded if len(rows) < coverage.FEWEST_ROWS else with_tally(encoded, coverage.count(self.features, ids))
-            )
+            if len(rows) < coverage.FEWEST_ROWS:
+                return encoded
+            return with_tally(encoded, coverage.count(self.features, ids))
         return None
 
     def review_tallies(self, tallies: Tallies, findings: Findings) -> None:
@@ -208,12 +212,12 @@ class TabularEncoder(FeatureEncoder):
         return super().fill_defaults(job.updated(data={"label_kinds": kinds}) if len(kinds) > 1 else job)
 
     def config_keys(self, job: Job) -> dict[str, Any]:
-        first, *others = labels = self.targets.labels
+        labels = self.targets.labels
         logits = list(self.targets.starts or (logit for label in labels for logit in label.initial_logits()))
         logits[0] += math.log(job.data.keep_negatives)
         if ZOO[job.zoo_model].is_funnel:
             logits[1] = self.targets.second_start or 0.0
-        names = [] if others else first.names()
+        names = labels[0].names() if len(labels) == 1 else []
         keys = {"targets": self.heads(), "initial_logit": logits}
         return keys | ({"id2label": dict(enumerate(names))} if names else {})
 
@@ -222,7 +226,8 @@ class TabularEncoder(FeatureEncoder):
         return {**self.targets.describe(), "features": self.features.describe(), "seen": self.seen._asdict()}
 
     def restore(self, described: Mapping[str, Any], folder: Place) -> None:
-        self.features, self.targets = TableEncoder.load(described["features"], folder), Targets.restore(described)
+        self.features = TableEncoder.load(described["features"], folder)
+        self.targets = Targets.restore(described)
         self.seen = coverage.Seen(**described.get("seen", {}))
 
     def identity(self) -> str:
@@ -257,7 +262,8 @@ class TabularObjective(Objective):
     def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
         import torch
 
-        drop, stated = self.encoder.id_dropout(job), job.train.label_weights
+        drop = self.encoder.id_dropout(job)
+        stated = job.train.label_weights
         label_weights = torch.tensor([[stated.get(name, 1.0) for name in job.data.labels]])
         # With fewer negatives the odds are higher by this much, so the loss adds it and the model learns the true ones.
         offset = torch.tensor(-math.log(job.data.keep_negatives))
@@ -323,8 +329,9 @@ class TabularObjective(Objective):
 
 def _not_a_funnel(targets: Targets, rows: int | None = None) -> InputError:
     first, second = (quoted(label.name) for label in targets.labels)
+    count = f"{rows:,}" if rows else "some"
     return InputError(
-        f"For esmm, {second} can only follow {first}, but {f'{rows:,}' if rows else 'some'} rows have it alone. "
+        f"For esmm, {second} can only follow {first}, but {count} rows have it alone. "
         "Put the earlier event first in data.labels, correct those rows, or use mmoe."
     )
 

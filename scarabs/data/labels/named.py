@@ -16,8 +16,9 @@ _NO_LABEL = ("", "?", "-1", "-1.0", "nan", "NA", "None")
 
 def _cells(source: Source, column: str) -> Iterator[Any]:
     for chunk in Piece(source).chunks([column]):
-        for part in chunk.cut(256) if column in chunk.table.column_names else ():
-            yield from column_of(part.table, column).to_pylist()
+        if column in chunk.table.column_names:
+            for part in chunk.cut(256):
+                yield from column_of(part.table, column).to_pylist()
 
 
 def _is_blank(cell: Any) -> bool:
@@ -99,10 +100,13 @@ def leave_out_unlabelled(sources: Sequence[Source], columns: Sequence[str], what
 
 def refuse_other_numbering(sources: Sequence[Source], features: Sequence[str]) -> None:
     """A model keeps no names for a feature's numbers, so it could not tell the two numberings apart later."""
-    for column in features if len(sources) > 1 else ():
-        first, names = sources[0], sources[0].own_classes(column)
-        for source in sources[1:] if names else ():
-            if any(one != other for one, other in zip(names, source.own_classes(column), strict=False)):
+    if len(sources) < 2:
+        return
+    first, *others = sources
+    for column in features:
+        names = first.own_classes(column)
+        for source in others:
+            if names and any(one != other for one, other in zip(names, source.own_classes(column), strict=False)):
                 raise InputError(
                     f"{first.name} and {source.name} number the classes of {quoted(column)} differently. Write that "
                     "column as names, or give both the same ClassLabel."

@@ -73,7 +73,8 @@ class Targets:
         return np.array(logits, np.float32)
 
     def observe(self, logits: np.ndarray, labels: np.ndarray | None) -> dict[str, np.ndarray]:
-        observed, edges = dict[str, np.ndarray](), np.cumsum([label.head()["size"] for label in self.labels])
+        observed: dict[str, np.ndarray] = {}
+        edges = np.cumsum([label.head()["size"] for label in self.labels])
         for at, (label, own) in enumerate(zip(self.labels, np.split(logits, edges[:-1], axis=1), strict=True)):
             truth = None if labels is None else labels[:, at]
             observed |= {f"{at}/{key}": rows for key, rows in label.observe(own, truth).items()}

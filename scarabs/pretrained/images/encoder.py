@@ -72,7 +72,8 @@ class ImageEncoder(Encoder):
 
     def stamp(self, job: Job, source: Source) -> Any:
         """The files that a table names may change without it."""
-        digest, names = hashlib.sha256(), {"image": job.data.columns.get("image", "image")}
+        digest = hashlib.sha256()
+        names = {"image": job.data.columns.get("image", "image")}
         for chunk in Piece(source).chunks(list(names.values())):
             paths = [path_in(cells.nested("image"), source.folder) for cells in cells_of(chunk, names)]
             if not any(paths):
@@ -118,7 +119,8 @@ class ImageEncoder(Encoder):
         own = Processor.of(named, self.channels) if has_own else None
         side = job.data.image_size or job.model.config.get("image_size")
         if not side and not named.record() and (self.is_convolutional or named.model_type):
-            side = math.ceil(self._usual_side(shares) * (1 + self.model_source.is_trained) / 32) * 32
+            enlargement = 2 if self.model_source.is_trained else 1
+            side = math.ceil(self._usual_side(shares) * enlargement / 32) * 32
             side = side if side < (own.shape[0] if own else USUAL_SIDE) else None
         if own and (not side or side == own.shape[0]):
             self.processor = own

@@ -56,15 +56,15 @@ class ImageClassification(Classification):
     def _batch(self, table: pa.Table, change: Callable[[torch.Tensor], torch.Tensor] = lambda pixels: pixels) -> Batch:
         import torch
 
-        shape, cells, targets = self.encoder.processor.shape, table["pixels"].to_pylist(), table["targets"].to_pylist()
+        shape = self.encoder.processor.shape
+        cells, targets = table["pixels"].to_pylist(), table["targets"].to_pylist()
         content = bytearray().join(cell or bytes(math.prod(shape)) for cell in cells)
         pixels = change(torch.frombuffer(content, dtype=torch.uint8).view(-1, *shape).permute(0, 3, 1, 2).float())
         factors, offsets = (torch.from_numpy(part)[:, None, None] for part in self.encoder.processor.scaling)
         # Convolutions are fastest with the channels last.
         pixels = (pixels * factors + offsets).contiguous(memory_format=torch.channels_last)
-        return {"pixels": pixels, "is_read": np.array(list(map(bool, cells)))} | (
-            {"targets": torch.tensor(targets)} if targets[0] else {}
-        )
+        batch: Batch = {"pixels": pixels, "is_read": np.array(list(map(bool, cells)))}
+        return batch | {"targets": torch.tensor(targets)} if targets[0] else batch
 
     def collate(self, table: pa.Table) -> Batch:
         return self._batch(table)

@@ -17,7 +17,8 @@ class Processor:
     """Always Pillow's version of it, so that a model sees the same pixels with and without torchvision."""
 
     def __init__(self, own: Any, channels: int) -> None:
-        self.own, self.mode = own, "L" if channels == 1 else "RGB"
+        self.own = own
+        self.mode = "L" if channels == 1 else "RGB"
 
     @classmethod
     def of(cls, named: Named, channels: int) -> Self:
@@ -71,7 +72,8 @@ class Processor:
         """Each channel's factor and offset, as the processor itself applies them."""
         middle = self.shape[0] // 2, self.shape[1] // 2
         black, white = (self._through(self._plain(value))[middle].astype(np.float32) for value in (0, 255))
-        factors, grey = (white - black) / 255, self._plain(200)
+        factors = (white - black) / 255
+        grey = self._plain(200)
         if not np.allclose(self.resized(grey) * factors + black, self._through(grey), atol=1e-3):
             raise InputError("The model's image processor does more than resize and scale. Set data.image_size.")
         return factors, black

@@ -87,6 +87,8 @@ def pixels_of_release_0_2(image: Any, mode: str) -> Any:
     image = upright(image, image)
     if depth.is_deep(image):
         levels = np.nan_to_num(np.asarray(image, np.float32))
-        most = 65535 if levels.max() > 255 else 1 if image.mode == "F" and levels.max() <= 1 else 255
+        most = 65535 if levels.max() > 255 else 255
+        if image.mode == "F" and levels.max() <= 1:
+            most = 1
         image = Image.fromarray((levels * (255 / most)).round().clip(0, 255).astype(np.uint8))
     return image.convert(mode)

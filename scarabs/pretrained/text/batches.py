@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scarabs.core.job import Job
 from scarabs.data.loader import Examples
 from scarabs.pretrained.text.spans.windows import Tokenized, Window
 from scarabs.training.tasks.objective import Batch, Objective
@@ -38,6 +39,12 @@ class TextObjective(Objective):
 
     def collate(self, table: pa.Table) -> Batch:
         return scoring_batch(table)
+
+    def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
+        return lambda examples, epoch: self.training_batch(examples.table.to_pylist())
+
+    def training_batch(self, rows: list[Example]) -> Batch:
+        return self.encoder.inputs_of(rows) | {"targets": padded([row["targets"] for row in rows], IGNORED)}
 
 
 def lengths(table: pa.Table) -> np.ndarray:

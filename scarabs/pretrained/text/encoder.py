@@ -68,7 +68,9 @@ class TextEncoder(Encoder):
 
     def longest(self, config: Any) -> int | None:
         limit, kind = longest_sequence(config), config.get_text_config().model_type
-        return limit - 2 * any(name in kind for name in _TWO_FEWER_POSITIONS) if limit and limit > 0 else None
+        if not limit or limit < 0:
+            return None
+        return limit - 2 if any(name in kind for name in _TWO_FEWER_POSITIONS) else limit
 
     def check_config(self, job: Job, config: Any) -> None:
         settled_length(
@@ -174,7 +176,8 @@ class TextEncoder(Encoder):
         return map(json.loads, cells_in(split, "about", self.window_rows()))
 
     def decode_example(self, example: pa.Table) -> list[tuple[str, bool]]:
-        (row,), decode = example.to_pylist(), self.tokens.tokenizer.decode
+        (row,) = example.to_pylist()
+        decode = self.tokens.tokenizer.decode
         runs = [(decode(row["tokens"]), False)]
         if row["second"]:
             runs += [("\n", False), (decode(row["second"]), self.model_source.head == SEQ2SEQ)]
@@ -196,7 +199,8 @@ class TextEncoder(Encoder):
         import torch
 
         tokens = [sequence["tokens"] for sequence in sequences]
-        ids, lengths = padded(tokens, self.tokens.tokenizer.pad_token_id), torch.tensor(list(map(len, tokens)))
+        ids = padded(tokens, self.tokens.tokenizer.pad_token_id)
+        lengths = torch.tensor(list(map(len, tokens)))
         inputs = {"input_ids": ids, "attention_mask": (torch.arange(ids.shape[1]) < lengths[:, None]).long()}
         if self.has_types:
             inputs["token_type_ids"] = padded([row.get("types") or [0] * len(row["tokens"]) for row in sequences], 0)

@@ -17,7 +17,6 @@ from scarabs.core.job import Job
 from scarabs.data.cache import Split
 from scarabs.data.cells import Cells
 from scarabs.data.labels import LONGEST_ENTITY
-from scarabs.data.loader import Examples
 from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, Share
 from scarabs.pretrained.heads import ENCODER
@@ -84,18 +83,16 @@ class ExtractionEncoder(TextEncoder):
 
     def _count(self, cells: Cells) -> None:
         entities, triples = annotations_in(cells, cells.text("text"))
-        cells.tally.update(
-            [*(("type", kind) for _, kind in entities), *(("predicate", name) for _, name, _ in triples)]
-        )
+        cells.tally.update(("type", kind) for _, kind in entities)
+        cells.tally.update(("predicate", name) for _, name, _ in triples)
 
     def fit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
         sources = {id(share.piece.source): share.piece.source for share in shares}
         settle_countings(list(sources.values()), self.names, marks_of_annotations)
         training, held_out = row_reading.scan(self, self._count, shares, mapper)
         found = sorted(key for key in training + held_out if isinstance(key, tuple))
-        self.entity_types, self.predicates = (
-            [name for of, name in found if of == kind] for kind in ("type", "predicate")
-        )
+        self.entity_types = [name for kind, name in found if kind == "type"]
+        self.predicates = [name for kind, name in found if kind == "predicate"]
         if not self.entity_types:
             raise InputError("No training row has an entity or a triple. Check data.train and data.columns.")
         counts = {"Entity types": f"{len(self.entity_types):,}", "Predicates": f"{len(self.predicates):,}"}
@@ -112,19 +109,20 @@ class ExtractionEncoder(TextEncoder):
         named = [("entities", kind, self.entity_types) for _, kind in entities if kind != UNTYPED]
         for role, name, known in named + [("triples", name, self.predicates) for _, name, _ in triples]:
             if name not in known:
-                raise cells.bad(
-                    role, f"the training rows do not have {quoted(name)}. {suggestion(name, known, 'known ones')}"
-                )
+                hint = suggestion(name, known, "known ones")
+                raise cells.bad(role, f"the training rows do not have {quoted(name)}. {hint}")
         if use == "score":
             return [self.example(whole, about=about | {"entities": entities, "triples": triples})]
-        pieces, examples, learnt = {span: whole.covering(*span) for span, _ in entities}, [], set[Any]()
+        pieces = {span: whole.covering(*span) for span, _ in entities}
+        examples, learnt = [], set[Any]()
         for window in whole.windows(self.max_length):
             places = {
                 span: (window.shift + piece[0], window.shift + piece[-1])
                 for span, piece in pieces.items()
                 if 0 < len(piece) <= LONGEST_ENTITY and piece[0] in window.held and piece[-1] in window.held
             }
-            spans, inside = sorted(set(places.values())), [t for t in triples if t[0] in places and t[2] in places]
+            spans = sorted(set(places.values()))
+            inside = [(s, p, o) for s, p, o in triples if s in places and o in places]
             targets = {
                 "text": _text_places(window),
                 "spans": spans,
@@ -161,10 +159,7 @@ class ExtractionObjective(TextObjective):
 
     def starts_trained(self, job: Job) -> bool:
         earlier = self.model_source.start(job).record().get("outputs", {})
-        return (earlier.get("entity_types"), earlier.get("predicates")) == (
-            self.encoder.entity_types,
-            self.encoder.predicates,
-        )
+        return all(earlier.get(key) == getattr(self.encoder, key) for key in ("entity_types", "predicates"))
 
     def _is_text(self, inputs: Batch, places: list[list[int]]) -> torch.Tensor:
         import torch
@@ -172,23 +167,17 @@ class ExtractionObjective(TextObjective):
         at, edges = torch.arange(inputs["input_ids"].shape[1]), torch.tensor(places)
         return ((at >= edges[:, :1]) & (at < edges[:, 1:])).to(inputs["input_ids"].device)
 
-    def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
+    def training_batch(self, rows: list[Example]) -> Batch:
         import torch
 
-        def collate(examples: Examples, epoch: int) -> Batch:
-            rows = examples.table.to_pylist()
-            inputs, known = self.encoder.inputs_of(rows), [json.loads(row["about"]) for row in rows]
-            spans = padded([[end for span in row["spans"] for end in span] or [-1, -1] for row in known], -1)
-            places = {
-                name: torch.tensor([(at, *item) for at, row in enumerate(known) for item in row[name]])
-                .long()
-                .view(-1, 4)
-                for name in ("entities", "triples")
-            }
-            is_text = self._is_text(inputs, [row["text"] for row in known])
-            return inputs | places | {"spans": spans.view(len(rows), -1, 2), "is_text": is_text}
-
-        return collate
+        batch = self.encoder.inputs_of(rows)
+        targets = [json.loads(row["about"]) for row in rows]
+        for name in ("entities", "triples"):  # each as its row's number and its own three
+            places = [(at, *item) for at, row in enumerate(targets) for item in row[name]]
+            batch[name] = torch.tensor(places).long().view(-1, 4)
+        spans = padded([[end for span in row["spans"] for end in span] or [-1, -1] for row in targets], -1)
+        is_text = self._is_text(batch, [row["text"] for row in targets])
+        return batch | {"spans": spans.view(len(rows), -1, 2), "is_text": is_text}
 
     def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
         import torch
@@ -200,7 +189,9 @@ class ExtractionObjective(TextObjective):
         entities[row, first, last - first, kind] = 1
         relations[tuple(batch["triples"].T)] = 1
         exists = batch["spans"][..., 0] >= 0
-        is_pair = (exists[:, :, None] & exists[:, None])[..., None] * bool(self.encoder.predicates)
+        is_pair = (exists[:, :, None] & exists[:, None])[..., None]
+        if not self.encoder.predicates:  # the head still has one output for them
+            is_pair = torch.zeros_like(is_pair)
         entity_loss = entropy(found.entity_logits, entities, found.is_span[..., None].float(), reduction="sum")
         return entity_loss + entropy(found.relation_logits, relations, is_pair.float(), reduction="sum")
 
@@ -239,9 +230,8 @@ class ExtractionObjective(TextObjective):
 
     def baseline(self, train: Split, valid: Split) -> Metrics:
         """Nothing is found."""
-        return self.metrics(
-            {"counts": np.array([_extracted(row, [])["counts"] for row in self.encoder.scored_rows(valid)])}
-        )
+        counts = [_extracted(row, [])["counts"] for row in self.encoder.scored_rows(valid)]
+        return self.metrics({"counts": np.array(counts)})
 
     def predictions(self, observed: Observed) -> pa.Table:
         return table_of(observed, {"prediction": pa.list_(TRIPLE), "predicted_entities": pa.list_(ENTITY)})
@@ -269,6 +259,11 @@ def _extracted(row: dict[str, Any], windows: list[tuple[list[Any], list[Any]]]) 
     if "triples" not in row:
         return found
     true = [_triple(text, *triple) for triple in row["triples"]]
-    counts = metrics.overlap(*({tuple(triple[part] for part in _PARTS) for triple in own} for own in (triples, true)))
-    typed = {(*letters[span], kind) for span, kind, _ in entities}, {(*span, kind) for span, kind in row["entities"]}
-    return found | {"counts": (*counts, *metrics.overlap(*typed)), "label": true}
+    of_triples = metrics.overlap(_texts_of(triples), _texts_of(true))
+    predicted_entities = {(*letters[span], kind) for span, kind, _ in entities}
+    of_entities = metrics.overlap(predicted_entities, {(*span, kind) for span, kind in row["entities"]})
+    return found | {"counts": (*of_triples, *of_entities), "label": true}
+
+
+def _texts_of(triples: list[Example]) -> set[tuple[str, ...]]:
+    return {tuple(triple[part] for part in _PARTS) for triple in triples}

@@ -69,9 +69,8 @@ def fit_to_head(encoder: ClassifierEncoder, job: Job, shares: Sequence[Share], f
         return {"one_logit": True}
     if len(labels.classes) > min(len(earlier), _MOST_CLASSES_TRIED) or _names_decide(labels.classes, earlier):
         return {}
-    rows = trained_head.rows_by_agreement(
-        *_try_model(encoder, job, _rows_of_each_class(encoder, shares)), len(labels.classes)
-    )
+    logits, classes = _try_model(encoder, job, _rows_of_each_class(encoder, shares))
+    rows = trained_head.rows_by_agreement(logits, classes, len(labels.classes))
     if not rows:
         return {}
     pairs = ", ".join(f"{name} as {earlier[row]}" for name, row in zip(labels.classes, rows, strict=True))

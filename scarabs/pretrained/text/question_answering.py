@@ -10,16 +10,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from scarabs.core.job import Job
 from scarabs.data.cache import Split
 from scarabs.data.cells import Cells
 from scarabs.data.known import KnownColumns
-from scarabs.data.loader import Examples
 from scarabs.data.source import Source
 from scarabs.pretrained.heads import ANSWERS
 from scarabs.pretrained.model_source import Transformers
 from scarabs.pretrained.observations import as_numbers, columns_of, table_of
-from scarabs.pretrained.text.batches import TextObjective, by_window, model_inputs, padded
+from scarabs.pretrained.text.batches import TextObjective, by_window, model_inputs
 from scarabs.pretrained.text.encoder import MULTILINGUAL_ENCODER, TextEncoder, training_sizes
 from scarabs.pretrained.text.spans.annotations import answers_in, marks_of_answers
 from scarabs.pretrained.text.spans.offsets import settle_countings
@@ -62,14 +60,14 @@ class QuestionEncoder(TextEncoder):
             settle_countings(sources, self.names, marks_of_answers)
 
     def examples(self, cells: Cells, use: Use) -> list[Example]:
-        tokenizer, question, context = self.tokens.tokenizer, cells.text("question").lstrip(), cells.text("context")
+        question, context = cells.text("question").lstrip(), cells.text("context")
         answers, first = (None, None) if use == "predict" else answers_in(cells, context)
-        asked, most = (
-            tokenizer.backend_tokenizer.encode(question, add_special_tokens=False).offsets,
-            self.max_length // 2,
-        )
-        cells.tally["long question"] += len(asked) > most
-        whole = Tokenized.of(tokenizer, context, question[: asked[most][0]] if len(asked) > most else question)
+        tokenizer, most = self.tokens.tokenizer, self.max_length // 2
+        offsets = tokenizer.backend_tokenizer.encode(question, add_special_tokens=False).offsets
+        cells.tally["long question"] += len(offsets) > most
+        if len(offsets) > most:
+            question = question[: offsets[most][0]]
+        whole = Tokenized.of(tokenizer, context, question)
         self.count_unknown(whole.tokens, cells.tally)
         if use != "train":
             about = {"whole": asdict(whole), "context": context, "answers": answers}
@@ -98,7 +96,8 @@ class QuestionEncoder(TextEncoder):
         if tally := tallies.get("train"):
             sizes = training_sizes(tallies, "answer") or {0: 1}
             usual = np.quantile(list(sizes), 0.99, weights=list(sizes.values()), method="inverted_cdf")
-            self.longest_answer, self.may_abstain = max(int(usual), 30), tally["unanswerable"] > 0
+            self.longest_answer = max(int(usual), 30)
+            self.may_abstain = tally["unanswerable"] > 0
 
     def outputs(self) -> dict[str, Any]:
         return {"names": ["LABEL_0", "LABEL_1"]}  # transformers' own, for the start and the end
@@ -108,13 +107,6 @@ class AnswerObjective(TextObjective):
     encoder: QuestionEncoder
     metric_signs: Mapping[str, int] = {"f1": 1, "exact_match": 1}
     defaults: Mapping[str, Any] = {"batch_size": 16, "learning_rate": 5e-5, "epochs": 2}
-
-    def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
-        def collate(examples: Examples, epoch: int) -> Batch:
-            rows = examples.table.to_pylist()
-            return self.encoder.inputs_of(rows) | {"targets": padded([row["targets"] for row in rows], 0)}
-
-        return collate
 
     def _logits(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
         """(windows, places, 2). Padding is left out of the softmax, or a loss would depend on its batch."""
@@ -146,7 +138,8 @@ class AnswerObjective(TextObjective):
                 scores = starts[:, None] + np.lib.stride_tricks.sliding_window_view(ends, self.encoder.longest_answer)
                 first, more = np.unravel_index(scores.argmax(), scores.shape)
                 spans.append((scores.max(), total, window.held[first], window.held[first + more]))
-        text, start, end, (score, total) = "", None, None, min(abstentions)
+        text, start, end = "", None, None
+        score, total = min(abstentions)
         if spans and not (self.encoder.may_abstain and score > max(spans)[0]):
             score, total, first, last = max(spans)
             start, end = row["whole"]["starts"][first], row["whole"]["ends"][last]

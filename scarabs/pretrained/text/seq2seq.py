@@ -81,12 +81,8 @@ class Seq2SeqObjective(TextObjective):
     def loss_terms(self, examples: Examples) -> int:
         return len(pc.list_flatten(examples.table["second"]))
 
-    def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
-        def collate(examples: Examples, epoch: int) -> Batch:
-            rows = examples.table.to_pylist()
-            return self.encoder.inputs_of(rows) | {"labels": padded([row["second"] for row in rows], IGNORED)}
-
-        return collate
+    def training_batch(self, rows: list[Example]) -> Batch:
+        return self.encoder.inputs_of(rows) | {"labels": _labels_of(rows)}
 
     def _losses(self, model: Callable[..., Any], inputs: Batch, labels: torch.Tensor, smoothing: float) -> torch.Tensor:
         """Of each row, with teacher forcing."""
@@ -98,9 +94,8 @@ class Seq2SeqObjective(TextObjective):
             forced = {"decoder_input_ids": self._shift(labels)} if self._shift else {"labels": labels}
             logits = model(**model_inputs(inputs), **forced, use_cache=False).logits
         logits = logits.flatten(0, 1).float()
-        return (
-            cross_entropy(logits, labels.flatten(), reduction="none", label_smoothing=smoothing).view_as(labels).sum(1)
-        )
+        losses = cross_entropy(logits, labels.flatten(), reduction="none", label_smoothing=smoothing)
+        return losses.view_as(labels).sum(1)
 
     def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
         return self._losses(model, batch, batch["labels"], self._smoothing).sum()
@@ -117,16 +112,12 @@ class Seq2SeqObjective(TextObjective):
 
     def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         def written(inputs: Batch, _: list[Example]) -> list[str]:
-            tokens = self._generated(model, inputs)
-            return [
-                text.strip()
-                for text in self.encoder.tokens.tokenizer.batch_decode(tokens[:, 1:], skip_special_tokens=True)
-            ]
+            tokens = self._generated(model, inputs)[:, 1:]
+            texts = self.encoder.tokens.tokenizer.batch_decode(tokens, skip_special_tokens=True)
+            return [text.strip() for text in texts]
 
         def nats(inputs: Batch, own: list[Example]) -> np.ndarray:
-            return as_numbers(
-                self._losses(model, inputs, padded([row["second"] for row in own], IGNORED).to(model.device), 0)
-            )
+            return as_numbers(self._losses(model, inputs, _labels_of(own).to(model.device), 0))
 
         rows, found = batch["rows"], {}
         if rows[0]["second"]:
@@ -153,6 +144,10 @@ class Seq2SeqObjective(TextObjective):
 
     def predictions(self, observed: Observed) -> pa.Table:
         return table_of(observed, {"prediction": pa.string()})
+
+
+def _labels_of(rows: list[Example]) -> torch.Tensor:
+    return padded([row["second"] for row in rows], IGNORED)
 
 
 def _overlaps(texts: list[str], references: list[str]) -> Metrics:

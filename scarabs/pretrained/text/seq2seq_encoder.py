@@ -56,7 +56,8 @@ class Seq2SeqEncoder(TextEncoder):
         return list(self.names.values())
 
     def fit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
-        data, limit = job.data, self.longest(self.model_source.start_config(job))
+        data = job.data
+        limit = self.longest(self.model_source.start_config(job))
         self.max_target_length = settled_length(
             data.max_target_length, limit, 256, self.model_source.start(job).name, "max_target_length"
         )
@@ -73,20 +74,20 @@ class Seq2SeqEncoder(TextEncoder):
         from scarabs.pretrained.text.decoding import Convention
         from scarabs.pretrained.text.trial import try_model
 
-        named, overrides, tokenizer = (
-            self.model_source.start(job),
-            self.model_source.model_of(job)[1],
-            self.tokens.tokenizer,
-        )
+        tokenizer = self.tokens.tokenizer
+        named, overrides = self.model_source.start(job), self.model_source.model_of(job)[1]
         if not self.model_source.is_trained:
             overrides = self.config_keys(self.model_source.start_config(job)) | overrides
         model = drawn(named, overrides)
         special = Convention(self._start_token(model.config), tokenizer.eos_token_id, tokenizer.pad_token_id, [])
-        vocabulary = len(tokenizer) - len(self.tokens.new) * self.model_source.is_trained  # their rows are added later
+        vocabulary = len(tokenizer)
+        if self.model_source.is_trained:
+            vocabulary -= len(self.tokens.new)  # their rows are added later
         tried = try_model(model, special, vocabulary, self.max_length, self.max_target_length)
         for key, longest in ("max_length", tried.longest_source), ("max_target_length", tried.longest_target):
             setattr(self, key, settled_length(getattr(job.data, key), longest, longest, named.name, key))
-        tokenizer.model_max_length, self.convention = self.max_length, asdict(tried.convention)
+        tokenizer.model_max_length = self.max_length
+        self.convention = asdict(tried.convention)
         if tried.convention.unpadded:
             findings.warnings.append(padding_warning(type(model).__name__))
 
@@ -106,7 +107,8 @@ class Seq2SeqEncoder(TextEncoder):
 
     def _tokens(self, cells: Cells, text: str, is_target: bool) -> list[int]:
         """They end with the end token, whether or not the tokenizer adds it."""
-        tokenizer, key = self.tokens.tokenizer, "text_target" if is_target else "text"
+        tokenizer = self.tokens.tokenizer
+        key = "text_target" if is_target else "text"
         with _TOKENIZING:
             tokens = tokenizer(**{key: text}, verbose=False)["input_ids"]
             if tokenizer.eos_token_id not in tokens[-2:]:
@@ -140,9 +142,8 @@ class Seq2SeqEncoder(TextEncoder):
             self.has_short_targets = 2 * tallies["train"]["short target"] >= sum(sizes.values())
 
     def fill_defaults(self, job: Job) -> Job:
-        return (
-            super().fill_defaults(job).updated(data={"max_target_length": self.max_target_length, "beams": self.beams})
-        )
+        job = super().fill_defaults(job)
+        return job.updated(data={"max_target_length": self.max_target_length, "beams": self.beams})
 
     def config_keys(self, config: Any) -> dict[str, Any]:
         keys, tokenizer = super().config_keys(config), self.tokens.tokenizer
@@ -169,9 +170,8 @@ class Seq2SeqEncoder(TextEncoder):
     def take_options(self, options: dict[str, Any]) -> None:
         super().take_options(options)
         if any(key in options for key in _Search.model_fields):
-            vars(self).update(
-                parse(_Search, {key: options.pop(key, getattr(self, key)) for key in _Search.model_fields})
-            )
+            search = parse(_Search, {key: options.pop(key, getattr(self, key)) for key in _Search.model_fields})
+            self.beams, self.max_new_tokens = search.beams, search.max_new_tokens
             if self.convention and not self.convention["generates"] and self.max_new_tokens > self.max_target_length:
                 raise InputError(
                     f"max_new_tokens is {self.max_new_tokens:,}, but this model has been tried on targets of "
@@ -184,7 +184,8 @@ class Seq2SeqEncoder(TextEncoder):
 
     def restore(self, described: Mapping[str, Any], folder: Place) -> None:
         super().restore(described, folder)
-        self.convention, self.has_short_targets = described.get("convention"), described.get("has_short_targets", False)
+        self.convention = described.get("convention")
+        self.has_short_targets = described.get("has_short_targets", False)
 
 
 def own_class(config: Any) -> type | None:

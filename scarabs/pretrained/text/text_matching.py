@@ -30,7 +30,8 @@ def _asks_for_towers(job: Job) -> bool:
 
 def _needs_towers(cross_encoder: Task, job: Job, shares: Sequence[Share]) -> bool:
     """A cross-encoder cannot learn from pairs without a label."""
-    names, model_source = PAIRS.columns(job, shares[0].piece.source), cross_encoder.model_source
+    names = PAIRS.columns(job, shares[0].piece.source)
+    model_source = cross_encoder.model_source
     assert isinstance(model_source, CrossEncoder)
     if len(names) > len(PAIRS.inputs):
         refuse_negatives(names, job, shares, "a cross-encoder")

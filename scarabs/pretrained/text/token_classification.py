@@ -26,7 +26,7 @@ from scarabs.data.splits import Mapper, Share
 from scarabs.pretrained.heads import TOKENS
 from scarabs.pretrained.model_source import Transformers
 from scarabs.pretrained.observations import as_numbers, columns_of, table_of
-from scarabs.pretrained.text.batches import IGNORED, TextObjective, by_window, model_inputs, padded
+from scarabs.pretrained.text.batches import IGNORED, TextObjective, by_window, model_inputs
 from scarabs.pretrained.text.encoder import CASED_ENCODER, CASED_MULTILINGUAL_ENCODER, TextEncoder
 from scarabs.pretrained.text.spans import tags as tagging
 from scarabs.pretrained.text.spans.windows import Tokenized, Window
@@ -97,13 +97,15 @@ class TagEncoder(TextEncoder):
         tags = sorted((tag for _, tag in training + held_out), key=lambda tag: (tag != "O", tag))
         if len(tags) < 2:
             raise InputError(f"The training rows need two different tags, and have only [{listed(tags)}].")
-        self.tags, self.tag_names, self.text_column = list(tags), tags, job.data.columns.get("text", "text")
+        self.text_column = job.data.columns.get("text", "text")
+        self.tags, self.tag_names = list(tags), tags
         if all(tag.isdecimal() and str(int(tag)) == tag for tag in tags):
-            self.tags, given = sorted(map(int, tags)), shares[0].piece.source.class_names(self.names["tags"])
-            if max(map(int, tags)) < len(given):  # a tag that training lacks keeps its number too
+            numbers = sorted(map(int, tags))
+            given = shares[0].piece.source.class_names(self.names["tags"])
+            if numbers[-1] < len(given):  # a tag that training lacks keeps its number too
                 self.tags, self.tag_names = list(range(len(given))), list(given)
             else:
-                self.tag_names = list(map(str, self.tags))
+                self.tags, self.tag_names = numbers, list(map(str, numbers))
                 findings.warnings.append("The tags are numbers, so each word is an entity. Write names such as B-PER.")
         findings.add_columns({"Tags": f"{len(tags):,}"})
         super().fit(job, shares, mapper, findings)
@@ -135,7 +137,8 @@ class TagEncoder(TextEncoder):
 
     def _asked(self, cells: Cells) -> tuple[list[str], dict[str, Any]]:
         """The words, and the text and the places that the user's offsets refer to."""
-        table, words = cells.chunk.table, None if cells.get("tokens") is None else cells.words("tokens")
+        words = None if cells.get("tokens") is None else cells.words("tokens")
+        table = cells.chunk.table
         cell = table[self.text_column][cells.row].as_py() if self.text_column in table.column_names else None
         if words is not None and (cell is None or isinstance(cell, list)):
             return words, _joined(words)
@@ -143,8 +146,11 @@ class TagEncoder(TextEncoder):
         if words is None:
             spans = word_spans(text)
             return [text[slice(*span)] for span in spans], {"text": text, "words": spans, "has_words": False}
-        cells.tally["astray"] += (places := located(words, text)) is None
-        return words, _joined(words) | {"has_offsets": False} if places is None else {"text": text, "words": places}
+        places = located(words, text)
+        cells.tally["astray"] += places is None
+        if places is None:
+            return words, _joined(words) | {"has_offsets": False}
+        return words, {"text": text, "words": places}
 
     def remarks(self) -> Mapping[str, str]:
         return {
@@ -155,13 +161,15 @@ class TagEncoder(TextEncoder):
 
     def examples(self, cells: Cells, use: Use) -> list[Example]:
         if use == "predict":
-            (words, shown), numbers = self._asked(cells), None
+            words, shown = self._asked(cells)
+            numbers = None
         else:
             words, tags = self._read(cells)
             if unseen := [tag for tag in tags if tag not in self._numbers]:
                 hint = suggestion(unseen[0], self.tag_names, "tags")
                 raise cells.bad("tags", f"the training rows do not have the tag {quoted(unseen[0])}. {hint}")
-            shown, numbers = _joined(words), [self._numbers[tag] for tag in tags]
+            shown = _joined(words)
+            numbers = [self._numbers[tag] for tag in tags]
         text, spans = joined(words, always_spaced=True)  # or one token might reach across two words
         whole = Tokenized.of(self.tokens.tokenizer, text)
         self.count_unknown(whole.tokens, cells.tally)
@@ -192,13 +200,6 @@ class TagObjective(TextObjective):
 
     def loss_terms(self, examples: Examples) -> int:
         return int((pc.list_flatten(examples.table["targets"]).to_numpy() != IGNORED).sum())
-
-    def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
-        def collate(examples: Examples, epoch: int) -> Batch:
-            rows = examples.table.to_pylist()
-            return self.encoder.inputs_of(rows) | {"targets": padded([row["targets"] for row in rows], IGNORED)}
-
-        return collate
 
     def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
         from torch.nn.functional import cross_entropy
@@ -245,17 +246,15 @@ class TagObjective(TextObjective):
         if "O" in self.encoder.tag_names:
             tag = self.encoder.tag_names.index("O")
         else:
-            targets = (
-                pc.list_flatten(sample_of(train, self.encoder.window_rows())["targets"]).to_numpy().astype(np.intp)
-            )
+            sample = sample_of(train, self.encoder.window_rows())
+            targets = pc.list_flatten(sample["targets"]).to_numpy().astype(np.intp)
             tag = int(np.bincount(targets[targets != IGNORED], minlength=1).argmax())
         counts = [self._counts([tag] * len(row["tags"]), row["tags"]) for row in self.encoder.scored_rows(valid)]
         return self.metrics({"counts": np.array(counts)})
 
     def predictions(self, observed: Observed) -> pa.Table:
-        return table_of(
-            observed, {"prediction": pa.list_(ENTITY), "predicted_tags": pa.list_(pa.array(self.encoder.tags).type)}
-        )
+        tag = pa.array(self.encoder.tags).type
+        return table_of(observed, {"prediction": pa.list_(ENTITY), "predicted_tags": pa.list_(tag)})
 
 
 def _join_words(sources: Sequence[Source], names: Mapping[str, str], labelled: bool) -> None:
@@ -265,7 +264,8 @@ def _join_words(sources: Sequence[Source], names: Mapping[str, str], labelled: b
 
 
 def _shown(row: dict[str, Any], first: int, last: int, kind: str, sure: list[float]) -> dict[str, Any]:
-    start, end, probability = row["words"][first][0], row["words"][last][1], float(np.mean(sure[first : last + 1]))
+    start, end = row["words"][first][0], row["words"][last][1]
+    probability = float(np.mean(sure[first : last + 1]))
     places = {"start": start, "end": end} if row.get("has_offsets", True) else {}
     return {"text": row["text"][start:end], "type": kind, **places, "probability": probability}
 

@@ -58,7 +58,8 @@ class TowersEncoder(TextEncoder):
     def _learn_modules(self, job: Job) -> None:
         start = self.model_source.start(job)
         if found := read_modules(start):
-            (self.modules, self._stated_length), self._has_modules = found, True
+            self.modules, self._stated_length = found
+            self._has_modules = True
         else:
             self.modules = SentenceModules([_POOLING_MODES[start.record().get("pooling") or "mean"]])
         if job.model.pooling:
@@ -96,7 +97,8 @@ class TowersEncoder(TextEncoder):
         labels = classifier.find_labels(self, job, shares, mapper)
         classifier.set_labels(self, labels)
         findings.warnings.extend(labels.doubts())
-        if not (isinstance(labels, NumberLabel) or (isinstance(labels, ClassLabel) and len(labels.classes) == 2)):
+        has_two_classes = isinstance(labels, ClassLabel) and len(labels.classes) == 2
+        if not (has_two_classes or isinstance(labels, NumberLabel)):
             raise InputError(f"Two towers learn a score or two classes, not {labels.summary()}. Use a cross-encoder.")
         return {"Labels": labels.summary()}
 

@@ -80,7 +80,8 @@ class TowersObjective(TextObjective):
             batch = self.encoder.inputs_of(self._texts_of(rows))
             if self.encoder.objective == "pairwise":
                 return batch | {"targets": torch.tensor([row["targets"][0] for row in rows])}
-            whole, own = (examples.whole or examples).table, range(examples.start, examples.start + len(rows))
+            whole = (examples.whole or examples).table
+            own = range(examples.start, examples.start + len(rows))
             places, barred = map(torch.from_numpy, pairs.candidates_of(whole.to_pylist(), own))
             return batch | {"places": places, "barred": barred, "counts": not examples.is_dummy}
 
@@ -106,7 +107,8 @@ class TowersObjective(TextObjective):
 
         vectors = torch.nn.functional.normalize(self.vectors_of(model, batch))
         if self.encoder.objective == "pairwise":
-            (first, second), (low, high) = vectors.chunk(2), self.encoder.label_range()
+            first, second = vectors.chunk(2)
+            low, high = self.encoder.label_range()
             return ((first * second).sum(1) - (batch["targets"] - low) / (high - low)).square().sum()
         rows, candidate_count = batch["barred"].shape
         first, own_candidates = vectors[:rows], vectors[rows:] * batch["counts"]
@@ -118,17 +120,14 @@ class TowersObjective(TextObjective):
         return torch.nn.functional.cross_entropy(logits, batch["places"][:rows], reduction="sum")
 
     def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
-        rows, (low, high) = batch["rows"], self.encoder.label_range()
-        texts = (
-            self.encoder.texts_as(self.encoder.side, [row["tokens"] for row in rows])
-            if self.encoder.side
-            else self._texts_of(rows)
-        )
-        vectors = np.array(
-            by_length(self.encoder, model, texts, lambda inputs, _: as_numbers(self.vectors_of(model, inputs)))
-        )
-        if self.encoder.side:
-            return {"vectors": vectors}
+        def embedded(texts: list[Example]) -> np.ndarray:
+            found = by_length(self.encoder, model, texts, lambda inputs, _: as_numbers(self.vectors_of(model, inputs)))
+            return np.array(found)
+
+        rows = batch["rows"]
+        if side := self.encoder.side:
+            return {"vectors": embedded(self.encoder.texts_as(side, [row["tokens"] for row in rows]))}
+        vectors = embedded(self._texts_of(rows))
         vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
         first, second, negatives = np.split(vectors, [len(rows), 2 * len(rows)])
         cosines = (first * second).sum(1, keepdims=True)
@@ -136,6 +135,7 @@ class TowersObjective(TextObjective):
             is_scored = rows[0]["about"]
             return {"cosine": cosines[:, 0]} | (_for_ranking(rows, first, second, negatives) if is_scored else {})
         if isinstance(label := self.encoder.head_labels, NumberLabel):
+            low, high = self.encoder.label_range()
             logits = low + (high - low) * cosines
         else:
             logits = np.hstack([np.zeros_like(cosines), SCALE / 2 * (cosines - 0.5)])
@@ -150,7 +150,8 @@ class TowersObjective(TextObjective):
             keys = np.concatenate([keys, *observed["negative_keys"]])
             vectors = np.concatenate([vectors, *observed["negatives"]])
         _, distinct, places = np.unique(keys, return_index=True, return_inverse=True)
-        candidates, own, ranks = vectors[distinct], places[: len(observed["first"])], []
+        candidates, own = vectors[distinct], places[: len(observed["first"])]
+        ranks = []
         for start in range(0, len(own), _QUERIES_AT_ONCE):
             scores = observed["first"][start : start + _QUERIES_AT_ONCE] @ candidates.T
             ranks += list((scores >= np.take_along_axis(scores, own[start : start + len(scores), None], 1)).sum(1))
@@ -169,9 +170,9 @@ class TowersObjective(TextObjective):
     def predictions(self, observed: Observed) -> pa.Table:
         if self.encoder.side:
             return pa.table({"vector": matrix_column(observed["vectors"])})
-        return pa.table(
-            self.encoder.head_labels.predictions(observed) if self.encoder.label else {"prediction": observed["cosine"]}
-        )
+        if not self.encoder.label:
+            return pa.table({"prediction": observed["cosine"]})
+        return pa.table(self.encoder.head_labels.predictions(observed))
 
     def truths(self, observed: Observed) -> dict[str, Any]:
         return self.encoder.head_labels.truths(observed) if self.encoder.label else {}

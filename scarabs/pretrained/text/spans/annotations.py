@@ -113,10 +113,8 @@ def _answers(cells: Cells) -> list[Part]:
         if not isinstance(answer.get("text"), str | int | float):
             raise cells.bad("answers", f"{quoted(answer)} has no text. Write it as {_FORMS['answers']}.")
         if (text := written(answer["text"])).strip():
-            # CMRC writes -1 for an answer that it has not located.
-            start = (
-                None if answer.get("answer_start") == -1 else _offset(cells, "answers", answer, "answer_start", "start")
-            )
+            is_unlocated = answer.get("answer_start") == -1  # as CMRC writes it
+            start = None if is_unlocated else _offset(cells, "answers", answer, "answer_start", "start")
             found.append(text if start is None else Mark("answers", start, None, text))
     return found
 

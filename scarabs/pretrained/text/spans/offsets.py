@@ -40,7 +40,8 @@ class Counting(NamedTuple):
     unit: str
 
     def __str__(self) -> str:
-        return ", with ".join(filter(None, [self.unit, self.line_ends, "the end included" * self.includes_end]))
+        end = "the end included" if self.includes_end else ""
+        return ", with ".join(filter(None, [self.unit, self.line_ends, end]))
 
 
 # Where several fit equally well, the earlier is taken.
@@ -51,7 +52,8 @@ _COUNTINGS = [
 
 class _Text:
     def __init__(self, text: str) -> None:
-        self.text, self._offsets = text, dict[tuple[str, str], np.ndarray]()
+        self.text = text
+        self._offsets: dict[tuple[str, str], np.ndarray] = {}
         self._is_ascii, self._has_lines = text.isascii(), "\n" in text
 
     def effective(self, counting: Counting) -> Counting:
@@ -96,7 +98,7 @@ class _Text:
         if any(cuts_word(self.text, edge) for edge in span):
             return _WRONG
         part = self.text[slice(*span)]
-        return _PADDED * (part != part.strip())
+        return 0 if part == part.strip() else _PADDED
 
     def misfits(self, marks: Sequence[Mark], countings: Sequence[Counting]) -> dict[Counting, int]:
         effective = {counting: self.effective(counting) for counting in countings}
@@ -175,7 +177,6 @@ def _problem(whole: _Text, mark: Mark, counting: Counting) -> str:
         return f"{quoted(mark.text)} from {mark.start} cannot end at {mark.end}. The end is after its last letter."
     there = "nothing" if start is None else quoted(text[start : start + len(mark.text)])
     places = [found.start() for found in re.finditer(re.escape(mark.text), text)]
-    fix = (
-        f"It is at {min(places, key=lambda place: abs(place - mark.start))}" if places else "It is nowhere in the text"
-    )
+    nearest = min(places, key=lambda place: abs(place - mark.start), default=None)
+    fix = "It is nowhere in the text" if nearest is None else f"It is at {nearest}"
     return f"the text has {there} at {mark.start}{counted}, not {quoted(mark.text)}. {fix}."

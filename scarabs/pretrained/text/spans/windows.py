@@ -31,9 +31,8 @@ class Tokenized:
         tokens, offsets = encoded.ids or [tokenizer.pad_token_id], encoded.offsets
         # Some tokenizers count the space before a word as part of it.
         starts = [end - len(text[start:end].lstrip()) for start, end in (offsets[at] for at in own)]
-        return cls(
-            tokens, encoded.type_ids or [0], own[0] if own else len(tokens), starts, [offsets[at][1] for at in own]
-        )
+        ends = [offsets[at][1] for at in own]
+        return cls(tokens, encoded.type_ids or [0], own[0] if own else len(tokens), starts, ends)
 
     def covering(self, start: int, end: int) -> range:
         """The tokens that have any of these characters."""
@@ -51,6 +50,8 @@ class Tokenized:
                 whole[: self.start] + whole[self.start + first : self.start + last] + whole[end:]
                 for whole in (self.tokens, self.types)
             )
-            central = range(first and first + shared // 2, last if last == size else last - shared + shared // 2)
+            central_start = 0 if first == 0 else first + shared // 2
+            central_end = size if last == size else last - shared + shared // 2
+            central = range(central_start, central_end)
             found.append(Window(tokens, types, self.start - first, range(first, last), central))
         return found

@@ -29,7 +29,8 @@ def cuts_word(text: str, place: int) -> bool:
 def joined(words: Sequence[str], always_spaced: bool = False) -> tuple[str, list[Span]]:
     text, spans = "", []
     for word in words:
-        text += " " if text and (always_spaced or not (_WIDE.match(text[-1]) and _WIDE.match(word))) else ""
+        if text and (always_spaced or not (_WIDE.match(text[-1]) and _WIDE.match(word))):
+            text += " "
         spans.append((len(text), len(text) + len(word)))
         text += word
     return text, spans
