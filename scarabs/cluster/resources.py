@@ -49,7 +49,8 @@ def choose_workers(cluster: Cluster, live: Nodes, possible: Nodes) -> Workers:
     # The most whole cores at which all workers fit: on the nodes of today, or else on those to come.
     for nodes in (live, possible):
         largest = int(max((node.get("CPU", 0) for node, _ in nodes), default=0))
-        for cpus in [cluster.cpus_per_worker] if cluster.cpus_per_worker else range(largest, 0, -1):
+        sizes = [cluster.cpus_per_worker] if cluster.cpus_per_worker else range(largest, 0, -1)
+        for cpus in sizes:
             if room(nodes, cpus, use_gpu) >= count:
                 return Workers(count, cpus, use_gpu)
     least = cluster.cpus_per_worker or LEAST_CPUS
@@ -58,16 +59,20 @@ def choose_workers(cluster: Cluster, live: Nodes, possible: Nodes) -> Workers:
         return Workers(count, least, use_gpu)
     if use_gpu and not max(gpus_now, gpus_ever):
         raise InputError("cluster.device is gpu, but the cluster has none. Use cluster.device=auto, or add GPU nodes.")
-    each = f"{'a GPU and ' * use_gpu}{least:g} CPUs"
-    lower = "cluster.workers" + " or cluster.cpus_per_worker" * bool(cluster.cpus_per_worker)
+    each = f"a GPU and {least:g} CPUs" if use_gpu else f"{least:g} CPUs"
+    lower = "cluster.workers or cluster.cpus_per_worker" if cluster.cpus_per_worker else "cluster.workers"
     raise InputError(
         f"cluster.workers is {count}, but the cluster can never give more than {most} (each with {each}). "
         f"Lower {lower}, or use a larger cluster."
     )
 
 
+def live_nodes() -> Nodes:
+    return [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
+
+
 def plan_workers(cluster: Cluster, is_embedded: bool) -> Workers:
-    live = [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
+    live = live_nodes()
     workers = choose_workers(cluster, live, [] if is_embedded else autoscaler_node_types())
     if room(live, workers.cpus, workers.use_gpu) < workers.count:
         say(f"The autoscaler has to add nodes for {workers.count} workers, which may take minutes.")

@@ -21,7 +21,7 @@ import ray
 
 import scarabs
 from scarabs.cluster.slow_start import waiting_for_ray
-from scarabs.core.errors import InputError
+from scarabs.core.errors import InputError, first_line
 from scarabs.core.machine import importing, thread_limit_for_workers
 from scarabs.core.submitted import within_working_copy
 
@@ -131,10 +131,9 @@ def joined_ray() -> Iterator[None]:
         try:
             stack.enter_context(_connected(runtime_env=_runtime_environment() or None))
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-            cause = str(error).partition("\n")[0].rstrip(". ")
             raise InputError(
-                f"Cannot join the Ray cluster at RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {cause}. Start it, or unset "
-                "RAY_ADDRESS to train on this machine."
+                f"Cannot join the Ray cluster at RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {first_line(error)}. Start it, "
+                "or unset RAY_ADDRESS to train on this machine."
             ) from None
         yield
 

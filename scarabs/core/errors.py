@@ -28,15 +28,19 @@ class RecoverableError(TrainingError):
     """The cause lies outside the job, so the same command may yet succeed."""
 
 
+def first_line(error: BaseException) -> str:
+    """A library's message, as a clause of ours."""
+    return str(error).partition("\n")[0].rstrip(". ")
+
+
 @contextmanager
 def disk_errors(folder: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        cause = str(error).partition("\n")[0].rstrip(". ")
         raise RecoverableError(
-            f"Cannot write to or read from {folder}: {cause}. What was saved before is whole. Free some space or "
-            "restore access, then run the same command again."
+            f"Cannot write to or read from {folder}: {first_line(error)}. What was saved before is whole. Free some "
+            "space or restore access, then run the same command again."
         ) from None
 
 
@@ -60,7 +64,7 @@ def not_shared(what: object, who: str) -> InputError:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def listed(names: Iterable[object], most: int = 12) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import stat
 import tempfile
 import uuid
@@ -17,6 +18,8 @@ from pyarrow import fs
 
 from scarabs.core.errors import InputError, listed
 from scarabs.core.location import Location, as_location
+
+_BLOCK_BYTES = 16 << 20
 
 
 def partial_name(name: str) -> str:
@@ -73,9 +76,13 @@ class Place:
     def is_local(self) -> bool:
         return not self.scheme
 
+    def resolved(self) -> "Place":
+        """With links followed."""
+        return Place.of(os.path.realpath(self.path)) if self.is_local else self
+
     def holds(self, other: "Place") -> bool:
         """Whether `other` is this place or lies below it, links followed."""
-        outer, inner = (os.path.realpath(place.path) if place.is_local else place.path for place in (self, other))
+        outer, inner = self.resolved().path, other.resolved().path
         return self.scheme == other.scheme and f"{inner}/".startswith(f"{outer.rstrip('/')}/")
 
     def info(self) -> fs.FileInfo:
@@ -125,7 +132,7 @@ class Place:
                 (Place.of(staging) / "file").copy_to(self)
             return
         self.parent.make_folder()
-        target = Place.of(os.path.realpath(self.path))
+        target = self.resolved()
         if Path(target.path).is_char_device():  # such as /dev/null, which must not be replaced
             with pa.OSFile(target.path, "wb") as stream:
                 yield stream
@@ -156,14 +163,14 @@ class Place:
             self._upload(target)
             return
         with self.open() as source, target.writing() as stream:
-            _pour(source, stream)
+            shutil.copyfileobj(source, stream, _BLOCK_BYTES)
             if target.is_local:
                 os.fsync(stream.fileno())
 
     def _upload(self, target: "Place") -> None:
         with self.open() as source, target.system.open_output_stream(target.path, None) as stream:
             try:
-                _pour(source, stream)
+                shutil.copyfileobj(source, stream, _BLOCK_BYTES)
             except BaseException:  # Arrow cannot abandon an upload, so the part that it publishes is taken back
                 with suppress(OSError):
                     stream.close()
@@ -202,7 +209,7 @@ class Place:
                 for name in sorted(Place.of(staging).sizes(), key=lambda name: name == last):
                     (Place.of(staging) / name).copy_to(self / name)
             return
-        target = Place.of(os.path.realpath(self.path))
+        target = self.resolved()
         new, old = target.parent / partial_name(target.name), target.parent / partial_name(target.name)
         try:
             new.make_folder()
@@ -257,11 +264,6 @@ def _copy_permissions(old: str, new: str, keeping: int = 0) -> None:
             os.chown(new, owner, group)
     with suppress(OSError):
         os.chmod(new, stat.S_IMODE(found.st_mode) | keeping)
-
-
-def _pour(source: pa.NativeFile, stream: pa.NativeFile) -> None:
-    while block := source.read_buffer(16 << 20):
-        stream.write(block)
 
 
 def _flush(path: str) -> None:

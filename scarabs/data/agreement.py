@@ -1,6 +1,5 @@
 """No file counts twice, within a split or across splits."""
 
-import os
 from collections.abc import Mapping, Sequence
 
 from scarabs.core.console import warn_once
@@ -27,9 +26,7 @@ def _files(source: Source) -> list[str]:
     """The same for every path to a file."""
     if isinstance(source, ImageFiles):
         return source.table["image"].to_pylist()
-    if not isinstance(source, File):
-        return []
-    return [os.path.realpath(source.place.path) if source.place.is_local else str(source.place)]
+    return [str(source.place.resolved())] if isinstance(source, File) else []
 
 
 def _refuse_repeats(split: str, sources: Sequence[Source]) -> None:

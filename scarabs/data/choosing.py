@@ -51,8 +51,7 @@ class Entry:
         """What tells whether two splits overlap."""
         if not (found := self.data_set):
             return {id(self.rows(split))}
-        places = (found.root / file for file in found.files_of(split or found.chosen))
-        return {os.path.realpath(place.path) if place.is_local else str(place) for place in places}
+        return {str((found.root / file).resolved()) for file in found.files_of(split or found.chosen)}
 
     def report_left_over(self, named: set[Any]) -> None:
         """`named` has the files that the job reads under any key."""

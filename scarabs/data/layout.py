@@ -20,6 +20,7 @@ _CODE = re.compile(r"\.(py|pyc|ipynb|sh|log)$", re.IGNORECASE)
 _TABLE = re.compile(r"\.(parquet|arrow|feather|orc|csv|tsv|(nd)?jsonl?|xlsx?)(\.\w+)?$", re.IGNORECASE)
 _ONLY_A_SPLIT = re.compile(r"(test|val|valid|validation)([-_.\d]|of)*\.[a-z.\d]+", re.IGNORECASE)
 _PLAINLY_TRAINING = re.compile(r"(data/)?(train/.+|(\w+[._-])?train([-_.\d]|of)*(\.(?!md|rst)\w+)*)", re.IGNORECASE)
+# Those that Pillow cannot open are images too, and must not be passed over in silence.
 IMAGE = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|p[bgp]m|hei[cf])$", re.IGNORECASE)
 SPLIT_PARTITION = re.compile(r"(data_?)?(split|set|subset|fold|partition)=.*", re.IGNORECASE)
 

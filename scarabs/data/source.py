@@ -5,7 +5,7 @@ import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -61,9 +61,9 @@ class Source(ABC):
         """Where it is known without reading the rows."""
         return None
 
-    @abstractmethod
     def spans(self) -> list[Span]:
         """Parts that can be read side by side."""
+        return [(0, None)]
 
     @abstractmethod
     def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
@@ -296,6 +296,14 @@ def _unlabelled_in(table: pa.Table, columns: Sequence[str]) -> np.ndarray:
     for name in set(columns).intersection(table.column_names):
         found |= is_unlabelled(column_of(table, name))
     return found
+
+
+def with_columns(table: pa.Table, names: Iterable[str]) -> pa.Table:
+    """Those that it lacks are added, with every value missing."""
+    for name in names:
+        if name not in table.column_names:
+            table = table.append_column(name, pa.nulls(len(table)))
+    return table
 
 
 def column_of(table: pa.Table, name: str) -> pa.Array:

@@ -30,11 +30,8 @@ class Mapper(Protocol):
 
 def map_in_threads(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
     """The mapper of a run without Ray. Arrow and NumPy release the interpreter's lock."""
-    pool = ThreadPoolExecutor(cores())
-    try:
+    with ThreadPoolExecutor(cores()) as pool:
         yield from pool.map(function, items)
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 class Sampler(Protocol):

@@ -19,6 +19,7 @@ from scarabs.data import dates
 from scarabs.data.source import DAY_FIRST, DECIMAL_MARK, BadValue, column_of
 
 GAP = ""
+TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 # These are gaps among numbers and dates only: among words, `NA` may be Namibia.
 _GAP_WORDS = ["", "-", "--", ".", "?", "\\n", "#n/a", "n/a", "na", "<na>", "nat", "nil", "none", "null"]
@@ -323,8 +324,7 @@ def instants(
 def _seconds(times: pa.Array) -> np.ndarray:
     if pa.types.is_date(times.type):
         times = times.cast(pa.timestamp("s"), safe=False)
-    per_second = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}[times.type.unit]
-    return numbers(times.cast(pa.int64())) / per_second
+    return numbers(times.cast(pa.int64())) / TICKS_PER_SECOND[times.type.unit]
 
 
 def _parse_iso(texts: pa.Array) -> np.ndarray:

@@ -41,14 +41,13 @@ def write_predictions(opening: ModelRequest, location: str) -> int:
 
 
 def _on_ray_data(opening: ModelRequest, task: Task, sources: Sequence[Source], on_gpus: bool) -> Iterator[Scored]:
-    import ray
-
     from scarabs.cluster.own_code import bundle_for_model
     from scarabs.cluster.ray_data import stream_on_ray_data
+    from scarabs.cluster.resources import live_nodes
     from scarabs.inference.snapshot import Snapshot
 
     pieces, workers = cut_into_pieces(sources), opening.cluster.workers
-    room = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+    room = [node.get("CPU", 0) for node, _ in live_nodes()]
     most = min(len(pieces), (workers[1] if isinstance(workers, tuple) else workers) or len(pieces))
     # Few pieces each get several cores.
     cpus = opening.cluster.cpus_per_worker or max(min(sum(room) // most, max(room)), 1)

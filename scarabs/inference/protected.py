@@ -29,15 +29,11 @@ def refuse_replacing(output: Place, inputs: Iterable[Place], model: Place | None
     if model is None:
         return
     noted = set((read_checksums(model) or {}).get("inputs", ()))
-    is_noted = any(checksum(os.fsencode(str(_resolved(file)))) in noted for file in replaced)
+    is_noted = any(checksum(os.fsencode(str(file.resolved()))) in noted for file in replaced)
     if is_noted or _is_data_of(_run_of(model), replaced):
         raise InputError(f"--output {output} would replace the model's own data. Choose another path.")
-    if model.holds(output) or _belongs_to_a_run(output) or _belongs_to_a_run(_resolved(output)):
+    if model.holds(output) or _belongs_to_a_run(output) or _belongs_to_a_run(output.resolved()):
         raise InputError(f"--output {output} would replace a file of a model or its run. Choose another path.")
-
-
-def _resolved(place: Place) -> Place:
-    return Place.of(os.path.realpath(place.path)) if place.is_local else place
 
 
 def _identity(file: Place) -> tuple[object, object]:
@@ -64,7 +60,7 @@ def _belongs_to_a_run(place: Place) -> bool:
 
 
 def _run_of(model: Place) -> Place:
-    folder = _resolved(model).parent
+    folder = model.resolved().parent
     return folder.parent if folder.name == "checkpoints" else folder
 
 
@@ -77,8 +73,9 @@ def _named_data(run: Place) -> list[str]:
     except InputError:  # not a file of ours
         return []
     data = keys["data"] if isinstance(keys.get("data"), dict) else {}
-    given = [data.get(key) for key in (*SPLITS, "cache_dir")]
-    paths = [path for value in given for path in (value if isinstance(value, list) else [value])]
+    paths = []
+    for value in map(data.get, (*SPLITS, "cache_dir")):
+        paths += value if isinstance(value, list) else [value]
     return [path for path in paths if isinstance(path, str)]
 
 

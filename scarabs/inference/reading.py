@@ -15,7 +15,7 @@ from scarabs.data.choosing import chosen_rows
 from scarabs.data.inputs import open_sources
 from scarabs.data.labels.named import has_labels
 from scarabs.data.layout import TEST, VALIDATION
-from scarabs.data.source import Chunk, Piece, Source
+from scarabs.data.source import Chunk, Piece, Source, with_columns
 from scarabs.training.preparation.label_columns import align_with_model
 from scarabs.training.tasks.abilities import Embeds, EncodesFewRows, Graph, HasGraph, ListsOwnRows
 from scarabs.training.tasks.loading import find_model, load_task
@@ -60,9 +60,7 @@ def encoded_chunks(task: Task, piece: Piece) -> Iterator[tuple[pa.Table, pa.Tabl
         if len(filled) < len(whole):
             warn_once(f"Passing over the rows of {source.name} whose cells are all empty.")
         for chunk in filled.cut(task.encoder.share_rows):
-            table = chunk.table
-            for name in set(task.encoder.columns(labelled=False)).difference(table.column_names):
-                table = table.append_column(name, pa.nulls(len(table)))  # a key that these JSON rows leave out
+            table = with_columns(chunk.table, task.encoder.columns(labelled=False))  # JSON rows may leave keys out
             yield chunk.table, task.encoder.encode(Chunk(table, chunk.piece, chunk.rows), "predict")
 
 

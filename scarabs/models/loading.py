@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
-from scarabs.core.errors import InputError, listed
+from scarabs.core.errors import InputError, first_line, listed
 from scarabs.models.custom.weights import WEIGHTS_FILE, declare_shared, misfits, read_weights, write_weights
 
 
@@ -56,8 +56,9 @@ def load_whole(auto_class: Any, folder: Path) -> PreTrainedModel:
     except InputError:
         raise
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        cause = str(error).partition("\n")[0].rstrip(".")
-        raise InputError(f"The model in {folder} is damaged: {cause}. Copy the whole folder again.") from None
+        raise InputError(
+            f"The model in {folder} is damaged: {first_line(error)}. Copy the whole folder again."
+        ) from None
     if wrong := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
         raise InputError(f"The weights in {folder} do not fit its config.json: {listed(wrong, 3)}. Copy it again.")
     return in_own_memory(model)

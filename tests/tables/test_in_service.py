@@ -82,13 +82,20 @@ def test_a_large_input_goes_through_ray_data_to_the_same_output(trained, files, 
     assert (done.exit_code, f"row {len(rows)}, column 'price'" in done.stderr, snapshot(tmp_path)) == (2, True, before)
 
 
+def answers_of(scorer, bodies):
+    works = list(map(scoring.Work, bodies))
+    while waiting := [work for work in works if not work.answer]:
+        scorer.take_turn(waiting)
+    return [work.answer for work in works]
+
+
 @pytest.mark.parametrize("folder", STORED, ids=lambda path: path.name)
 def test_every_task_answers_requests_as_predict_does(folder):
     rows = json.loads((folder / "expected.json").read_text())["rows"][:3]
     opening = ModelRequest.of(str(folder), ["max_new_tokens=3"] if folder.name in ("pretrain", "sft") else [])
     scorer = Scorer(Predictor(opening.folder, task := opening.task()), task)
     bodies = [{"rows": rows[:1]}, {"rows": [rows[0], {}]}, {"rows": rows[1:]}]
-    (ok, first), (bad, error), (_, rest) = scorer.answers([json.dumps(body).encode() for body in bodies])
+    (ok, first), (bad, error), (_, rest) = answers_of(scorer, [json.dumps(body).encode() for body in bodies])
     assert (ok, bad) == (200, 422)
     assert "row 2" in error and "field" in error
     found = json.loads(first)["predictions"] + json.loads(rest)["predictions"]
@@ -104,7 +111,7 @@ def test_a_request_cannot_name_a_file_of_the_server(tmp_path):
     opening = ModelRequest.of(str(ROOT / "tests/fixtures/tasks-1/image_classification"), [])
     scorer = Scorer(Predictor(opening.folder, task := opening.task()), task)
     images = str(photo), {"path": str(photo)}, photo.read_bytes()
-    answers = scorer.answers([json.dumps({"rows": as_sent([{"image": image}])}).encode() for image in images])
+    answers = answers_of(scorer, [json.dumps({"rows": as_sent([{"image": image}])}).encode() for image in images])
     assert [status for status, _ in answers] == [422, 422, 200]
 
 
@@ -128,7 +135,7 @@ def test_a_refusal_costs_no_more_cells_than_an_answer(trained, files, monkeypatc
 
     def cost(rows):
         cells.clear()
-        return *scorer.answers([as_body(rows)])[0], sum(cells)
+        return *answers_of(scorer, [as_body(rows)])[0], sum(cells)
 
     rows = as_sent(pq.read_table(files["valid"])[:400].to_pylist()) * 25
     status, answer, scoring_cost = cost(rows)

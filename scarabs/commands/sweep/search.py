@@ -7,7 +7,6 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
-import ray
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, PopulationBasedTraining, TrialScheduler
 from ray.tune.search import BasicVariantGenerator, Searcher
 
@@ -86,7 +85,7 @@ def chosen_scheduler(given: Any, evaluations: float) -> TrialScheduler:
 
 def packing(job: Job, total: int, is_embedded: bool) -> tuple[Job, int]:
     """The job with the cores of each worker settled, and how many trials run at once."""
-    nodes, cluster = [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]], job.cluster
+    nodes, cluster = resources.live_nodes(), job.cluster
     one = resources.plan_workers(cluster.model_copy(update={"workers": 1}) if is_small(job) else cluster, is_embedded)
     share, each = job.tune.gpus_per_trial if is_small(job) else 1, one.most or one.count
     nodes = [(node | {"GPU": node.get("GPU", 0) / share}, count) for node, count in nodes]

@@ -22,9 +22,6 @@ class ArrowFile(File):
     def stored_classes(self, own_name: str) -> list[str]:
         return class_names_in(self.schema, own_name)
 
-    def spans(self) -> list[Span]:
-        return [(0, None)]
-
     def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
         options = pa.ipc.IpcReadOptions(included_fields=[self.header.index(name) for name in columns or self.header])
         with reading(self.name), self.place.open() as stream:
@@ -50,9 +47,6 @@ class OrcFile(File):
 
     def is_empty(self) -> bool:
         return not self.rows
-
-    def spans(self) -> list[Span]:
-        return [(0, None)]
 
     def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
         from pyarrow import dataset

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from scarabs.core.errors import InputError
+from scarabs.core.errors import InputError, first_line
 from scarabs.core.storage import Place
 from scarabs.data.source import Source
 
@@ -37,8 +37,9 @@ def reading(name: object) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, lzma.LZMAError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        cause = str(error).partition("\n")[0].rstrip(". ")
-        raise InputError(f"Cannot read {name}: {cause}. Check that the file is whole and readable.") from None
+        raise InputError(
+            f"Cannot read {name}: {first_line(error)}. Check that the file is whole and readable."
+        ) from None
 
 
 class File(Source):

@@ -1,7 +1,6 @@
 """Image files as a table: each one's path, and its label from a metadata file or else from its folder."""
 
 import os
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,10 +11,10 @@ from scarabs.core.errors import listed
 from scarabs.core.storage import Place
 from scarabs.data.formats.file import File
 from scarabs.data.formats.image_metadata import described_images, metadata_files
+from scarabs.data.layout import IMAGE
+from scarabs.data.listing import root_of
 from scarabs.data.source import Span
 
-# Those that Pillow cannot open are images too, and must not be passed over in silence.
-_IMAGE = re.compile(r"\.(jpe?g|jfif|png|bmp|gif|tiff?|webp|avif|p[bgp]m|hei[cf])$", re.IGNORECASE)
 _SPAN_ROWS, _USUAL_BYTES = 1024, 10_000
 
 
@@ -60,15 +59,14 @@ class DescribedImageFiles(ImageFiles):
 
 def image_files(path: str, places: Sequence[Place]) -> ImageFiles | None:
     """The images among the files that `path` names. A class is the first folder below it, or below a glob's start."""
-    images, root = [place for place in places if _IMAGE.search(place.name)], Place.of(path)
+    images = [place for place in places if IMAGE.search(place.name)]
     if not images:
         return None
-    while not root.is_folder() and root.parent.path != root.path:
-        root = root.parent
+    root = root_of(Place.of(path))
     folders = (os.path.relpath(image.path, root.path).partition("/") for image in images)
     classes = [first if below else None for first, _, below in folders]
     metadata = metadata_files(root, images)
-    if others := [place.name for place in places if not (_IMAGE.search(place.name) or place in metadata)]:
+    if others := [place.name for place in places if not (IMAGE.search(place.name) or place in metadata)]:
         warn(f"Passing over files in {path} that are not named as images: {listed(others, 3)}.")
     if metadata:
         table, used = described_images(metadata, images, classes, named=places)

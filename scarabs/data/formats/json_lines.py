@@ -14,7 +14,7 @@ from scarabs.core.errors import InputError, quoted
 from scarabs.data.formats.json_outline import as_lines, between_objects, deepest
 from scarabs.data.formats.memory import table_from_rows
 from scarabs.data.formats.text import HEAD_BYTES, Text, TextFile
-from scarabs.data.source import Span
+from scarabs.data.source import Span, with_columns
 
 MOST_NESTING = 64
 _COMMENT = re.compile(r"(#|//|```)[^\r\n]*")
@@ -40,8 +40,9 @@ class JsonFile(TextFile):
         return not self.header
 
     def lacks(self, columns: Sequence[str]) -> list[str]:
-        absent = super().lacks(columns)
-        for table in self._tables((0, None)) if absent else ():
+        if not (absent := super().lacks(columns)):
+            return []
+        for table in self._tables((0, None)):
             absent = [name for name in absent if name not in table.column_names]
             if not absent:
                 break
@@ -49,10 +50,7 @@ class JsonFile(TextFile):
 
     def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
         for table in self._tables(span):
-            for name in columns or self.header:
-                if name not in table.column_names:
-                    table = table.append_column(name, pa.nulls(len(table)))
-            yield table
+            yield with_columns(table, columns or self.header)
 
     def _tables(self, span: Span, size: int | None = None) -> Iterator[pa.Table]:
         is_closed = True

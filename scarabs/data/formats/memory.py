@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from scarabs.core.errors import InputError, listed
 from scarabs.data.sizes import CHUNK_BYTES, CHUNK_ROWS
-from scarabs.data.source import MOST_COLUMNS, Source, Span, class_names_in, too_many_columns
+from scarabs.data.source import MOST_COLUMNS, Source, Span, class_names_in, too_many_columns, with_columns
 
 _LISTS = (list, tuple, np.ndarray)
 _SPARSE_CELLS = 20_000_000  # a table has a cell for every key in every row
@@ -109,8 +109,9 @@ def _digest(table: pa.Table) -> str:
         digest.update(batch.serialize())
     # A serialised batch holds a dictionary's indices, but not its values.
     for column in table.columns:
-        for chunk in column.chunks if pa.types.is_dictionary(column.type) else ():
-            digest.update(pa.record_batch([chunk.dictionary], ["values"]).serialize())
+        if pa.types.is_dictionary(column.type):
+            for chunk in column.chunks:
+                digest.update(pa.record_batch([chunk.dictionary], ["values"]).serialize())
     digest.update(str(table.schema.remove_metadata()).encode())
     return digest.hexdigest()
 
@@ -168,9 +169,7 @@ class RayBlocks(Source):
 
         for block in self.blocks[slice(*span)]:
             if len(table := ray.get(block)):
-                for name in set(self.header) - set(table.column_names):
-                    table = table.append_column(name, pa.nulls(len(table)))
-                yield table.select(columns or self.header)
+                yield with_columns(table, self.header).select(columns or self.header)
 
 
 def _is_of_datasets(rows: Any, *classes: str) -> bool:

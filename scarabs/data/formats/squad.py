@@ -40,9 +40,6 @@ class SquadFile(TextFile):
     def is_empty(self) -> bool:
         return not self.header
 
-    def spans(self) -> list[Span]:
-        return [(0, None)]
-
     def name_row(self, row: int) -> str:
         question = next(islice(self._questions(), row, None))
         return f"{self.name}, question {quoted(question['id']) if 'id' in question else row + 1}"

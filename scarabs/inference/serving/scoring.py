@@ -54,13 +54,6 @@ class Scorer:
         if any(work.is_abandoned for work in self._in_the_model):
             raise _Abandoned
 
-    def answers(self, bodies: Sequence[bytes]) -> list[Answer]:
-        """Take turns until all are answered."""
-        works = list(map(Work, bodies))
-        while waiting := [work for work in works if not work.answer]:
-            self.take_turn(waiting)
-        return [work.answer for work in works if work.answer]
-
     def take_turn(self, works: Sequence[Work]) -> None:
         for work in works:
             try:
@@ -112,8 +105,8 @@ class Scorer:
             if number := next((number for number, row in enumerate(rows, 1) if name not in row), None):
                 raise InputError(f"The request, row {number} has no field {quoted(name)}. Send null for a gap.")
         choices = list(map(source.own_name, self.task.encoder.alternative_inputs()))
-        for number, row in enumerate(rows, 1) if choices else ():
-            if all(row.get(name) is None for name in choices):
+        for number, row in enumerate(rows, 1):
+            if choices and all(row.get(name) is None for name in choices):
                 raise InputError(f"The request, row {number} needs one of the fields {listed(choices)}.")
         self.task.encoder.check_sources([source], labelled=False)
         return pa.concat_tables(part for _, part in encoded_chunks(self.task, Piece(source)))

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -16,22 +17,17 @@ from scarabs.data.source import column_of
 from scarabs.tables.features.vocabulary import Vocabulary, stored_table
 
 
+@dataclass(eq=False)
 class Catalogue:
-    def __init__(
-        self,
-        names: pa.Array,
-        counts: np.ndarray,
-        ids: np.ndarray,
-        dense: np.ndarray,
-        is_text: bool,
-        normalize: bool = False,
-    ) -> None:
-        """`counts` are of the rows that chose each item. Unless `is_text`, numeric names are given as numbers.
+    names: pa.Array
+    counts: np.ndarray  # of the rows that chose each item
+    ids: np.ndarray
+    dense: np.ndarray
+    is_text: bool  # if not, numeric names are given as numbers
+    normalize: bool = False  # whether an item is found in any spelling that looks the same
 
-        With `normalize`, an item is found in any spelling that looks the same, and is given as it was written.
-        """
-        self.is_text, self.normalize = is_text, normalize
-        self.names, self.counts, self.ids, self.dense = names.cast(pa.large_string()), counts, ids, dense
+    def __post_init__(self) -> None:
+        self.names = self.names.cast(pa.large_string())
 
     def _keys(self, texts: pa.Array) -> pa.Array:
         return values.normalized(texts) if self.normalize else texts

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from scarabs.core.errors import InputError
 from scarabs.core.storage import Place
+from scarabs.tables.features.vocabulary import stored_table
 from scarabs.training.model_folder import find_beside
 
 
@@ -96,8 +97,8 @@ class Earlier:
         inside = model / "choices.parquet"  # where version 1 of the format has them
         if not (file := inside if inside.exists() else find_beside(model, absent.file_name)):
             return absent
-        with suppress(OSError, pa.ArrowException, KeyError, ValueError), file.open() as stream:
-            table = pq.ParquetFile(stream, page_checksum_verification=True).read()
+        with suppress(OSError, pa.ArrowException, KeyError, ValueError):
+            table = stored_table(file)
             users, items = table["user"].to_numpy(), table["item"].to_numpy()
             held = table["held_out"].to_numpy() if "held_out" in table.column_names else np.zeros(len(table), bool)
             found = Earlier.of(Choices(users[~held], items[~held]), Choices(users[held], items[held]))

@@ -1,7 +1,7 @@
 """Rows in which a user chose an item: which columns describe each side, and how the rows are encoded."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -112,8 +112,7 @@ class Interactions:
             if (rows := growth.rows_in(self.encoder, old, tables[table])) is not None:
                 own = np.equal(slots, table)
                 ids[:, own] = np.append(rows, -1)[ids[:, own]]  # padding stays -1
-        counts = catalogue.counts * 0
-        whole = Catalogue(catalogue.names, counts, ids, catalogue.dense, catalogue.is_text, catalogue.normalize)
+        whole = replace(catalogue, counts=np.zeros_like(catalogue.counts), ids=ids)
         return whole.take(np.flatnonzero(ids[:, 0] != UNKNOWN)) if retires else whole
 
     def carried_choices(self, choices: Choices, old: Catalogue, new: Catalogue, retires: bool) -> Choices:

@@ -16,7 +16,6 @@ from scarabs.tables.features.objects import read_entries
 from scarabs.tables.features.words import read_words
 
 LAST_SERIAL_DAY = 2_958_466  # the end of the year 9999
-_TICKS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 def feature_column(table: pa.Table, name: str, feature: Feature | None) -> pa.Array:
@@ -35,7 +34,7 @@ def read_quantities(array: pa.Array, feature: settings.Quantity) -> pa.Array:
     """Numbers, or text in which each number is written plainly."""
     if is_time_span(array.type) and feature.unit in (amounts.SECONDS, amounts.CLOCK):
         ticks = array.cast(pa.int32() if pa.types.is_time32(array.type) else pa.int64())
-        return pa.array(values.numbers(ticks) / _TICKS_A_SECOND[array.type.unit], from_pandas=True)
+        return pa.array(values.numbers(ticks) / values.TICKS_PER_SECOND[array.type.unit], from_pandas=True)
     if not (feature.unit or feature.decimal) or not values.is_text(array.type):
         return array
     found = values.keys(array, normalize=True)
