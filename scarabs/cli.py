@@ -115,12 +115,12 @@ def inspect(
 
 def _write(model: str, inputs: Sequence[str], output: str, side: str | None = None) -> None:
     from scarabs.core.console import say
-    from scarabs.core.submitted import lasting_output
+    from scarabs.core.submitted import persistent_output
     from scarabs.inference.batch import write_predictions
     from scarabs.inference.opening import ModelRequest
 
     with plain_errors():
-        opening, output = ModelRequest.of(model, inputs, side), lasting_output(output, "--output")
+        opening, output = ModelRequest.of(model, inputs, side), persistent_output(output, "--output")
         say(f"Wrote {write_predictions(opening, output):,} rows to {output}.")
 
 
@@ -232,7 +232,7 @@ def export(
     from scarabs.core.console import say
     from scarabs.core.job_file import apply_overrides
     from scarabs.core.plugins import import_code
-    from scarabs.core.submitted import earlier_output, lasting_output
+    from scarabs.core.submitted import earlier_output, persistent_output
     from scarabs.inference.llama2c import export_llama2c
     from scarabs.inference.merged import export_merged
 
@@ -241,7 +241,7 @@ def export(
         import_code(keys.pop("code", []))
         if keys:
             raise InputError(f"export has no setting {next(iter(keys))!r}. It takes only code=FILE.")
-        model, output = earlier_output(model), lasting_output(output, "--output")
+        model, output = earlier_output(model), persistent_output(output, "--output")
         if format == "onnx":
             from scarabs.inference.onnx import export_onnx
 

@@ -43,7 +43,7 @@ def fit_on_ray_train(plan: Plan, workers: Workers, channel: Channel, log: RayLog
                 raise Interrupted from None
             before, workers = workers, fit_to_what_is_free(plan.job.cluster, workers)
             size = f"{counted(workers.count, 'worker')} with cpus_per_worker={workers.cpus:g}"
-            message = f"Still waiting for room for {size}." if workers == before else f"Making do with {size}."
+            message = f"Still waiting for room for {size}." if workers == before else f"Continuing with {size}."
             channel.send("noted", message=message)
 
 

@@ -33,12 +33,8 @@ def check_visible(read: Mapping[str, Sequence[Place]], written: Mapping[str, Pla
         keys = {probe.path: (key, written[key]) for key, probe in probes.items()}
         keys |= {file.path: (key, file) for key, files in read.items() for file in files if file.is_local}
         sizes = {path: os.path.getsize(path) for path in keys}
-        asked = [
-            _first_missing.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False)).remote(
-                sizes
-            )
-            for node in others
-        ]
+        placements = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in others]
+        asked = [_first_missing.options(scheduling_strategy=placement).remote(sizes) for placement in placements]
         for node, answer in zip(others, asked, strict=True):
             with suppress(ray.exceptions.RayError):  # a node that has just gone will run no worker
                 if missing := ray.get(answer, timeout=_PATIENCE_SECONDS):

@@ -132,8 +132,8 @@ def joined_ray() -> Iterator[None]:
             stack.enter_context(_connected(runtime_env=_runtime_environment() or None))
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
             raise InputError(
-                f"Cannot join the Ray cluster at RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {first_line(error)}. Start it, "
-                "or unset RAY_ADDRESS to train on this machine."
+                f"Cannot join the Ray cluster at RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {first_line(error)}. "
+                "Start it, or unset RAY_ADDRESS to train on this machine."
             ) from None
         yield
 

@@ -15,7 +15,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from scarabs.commands.driver import open_inputs
-from scarabs.core.console import drawn_table, printable
+from scarabs.core.console import printable, rich_table
 from scarabs.core.errors import listed
 from scarabs.core.job import Job
 from scarabs.core.settings import features as settings
@@ -124,7 +124,7 @@ def _paragraphs(encoder: Encoder, prepared: Prepared, seen: dict[tuple[str, str]
     rows = ", ".join(f"{seen[names[0], split].counts['rows']:,} {split}" for split in splits)
     examples = ", ".join(f"{len(split):,} {name}" for name, split in prepared.splits.items())
     yield Text(f"Rows: {rows}." + f" They make these examples: {examples}." * (rows != examples))
-    yield from (drawn_table(findings.table[0], findings.table[1:]), "")
+    yield from (rich_table(findings.table[0], findings.table[1:]), "")
     header = ["Column", *(f"Gaps in {split}" for split in splits)]
     table = [[name, *(seen[name, split].share("gaps", "rows") for split in splits)] for name in names]
     if any(part.counts["values"] for part in seen.values()):
@@ -133,7 +133,7 @@ def _paragraphs(encoder: Encoder, prepared: Prepared, seen: dict[tuple[str, str]
             parts = [seen[name, split] for split in splits]
             row += [part.share("unseen", "values") if part.counts["values"] else "" for part in parts]
             row.append(listed(next((part.examples for part in parts[1:] + parts if part.examples), [])))
-    yield from (drawn_table(header, table), "")
+    yield from (rich_table(header, table), "")
     for name in _label_columns(encoder):
         yield from (_balance(name, splits, [seen[name, split].labels for split in splits]), "")
     if isinstance(encoder, DecodesExamples):
@@ -155,7 +155,7 @@ def _balance(name: str, splits: Sequence[str], counts: Sequence[Counter[str]]) -
         else [text or "(missing)", *(f"{own[text]:,} ({own[text] / max(own.total(), 1):.1%})" for own in counts)]
         for text in shown
     ]
-    return drawn_table([f"Label {name}", *splits], rows)
+    return rich_table([f"Label {name}", *splits], rows)
 
 
 def _example(runs: Sequence[tuple[str, bool]]) -> Text:

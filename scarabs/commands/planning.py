@@ -18,7 +18,7 @@ from scarabs.core.errors import InputError
 from scarabs.core.hashing import fingerprint
 from scarabs.core.job import SPLITS, Job
 from scarabs.core.storage import Place, refuse_file_as_folder
-from scarabs.core.submitted import earlier_output, lasting_output, within_working_copy
+from scarabs.core.submitted import earlier_output, persistent_output, within_working_copy
 from scarabs.core.task_registry import new_task
 from scarabs.data.agreement import checked_splits
 from scarabs.data.formats.file import File
@@ -69,8 +69,8 @@ def open_inputs(job: Job, kind: str = "", *more: Any) -> Inputs:
     known = task.encoder.known_columns() if origin else KnownColumns(task.encoder.roles.expected(job))
     job = job.updated(data=_opened_tables(job))
     output = job.output_dir or _default_output(job, kind, more)
-    cache = job.data.cache_dir and lasting_output(job.data.cache_dir, "data.cache_dir")
-    job = job.updated(output_dir=lasting_output(output, "output_dir"), data={"cache_dir": cache})
+    cache = job.data.cache_dir and persistent_output(job.data.cache_dir, "data.cache_dir")
+    job = job.updated(output_dir=persistent_output(output, "output_dir"), data={"cache_dir": cache})
     folder = RunFolder(Place.of(str(job.output_dir)))
     earlier = folder.read_record() if folder.place.is_folder() and not job.overwrite else None
     commits = dict(earlier.data_commits) if earlier else {}

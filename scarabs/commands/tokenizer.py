@@ -15,7 +15,7 @@ from scarabs.core.job_file import apply_overrides, is_override
 from scarabs.core.settings.base import Settings, Whole, parse
 from scarabs.core.settings.tokenizer import TokenizerSettings
 from scarabs.core.storage import Place, refuse_other_files
-from scarabs.core.submitted import lasting_output
+from scarabs.core.submitted import persistent_output
 from scarabs.data.choosing import chosen_rows
 from scarabs.data.formats.file import File
 from scarabs.data.inputs import cut_into_pieces, open_sources, require_columns
@@ -45,7 +45,7 @@ def make_tokenizer(arguments: Sequence[str], column: str, settings: TokenizerSet
     training = chosen_rows(paths, "INPUT", keys.data, "documents", [TRAIN], None)
     sources = open_sources(training, "INPUT", keys.data, "documents")
     require_columns(sources, [column], "which --column names")
-    folder = Place.of(lasting_output(output, "--output"))
+    folder = Place.of(persistent_output(output, "--output"))
     _refuse_other_output(folder)
     files = [source.place for source in sources if isinstance(source, File)]
     refuse_replacing(folder, files)

@@ -31,10 +31,10 @@ def warn_once(message: str) -> None:
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    console.print(drawn_table(header, rows))
+    console.print(rich_table(header, rows))
 
 
-def drawn_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
+def rich_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for title in header:
         table.add_column(Text(printable(title)), overflow="fold")

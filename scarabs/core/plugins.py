@@ -211,7 +211,8 @@ def import_code(files: Any) -> None:
             continue  # a worker has its definitions, and may lack the file
         if not (path.is_file() and path.suffix == ".py"):
             raise InputError(f"code names {path}, which is not a Python file. Check the path.")
-        sys.path += [str(path.parent)] * (str(path.parent) not in sys.path)
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
         name, known = path.stem, sys.modules.get(path.stem)
         if (is_known := getattr(known, "__file__", None) == str(path)) and str(path) in IMPORTED:
             _run(path, name)

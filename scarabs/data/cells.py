@@ -32,17 +32,18 @@ def parsed(text: str) -> Any:
     with suppress(ValueError, RecursionError):
         # NumPy prints no commas.
         gaps = rf"({_QUOTED}|[\w.+-]+|[}}\]])(\s+(?=[\"{{\[\w-]))?"
-        return json.loads(re.sub(gaps, lambda item: item[1] + "," * bool(item[2]), _PRINTED.sub(_as_json, text)))
+        return json.loads(
+            re.sub(gaps, lambda item: f"{item[1]}," if item[2] else item[1], _PRINTED.sub(_as_json, text))
+        )
     return text
 
 
 def written(value: Any) -> str:
     """A number among texts. One fraction in a column makes floats of all."""
-    return (
-        value
-        if isinstance(value, str)
-        else json.dumps(int(value) if value % 1 == 0 and value is not bool(value) else value)
-    )
+    if isinstance(value, str):
+        return value
+    is_whole = value % 1 == 0 and not isinstance(value, bool)
+    return json.dumps(int(value) if is_whole else value)
 
 
 @dataclass
@@ -82,7 +83,7 @@ class Cells:
         value = parsed(value) if isinstance(value, str) else value
         value = value.split() if isinstance(value, str) else [] if value is None else value
         if not (isinstance(value, list) and all(isinstance(item, str | int | float) for item in value)):
-            raise self.bad(role, f"{quoted(value)} is not a list of words without gaps. Write it as one.")
+            raise self.bad(role, f"{quoted(value)} is not a list of words without missing values. Write it as one.")
         return list(map(written, value))
 
     def objects(self, role: str, form: str) -> list[dict[str, Any]]:

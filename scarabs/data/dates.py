@@ -92,7 +92,8 @@ def as_iso(texts: pa.Array, day_first: bool | None) -> pa.Array:
     texts = _in_common_forms(texts)
     pair = f"{_DAY}[/-]{_MONTH}" if day_first else f"{_MONTH}[/-]{_DAY}"
     ordered = [] if day_first is None else [rf"^{pair}[/-](?P<year>\d{{4}}|\d\d)"]
-    ordered += [rf"^{_MONTH}\.{_DAY}\.{_YEAR}"] * (day_first is False)
+    if day_first is False:
+        ordered.append(rf"^{_MONTH}\.{_DAY}\.{_YEAR}")
     for form in (*ordered, *_PLAIN):
         parts = pc.extract_regex(texts.cast(pa.string()), form + _TIME)
         if parts.null_count < len(parts):

@@ -72,7 +72,8 @@ def choose_holdout(job: Job, pieces: list[Piece], mapper: Map) -> SeededHoldout 
                 f"data.split_by: every row has the same {data.split_by!r}. Name a column that orders the rows."
             )
         return replace(holdout, since=float(order.values[_first_held(order, data.valid_fraction)]))
-    for column in event_time_columns(job, pieces) if data.split_by is None else ():
+    candidates = event_time_columns(job, pieces) if data.split_by is None else []
+    for column in candidates:
         with suppress(InputError):  # it holds something else than times further on
             if latest := _latest_events(job, column, pieces, mapper):
                 return latest
@@ -92,7 +93,8 @@ def _latest_events(job: Job, column: str, pieces: list[Piece], mapper: Map) -> L
         return None
     if label and order.positives.any():
         # A trained model needs no class of the earlier rows, and must be told apart from one that they have ruined.
-        for side in [slice(first, None)] if job.starts_from_folder else [slice(first), slice(first, None)]:
+        sides = [slice(first, None)] if job.starts_from_folder else [slice(first), slice(first, None)]
+        for side in sides:
             positives = order.positives[side].sum()
             if not positives or (job.task == "ctr" and positives == order.counts[side].sum()):
                 return None

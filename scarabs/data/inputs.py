@@ -19,7 +19,7 @@ from scarabs.data.formats.image_files import image_files
 from scarabs.data.formats.memory import open_memory
 from scarabs.data.formats.opening import open_file
 from scarabs.data.formats.plain import PlainFile
-from scarabs.data.known import NOTHING, KnownColumns
+from scarabs.data.known import NO_KNOWN_COLUMNS, KnownColumns
 from scarabs.data.layout import SPLIT_PARTITION
 from scarabs.data.listing import HIDDEN, NOT_DATA, NOT_TEXT
 from scarabs.data.own_files import earlier_predictions
@@ -31,7 +31,7 @@ Reads = Literal["tables", "records", "documents", "images"]
 
 
 def open_sources(
-    given: Any, key: str, options: Reading, reads: Reads = "tables", known: KnownColumns = NOTHING
+    given: Any, key: str, options: Reading, reads: Reads = "tables", known: KnownColumns = NO_KNOWN_COLUMNS
 ) -> list[Source]:
     """Open everything under one job key. Each source that comes back has rows."""
     sources = _open(given, key, options, reads, known)
@@ -96,8 +96,8 @@ def _open_files(found: DataSet, options: Reading, reads: Reads, known: KnownColu
     if not sources:
         raise InputError(f"{path} is empty: it has no rows. Point {key} at a file with data.")
     named = found.root if found.hub else Place.of(found.path)
-    for place, source in opened if options.partitions is not False else ():
-        if source:
+    for place, source in opened:
+        if source and options.partitions is not False:
             _note_partitions(source, place, named, found.chosen in found.splits)
     # Spark and Hive leave empty parts behind as a matter of course.
     if empty := [place.name for place, source in opened if not (source or re.match(r"part-|\d+_\d", place.name))]:

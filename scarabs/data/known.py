@@ -17,4 +17,4 @@ class KnownColumns:
     vocabularies: Mapping[str, Callable[[list[str]], int]] = field(default_factory=dict)
 
 
-NOTHING = KnownColumns()
+NO_KNOWN_COLUMNS = KnownColumns()

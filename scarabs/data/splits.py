@@ -14,7 +14,7 @@ from scarabs.core.machine import cores
 from scarabs.core.settings.features import QUANTITIES
 from scarabs.data.holdout import LatestHoldout, SeededHoldout, choose_holdout
 from scarabs.data.inputs import Reads, cut_into_pieces, open_sources, require_columns
-from scarabs.data.known import NOTHING, KnownColumns
+from scarabs.data.known import NO_KNOWN_COLUMNS, KnownColumns
 from scarabs.data.source import Chunk, Piece, Source
 
 TOO_FEW_ROWS = "data.train has too few rows to hold some out. Give data.valid, or data.valid_fraction=0."
@@ -89,7 +89,7 @@ def open_split(job: Job, split: str, reads: Reads, known: KnownColumns, first: S
     return open_sources(getattr(data, split), f"data.{split}", data, reads, known)
 
 
-def open_splits(job: Job, reads: Reads = "tables", known: KnownColumns = NOTHING) -> dict[str, list[Source]]:
+def open_splits(job: Job, reads: Reads = "tables", known: KnownColumns = NO_KNOWN_COLUMNS) -> dict[str, list[Source]]:
     sources = {"train": open_split(job, "train", reads, known, None)}
     for split in SPLITS[1:]:
         if getattr(job.data, split) is not None:

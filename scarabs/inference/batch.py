@@ -15,7 +15,7 @@ from scarabs.data.inputs import cut_into_pieces
 from scarabs.data.source import Piece, Source
 from scarabs.inference.opening import ModelRequest
 from scarabs.inference.output import Output
-from scarabs.inference.predictor import Predictor, Scored, with_remarks
+from scarabs.inference.predictor import Predictor, Scored, with_warnings
 from scarabs.inference.reading import open_input, own_rows
 from scarabs.training.tasks.task import Task
 
@@ -37,7 +37,7 @@ def write_predictions(opening: ModelRequest, location: str) -> int:
     with closing(OnRay(opening.cluster.model_copy(update={"workers": 1}))) as backend:
         files = [source.place for source in sources if isinstance(source, File) and not source.place.is_folder()]
         mapper = backend.mapper(Shared({"INPUT": files}))
-        return output.write(with_remarks(task, _on_ray_data(opening, task, sources, backend.workers.use_gpu)), mapper)
+        return output.write(with_warnings(task, _on_ray_data(opening, task, sources, backend.workers.use_gpu)), mapper)
 
 
 def _on_ray_data(opening: ModelRequest, task: Task, sources: Sequence[Source], on_gpus: bool) -> Iterator[Scored]:

@@ -41,7 +41,9 @@ def export_llama2c(location: str, output: str) -> None:
 
 
 def _find_model(place: Place) -> Place:
-    for folder in (place, place / "model") if place.is_folder() else ():
+    for folder in (place, place / "model"):
+        if not folder.is_folder():
+            break
         if (folder / "adapter_config.json").exists():
             raise InputError(
                 f"{folder} holds a LoRA adapter, and llama2.c reads only whole weights. Fold it in with "

@@ -41,7 +41,7 @@ class Predictor:
         if not options and (few := encoded_few(self._task, rows)) is not None:
             inputs, added = rows, self.predicted(few).to_pylist()
             if counted := tally_of(few):
-                _remark(self._task, Counter(counted), Findings())
+                _warn_about_input(self._task, Counter(counted), Findings())
         else:
             task, sources = open_input(self._task, rows, options, labelled=False)
             scored, inputs = list(self._with(task).scored(sources)), rows
@@ -94,7 +94,7 @@ class Predictor:
                 if len(encoded):
                     rows += len(examples := self._task.encoder.examples_of(encoded))
                     parts.append(self._observe(examples))
-        _remark(self._task, tally, findings)
+        _warn_about_input(self._task, tally, findings)
         if not rows:
             raise InputError(f"{sources[0].name} has no row that this task can score. Check its labels.")
         skipped = {"skipped_rows": findings.skipped_rows["given"]} if findings.skipped_rows else {}
@@ -102,7 +102,7 @@ class Predictor:
 
     def scored(self, sources: Sequence[Source]) -> Iterator[tuple[pa.Table, pa.Table]]:
         """The input a chunk at a time, each with its predictions."""
-        return with_remarks(self._task, (part for source in sources for part in self.scored_piece(Piece(source))))
+        return with_warnings(self._task, (part for source in sources for part in self.scored_piece(Piece(source))))
 
     def scored_piece(self, piece: Piece) -> Iterator[Scored]:
         for table, encoded in encoded_chunks(self._task, piece):
@@ -120,17 +120,17 @@ class Predictor:
         )
 
 
-def with_remarks(task: Task, scored: Iterable[Scored]) -> Iterator[tuple[pa.Table, pa.Table]]:
+def with_warnings(task: Task, scored: Iterable[Scored]) -> Iterator[tuple[pa.Table, pa.Table]]:
     """What the encoding noticed is said once, at the end."""
     tally = Counter[str]()
     for table, predictions, counted in scored:
         tally.update(counted)
         yield table, predictions
     if tally:
-        _remark(task, tally, Findings())
+        _warn_about_input(task, tally, Findings())
 
 
-def _remark(task: Task, tally: Counter[str], findings: Findings) -> None:
+def _warn_about_input(task: Task, tally: Counter[str], findings: Findings) -> None:
     task.encoder.review_tallies({"given": tally}, findings)
     for message in findings.warnings:
         warn(message)

@@ -73,7 +73,7 @@ def _named_data(run: Place) -> list[str]:
     except InputError:  # not a file of ours
         return []
     data = keys["data"] if isinstance(keys.get("data"), dict) else {}
-    paths = []
+    paths: list[object] = []
     for value in map(data.get, (*SPLITS, "cache_dir")):
         paths += value if isinstance(value, list) else [value]
     return [path for path in paths if isinstance(path, str)]

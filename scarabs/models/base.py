@@ -68,7 +68,8 @@ class TabularModel(PreTrainedModel):
         self.width = config.embedding_size if width is None else width
         self.flat_size = self.fields * self.width
         fields = [field if dense else field | {"dense_size": 0} for field in config.fields]
-        self.embedding = FieldEmbedding(config.tables, fields, self.width + self.outputs * first_order)
+        row_width = self.width + self.outputs if first_order else self.width
+        self.embedding = FieldEmbedding(config.tables, fields, row_width)
 
     @property
     def is_incremental(self) -> bool:

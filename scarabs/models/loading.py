@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from transformers.utils import logging
 
 from scarabs.core.errors import InputError, first_line, listed
-from scarabs.models.custom.weights import WEIGHTS_FILE, declare_shared, misfits, read_weights, write_weights
+from scarabs.models.custom.weights import WEIGHTS_FILE, declare_shared, mismatched_weights, read_weights, write_weights
 
 
 @contextmanager
@@ -61,13 +61,13 @@ def load_whole(auto_class: Any, folder: Path) -> PreTrainedModel:
         ) from None
     if wrong := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
         raise InputError(f"The weights in {folder} do not fit its config.json: {listed(wrong, 3)}. Copy it again.")
-    return in_own_memory(model)
+    return with_cloned_weights(model)
 
 
 def load_into(model: Any, folder: Path) -> Any:
     """The saved weights, in a model that the user's code has just built."""
     try:
-        wrong = misfits(model, folder) if (folder / WEIGHTS_FILE).exists() else [WEIGHTS_FILE]
+        wrong = mismatched_weights(model, folder) if (folder / WEIGHTS_FILE).exists() else [WEIGHTS_FILE]
         if not wrong:
             read_weights(model, folder)
     except (OSError, SafetensorError) as error:
@@ -84,7 +84,7 @@ def load_into(model: Any, folder: Path) -> Any:
     return loaded
 
 
-def in_own_memory(model: PreTrainedModel) -> PreTrainedModel:
+def with_cloned_weights(model: PreTrainedModel) -> PreTrainedModel:
     """Weights come mapped from the file at odd addresses, where matrix products round differently."""
     for tensor in (*model.parameters(), *model.buffers()):
         tensor.data = tensor.data.clone()

@@ -68,16 +68,14 @@ class Attention(nn.Module):
     def __init__(self, config: Seq2SeqTransformerConfig) -> None:
         super().__init__()
         size, self.heads = config.hidden_size, config.num_attention_heads
-        self.query, self.key_value, self.output = (
-            nn.Linear(size, size),
-            nn.Linear(size, 2 * size),
-            nn.Linear(size, size),
-        )
+        self.query = nn.Linear(size, size)
+        self.key_value = nn.Linear(size, 2 * size)
+        self.output = nn.Linear(size, size)
 
     def _split(self, states: Tensor) -> Tensor:
         return states.unflatten(2, (self.heads, -1)).transpose(1, 2)
 
-    def remembered(self, states: Tensor) -> tuple[Tensor, Tensor]:
+    def keys_and_values(self, states: Tensor) -> tuple[Tensor, Tensor]:
         keys, values = self.key_value(states).chunk(2, -1)
         return self._split(keys), self._split(values)
 
@@ -110,21 +108,20 @@ class Block(GradientCheckpointingLayer):
         cache: Any = None,
     ) -> Tensor:
         normed = self.norms[0](states)
-        own = self.attention.remembered(normed)
+        own = self.attention.keys_and_values(normed)
         own = own if cache is None else cache.self_attention_cache.update(*own, self.number)
         states = states + self.dropout(self.attention(normed, *own, visible))
         if self.cross_attention is not None:
-            states = states + self.dropout(
-                self.cross_attention(self.norms[1](states), *self._of(source, cache), in_source)
-            )
+            keys, values = self._source_keys_and_values(source, cache)
+            states = states + self.dropout(self.cross_attention(self.norms[1](states), keys, values, in_source))
         return states + self.dropout(self.narrow(functional.gelu(self.widen(self.norms[-1](states)))))
 
-    def _of(self, source: Any, cache: Any) -> tuple[Tensor, Tensor]:
-        """The source's keys and values, which generation computes once."""
+    def _source_keys_and_values(self, source: Any, cache: Any) -> tuple[Tensor, Tensor]:
+        """Generation computes them once."""
         if cache is not None and cache.is_updated.get(self.number):
             layer = cache.cross_attention_cache.layers[self.number]
             return layer.keys, layer.values
-        found = self.cross_attention.remembered(source)  # type: ignore[union-attr]
+        found = self.cross_attention.keys_and_values(source)  # type: ignore[union-attr]
         if cache is not None:
             cache.is_updated[self.number] = True
             cache.cross_attention_cache.update(*found, self.number)

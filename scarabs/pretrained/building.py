@@ -15,7 +15,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from scarabs.core.console import warn
 from scarabs.core.errors import InputError, listed, optional, quoted, suggestion
 from scarabs.core.job import Lora
-from scarabs.models.loading import in_own_memory
+from scarabs.models.loading import with_cloned_weights
 from scarabs.pretrained.heads import CAUSAL, Head
 from scarabs.pretrained.multimodal import freeze_all_but_text, is_multimodal, text_layers
 from scarabs.pretrained.named import ADAPTER_FILE, ADAPTER_WEIGHTS, GENERATION_FILE, Named, explained
@@ -95,7 +95,7 @@ def _from_files(named: Named, overrides: dict[str, Any], text_only: bool) -> Any
     if unused := sorted(report["unexpected_keys"]) if overrides and not named.head.is_added else []:
         warn(f"With this model.config, the weights {listed(unused, 3)} of {named.name} are left out.")
     if not is_deepspeed_zero3_enabled():
-        return in_own_memory(model)
+        return with_cloned_weights(model)
     # On saving, transformers would also undo the renamings that it never made, and so garble Qwen3.5's names.
     model._weight_conversions = [one for one in getattr(model, "_weight_conversions", None) or () if one.was_used()]
     return model

@@ -317,7 +317,7 @@ class TabularObjective(Objective):
         def inputs(table: pa.Table) -> dict[str, torch.Tensor]:
             return {name: x.long() if name == "ids" else x for name, x in self.collate(table).items()}
 
-        return Graph(inputs, self.targets.scores, matrix_table(self.encoder.features.made_up_rows(5)))
+        return Graph(inputs, self.targets.scores, matrix_table(self.encoder.features.random_rows(5)))
 
     def predictions(self, observed: Observed) -> pa.Table:
         columns = self.targets.predictions(observed)

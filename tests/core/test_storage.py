@@ -14,10 +14,10 @@ def in_a_bucket(path):
 
 def break_reading(monkeypatch, error):
     class Broken(io.BytesIO):
-        def read_buffer(self, size):
+        def read(self, size):
             if self.tell():
                 raise error
-            return self.read(4)
+            return super().read(4)
 
     monkeypatch.setattr(Place, "open", lambda place: Broken(b"new weights"))
 

@@ -26,14 +26,14 @@ from scarabs.commands.sweep.ledger import Ledger, Trial
 from scarabs.commands.sweep.preparing import prepared_once
 from scarabs.commands.sweep.search import (
     Proposer,
-    aimed_scheduler,
-    aimed_searcher,
     check_searcher,
     chosen_scheduler,
-    packing,
+    configured_scheduler,
+    configured_searcher,
+    plan_trial_resources,
 )
 from scarabs.commands.sweep.trainable import TrialRun, is_small
-from scarabs.commands.sweep.watching import Brake, Watch, table_of
+from scarabs.commands.sweep.watching import SweepStopper, Watch, table_of
 from scarabs.core.checksums import damaged_file
 from scarabs.core.console import console, say
 from scarabs.core.errors import InputError, RecoverableError, TrainingError, counted, disk_errors
@@ -147,17 +147,17 @@ class _Sweep:
                     self.space.pop(f"model.config.{key}", None)
             self.space = spaces.as_grid(self.space) if self.searcher == "grid" else self.space
         grid = spaces.grid_size(self.space)
-        total = grid * (options.trials or (1 if grid > 1 else sys.maxsize if options.minutes else DEFAULT_TRIALS))
+        if options.trials or grid > 1:
+            total = grid * (options.trials or 1)
+        else:
+            total = sys.maxsize if options.minutes else DEFAULT_TRIALS
         plans = self._prepare_ahead(total)
         plan = next(iter(plans.values()))
         if options.space is not None and (self.overwrite or not ledger.file.exists()):
             refuse_idle_search(self.job, self.space, self.inputs, plan)
         metric = str(plan.job.train.metric)
-        sign = (
-            METRICS[metric].sign
-            if metric in plan.job.train.metrics
-            else plan.prepared.task().objective.metric_signs[metric]
-        )
+        is_registered = metric in plan.job.train.metrics
+        sign = METRICS[metric].sign if is_registered else plan.prepared.task().objective.metric_signs[metric]
         lengths = {f"train.{key}": getattr(self.job.train, key) for key in ("epochs", "max_steps", "eval_every")}
         search = {
             "job": self.stated | lengths,
@@ -165,8 +165,8 @@ class _Sweep:
             "the data": {key: fingerprint(one.identity) for key, one in plans.items()},
         }
         mode = "max" if sign > 0 else "min"
-        searcher = aimed_searcher(self.searcher, self.space, self.job.seed, metric, mode)
-        self.job, concurrent = packing(self.job, total, self.cluster.is_embedded)
+        searcher = configured_searcher(self.searcher, self.space, self.job.seed, metric, mode)
+        self.job, concurrent = plan_trial_resources(self.job, total, self.cluster.is_embedded)
         ledger.open(spaces.plain(search), metric, sign, self.overwrite, self._refuse_other_rows)
         self.cluster.log.keep_at(ledger.run.ray_log)
         show_data(plan, None)
@@ -177,9 +177,9 @@ class _Sweep:
             say(f"Searching for the {'highest' if sign > 0 else 'lowest'} {metric}: {amount}, {concurrent} at a time.")
             every = plan.job.train.eval_every
             evaluations = plan.total_steps / (plan.order.steps_per_epoch if every == "epoch" else every)
-            scheduler = aimed_scheduler(chosen_scheduler(self.scheduler, evaluations), metric, mode)
+            scheduler = configured_scheduler(chosen_scheduler(self.scheduler, evaluations), metric, mode)
             self._search(Proposer(ledger, self.job, self.space, total, searcher), scheduler, concurrent)
-        return self._crown()
+        return self._publish_winner()
 
     def _refuse_other_rows(self, trial: Trial) -> None:
         """By the trial's own preprocessing, since this release may encode the same rows otherwise."""
@@ -189,10 +189,8 @@ class _Sweep:
 
     def _search(self, proposer: Proposer, scheduler: Any, concurrent: int) -> None:
         switch = Mailbox.remote()  # type: ignore[attr-defined]
-        watch, scratch = (
-            Watch(proposer, self.stop, self.options.minutes, switch),
-            self.ledger.place / partial_name("tune"),
-        )
+        watch = Watch(proposer, self.stop, self.options.minutes, switch)
+        scratch = self.ledger.place / partial_name("tune")
         trainable = ray_tune.with_parameters(TrialRun, job=self.job, code=own_code.bundle(self.job), switch=switch)
         settings = ray_tune.TuneConfig(
             search_alg=proposer,
@@ -207,7 +205,7 @@ class _Sweep:
             storage_path=scratch.parent.path,
             storage_filesystem=scratch.system,
             callbacks=[watch],
-            stop=Brake(watch),
+            stop=SweepStopper(watch),
             verbose=0,
             failure_config=ray_tune.FailureConfig(max_failures=min(self.job.cluster.max_restarts, 2)),
             checkpoint_config=ray_tune.CheckpointConfig(checkpoint_at_end=False),
@@ -230,12 +228,13 @@ class _Sweep:
                 scratch.remove()
         if self.stop.signal_number is not None:
             self.ledger.write_table()
-            say(f"The same command{', without overwrite=true,' * self.overwrite} continues the sweep.")
+            command = "The same command, without overwrite=true," if self.overwrite else "The same command"
+            say(f"{command} continues the sweep.")
             raise Interrupted(self.stop.signal_number)
         for trial in self.ledger.trials:
             trial.status = "stopped" if trial.status == "running" else trial.status
 
-    def _crown(self) -> SweepResult:
+    def _publish_winner(self) -> SweepResult:
         ledger = self.ledger
         ledger.clean_up(ledger.trials)
         ledger.save()

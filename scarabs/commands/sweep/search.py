@@ -21,7 +21,7 @@ from scarabs.core.job import Job
 _NEXT_TO_NOTHING = {"memory": float(1 << 20)}
 
 
-class Unsaved:
+class NotPickled:
     """Tune pickles what it is given, for a restart that the ledger makes needless."""
 
     def __getstate__(self) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def check_searcher(given: Any, space: Space) -> bool:
     return True
 
 
-def aimed_searcher(given: Any, space: Space, seed: int, metric: str, mode: str) -> Searcher | None:
+def configured_searcher(given: Any, space: Space, seed: int, metric: str, mode: str) -> Searcher | None:
     if not check_searcher(given, space):
         return None
     if given == "optuna":
@@ -63,7 +63,7 @@ def aimed_searcher(given: Any, space: Space, seed: int, metric: str, mode: str) 
     return given
 
 
-def aimed_scheduler(scheduler: TrialScheduler, metric: str, mode: str) -> TrialScheduler:
+def configured_scheduler(scheduler: TrialScheduler, metric: str, mode: str) -> TrialScheduler:
     """What the user has told it stands."""
     has_mode = getattr(scheduler, "_mode", None)
     scheduler.set_search_properties(None if scheduler.metric else metric, None if has_mode else mode)
@@ -83,7 +83,7 @@ def chosen_scheduler(given: Any, evaluations: float) -> TrialScheduler:
     return given
 
 
-def packing(job: Job, total: int, is_embedded: bool) -> tuple[Job, int]:
+def plan_trial_resources(job: Job, total: int, is_embedded: bool) -> tuple[Job, int]:
     """The job with the cores of each worker settled, and how many trials run at once."""
     nodes, cluster = resources.live_nodes(), job.cluster
     one = resources.plan_workers(cluster.model_copy(update={"workers": 1}) if is_small(job) else cluster, is_embedded)
@@ -100,7 +100,7 @@ def packing(job: Job, total: int, is_embedded: bool) -> tuple[Job, int]:
     return job.updated(cluster={"cpus_per_worker": cpus, "device": "gpu" if one.use_gpu else "cpu"}), concurrent
 
 
-class Proposer(Unsaved, Searcher):
+class Proposer(NotPickled, Searcher):
     """First the trials of the ledger, and then new ones up to `total`."""
 
     def __init__(self, ledger: Ledger, job: Job, space: Space, total: int, inner: Searcher | None) -> None:

@@ -58,7 +58,7 @@ def _distribution(key: str, kind: str, values: Any) -> Any:
         return tune.choice(list(values)) if kind == "choice" else tune.grid_search(list(values))
     try:
         if not all(isinstance(value, int if "int" in kind else int | float) for value in values):
-            raise ValueError(f"it takes {'whole ' * ('int' in kind)}numbers")
+            raise ValueError("it takes whole numbers" if "int" in kind else "it takes numbers")
         return getattr(tune, kind)(*values)
     except (ValueError, TypeError, AssertionError, ZeroDivisionError) as error:
         raise InputError(f"{key} cannot be {kind} over {quoted(values)}: {str(error).rstrip('.')}.") from None

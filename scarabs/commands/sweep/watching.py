@@ -9,8 +9,8 @@ from rich.live import Live
 from rich.table import Table
 
 from scarabs.commands.sweep.ledger import Ledger, Trial
-from scarabs.commands.sweep.search import Proposer, Unsaved
-from scarabs.core.console import console, drawn_table, say
+from scarabs.commands.sweep.search import NotPickled, Proposer
+from scarabs.core.console import console, rich_table, say
 from scarabs.core.signals import StopRequest
 from scarabs.inference.schema import briefly
 
@@ -22,13 +22,13 @@ def table_of(ledger: Ledger) -> Table:
     rows, places = ledger.rows(), {trial.number: place for place, trial in enumerate(ledger.ranked())}
     rows.sort(key=lambda row: (row["status"] != "running", places.get(row["trial"], len(rows))))
     keys = [key for row in rows[:1] for key in row if key != "error"]
-    return drawn_table(
+    return rich_table(
         [key.removeprefix("model.config.").removeprefix("train.") for key in keys],
         [[briefly(row[key]) for key in keys] for row in rows[:_ROWS_SHOWN]],
     )
 
 
-class Watch(Unsaved, tune.Callback):
+class Watch(NotPickled, tune.Callback):
     def __init__(self, proposer: Proposer, stop: StopRequest, minutes: float | None, switch: Any) -> None:
         self.proposer, self.ledger, self.request, self.switch = proposer, proposer.ledger, stop, switch
         self.began, self.minutes = time.monotonic() - self.ledger.seconds, minutes
@@ -93,7 +93,7 @@ class Watch(Unsaved, tune.Callback):
         say(f"Trial {own.number} {own.status} ({settings}): {outcome}")
 
 
-class Brake(Unsaved, tune.Stopper):
+class SweepStopper(NotPickled, tune.Stopper):
     def __init__(self, watch: Watch) -> None:
         self.watch = watch
 

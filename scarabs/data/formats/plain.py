@@ -55,7 +55,8 @@ def _row_end(block: bytes, start: int) -> int:
     Every row but the last is longer than `ROW_BYTES`, so a block that ends where a row does is cut as the file is.
     """
     earliest, latest = start + ROW_BYTES, start + 2 * ROW_BYTES
-    for pattern in _BREAKS if len(block) > latest else _BREAKS[:1]:
+    breaks = _BREAKS if len(block) > latest else _BREAKS[:1]
+    for pattern in breaks:
         if found := pattern.search(block, earliest, latest):
             end = found.end()
             return end + (block[end - 1 : end + 1] == b"\r\n")

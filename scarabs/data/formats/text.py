@@ -172,7 +172,8 @@ class TextFile(File):
                 starts.append(offset)
                 self.text.starts[offset] = in_file
             if encoding != "utf-8":
-                mark = "\ufeff" * (offset == 3 and not in_file and self.text.head.startswith(codecs.BOM_UTF8))
+                follows_mark = offset == 3 and not in_file and self.text.head.startswith(codecs.BOM_UTF8)
+                mark = "\ufeff" if follows_mark else ""
                 in_file += len((mark + block.decode()).encode(encoding))
         return list(zip(starts, [*starts[1:], None], strict=True))
 

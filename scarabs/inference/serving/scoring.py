@@ -103,7 +103,7 @@ class Scorer:
         source.adopt(self.names)
         for name in map(source.own_name, self.task.encoder.columns(labelled=False)):
             if number := next((number for number, row in enumerate(rows, 1) if name not in row), None):
-                raise InputError(f"The request, row {number} has no field {quoted(name)}. Send null for a gap.")
+                raise InputError(f"The request, row {number} has no field {quoted(name)}. Send null if it is missing.")
         choices = list(map(source.own_name, self.task.encoder.alternative_inputs()))
         for number, row in enumerate(rows, 1):
             if choices and all(row.get(name) is None for name in choices):

@@ -61,7 +61,7 @@ def serving(opening: ModelRequest, host: str, port: int, replicas: int, timeout:
         if serve.status().proxies:
             raise InputError("Ray Serve is already running on this cluster. Stop it, or unset RAY_ADDRESS.")
         cpus = opening.cluster.cpus_per_worker or (machine_cores() / replicas if cluster.is_embedded else 1)
-        gpus = min(ray.cluster_resources().get("GPU", 0) / replicas, 1) * cluster.workers.use_gpu
+        gpus = min(ray.cluster_resources().get("GPU", 0) / replicas, 1) if cluster.workers.use_gpu else 0
         resources = {"num_cpus": int(cpus) or int(cpus * 100) / 100, "num_gpus": int(gpus * 100) / 100}
         if cluster.is_embedded and resources["num_cpus"] * replicas > machine_cores():
             raise InputError(f"This machine has {machine_cores()} cores. Lower --replicas or cluster.cpus_per_worker.")

@@ -123,7 +123,7 @@ def named_failure(model: str, inputs: Mapping[str, Any]) -> Iterator[None]:
 
 
 @contextmanager
-def on_trial(model: nn.Module) -> Iterator[None]:
+def trial_mode(model: nn.Module) -> Iterator[None]:
     """Without dropout, and with noise in the weights that start at zero, which would hide what an output depends on."""
     training = [layer for layer in model.modules() if layer.training]
     zeros = [weight for weight in model.parameters() if not weight.any()]

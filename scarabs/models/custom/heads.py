@@ -108,7 +108,7 @@ class OwnModel:
         is_for_text = cls.auto_name not in ("AutoModelForSeq2SeqLM", "AutoModelForImageClassification")
         if is_for_text and not hasattr(config, UNPADDED) and model.device.type == "cpu" and cls._reads_tokens(config):
             model.set_unpadded(False)
-            with calls.on_trial(model):
+            with calls.trial_mode(model):
                 model.set_unpadded(model._sees_padding())
             if getattr(config, UNPADDED):
                 warn_once(padding_warning(cls.__name__))

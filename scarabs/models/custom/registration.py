@@ -21,7 +21,7 @@ from scarabs.models.base import TabularModel
 from scarabs.models.custom.calls import Signature
 from scarabs.models.custom.config import accept_fixed_entries, complete_config_class
 from scarabs.models.custom.heads import OUTPUTS, for_auto_class
-from scarabs.models.custom.weights import WEIGHTS_FILE, misfits, read_weights
+from scarabs.models.custom.weights import WEIGHTS_FILE, mismatched_weights, read_weights
 
 T = TypeVar("T")
 _FROM_PRETRAINED = vars(transformers.PreTrainedModel)["from_pretrained"].__func__
@@ -120,7 +120,7 @@ def _from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *arguments: A
     if not arguments and given <= _PLAIN_KEYS and pretrained_model_name_or_path and (folder / WEIGHTS_FILE).is_file():
         config = copy.deepcopy(keys.get("config")) or cls.config_class.from_pretrained(folder)
         model = cls(config).eval()
-        if not misfits(model, folder):
+        if not mismatched_weights(model, folder):
             if isinstance(dtype := keys.get("dtype"), torch.dtype):
                 model.to(dtype)
             read_weights(model, folder)
@@ -131,6 +131,6 @@ def _from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *arguments: A
         if not hasattr(model, "all_tied_weights_keys"):
             raise InputError(
                 f"The weights in {folder} do not fit the {cls.__name__} that your code builds now: "
-                f"{listed(misfits(model, folder), 3)}. Use the code that it was trained with."
+                f"{listed(mismatched_weights(model, folder), 3)}. Use the code that it was trained with."
             )
     return _FROM_PRETRAINED(cls, pretrained_model_name_or_path, *arguments, **keys)

@@ -43,7 +43,7 @@ def write_weights(model: nn.Module, folder: Path, weights: Mapping[str, Tensor] 
     save_file(whole, folder / WEIGHTS_FILE)
 
 
-def misfits(model: nn.Module, folder: Path) -> list[str]:
+def mismatched_weights(model: nn.Module, folder: Path) -> list[str]:
     """The tensors that only the model or only the folder has, or that differ in their shapes."""
     with safe_open(folder / WEIGHTS_FILE, "pt") as file:
         stored = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118

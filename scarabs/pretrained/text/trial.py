@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from scarabs.core.errors import InputError
-from scarabs.models.custom.calls import differ, named_failure, on_trial, refuse_probabilities
+from scarabs.models.custom.calls import differ, named_failure, refuse_probabilities, trial_mode
 from scarabs.models.loading import quietly
 from scarabs.pretrained.text.decoding import Convention
 
@@ -28,7 +28,7 @@ class Tried:
 def try_model(model: Any, special: Convention, vocabulary: int, source_length: int, target_length: int) -> Tried:
     """`special` has the special tokens. The model is tried on sources and targets of up to these lengths."""
     model.set_unpadded(False)
-    with on_trial(model), quietly(), warnings.catch_warnings(action="ignore"):
+    with trial_mode(model), quietly(), warnings.catch_warnings(action="ignore"):
         trial = _Trial(model, special, vocabulary)
         trial.find_arguments()
         trial.find_shift()

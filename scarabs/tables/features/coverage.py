@@ -75,9 +75,8 @@ def _warning(name: str, share: float, rows: int, split: str, seen: Seen) -> str 
     usual = seen.blank_shares.get(name)
     if rows < FEWEST_ROWS or not (share == 1 if usual is None else _is_surprising(share, usual, rows)):
         return None
-    beside = (
-        "" if usual is None else f", against {usual:.0%} in {'validation' if seen.split == 'valid' else 'training'}"
-    )
+    earlier = "validation" if seen.split == "valid" else "training"
+    beside = "" if usual is None else f", against {usual:.0%} in {earlier}"
     return (
         f"Column {quoted(name)} is unknown or empty in {share:.0%} of the {rows:,} {split} rows{beside}. "
         "The model scores those without it. Check that it is filled in, and written as in training."

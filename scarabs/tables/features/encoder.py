@@ -76,7 +76,7 @@ class TableEncoder:
                 tables[field["tables"][0]]["penalty"] = column.fitted["penalty"]
         return {"tables": tables, "fields": fields}
 
-    def made_up_rows(self, count: int) -> dict[str, np.ndarray]:
+    def random_rows(self, count: int) -> dict[str, np.ndarray]:
         """Seeded `ids` and `values` that the model could be given, with sequences of every length."""
         random, layout, ids = np.random.default_rng(0), self.layout(), []
         for field in layout["fields"]:

@@ -131,10 +131,8 @@ def _refuse_unreadable(name: str, profile: Profile) -> None:
     """As categories, such values would lose their order, and every later one would be unknown."""
     if len(profile.counts) <= FEW_VALUES:
         return
-    example, otherwise = (
-        quoted(sample(profile.words())[0].as_py()),
-        f"If they are names, set data.features.{name}=category.",
-    )
+    example = quoted(sample(profile.words())[0].as_py())
+    otherwise = f"If they are names, set data.features.{name}=category."
     if is_named_as_time(name) and _share_matching(profile, _LIKE_A_DATE, b"/", b".", b"-", b" ") >= MOSTLY:
         raise InputError(
             f"Column {quoted(name)} holds dates in an unknown form, such as {example}. Give it, as in "

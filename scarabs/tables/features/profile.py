@@ -147,7 +147,7 @@ def _profile_unknown_kind(profile: Profile, name: str, array: pa.Array, labels: 
         return
     if is_time_span(array.type):
         tally["singles"] = tally["uncounted"] = tally["spans"] = present
-        tally["clocks"] = present * pa.types.is_time(array.type)
+        tally["clocks"] = present if pa.types.is_time(array.type) else 0
         profile.histogram = _histogram(values.numbers(read_quantities(array, settings.Number(unit=SECONDS))))
         return
     if not (values.is_numeric(array.type) or values.is_time(array.type) or values.is_list(array.type)):

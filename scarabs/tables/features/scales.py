@@ -112,8 +112,7 @@ def dense_values(numbers: np.ndarray, fitted: Mapping[str, Any]) -> np.ndarray:
     dense = np.empty((len(numbers), 2 if "magnitude" in fitted else 1))
     dense[:, 0] = np.interp(numbers, fitted["knots"], fitted["ranks"])
     if scale := fitted.get("magnitude"):
-        dense[:, 1] = (np.minimum(np.maximum(numbers, scale["low"]), scale["high"]) - scale["mean"]) / scale[
-            "deviation"
-        ]
+        clipped = np.minimum(np.maximum(numbers, scale["low"]), scale["high"])
+        dense[:, 1] = (clipped - scale["mean"]) / scale["deviation"]
     dense[np.isnan(numbers)] = 0
     return dense
