@@ -183,7 +183,7 @@ def test_decimal_commas_apply_to_quantities_alone(save):
     features = {"tags": {"kind": "sequence", "separator": ","}}
     encoder = fit(save("y;price;tags;name\n0;1.234,5;1,2;1.234\n1;2,5;3;x\n"), decimal=",", features=features)[
         0
-    ].encoder
+    ].features
     assert encoder.columns[0].fitted["knots"] == [2.5, 1234.5]
     assert [found.values.to_pylist() for found in encoder.vocabularies.values()] == [["1", "2", "3"], ["1.234", "x"]]
 
