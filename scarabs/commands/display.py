@@ -124,7 +124,7 @@ class Display:
         say(
             f"Training {job.model.name or job.task}{' again, with the held-out rows,' if plan.replay else ''} "
             f"on {where}, in {job.train.precision}: "
-            f"{'up to ' * self._may_stop_early}"
+            f"{'up to ' if self._may_stop_early else ''}"
             f"{self._total:,} steps of {plan.order.batch_size:,} examples, {plan.order.steps_per_epoch:,} an epoch."
         )
         if step:
@@ -139,11 +139,11 @@ class Display:
     def _stepped(self, step: int, loss: float, rate: float) -> None:
         now = time.monotonic()
         left = (now - self._started_at) / max(step - self._first_step, 1) * max(self._total - step, 0)
-        parts = [f"step {step:,}/{self._total:,}", *([] if math.isnan(loss) else [f"loss {loss:.4f}"])]
-        parts += [
-            f"{rate:,.0f} examples/s",
-            f"{'at most ' * self._may_stop_early}{timedelta(seconds=round(left))} left",
-        ]
+        parts = [f"step {step:,}/{self._total:,}"]
+        if not math.isnan(loss):
+            parts.append(f"loss {loss:.4f}")
+        parts.append(f"{rate:,.0f} examples/s")
+        parts.append(f"{'at most ' if self._may_stop_early else ''}{timedelta(seconds=round(left))} left")
         self._bar.update(self._line, completed=step, description="  ".join(parts))
         if not console.is_terminal and now - self._shown_at >= _SECONDS_BETWEEN_LINES:
             self._shown_at = now
@@ -151,7 +151,8 @@ class Display:
 
     def _validated(self, step: int, epoch: float, metrics: dict[str, Any], is_best: bool) -> None:
         names = dict.fromkeys([*[name for name in metrics if name != "rows"][:2], self._metric])
-        say(f"epoch {round(epoch, 2):g}, step {step:,}: valid {_metrics_text(metrics, names)}{' (best)' * is_best}")
+        mark = " (best)" if is_best else ""
+        say(f"epoch {round(epoch, 2):g}, step {step:,}: valid {_metrics_text(metrics, names)}{mark}")
         if metrics[self._metric] is None and not self._told_of_undefined:
             self._told_of_undefined = True
             warn(

@@ -99,7 +99,7 @@ def run_in(
             refit = with_replay(refit.with_precision(outcome.precision), plan, outcome)
             refitted = _fit(refit, backend, stop, display)
         report = full_report(plan, outcome, refit, refitted)
-        _conclude(plan, refit, report)
+        _finish_run(plan, refit, report)
     if not in_sweep:
         write_report(plan, inputs, folder)
     return folder.finished_result() or report
@@ -128,7 +128,7 @@ def _keep_what_the_model_needs(plan: Plan) -> None:
         copy_if_other(plan.prepared.folder / name, plan.folder.place / name)
 
 
-def _conclude(plan: Plan, refit: Plan | None, report: dict[str, Any]) -> None:
+def _finish_run(plan: Plan, refit: Plan | None, report: dict[str, Any]) -> None:
     """`result.json` comes last, and marks the run as finished."""
     folder = plan.folder
     write_card(refit or plan, report, folder)
@@ -150,7 +150,8 @@ def write_report(plan: Plan, inputs: Inputs, into: RunFolder, trials: Sequence[d
 
         into.report.write_bytes(run_page(plan, inputs.sources, trials))
     except Exception as error:  # the model is saved, and must not be reported as lost for a picture
-        warn(f"{into.report} was not written: {type(error).__name__}: {str(error).partition(chr(10))[0]}")
+        cause = str(error).partition("\n")[0]
+        warn(f"{into.report} was not written: {type(error).__name__}: {cause}")
 
 
 def _finished(plan: Plan) -> dict[str, Any] | None:

@@ -123,7 +123,7 @@ def _paragraphs(encoder: Encoder, prepared: Prepared, seen: dict[tuple[str, str]
     names = list(dict.fromkeys(name for name, _ in seen))
     rows = ", ".join(f"{seen[names[0], split].counts['rows']:,} {split}" for split in splits)
     examples = ", ".join(f"{len(split):,} {name}" for name, split in prepared.splits.items())
-    yield Text(f"Rows: {rows}." + f" They make these examples: {examples}." * (rows != examples))
+    yield Text(f"Rows: {rows}." if rows == examples else f"Rows: {rows}. They make these examples: {examples}.")
     yield from (rich_table(findings.table[0], findings.table[1:]), "")
     header = ["Column", *(f"Gaps in {split}" for split in splits)]
     table = [[name, *(seen[name, split].share("gaps", "rows") for split in splits)] for name in names]
@@ -160,8 +160,10 @@ def _balance(name: str, splits: Sequence[str], counts: Sequence[Counter[str]]) -
 
 def _example(runs: Sequence[tuple[str, bool]]) -> Text:
     """With marks as well as colour, since a log has none."""
-    has_mask = any(is_learnt for _, is_learnt in runs)
-    text = Text("The first training example" + ", with the loss on what stands between ⟦ and ⟧" * has_mask + ":\n")
+    text = Text("The first training example")
+    if any(is_learnt for _, is_learnt in runs):
+        text.append(", with the loss on what stands between ⟦ and ⟧")
+    text.append(":\n")
     for run, is_learnt in runs:
         half = _MOST_LETTERS_SHOWN // 2
         run = printable(run if len(run) <= 2 * half else f"{run[:half]} [...] {run[-half:]}")

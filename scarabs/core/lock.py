@@ -1,14 +1,15 @@
 """Keeps two live runs out of one folder, without leaving anything that would block the run after a killed one."""
 
 import _thread
-import fcntl
 import os
 import signal
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
+
+import filelock
 
 from scarabs.core.console import warn
 from scarabs.core.errors import InputError
@@ -29,24 +30,19 @@ def _in_use(folder: Place) -> InUse:
 
 @contextmanager
 def locked(folder: Place) -> Iterator[None]:
-    """On a disk, the kernel releases the lock when its process ends, however it ends."""
-    if not folder.is_local:
-        with _leased(folder):
-            yield
-        return
-    descriptor = os.open(folder.path, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_trusted = not _is_on_network(folder)
-        except BlockingIOError:
-            raise _in_use(folder) from None
-        except OSError:  # a file system without locks
-            is_trusted = False
-        with nullcontext() if is_trusted else _leased(folder):
-            yield
-    finally:
-        os.close(descriptor)
+    """A local folder is locked itself, so no file is left, and the kernel frees it however the process ends."""
+    with ExitStack() as stack:
+        needs_lease = True
+        if folder.is_local:
+            descriptor = os.open(folder.path, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            with suppress(OSError):  # a file system without locks
+                if not filelock.lock_descriptor(descriptor, blocking=False):
+                    raise _in_use(folder)
+                needs_lease = _is_on_network(folder)
+        if needs_lease:
+            stack.enter_context(_leased(folder))
+        yield
 
 
 @contextmanager
@@ -78,7 +74,7 @@ def _is_on_network(folder: Place) -> bool:
 
 @contextmanager
 def _leased(folder: Place) -> Iterator[None]:
-    """A file that its owner keeps rewriting."""
+    """A file that its owner keeps rewriting. filelock's own leases need a file system, and a bucket is none."""
     lease, owner = folder / ".lease", uuid.uuid4().hex
 
     def read() -> bytes | None:
@@ -110,12 +106,13 @@ def _leased(folder: Place) -> Iterator[None]:
                     return _thread.interrupt_main(signal.SIGTERM)
                 lease.write_bytes(f"{owner} {time.monotonic()}".encode())
 
-    (heart := threading.Thread(target=beat, daemon=True)).start()
+    heartbeat = threading.Thread(target=beat, daemon=True)
+    heartbeat.start()
     try:
         yield
     finally:
         is_over.set()
-        heart.join()
+        heartbeat.join()
         with suppress(OSError):
             if is_mine():
                 lease.remove()

@@ -18,11 +18,8 @@ from scarabs.training.run_folder import RunFolder
 class History:
     def __init__(self, folder: RunFolder, from_step: int) -> None:
         """Lines past `from_step` were lost with the steps that they describe, and will be written again."""
-        self.folder, self._lines = folder, []
-        for line in folder.metrics.read_bytes().splitlines() if folder.metrics.exists() else ():
-            with suppress(ValueError, KeyError, TypeError):  # a line that a kill cut short
-                if json.loads(line)["step"] <= from_step:
-                    self._lines.append(line + b"\n")
+        self.folder = folder
+        self._lines = [json.dumps(line).encode() + b"\n" for line in folder.read_metrics() if line["step"] <= from_step]
         folder.metrics.write_bytes(b"".join(self._lines))
         # An object store cannot append, so files are kept here and uploaded with each checkpoint.
         self._staging = None if folder.place.is_local else tempfile.TemporaryDirectory()

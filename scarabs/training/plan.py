@@ -147,10 +147,10 @@ def with_loop_defaults(job: Job, prepared: Prepared, task: Task, earlier: dict[s
     }
     if "train.precision" in earlier:  # only a worker can choose it
         defaults["precision"] = earlier["train.precision"]
-    return job.updated(train=train.unset_among(defaults), data={"split_by": _settled_split(job, prepared)})
+    return job.updated(train=train.unset_among(defaults), data={"split_by": _resolved_split_by(job, prepared)})
 
 
-def _settled_split(job: Job, prepared: Prepared) -> str | bool | None:
+def _resolved_split_by(job: Job, prepared: Prepared) -> str | bool | None:
     """A stated column may have no gaps, so one that has is left to be found again."""
     account = prepared.account
     if not job.data.holds_out or account.has_untimed_rows:

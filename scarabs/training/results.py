@@ -27,19 +27,17 @@ def _remarks(plan: Plan, report: dict[str, Any]) -> list[str]:
         other = report.get(key, {})
         comparable = (name for name in (train.metric, *signs) if None not in (valid.get(name), other.get(name)))
         name = next(comparable, None)
-        if name and report["steps"] and signs[name] * (valid[name] - other[name]) <= 0:
-            if key == "start" and report["best_step"] == 0:
-                remarks.append(
-                    f"Training did not beat {rival} in {name} ({other[name]:.4g}), so that one is kept. Check the "
-                    "training rows, or lower train.learning_rate."
-                )
-            elif key == "start" and valid[name] != other[name]:
-                remarks.append(
-                    f"The model does not beat {rival}: {name} is {valid[name]:.4g} against {other[name]:.4g}. So few "
-                    "held-out rows cannot tell the two apart, and the one that has learnt the new rows is kept."
-                )
-            else:
-                remarks.append(
-                    f"The model does not beat {rival}: {name} is {valid[name]:.4g} against {other[name]:.4g}."
-                )
+        if not (name and report["steps"]) or signs[name] * (valid[name] - other[name]) > 0:
+            continue
+        remark = f"The model does not beat {rival}: {name} is {valid[name]:.4g} against {other[name]:.4g}."
+        if key == "start" and report["best_step"] == 0:
+            remark = (
+                f"Training did not beat {rival} in {name} ({other[name]:.4g}), so that one is kept. Check the "
+                "training rows, or lower train.learning_rate."
+            )
+        elif key == "start" and valid[name] != other[name]:
+            remark += (
+                " So few held-out rows cannot tell the two apart, and the one that has learnt the new rows is kept."
+            )
+        remarks.append(remark)
     return remarks

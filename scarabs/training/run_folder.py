@@ -1,5 +1,6 @@
 """A run's folder: what lies where, and who may write to it."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -115,6 +116,16 @@ class RunFolder:
             record = self.record.read_json()
             return record["format_version"] and record["run_id"]
         return None
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """The lines of `metrics.jsonl`, without any that a kill cut short."""
+        lines = []
+        with suppress(FileNotFoundError):
+            for text in self.metrics.read_bytes().splitlines():
+                with suppress(ValueError, KeyError, TypeError):
+                    line = json.loads(text)
+                    lines.append(line | {"step": int(line["step"])})
+        return lines
 
     def finished_result(self) -> dict[str, Any] | None:
         return read_record(self.result, FORMAT_VERSION)

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ import pytest
 from huggingface_hub import ModelCard
 
 import scarabs
+from scarabs.commands import driver
 from scarabs.commands.reporting import importance
 from scarabs.commands.reporting.tracker import imported_mlflow
 from scarabs.core.task_registry import TASKS
@@ -111,6 +113,20 @@ def test_a_browser_shows_the_charts_and_runs_none_of_the_users_text(run, tmp_pat
     )
     pixels = np.asarray(Image.open(tmp_path / "page.png").convert("RGB")).astype(int)
     assert (pixels[..., 2] - pixels[..., 0] > 100).sum() > 200  # the blue of the curves
+
+
+def test_the_report_of_a_sweep_shows_its_trials_as_text(files, tmp_path, monkeypatch):
+    ending = {"steps": 1, "seconds": 1.0, "error": None}
+    trials = [
+        {"trial": number, "status": "finished", "roc_auc": 0.5 + number / 10, "model.name": name, **ending}
+        for number, name in enumerate([EVIL, "{{ 6 * 7 }}\x1b"])
+    ]
+    monkeypatch.setattr(driver, "write_report", partial(driver.write_report, trials=trials))
+    train(tmp_path, files, max_steps=1, report=True)
+    page = (tmp_path / "report.html").read_text()
+    assert re.findall("<h[12]>([^<]*)", page)[:3] == ["ctr: a search of 2 trials", "Trials", "The winner: deepfm"]
+    cells = list(map(html.unescape, re.findall("<td>([^<]*)</td>", page)))
+    assert (EVIL in cells, r"{{ 6 * 7 }}\x1b" in cells, "<script" in page) == (True, True, False)
 
 
 def test_the_hub_reads_the_card(run):

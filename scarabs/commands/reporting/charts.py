@@ -8,9 +8,9 @@ from typing import Any, Concatenate, ParamSpec
 
 import matplotlib
 import numpy as np
+from markupsafe import Markup
 from matplotlib.figure import Figure
 
-from scarabs.commands.reporting.page import Html, tag
 from scarabs.core import metrics
 from scarabs.core.console import printable
 
@@ -32,15 +32,17 @@ _STYLE: Any = {
 }
 
 
-def _chart(draw: Callable[Concatenate[Any, P], None]) -> Callable[Concatenate[str, P], Html]:
+def _chart(draw: Callable[Concatenate[Any, P], None]) -> Callable[Concatenate[str, P], Markup]:
     @wraps(draw)
-    def drawn(title: str, /, *arguments: P.args, **keys: P.kwargs) -> Html:
+    def drawn(title: str, /, *arguments: P.args, **keys: P.kwargs) -> Markup:
         with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
             figure = Figure((3.7, 2.9))
             axes = figure.add_axes((0.18, 0.17, 0.79, 0.72), title=_short(title, 36))
             draw(axes, *arguments, **keys)
-            figure.savefig(text := io.StringIO(), format="svg", metadata={"Date": None, "Creator": None, "Type": None})
-        return tag("figure", Html(text.getvalue()[text.getvalue().index("<svg") :]))
+            file = io.StringIO()
+            figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None, "Type": None})
+        svg = file.getvalue()
+        return Markup(svg[svg.index("<svg") :])  # Matplotlib has escaped the text in it
 
     return drawn
 
@@ -52,6 +54,7 @@ def _short(text: object, most: int) -> str:
 
 @_chart
 def curves(axes: Any, lines: Mapping[str, Sequence[tuple[int, float]]], best_step: int | None = None) -> None:
+    lines = {name: points for name, points in lines.items() if points}
     for (name, points), colour in zip(lines.items(), (_BLUE, _ORANGE), strict=False):
         runs = np.array_split(np.array(points), min(len(points), _MOST_POINTS))
         axes.plot(*np.array([run.mean(0) for run in runs]).T, ".-" if len(points) < 60 else "-", c=colour, label=name)

@@ -1,6 +1,5 @@
 """MLflow. The driver follows `metrics.jsonl`, so workers need no credentials and no step waits for a server."""
 
-import json
 import logging
 import os
 import threading
@@ -78,11 +77,8 @@ class _Follower:
         return run.info.run_id
 
     def _send(self, is_last: bool) -> None:
-        folder, lines = self.plan.folder, []
-        is_ours = folder.run_id() == self.plan.run_id and folder.metrics.exists()  # not the run that this one replaces
-        for text in folder.metrics.read_bytes().splitlines() if is_ours else ():
-            with suppress(ValueError):
-                lines.append(json.loads(text))
+        folder = self.plan.folder
+        lines = folder.read_metrics() if folder.run_id() == self.plan.run_id else []  # not a run that this replaces
         if is_last and self.status == "FINISHED":
             report = folder.result.read_json()
             lines.append({"step": report["steps"], **{f"test_{key}": x for key, x in report.get("test", {}).items()}})
@@ -107,7 +103,8 @@ def _named(key: str) -> str:
 @contextmanager
 def tracked(plan: Plan) -> Iterator[None]:
     follower = _Follower(plan)
-    (thread := threading.Thread(target=follower.follow, daemon=True)).start()
+    thread = threading.Thread(target=follower.follow, daemon=True)
+    thread.start()
     try:
         yield
         follower.status = "FINISHED"

@@ -52,10 +52,10 @@ def open_origin(job: Job) -> Origin | None:
     if is_gone and job.output_dir and not job.overwrite and not task.model_source.needs_start(job):
         run = RunFolder(Place.of(earlier_output(job.output_dir)))
         earlier = run.earlier_run() if run.run_id() else None
-        identity = earlier.content.get("origin") if earlier else None
-        for step in reversed(run.checkpoint_steps()) if identity else ():
-            with suppress(InputError):
-                return replace(open_model(job, find_model(str(run.checkpoint(step)))), stands_in_for=identity)
+        if earlier and (identity := earlier.content.get("origin")):
+            for step in reversed(run.checkpoint_steps()):
+                with suppress(InputError):
+                    return replace(open_model(job, find_model(str(run.checkpoint(step)))), stands_in_for=identity)
     if not isinstance(task.encoder, Refits):
         return None
     folder = find_model(str(job.model.name))

@@ -86,7 +86,9 @@ def cache_key(job: Job, sources: dict[str, list[Source]], origin: Origin | None,
 
 def find_prepared(job: Job, cache: Place, key: str) -> Prepared | None:
     """An earlier preparation with this key, if it is finished and undamaged."""
-    for folder in cache.children() if cache.is_folder() else ():
+    if not cache.is_folder():
+        return None
+    for folder in cache.children():
         if folder.name.startswith(f"{key}-"):
             with suppress(OSError, InputError, DamagedCache):
                 return _checked(job, folder)
