@@ -22,6 +22,7 @@ from tests.language import chats, write_rows
 from tests.processes import free_port
 
 README, EXAMPLE_DATA = ROOT / "README.md", ROOT / "docs/example-data.md"
+DEVELOPMENT = ROOT / "docs/development.md"  # which has a test file of its own
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 WALKTHROUGHS = [page for page in PAGES if page.name.startswith("walkthrough-")]
 
@@ -80,7 +81,7 @@ def test_the_examples_run(tmp_path, monkeypatch, bases, registry, ray_instance):
     follow(EXAMPLE_DATA)
     follow(README, run_in_a_process)
     for page in PAGES:
-        if page not in (EXAMPLE_DATA, README, *WALKTHROUGHS):
+        if page not in (EXAMPLE_DATA, README, DEVELOPMENT, *WALKTHROUGHS):
             follow(page)
     assert len(Path("scores.csv").read_text().splitlines()) == 201
 

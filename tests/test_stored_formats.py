@@ -74,9 +74,8 @@ def test_a_stored_adapter_of_dpo_scores_and_continues_as_recorded(folder, tmp_pa
 
 @pytest.mark.parametrize("name", ZOO)
 def test_the_stored_weights_of_each_model_score_as_recorded(name):
-    """A new model adds a pair of files, with the next number."""
     files = [file for file in ROOT.glob("tests/fixtures/zoo-*.json") if name in json.loads(file.read_text())]
-    assert files
+    assert files, "Run `python -m tests.record_models`."
     for file in files:
         recorded, tensors = json.loads(file.read_text())[name], load_file(file.with_suffix(".safetensors"))
         model = MODELS[name](MODELS[name].config_class.from_dict(recorded["config"])).eval()

@@ -66,6 +66,7 @@ def on_two_workers(bases, tmp_path_factory):
 def test_it_trains_alike_on_two_workers_resumes_reloads_and_predicts(case, bases, on_two_workers, tmp_path):
     keys = make(tmp_path / "whole", bases, case, micro_batch_size=None)
     result = scarabs.train(keys)
+    assert case in RECORDED_LOSSES, f'Add to tests/fixtures/losses.json: "{case}": {losses(tmp_path / "whole")}'
     np.testing.assert_allclose(losses(tmp_path / "whole"), RECORDED_LOSSES[case], rtol=1e-3, atol=1e-4)
     np.testing.assert_allclose(losses(on_two_workers / case), losses(tmp_path / "whole"), rtol=1e-4, atol=1e-5)
     assert_same_weights(on_two_workers / case, tmp_path / "whole", 1e-5)
