@@ -145,7 +145,9 @@ def test_a_weight_counts_as_that_many_rows(rows, tmp_path):
         "optimizer": "sgd",
         "learning_rate": 1,
     }
-    start = train(tmp_path / "start", {"train": rows.drop(columns="w"), "labels": ["click"]}, max_steps=0).model_dir
+    # No matrix product, which may round a batch's last row differently from its copies, and so break their tie in AUC.
+    unweighted = {"train": rows.drop(columns="w"), "labels": ["click"]}
+    start = train(tmp_path / "start", unweighted, "lr", max_steps=0).model_dir
     copies = rows.loc[rows.index.repeat(rows.w)].drop(columns="w")
     one = train(tmp_path / "one", {"train": rows, "valid": rows, "labels": ["click"], "weight": "w"}, start, **whole)
     two = train(tmp_path / "two", {"train": copies, "valid": copies, "labels": ["click"]}, start, **whole)

@@ -71,6 +71,7 @@ def test_nested_entities_and_triples_that_share_them_are_extracted(bases, tmp_pa
         max_steps=250,
         eval_every=250,
         learning_rate=1e-3,
+        schedule="linear",  # the task's default. At a constant rate, the last steps can undo a rare case
     )
     assert (result.metrics["valid"]["f1"], result.metrics["valid"]["entity_f1"]) == (1, 1)
     found = scarabs.load(result.model_dir).predict({"text": "The proud owl found a golden bell in the garden ."})[0]
