@@ -137,6 +137,7 @@ def test_growing_the_tables_changes_no_score(name, folder, alone):
         ("esmm", {}, "two binary labels.*mmoe or ple"),
         ("finalmlp", {"first_context": ["aa"]}, "first_context names 'aa'.*Did you mean 'a'"),
         ("fm", {}, "fm crosses features, and there is only 'a'"),
+        ("lr", {"embedding_size": 4}, "'model.config.embedding_size'. There are no keys here. Remove it"),
     ],
 )
 def test_a_model_says_what_it_needs(name, config, words, tmp_path):

@@ -9,7 +9,7 @@ import scarabs
 from scarabs import InputError
 from scarabs.core.job_file import load_job
 from scarabs.data.formats import text
-from tests.helpers import assert_same_weights, logged, losses, snapshot, train, weights
+from tests.helpers import assert_same_weights, job, logged, losses, snapshot, train, weights
 
 N = 1200
 
@@ -149,8 +149,12 @@ def test_a_weight_counts_as_that_many_rows(rows, tmp_path):
     unweighted = {"train": rows.drop(columns="w"), "labels": ["click"]}
     start = train(tmp_path / "start", unweighted, "lr", max_steps=0).model_dir
     copies = rows.loc[rows.index.repeat(rows.w)].drop(columns="w")
-    one = train(tmp_path / "one", {"train": rows, "valid": rows, "labels": ["click"], "weight": "w"}, start, **whole)
-    two = train(tmp_path / "two", {"train": copies, "valid": copies, "labels": ["click"]}, start, **whole)
+
+    def continued(name, rows, **keys):
+        data = {"train": rows, "valid": rows, "labels": ["click"], **keys}
+        return scarabs.train(job(tmp_path / name, data, **whole) | {"model": {"name": start}})
+
+    one, two = continued("one", rows, weight="w"), continued("two", copies)
     assert_same_weights(tmp_path / "one", tmp_path / "two", 1e-5)
     assert one.metrics["valid"] | {"rows": len(copies)} == pytest.approx(two.metrics["valid"], rel=1e-4)
     assert scarabs.load(one.model_dir).evaluate(copies) == pytest.approx(two.metrics["valid"], rel=1e-4)

@@ -115,7 +115,7 @@ def _nearest_key(path: list[str], section: type[BaseModel], root: type[BaseModel
     # A well-spelt key in the wrong section comes before a lookalike in this one.
     close = name if name in everywhere else nearest(name, beside) or nearest(name, everywhere)
     if close is None:
-        return suggestion(name, beside, "keys here")
+        return suggestion(name, beside, "keys here") if beside else "There are no keys here. Remove it."
     return f"Did you mean {prefix + {**everywhere, **beside}[close]!r}?"
 
 
