@@ -9,6 +9,7 @@ from scarabs.models.layers import SelfAttention
 
 class AutoIntSettings(Attentive):
     layer_norm: bool = key(False, "Before each attention layer's ReLU")
+    residual: bool = key(True, "Add a linear map of its input to each attention layer")
 
 
 ENTRY = Entry("AutoInt", "Song et al. 2019, AutoInt", AutoIntSettings)
@@ -18,6 +19,7 @@ class AutoInt(AttentiveModel):
     def __init__(self, config: TabularConfig) -> None:
         def layer(size: int) -> InteractingLayer:
             attention = SelfAttention(size, config.attention_size, config.heads, config.scale)
-            return InteractingLayer(attention, config.layer_norm)
+            return InteractingLayer(attention, config.layer_norm, config.residual)
 
         super().__init__(config, layer)
+        self.post_init()

@@ -3,17 +3,22 @@
 from torch import Tensor
 
 from scarabs.core.zoo.entry import Entry
-from scarabs.core.zoo.settings import Mlp
+from scarabs.core.zoo.settings import Mlp, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import Logit, Total, pairwise_products
 
-ENTRY = Entry("DeepFM", "Guo et al. 2017, DeepFM", Mlp)
+
+class DeepFMSettings(Mlp):
+    weighted_products: bool = key(False, "Learn a weight for each dimension of the products, as several outputs do")
+
+
+ENTRY = Entry("DeepFM", "Guo et al. 2017, DeepFM", DeepFMSettings)
 
 
 class DeepFM(TabularModel):
     def __init__(self, config: TabularConfig) -> None:
         super().__init__(config, first_order=True)
-        self.deep, self.total = self.mlp(self.flat_size), Total(self.width, self.outputs)
+        self.deep, self.total = self.mlp(self.flat_size), Total(self.width, self.outputs, config.weighted_products)
         self.logit = Logit(self.deep.output_size, self.outputs)
         self.post_init()
 

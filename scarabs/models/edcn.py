@@ -1,5 +1,6 @@
 """EDCN (Chen et al. 2021): a cross network and a deep network that are joined, and parted again, at each layer."""
 
+import copy
 from typing import Literal
 
 import torch
@@ -20,6 +21,7 @@ class EDCNSettings(Embedded):
     tau: Positive = key(1.0, "The temperature of the gates' softmax")
     dropout: Rate = key(0.0, "After each deep layer")
     batch_norm: bool = key(True, "In each deep layer, and before the gates")
+    norm_after_gates: bool = key(False, "Norm each side after its gate instead, and cross with the first gate's output")
 
     def ineffective(self) -> dict[str, str]:
         if not self.regulation:
@@ -70,18 +72,33 @@ class EDCN(TabularModel):
         super().__init__(config)
         size, layers = self.flat_size, range(config.cross_layers)
         self.norms = nn.ModuleList(BatchNorm(size) if config.batch_norm else nn.Identity() for _ in layers)
+        if config.norm_after_gates:
+            self.deep_norms = copy.deepcopy(self.norms)
         self.gates = nn.ModuleList(Regulation(self.fields, config.tau) for _ in layers if config.regulation)
         self.cross = nn.ModuleList(VectorCross(size) for _ in layers)
-        self.deep = nn.ModuleList(self.mlp(size, [size]) for _ in layers)
+        norms_deep_layers = config.batch_norm and not config.norm_after_gates
+        self.deep = nn.ModuleList(MLP(size, [size], config.dropout, norms_deep_layers) for _ in layers)
         self.bridges = nn.ModuleList(Bridge(size, config.bridge) for _ in layers)
         self.logit = Logit(3 * size, self.outputs)
         self.post_init()
+        if config.bridge == "product" and config.norm_after_gates:
+            # Each bridge multiplies by the deep side. Were that to start near zero, nothing would reach the output.
+            for deep in self.deep:
+                initialization.zeros_(deep.get_parameter("linear0.weight"))
+                initialization.ones_(deep.get_parameter("linear0.bias"))
+
+    def gated(self, at: int, joined: Tensor) -> tuple[Tensor, Tensor]:
+        return self.gates[at](joined) if self.gates else (joined, joined)
 
     def score(self, vectors: Tensor) -> Tensor:
         first = joined = vectors.flatten(1)
         for at, norm in enumerate(self.norms):
-            joined = norm(joined)
-            crossed, deep = self.gates[at](joined) if self.gates else (joined, joined)
+            if self.config.norm_after_gates:
+                crossed, deep = self.gated(at, joined)
+                crossed, deep = norm(crossed), self.deep_norms[at](deep)
+                first = crossed if at == 0 else first
+            else:
+                crossed, deep = self.gated(at, norm(joined))
             crossed, deep = self.cross[at](first, crossed), self.deep[at](deep)
             joined = self.bridges[at](crossed, deep)
         return self.logit(torch.cat([crossed, deep, joined], dim=1))

@@ -24,6 +24,7 @@ class FinalMLPSettings(Mlp):
     first_context: Names = key([], "The columns that the first gate reads. None: a learnt vector")
     second_context: Names = key([], "The same for the second gate")
     heads: Count = key(5, "The parts that the bilinear fusion is cut into")
+    last_relu: bool = key(True, "End each stream in a ReLU")
 
     @model_validator(mode="after")
     def _whole_heads(self) -> Self:
@@ -87,6 +88,9 @@ class FinalMLP(TabularModel):
             if config.gate_units is not None
         )
         self.first, self.second = self.mlp(self.flat_size), self.mlp(self.flat_size, config.second_units)
+        if not config.last_relu:
+            delattr(self.first, f"relu{len(config.hidden_units) - 1}")
+            delattr(self.second, f"relu{len(config.second_units) - 1}")
         self.fusion = Fusion(self.first.output_size, self.second.output_size, config.heads, self.outputs)
         self.post_init()
 

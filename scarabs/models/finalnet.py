@@ -20,6 +20,7 @@ class FinalNetSettings(Mlp):
     batch_norm: bool = key(True, "Before each activation")
     field_gate: bool = key(True, "The first block also reads the fields, gated by a mix of them")
     residual: Literal["concatenation", "sum"] = key("concatenation", "How a layer joins its two orders")
+    factor_relu: bool = key(False, "Pass the second factor of each product through a ReLU")
 
     @model_validator(mode="after")
     def _whole_halves(self) -> Self:
@@ -34,13 +35,15 @@ ENTRY = Entry("FinalNet", "Zhu et al. 2023, FINAL: Factorized Interaction Layer"
 class FactorisedLayer(nn.Module):
     """Two linear maps a and b give a first and a second order: a, and a * b."""
 
-    def __init__(self, size: int, units: int, residual: str) -> None:
+    def __init__(self, size: int, units: int, residual: str, factor_relu: bool) -> None:
         super().__init__()
-        self.adds = residual == "sum"
+        self.adds, self.factor_relu = residual == "sum", factor_relu
         self.linear = nn.Linear(size, 2 * units if self.adds else units)
 
     def forward(self, input: Tensor) -> Tensor:
         a, b = self.linear(input).chunk(2, dim=1)
+        if self.factor_relu:
+            b = b.relu()
         return torch.addcmul(a, a, b) if self.adds else torch.cat([a, a * b], dim=1)
 
 
@@ -56,7 +59,8 @@ class FinalNet(TabularModel):
         config, layers = self.config, list[nn.Module]()
         for before, after in zip([size, *units], units, strict=False):
             norm = BatchNorm(after) if config.batch_norm else nn.Identity()
-            layers += [FactorisedLayer(before, after, config.residual), norm, nn.ReLU(), Dropout(config.dropout)]
+            layer = FactorisedLayer(before, after, config.residual, config.factor_relu)
+            layers += [layer, norm, nn.ReLU(), Dropout(config.dropout)]
         return nn.Sequential(*layers, Logit(units[-1], self.outputs))
 
     def run(self, ids: Tensor, values: Tensor | None, with_loss: bool) -> tuple[Tensor, Tensor | None]:

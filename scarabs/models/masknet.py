@@ -21,12 +21,15 @@ class MaskNetSettings(Mlp):
     block_size: Count = key(50, "The width of each")
     reduction_ratio: Positive = key(2.0, "A mask's hidden width over its output's")
     embedding_norm: bool = key(True, "Layer norm on each field's vector")
+    block_norm: bool = key(True, "Layer norm in each block")
+    masks_after_norm: bool = key(False, "Make the masks from the embeddings after their norm")
 
     def ineffective(self) -> dict[str, str]:
+        reasons = {} if self.embedding_norm else {"masks_after_norm": "model.config.embedding_norm is false"}
         if self.structure == "serial":
             reason = "model.config.structure is serial, whose blocks follow hidden_units and have layer norm"
-            return dict.fromkeys(("blocks", "block_size", "batch_norm"), reason)
-        return {}
+            reasons |= dict.fromkeys(("blocks", "block_size", "batch_norm"), reason)
+        return reasons
 
 
 ENTRY = Entry("MaskNet", "Wang et al. 2021, MaskNet", MaskNetSettings)
@@ -50,10 +53,11 @@ class FieldNorm(Layer):
 class MaskBlock(nn.Module):
     """ReLU(LN(W (mask(embeddings) * input)))."""
 
-    def __init__(self, flat_size: int, size: int, units: int, ratio: float, dropout: float) -> None:
+    def __init__(self, flat_size: int, size: int, units: int, ratio: float, dropout: float, norm: bool) -> None:
         super().__init__()
         self.mask = Tower(flat_size, [max(1, int(size * ratio)), size])
-        self.linear, self.norm, self.dropout = nn.Linear(size, units, bias=False), nn.LayerNorm(units), Dropout(dropout)
+        self.linear, self.dropout = nn.Linear(size, units, bias=False), Dropout(dropout)
+        self.norm = nn.LayerNorm(units) if norm else nn.Identity()
 
     def forward(self, flat: Tensor, input: Tensor) -> Tensor:
         return self.dropout(self.norm(self.linear(self.mask(flat) * input)).relu())
@@ -67,7 +71,7 @@ class MaskNet(TabularModel):
         inputs = [size, *units[:-1]] if is_serial else [size] * len(units)
         self.norm = FieldNorm(self.fields, self.width) if config.embedding_norm else nn.Identity()
         self.blocks = nn.ModuleList(
-            MaskBlock(size, before, after, config.reduction_ratio, config.dropout)
+            MaskBlock(size, before, after, config.reduction_ratio, config.dropout, config.block_norm)
             for before, after in zip(inputs, units, strict=True)
         )
         self.deep = self.mlp(units[-1], []) if is_serial else self.mlp(sum(units))
@@ -75,7 +79,8 @@ class MaskNet(TabularModel):
         self.post_init()
 
     def score(self, vectors: Tensor) -> Tensor:
-        flat, hidden = vectors.flatten(1), self.norm(vectors).flatten(1)
+        hidden = self.norm(vectors).flatten(1)
+        flat = hidden if self.config.masks_after_norm else vectors.flatten(1)
         if self.config.structure == "parallel":
             return self.logit(self.deep(torch.cat([block(flat, hidden) for block in self.blocks], dim=1)))
         for block in self.blocks:

@@ -4,14 +4,16 @@ from torch import Tensor, nn
 
 from scarabs.core.zoo.entry import PRODUCTS, Entry
 from scarabs.core.zoo.needs import two_fields
-from scarabs.core.zoo.settings import Mlp
+from scarabs.core.zoo.settings import Mlp, key
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.layers import BatchNorm, Dropout, Logit, pairwise_products
 
 
 class NFMSettings(Mlp):
+    plain_products: bool = key(False, "Leave the pooled products without dropout and batch norm")
+
     def ineffective(self) -> dict[str, str]:
-        return {}  # dropout and batch norm also apply to the products
+        return super().ineffective() if self.plain_products else {}
 
 
 ENTRY = Entry("NFM", "He and Chua 2017, Neural Factorization Machines", NFMSettings, check=two_fields, pace=PRODUCTS)
@@ -20,8 +22,9 @@ ENTRY = Entry("NFM", "He and Chua 2017, Neural Factorization Machines", NFMSetti
 class NFM(TabularModel):
     def __init__(self, config: TabularConfig) -> None:
         super().__init__(config, first_order=True)
-        self.norm = BatchNorm(self.width) if config.batch_norm else nn.Identity()
-        self.dropout, self.deep = Dropout(config.dropout), self.mlp(self.width)
+        self.norm = BatchNorm(self.width) if config.batch_norm and not config.plain_products else nn.Identity()
+        self.dropout = Dropout(0.0 if config.plain_products else config.dropout)
+        self.deep = self.mlp(self.width)
         self.logit = Logit(self.deep.output_size, self.outputs)
         self.post_init()
 

@@ -11,6 +11,7 @@ from scarabs.models.layers import CIN, Logit
 
 class XDeepFMSettings(Mlp):
     cin_units: SomeUnits = key([16, 16], "The feature maps of each CIN layer")
+    cin_bias: bool = key(False, "Give each feature map a bias")
 
 
 ENTRY = Entry("XDeepFM", "Lian et al. 2018, xDeepFM", XDeepFMSettings)
@@ -19,7 +20,7 @@ ENTRY = Entry("XDeepFM", "Lian et al. 2018, xDeepFM", XDeepFMSettings)
 class XDeepFM(TabularModel):
     def __init__(self, config: TabularConfig) -> None:
         super().__init__(config, first_order=True)
-        self.cin = CIN(self.fields, config.cin_units)
+        self.cin = CIN(self.fields, config.cin_units, config.cin_bias)
         self.deep = self.mlp(self.flat_size)
         self.logit = Logit(self.cin.output_size + self.deep.output_size, self.outputs)
         self.post_init()

@@ -23,6 +23,8 @@ OTHER_VALUES = {
     "user_features": [["item", "count"]],
     "gate_units": [[6], None],
     "low_rank": [2],
+    "stacked_units": [[6]],
+    "item_units": [[6, 4]],
     "order": [4, 2],
     "heads": [1],
     "negatives": [],  # the task draws them, which test_every_key.py tries
@@ -55,7 +57,8 @@ def losses_under(name, config):
     """Of two training passes, since one model remembers the last."""
     torch.manual_seed(0)
     is_retrieval = ZOO[name].group == "retrieval"
-    shape = {"user_fields": 3} if is_retrieval else {"targets": [BINARY, BINARY]}
+    labels = 1 if name == "deepfm" else 2  # several outputs always weigh its products
+    shape = {"user_fields": 3} if is_retrieval else {"targets": [BINARY] * labels}
     model = MODELS[name](MODELS[name].config_class(**LAYOUT | {"fields": FIELDS}, **shape, **config)).train()
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
@@ -65,7 +68,7 @@ def losses_under(name, config):
         if is_retrieval:
             batch = {"numbers": numbers, "log_shares": -numbers / 8, **drawn}
             return [model(ids, values, numbers, **batch).loss.item() for _ in range(2)]
-        return [model(ids, values, torch.stack([numbers % 2, numbers % 4 // 3], 1)).loss.item()]
+        return [model(ids, values, torch.stack([numbers % 2, numbers % 4 // 3][:labels], 1)).loss.item()]
 
 
 @pytest.fixture(autouse=True)

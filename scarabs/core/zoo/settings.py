@@ -58,6 +58,7 @@ class Attentive(Mlp):
     attention_size: Count = key(32, "Its width, over all heads")
     heads: Count = key(2, "Attention heads")
     scale: bool = key(False, "Divide scores by the root of a head's width")
+    first_order: bool = key(False, "Add first-order weights and, without hidden_units, a linear term")
 
     @model_validator(mode="after")
     def _whole_heads(self) -> Self:

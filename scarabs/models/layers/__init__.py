@@ -5,6 +5,7 @@ from scarabs.models.layers.crosses import CIN, CrossNetwork, LowRankMixture, Vec
 from scarabs.models.layers.dropout import Dropout
 from scarabs.models.layers.embedding import FieldEmbedding, Table
 from scarabs.models.layers.experts import Gate, LabelTowers
+from scarabs.models.layers.field_mlp import FieldMLP
 from scarabs.models.layers.layer import Layer
 from scarabs.models.layers.mlp import MLP, BatchNorm, Tower
 from scarabs.models.layers.outputs import Intercept, Logit, Total
@@ -27,6 +28,7 @@ __all__ = [
     "CrossNetwork",
     "Dropout",
     "FieldEmbedding",
+    "FieldMLP",
     "Gate",
     "Intercept",
     "LabelTowers",

@@ -33,9 +33,9 @@ class Intercept(nn.Module):
 class Total(nn.Module):
     """The sum of a paper's terms. Several outputs each learn weights for them instead (Blondel et al. 2017)."""
 
-    def __init__(self, size: int, outputs: int = 1) -> None:
+    def __init__(self, size: int, outputs: int = 1, weighted: bool = False) -> None:
         super().__init__()
-        self.mix = nn.Linear(size, outputs, bias=False) if outputs > 1 else None
+        self.mix = nn.Linear(size, outputs, bias=False) if weighted or outputs > 1 else None
 
     def forward(self, terms: Tensor) -> Tensor:
         return terms.sum(1, keepdim=True) if self.mix is None else self.mix(terms)
