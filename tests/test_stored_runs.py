@@ -16,7 +16,7 @@ import torch
 import scarabs
 from scarabs.core.job_file import load_job
 from scarabs.nova import models
-from scarabs.nova.config_file import MODEL_NAMES
+from scarabs.nova.classes import CLASSES
 from scarabs.task_factory import TaskFactoryWithTabularCtr
 from scarabs.training.run_folder import RunFolder
 from tests.helpers import ROOT, losses, nearly, snapshot
@@ -111,14 +111,14 @@ def test_a_job_finds_the_folder_that_it_was_given(name, in_a_copy, monkeypatch):
     assert Path(str(claimed.value)) == Path.cwd() / "runs" / recorded["name"]
 
 
-@pytest.mark.parametrize("name", sorted(MODEL_NAMES))
+@pytest.mark.parametrize("name", sorted(CLASSES))
 def test_a_folder_that_a_nova_model_saved_gives_the_recorded_outputs(name):
     folder, rows, recorded = STORED / "nova" / name, NOVA["rows"], NOVA["outputs"][name]
     task = TaskFactoryWithTabularCtr()
     task.inference_with_load_model(folder, getattr(models, name))
-    assert [task.FeatureMeta.handle(row) for row in rows] == NOVA["tokens"]
+    items = {key: torch.tensor([row[key] for row in NOVA["tokens"]]) for key in NOVA["tokens"][0]}
+    assert torch.equal(task.model(**items).logits, task.batch_inference(rows).logits)
     if name.startswith("Recall"):
-        items = {key: torch.tensor([row[key] for row in NOVA["tokens"]]) for key in NOVA["tokens"][0]}
         users = {key: items.pop(key) for key in task.model.config.user_features}
         np.testing.assert_allclose(task.model.get_user_embedding(**users).tolist(), recorded["users"], atol=1e-5)
         np.testing.assert_allclose(task.model.get_item_embedding(**items).tolist(), recorded["items"], atol=1e-5)

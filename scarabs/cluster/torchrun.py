@@ -44,14 +44,15 @@ class Torchrun(InProcess):
     def start(self, shared: Shared) -> None:
         pass
 
-    def _share(self, message: Any = None) -> Any:
+    def share(self, message: Any = None) -> Any:
+        """The first process's message, in every process."""
         box = [message]
         dist.broadcast_object_list(box, 0, group=self._orders)
         return box[0]
 
     def fit(self, plan: Plan, channel: Channel) -> None:
         if not self.is_follower:
-            self._share(plan)
+            self.share(plan)
         self._is_training = True
         threads = threads_for(self.cluster.cpus_per_worker or machine_cores() // int(os.environ["LOCAL_WORLD_SIZE"]))
         try:
@@ -65,11 +66,11 @@ class Torchrun(InProcess):
     def announce(self, outcome: Result | BaseException) -> None:
         # In training the others are not listening, and learn of a failure from the connection that it closes.
         if not self._is_training and isinstance(outcome, Result | InputError | TrainingError):
-            self._share(outcome)
+            self.share(outcome)
 
     def follow(self, stop: StopRequest) -> Result:
         try:
-            while isinstance(message := self._share(), Plan):
+            while isinstance(message := self.share(), Plan):
                 stop.can_wait = True
                 self.fit(message, _Silent(stop))
             if isinstance(message, Exception):

@@ -84,7 +84,9 @@ def open_inputs(job: Job, kind: str = "", *more: Any) -> Inputs:
     in_memory = [split for split, opened in sources.items() if not isinstance(opened[0], File)]
     job = job.updated(data=dict.fromkeys(in_memory, "(given in memory)"))
     if origin and not origin.stands_in_for:
-        refuse_as_output(origin.folder, Place.of(str(job.output_dir)))
+        named = Place.of(str(job.model.name))
+        is_converted = not named.holds(origin.folder)
+        refuse_as_output(named if is_converted else origin.folder, Place.of(str(job.output_dir)))
     task.check_input(job, sources, origin)
     if not keeps_its_rows:
         align_splits(task.encoder, job, sources, origin)

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from scarabs.core.errors import InputError, quoted
 from scarabs.core.settings.base import Count, NonNegative, Positive, Rate, Whole
+from scarabs.core.storage import Place
 
 Strategy = Literal["no", "steps", "epoch"]
 
@@ -41,13 +42,13 @@ _WITHOUT_EFFECT: dict[str, Any] = {
 # These would change the training or its output, and are not followed. Setting one gives a warning.
 _NOT_FOLLOWED: dict[str, Any] = {
     **dict.fromkeys(
-        """logging_first_step bf16_full_eval fp16_full_eval dataloader_drop_last ignore_data_skip group_by_length
-        push_to_hub auto_find_batch_size torch_compile eval_on_start""".split(),  # noqa: SIM905
+        """save_only_model logging_first_step bf16_full_eval fp16_full_eval dataloader_drop_last ignore_data_skip
+        group_by_length push_to_hub auto_find_batch_size torch_compile eval_on_start""".split(),  # noqa: SIM905
         False,
     ),
     **dict.fromkeys(
-        """eval_delay tpu_num_cores fsdp deepspeed label_smoothing_factor optim_args torchdynamo neftune_noise_alpha
-        optim_target_modules""".split()  # noqa: SIM905
+        """logging_dir eval_delay tpu_num_cores fsdp deepspeed label_smoothing_factor optim_args torchdynamo
+        neftune_noise_alpha optim_target_modules""".split()  # noqa: SIM905
     ),
 }
 _Accepted: Any = make_dataclass(
@@ -87,6 +88,7 @@ class TaskArguments(_Accepted):
     do_eval: bool = False
     seed: Whole = 42
     data_seed: Whole | None = None
+    workers: Whole = 0  # processes on Ray. 0 trains in this one
     use_cpu: bool = False
     no_cuda: bool = False
     bf16: bool = False
@@ -120,12 +122,10 @@ class TaskArguments(_Accepted):
     eval_steps: Positive | None = None
     logging_strategy: Strategy = "steps"
     logging_steps: Positive = 500
-    logging_dir: str | None = None
     report_to: list[str] | None = None
     save_strategy: Literal["no", "steps", "epoch", "best"] = "steps"
     save_steps: Positive = 500
     save_total_limit: Whole | None = None
-    save_only_model: bool = False
     save_safetensors: bool = True
     load_best_model_at_end: bool = False
     metric_for_best_model: str | None = None
@@ -146,10 +146,24 @@ class TaskArguments(_Accepted):
         self.eval_strategy = self.evaluation_strategy or self.eval_strategy
         self.do_eval = self.do_eval or self.eval_strategy != "no"
 
+    @property
+    def output_folder(self) -> Place:
+        return Place.of(os.path.join(self.task_name_or_path, self.output_dir))
+
+    @property
+    def device_kind(self) -> Literal["cpu", "auto"]:
+        return "cpu" if self.use_cpu or self.no_cuda else "auto"
+
     def not_followed(self) -> list[str]:
         """The keys that are set, and that training goes on without."""
         names = [name for name in _NOT_FOLLOWED if getattr(self, name)]
-        return names + ["save_safetensors: false"] * (not self.save_safetensors)
+        if self.adam_epsilon != TaskArguments.adam_epsilon:
+            names.append("adam_epsilon")
+        if not self.save_safetensors:
+            names.append("save_safetensors: false")
+        return names + [
+            f"report_to: {name}" for name in self.report_to or () if name not in ("all", "none", "tensorboard")
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         """As JSON values, and without secrets."""

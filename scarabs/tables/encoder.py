@@ -88,7 +88,7 @@ class FeatureEncoder(Encoder):
 
     def check_inheritance(self, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin) -> None:
         growth.check_features(self.features, job.data, origin.folder)
-        require_columns(every_source(sources), self.features.names, TRAINED_WITH)
+        require_columns(every_source(sources), self.features.input_names, TRAINED_WITH)
 
     def grow(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
         """Carry an earlier model's features over to a job's rows."""

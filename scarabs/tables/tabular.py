@@ -169,7 +169,7 @@ class TabularEncoder(FeatureEncoder):
         self.targets = _with_row_columns(targets, job, found)
 
     def columns(self, labelled: bool) -> list[str]:
-        return self.features.names + self.label_columns() if labelled else list(self.features.names)
+        return self.features.input_names + self.label_columns() if labelled else self.features.input_names
 
     def encode(self, chunk: Chunk, use: Use) -> pa.Table:
         table, labelled = chunk.table, use != "predict"

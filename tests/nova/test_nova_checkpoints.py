@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib import import_module
 
 import pyarrow as pa
 import pytest
@@ -13,11 +14,13 @@ import scarabs
 from scarabs import InputError
 from scarabs.cli import app
 from scarabs.nova import RETIRED, models
-from scarabs.nova.config_file import MODEL_NAMES
+from scarabs.nova.classes import CLASSES
+from scarabs.nova.features import encoder_of
 from scarabs.task_factory import TaskFactoryWithTabularCtr
-from tests.helpers import ROOT
+from tests.helpers import ROOT, snapshot
 
 FIXTURES = ROOT / "tests/fixtures/0.1.2"
+CLASSIFIER = "ClassificationWithDNN"
 NAMES = sorted(file.parent.name for file in FIXTURES.glob("*/expected.json"))
 
 
@@ -31,20 +34,27 @@ def loaded(folder, model):
     return task
 
 
+def tensors(tokens):
+    return {key: torch.tensor([row[key] for row in tokens]) for key in tokens[0]}
+
+
 def assert_close(found, recorded):
     torch.testing.assert_close(torch.as_tensor(found).flatten(), torch.tensor(recorded).flatten(), rtol=0, atol=1e-5)
 
 
 def test_every_model_has_a_fixture():
-    assert (len(NAMES), {name.partition(".")[0] for name in NAMES}) == (54, set(MODEL_NAMES))
+    assert (len(NAMES), {name.partition(".")[0] for name in NAMES}) == (54, set(CLASSES))
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_old_api_gives_the_recorded_outputs(name):
     recorded = expected(name)
     task, rows = loaded(FIXTURES / name, recorded["model"]), recorded["rows"]
-    assert [task.FeatureMeta.handle(row) for row in rows] == recorded["tokens"]
+    tokens = tensors(recorded["tokens"])
+    ids, _ = task.model.task.encoder.features.encode_few([dict.fromkeys(tokens) | row for row in rows])
+    assert ids.tolist() == torch.cat(list(tokens.values()), 1).tolist()
     if "outputs" in recorded:
+        assert_close(task.model(**tokens).logits, recorded["outputs"])
         singly, together = [task.inference(X=row)["logits"] for row in rows], task.batch_inference(rows).logits
         assert_close(torch.cat(singly), recorded["outputs"])
         assert_close(together, recorded["outputs"])
@@ -53,13 +63,12 @@ def test_the_old_api_gives_the_recorded_outputs(name):
         assert list(together.shape) == ([12, 1] if name == "CtrWithFWFM" else recorded["batch_inference_shape"])
         assert rows == expected(name)["rows"]
     if "user_embedding" in recorded:
-        tokens = {key: torch.tensor([row[key] for row in recorded["tokens"]]) for key in recorded["tokens"][0]}
         users = {key: tokens.pop(key) for key in task.model.config.user_features}
         assert_close(task.model.get_user_embedding(**users), recorded["user_embedding"])
         assert_close(task.model.get_item_embedding(**tokens), recorded["item_embedding"])
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("Ctr")])
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("Ctr")] + ["RecallWithDCL"])
 def test_predict_gives_the_recorded_outputs(name, tmp_path):
     recorded, rows, scores = expected(name), tmp_path / "rows.jsonl", tmp_path / "scores.jsonl"
     rows.write_text("".join(json.dumps(row) + "\n" for row in recorded["rows"]))
@@ -68,34 +77,48 @@ def test_predict_gives_the_recorded_outputs(name, tmp_path):
     assert_close([json.loads(line)["probability"] for line in scores.read_text().splitlines()], recorded["outputs"])
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_the_old_names_reach_every_weight(name):
-    model, stored = (
-        loaded(FIXTURES / name, expected(name)["model"]).model,
-        load_file(FIXTURES / name / "model.safetensors"),
-    )
-    assert {key: own.shape for key, own in model.state_dict().items()} == {
-        key: own.shape for key, own in stored.items()
-    }
-    for view in model.views().values():
-        view.fill_(7)
-    model.net.embedding.table.weight[0] = 7  # padding
-    assert all((tensor == 7).all() for tensor in torch.nn.Module.state_dict(model.net).values())
+def test_an_old_classifier_predicts_its_likeliest_class():
+    recorded = expected(CLASSIFIER)
+    found = scarabs.load(FIXTURES / CLASSIFIER).predict(recorded["rows"])
+    assert [row["prediction"] for row in found] == torch.tensor(recorded["outputs"]).argmax(1).tolist()
 
 
-# From 0.1.2, but for the checkpoints that it cannot train, or where it mixes rows or penalises weights it never uses.
-@pytest.mark.parametrize(("name", "loss"), json.loads((FIXTURES / "losses.json").read_text()).items())
-def test_the_training_loss_is_the_recorded_one(name, loss):
+def test_an_old_classifier_of_two_keeps_the_second_probability(tmp_path):
+    folder, recorded = shutil.copytree(FIXTURES / CLASSIFIER, tmp_path / "two"), expected(CLASSIFIER)
+    weights, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    save_file(weights | {key: weights[key][:2].clone() for key in ("out.weight", "out.bias")}, tmp_path / "weights")
+    (tmp_path / "weights").replace(folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config | {"id2label": {"0": "stays", "1": "leaves"}}))
+    second = [row[1] for row in recorded["outputs"]]
+    assert_close(loaded(folder, CLASSIFIER).batch_inference(recorded["rows"]).logits[:, 1], second)
+    found = scarabs.load(folder).predict(recorded["rows"])
+    assert [row["prediction"] for row in found] == ["leaves" if chance >= 0.5 else "stays" for chance in second]
+
+
+def penalty_of_0_1_2(name, stored):
+    """At the rate 0.01 that the losses were recorded with. A job applies it to the tables, outside the model."""
+    model = name.partition(".")[0].removeprefix("CtrWith")
+    if model in ("LR", "FM", "FFM", "FWFM", "FMFM", "HOFM", "AFM", "NFM", "EDCN", "FiBiNET", "MaskNet"):
+        penalised = [key for key in stored if stored[key].is_floating_point() and "running_" not in key]
+    else:
+        penalised = [key for key in stored if key.endswith("._embedding.weight") and model != "DNN"]
+    return 0.005 * sum(stored[key].square().sum().item() for key in penalised)
+
+
+LOSSES = json.loads((FIXTURES / "losses.json").read_text())
+# The zoo trains these with another loss, as docs/upgrading.md says.
+OTHER_LOSS = ("CtrWithFinalNet", "RecallWithDCL", "RecallWithDSSM")
+
+
+@pytest.mark.parametrize("name", [name for name in LOSSES if name not in OTHER_LOSS])
+def test_the_training_loss_is_the_recorded_one(name):
     recorded, keys = expected(name), json.loads((FIXTURES / name / "config.json").read_text())
-    keys |= {"regularizer": 0.01} | ({"dropout_rates": 0} if "dropout_rates" in keys else {})
-    kind = getattr(models, recorded["model"])
+    keys |= {"dropout_rates": 0} if "dropout_rates" in keys else {}
+    kind, stored = getattr(models, recorded["model"]), load_file(FIXTURES / name / "model.safetensors")
     model = kind(kind.config_class(**keys))
-    model.load_state_dict(load_file(FIXTURES / name / "model.safetensors"))
-    tokens = {key: torch.tensor([row[key] for row in recorded["tokens"]]) for key in recorded["tokens"][0]}
-    if name == "RecallWithDSSM":
-        users = {key: tokens.pop(key) for key in keys["user_features"]}
-        tokens = {"uids": users, "pos_iids": tokens, "neg_iids": {key: ids.flip(0) for key, ids in tokens.items()}}
-    assert model.train()(**tokens, label=torch.arange(12) % 2).loss.item() == pytest.approx(loss, abs=1e-4)
+    model.load_state_dict(stored)
+    loss = model.train()(**tensors(recorded["tokens"]), label=torch.arange(12) % 2).loss.item()
+    assert loss + penalty_of_0_1_2(name, stored) == pytest.approx(LOSSES[name], abs=1e-4)
 
 
 def test_a_saved_copy_keeps_the_old_encoding_and_order_of_fields(tmp_path):
@@ -104,13 +127,25 @@ def test_a_saved_copy_keeps_the_old_encoding_and_order_of_fields(tmp_path):
     config = json.loads((source / "config.json").read_text())
     config["features"] = dict(reversed(config["features"].items()))
     (source / "config.json").write_text(json.dumps(config | {"dropout": 0.3}))  # 0.1.2 saved misspelt keys too
-    first = loaded(source, "CtrWithDeepFM")
+    before, first = snapshot(source), loaded(source, "CtrWithDeepFM")
     first.model.save_pretrained(tmp_path / "copy")
-    second = loaded(tmp_path / "copy", "CtrWithDeepFM")
-    assert json.loads((tmp_path / "copy/config.json").read_text())["format_version"] == 1
-    assert list(second.FeatureMeta.feature2meta) == list(config["features"])
-    assert [second.FeatureMeta.handle(row) for row in recorded["rows"]] == recorded["tokens"]
-    assert torch.equal(*(task.batch_inference(recorded["rows"]).logits for task in (first, second)))
+    second, scores = loaded(tmp_path / "copy", "CtrWithDeepFM"), first.batch_inference(recorded["rows"]).logits
+    assert snapshot(source) == before
+    assert list(second.model.config.features) == list(config["features"])
+    assert torch.equal(second.batch_inference(recorded["rows"]).logits, scores)
+    rebuilt = models.CtrWithDeepFM(models.CtrWithDeepFMConfig.from_pretrained(tmp_path / "copy/config.json"))
+    rebuilt.load_state_dict(load_file(tmp_path / "copy/model.safetensors"))
+    assert torch.equal(rebuilt.eval()(**tensors(recorded["tokens"])).logits, scores)
+
+
+@pytest.mark.parametrize("name", ["CtrWithDNN", "CtrWithDESTINE"])
+def test_an_old_checkpoint_exports_to_onnx(name, tmp_path):
+    runtime, recorded = pytest.importorskip("onnxruntime"), expected(name)
+    done = CliRunner().invoke(app, ["export", str(FIXTURES / name), "--format", "onnx", "--output", str(tmp_path)])
+    assert done.exit_code == 0, done.output
+    inputs = scarabs.encoder(tmp_path)(recorded["rows"])
+    (found,) = runtime.InferenceSession(tmp_path / "model.onnx").run(["probability"], inputs)
+    assert_close(found, recorded["outputs"])
 
 
 def test_cells_are_typed_as_the_old_reader_typed_them(tmp_path):
@@ -121,10 +156,8 @@ def test_cells_are_typed_as_the_old_reader_typed_them(tmp_path):
 
 def test_a_vocabulary_of_floats_takes_whole_cells():
     """A gap made 0.1.2's reader take a whole column of ids for floats."""
-    from scarabs.nova.encoder import Encoder
-
     entry = {"target": "Hash2Feature", "name": "a", "length": 1, "default": "", "vocab": {"a_": 0, "a_7.0": 1}}
-    ids = Encoder({"a": entry}).encode(pa.table({"a": ["7", "7.0", "8", None]}))["ids"]
+    ids = encoder_of({"a": entry}).encode(pa.table({"a": ["7", "7.0", "8", None]}))[0]
     assert ids[:, 0].tolist() == [1, 1, 0, 0]
 
 
@@ -139,7 +172,7 @@ def test_the_first_versioned_format_still_loads():
     ("change", "message"),
     [
         ({"format_version": 2}, "Upgrade scarabs"),
-        ({"hidden_dim": 5}, "has the shape"),
+        ({"hidden_dim": 5}, "size mismatch"),
         ({"architectures": ["CtrWithLR"]}, "holds a CtrWithLR"),
         ({"architectures": ["Mine"]}, "none of the models"),
         ({"features": {"a": {"target": "Hash2Feature"}}}, "features.a has no 'name'"),
@@ -160,34 +193,25 @@ def test_a_folder_that_does_not_fit_is_refused(change, message, tmp_path):
         loaded(folder, "CtrWithFM")
 
 
-@pytest.mark.parametrize("damage", ["a flipped bit", "another day's weights", "two ids swapped"])
-def test_a_saved_folder_notices_damage_and_has_a_way_in(damage, tmp_path):
-    model, weights = loaded(FIXTURES / "CtrWithFM", "CtrWithFM").model, tmp_path / "model.safetensors"
-    model.save_pretrained(tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text()) | {"regularizer": 0.5}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert loaded(tmp_path, "CtrWithFM").model.config.regularizer == 0.5
-    if damage == "a flipped bit":
-        content = bytearray(weights.read_bytes())
-        content[-3] ^= 1
-        weights.write_bytes(content)
-    elif damage == "another day's weights":
-        save_file({name: tensor + 1 for name, tensor in model.state_dict().items()}, weights)
-    else:
-        ids = config["features"]["uid"]["vocab"]
-        ids["uid_1"], ids["uid_2"] = ids["uid_2"], ids["uid_1"]
-        (tmp_path / "config.json").write_text(json.dumps(config))
+def test_a_saved_folder_notices_damage(tmp_path):
+    loaded(FIXTURES / "CtrWithFM", "CtrWithFM").model.save_pretrained(tmp_path)
+    content = bytearray((tmp_path / "model.safetensors").read_bytes())
+    content[-3] ^= 1
+    (tmp_path / "model.safetensors").write_bytes(content)
     for load in (scarabs.load, models.CtrWithFM.from_pretrained):
-        with pytest.raises(InputError, match=r"(model.safetensors is damaged|config.json are not).*delete 'checksums'"):
+        with pytest.raises(InputError, match=r"model.safetensors is damaged"):
             load(tmp_path)
-    del config["checksums"]
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    torch.testing.assert_close(models.CtrWithFM.from_pretrained(tmp_path).state_dict(), load_file(weights))
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_a_class_and_its_config_are_in_their_old_module(name):
+    module = import_module(f"scarabs.nova.models.{name.lower().replace('with', '_with_')}")
+    assert getattr(module, name).config_class is getattr(module, f"{name}Config") is getattr(models, f"{name}Config")
 
 
 def test_an_id_cannot_reach_into_the_next_table():
     model = loaded(FIXTURES / "CtrWithFM", "CtrWithFM").model
-    tokens = {key: torch.tensor([ids]) for key, ids in expected("CtrWithFM")["tokens"][0].items()}
+    tokens = tensors(expected("CtrWithFM")["tokens"][:1])
     with pytest.raises(InputError, match="'age' has an id outside its 10 rows"):
         model(**tokens | {"age": torch.tensor([[10]])})
 

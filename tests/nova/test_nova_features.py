@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 
 from scarabs import InputError
-from scarabs.core.job import Reading
-from scarabs.data.inputs import open_sources
-from scarabs.data.splits import map_in_threads
+from scarabs.core.job import Data, Reading
+from scarabs.data.inputs import cut_into_pieces, open_sources
+from scarabs.data.splits import Share, map_in_threads
+from scarabs.models.dnn import DISTINCT_FROM_ROWS
 from scarabs.nova import models
-from scarabs.nova.config_file import MODEL_NAMES
-from scarabs.nova.encoder import Encoder
-from scarabs.nova.models.ctr_with_dnn import DISTINCT_FROM_ROWS
-from scarabs.nova.rows import shares_of
+from scarabs.nova.classes import CLASSES
+from scarabs.nova.features import encoder_of, features_of, keys_by_row
+from scarabs.tables.features.growth import grow
 
 
 def entry(name, target="Hash2Feature", length=1, **keys):
@@ -55,7 +55,8 @@ def made_rows(count, seed=0, users=12):
 
 
 def grown(features, rows):
-    return Encoder(features).grown(shares_of(open_sources(rows, "rows", Reading()), "train"), map_in_threads)
+    shares = [Share("train", piece) for piece in cut_into_pieces(open_sources(rows, "rows", Reading()))]
+    return grow(encoder_of(features), Data(train=""), shares, map_in_threads)[0]
 
 
 @pytest.fixture(scope="module")
@@ -64,45 +65,52 @@ def encoder():
 
 
 def tensors(encoder, rows):
-    encoded = [encoder.handle(row) for row in rows]
-    return {name: torch.tensor([row[name] for row in encoded]) for name in encoded[0]}
+    """Each feature's ids in the config's vocabularies, or a raw one's numbers."""
+    table_rows, numbers = encoder.encode_few([dict.fromkeys(encoder.names) | row for row in rows])
+    features, found = features_of(encoder), {}
+    for column, own in zip(encoder.columns, np.split(table_rows, encoder.slots[0][1:-1], axis=1), strict=True):
+        vocab = features[column.owner]["vocab"]
+        ids = torch.tensor([*map(vocab.get, keys_by_row(vocab)), -1])
+        found[column.name] = torch.tensor(numbers) if column.dense_size else ids[own]
+    return found
 
 
 def test_columns_and_single_rows_agree(encoder):
     rows = made_rows(100, seed=1, users=20)
     rows[0] |= {"uid": None, "hist": None, "clicks": None, "beta_group": float("nan"), "price": None}
     rows[1] |= {"hist": ["nope", None], "type": [], "beta_group": float("inf"), "price": [None]}
-    singly = encoder.joined([matrix.numpy() for matrix in tensors(encoder, rows).values()])
-    for name, matrix in encoder.encode(pa.Table.from_pylist(rows)).items():
-        np.testing.assert_array_equal(matrix, singly[name])
+    singly = zip(*(encoder.encode_few([row]) for row in rows), strict=True)
+    for matrix, parts in zip(encoder.encode(pa.Table.from_pylist(rows)), singly, strict=True):
+        np.testing.assert_array_equal(matrix, np.vstack(parts))
 
 
 def test_padding_gaps_and_unknown_values_are_apart(encoder):
-    known = encoder.vocabularies["type"].ids["type_a"]
-    found = [encoder.handle({"type": value})["type"] for value in ([], None, "nope", ["a"], np.array(["a"]), "['a']")]
-    assert found == [[-1, -1], [0, -1], [1, -1], [known, -1], [known, -1], [known, -1]]
+    missing, unknown, known = map(features_of(encoder)["type"]["vocab"].get, ("type_", "<unknown>", "type_a"))
+    values = [], None, "nope", ["a"], np.array(["a"]), "['a']"
+    found = [tensors(encoder, [{"type": value}])["type"][0].tolist() for value in values]
+    assert found == [[-1, -1], [missing, -1], [unknown, -1], [known, -1], [known, -1], [known, -1]]
 
 
 def test_pooling_leaves_out_the_padding(encoder):
-    model = models.CtrWithLR(models.CtrWithLRConfig(features=encoder.describe()))
+    model = models.CtrWithLR(models.CtrWithLRConfig(features=features_of(encoder)))
     torch.nn.init.normal_(model.net.embedding.table.weight)
-    once, twice, other = model(**tensors(encoder, [{"hist": ["i1"]}, {"hist": ["i1", "i1"]}, {"hist": ["i2"]}])).logits
+    once, twice, other = model.score_rows([{"hist": ["i1"]}, {"hist": ["i1", "i1"]}, {"hist": ["i2"]}]).logits
     assert once.item() == pytest.approx(twice.item()) != other.item()
 
 
 @pytest.mark.parametrize("key", ["share_embed_name", "shared_embed_name"])
 def test_a_shared_feature_has_its_owners_ids_and_its_own_length(key):
     features = {"iid": entry("iid"), "hist": entry("hist", length=3, **{key: "iid"})}
-    encoder = Encoder(grown(features, [{"iid": "a", "hist": ["b", "a"]}]).describe())
-    assert encoder.handle({"iid": "b", "hist": ["a", "b"]}) == {"hist": [3, 2, -1], "iid": [2]}
+    encoder = encoder_of(features_of(grown(features, [{"iid": "a", "hist": ["b", "a"]}])))
+    assert encoder.encode_few([{"iid": "b", "hist": ["a", "b"]}])[0].tolist() == [[2, 1, 2, -1]]
 
 
 def test_min_max_makes_sep_buckets_of_one_width():
     features = {"age": entry("age", "MinMaxBucket2Feature", minv=10, maxv=60, sep=5)}
     encoder = grown(features, [{"age": age} for age in range(100)])
-    keys = list(encoder.vocabularies["age"].ids)
-    found = [keys[encoder.handle({"age": age})["age"][0]] for age in (-3, 19.9, 20, 30, 59, 60, 99)]
-    assert found == [f"age_{bucket}" for bucket in (0, 0, 1, 2, 4, 4, 4)]
+    keys = {number: key for key, number in features_of(encoder)["age"]["vocab"].items()}
+    ids = tensors(encoder, [{"age": age} for age in (-3, 19.9, 20, 30, 59, 60, 99)])["age"][:, 0].tolist()
+    assert list(map(keys.get, ids)) == [f"age_{bucket}" for bucket in (0, 0, 1, 2, 4, 4, 4)]
 
 
 def test_a_csv_file_gives_the_same_ids_through_pandas(tmp_path):
@@ -112,10 +120,10 @@ def test_a_csv_file_gives_the_same_ids_through_pandas(tmp_path):
     )
     encoder = grown({name: entry(name) for name in ("zip", "gappy", "flag", "word", "rate")}, tmp_path / "rows.csv")
     (source,) = open_sources(tmp_path / "rows.csv", "rows", Reading())
-    ids = encoder.encode(next(source.read((0, None), None)))["ids"]
-    typed = tensors(encoder, pandas.read_csv(tmp_path / "rows.csv").to_dict("records"))
-    assert ids.tolist() == torch.cat(list(typed.values()), 1).tolist()
-    assert ids.tolist() == [[2, 2, 2, 2, 2], [3, 0, 3, 0, 3], [2, 3, 4, 3, 4]]
+    ids = encoder.encode(next(source.read((0, None), None)))[0]
+    records = pandas.read_csv(tmp_path / "rows.csv").to_dict("records")
+    typed = [encoder.encode_few([row])[0][0].tolist() for row in records]
+    assert ids.tolist() == typed == [[1, 2, 1, 2, 1], [2, 1, 2, 1, 2], [3, 3, 1, 3, 3]]
 
 
 def test_a_bad_number_is_named_by_its_row(tmp_path):
@@ -138,22 +146,24 @@ def test_a_bad_number_is_named_by_its_row(tmp_path):
 )
 def test_a_bad_feature_is_refused(changes, message):
     with pytest.raises(InputError, match=message):
-        Encoder({"a": entry("a") | changes})
+        encoder_of({"a": entry("a") | changes})
 
 
 def test_a_bad_config_is_refused(encoder):
     with pytest.raises(InputError, match="Did you mean 'embedding_dim'"):
         models.CtrWithDeepFMConfig(features=FEATURES, embedding_size=4)
-    with pytest.raises(InputError, match="create_feature2meta_in_config"):
-        models.CtrWithDeepFM(models.CtrWithDeepFMConfig(features=FEATURES))
+    with pytest.raises(InputError, match=r"^dnn_hidden_units cannot be"):
+        models.CtrWithDeepFMConfig(features=FEATURES, dnn_hidden_units=[0])
+    with pytest.raises(InputError, match="num_heads is 3, which does not divide"):
+        models.CtrWithAutoIntConfig(features=FEATURES, num_heads=3)
     with pytest.raises(InputError, match="fs1_context names 'user'"):
-        models.CtrWithFinalMLP(models.CtrWithFinalMLPConfig(features=encoder.describe(), fs1_context=["user"]))
+        models.CtrWithFinalMLP(models.CtrWithFinalMLPConfig(features=features_of(encoder), fs1_context=["user"]))
 
 
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
-        *((name, {"user_features": ["uid", "hist"]} if name.endswith(("DSSM", "DCL")) else {}) for name in MODEL_NAMES),
+        *((name, {"user_features": ["uid", "hist"]} if name.endswith(("DSSM", "DCL")) else {}) for name in CLASSES),
         ("CtrWithDNN", {"batch_norm": True, "dropout_rates": 0.1}),
         ("CtrWithDCNV2", {"use_low_rank_mixture": True}),
         ("CtrWithEDCN", {"bridge_type": "attention_pooling", "use_regulation_module": True, "temperature": 3}),
@@ -164,7 +174,7 @@ def test_a_bad_config_is_refused(encoder):
 def test_a_new_model_has_gradients_and_reloads(name, keys, encoder, tmp_path):
     torch.manual_seed(0)
     kind, rows = getattr(models, name), made_rows(32)
-    model, tokens = kind(kind.config_class(features=encoder.describe(), **keys)), tensors(encoder, rows)
+    model, tokens = kind(kind.config_class(features=features_of(encoder), **keys)), tensors(encoder, rows)
     torch.nn.init.normal_(model.net.embedding.table.weight, std=0.3)
     model.train()(**tokens, label=torch.tensor([row["label"] for row in rows])).loss.backward()
     assert all(own.grad is not None and own.grad.isfinite().all() for own in model.parameters())
@@ -172,6 +182,7 @@ def test_a_new_model_has_gradients_and_reloads(name, keys, encoder, tmp_path):
     scores, reloaded = model(**tokens).logits, kind.from_pretrained(tmp_path)
     assert scores.shape == (32, 2 if name == "ClassificationWithDNN" else 1)
     assert torch.equal(reloaded(**tokens).logits, scores)
+    assert torch.equal(reloaded.score_rows(rows).logits, scores)
     assert all(getattr(reloaded.config, key) == value for key, value in keys.items())
     torch.testing.assert_close(model(**{key: own[5:6] for key, own in tokens.items()}).logits, scores[5:6])
 
@@ -179,7 +190,7 @@ def test_a_new_model_has_gradients_and_reloads(name, keys, encoder, tmp_path):
 @pytest.mark.parametrize("batch_norm", [False, True])
 def test_the_batched_field_layers_learn_as_separate_ones(batch_norm, encoder):
     keys = {"embedding_size": 3, "feature_hidden_units": [4], "batch_norm": batch_norm}
-    (batched,) = models.CtrWithDNN(models.CtrWithDNNConfig(features=encoder.describe(), **keys)).net.towers
+    (batched,) = models.CtrWithDNN(models.CtrWithDNNConfig(features=features_of(encoder), **keys)).net.per_field.layers
     plain, vectors, pull = copy.deepcopy(batched), torch.randn(7, 3, 9), torch.randn(7, 4, 9)
     (batched(vectors) * pull).sum().backward()
     for field in range(7):
@@ -192,7 +203,7 @@ def test_the_batched_field_layers_learn_as_separate_ones(batch_norm, encoder):
 def test_a_large_batch_scores_and_learns_as_its_parts(encoder):
     """From some size on, the fields' layers run once for each distinct id."""
     torch.manual_seed(0)
-    whole = models.CtrWithDNN(models.CtrWithDNNConfig(features=encoder.describe(), embedding_size=5)).train()
+    whole = models.CtrWithDNN(models.CtrWithDNNConfig(features=features_of(encoder), embedding_size=5)).train()
     whole.double()  # so that rounding tips no ReLU
     torch.nn.init.normal_(whole.net.embedding.table.weight)
     parts, rows = copy.deepcopy(whole), made_rows(DISTINCT_FROM_ROWS)

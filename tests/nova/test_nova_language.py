@@ -8,12 +8,13 @@ import sys
 
 import pytest
 import torch
+from peft import LoraConfig
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+import scarabs
 from scarabs import InputError
 from scarabs.nova import (
-    CollatorFactoryWithLLMSFT,
     DataFactoryWithLLMPretrain,
     TrainerFactoryWithLLMPretrain,
     TrainerFactoryWithLLMSFT,
@@ -76,16 +77,43 @@ def arguments(**keys):
 def test_each_line_is_an_example_with_the_loss_of_transformers(tmp_path):
     lines = [story(1, 1), story(2, 9)]
     (tmp_path / "lines.txt").write_text("\n\n".join(lines))
-    args = arguments(data_format="text", valid_file="lines.txt", do_eval=True, max_seq_length=20)
+    files = {"train_file": "lines.txt", "valid_file": "lines.txt"}
+    args = arguments(data_format="text", **files, do_train=True, do_eval=True, max_seq_length=20, max_steps=1)
     rows = DataFactoryWithLLMPretrain(args, tokenizer()).prepare_valid_dataset()
-    assert [row["input_ids"] for row in rows] == [[*tokenizer().encode(line), 0][:20] for line in lines]
-    model = AutoModelForCausalLM.from_pretrained("base")
-    expected = model(**CollatorFactoryWithLLMSFT(20, pad_id=0, pad_to_multiple_of=8)(rows)).loss.item()
+    assert rows == [{"text": line} for line in lines]
+    examples = [torch.tensor([[*tokenizer().encode(line), 0][:20]]) for line in lines]
+    model, counts = AutoModelForCausalLM.from_pretrained("base"), [ids.shape[1] - 1 for ids in examples]
     for given in (None, rows):
+        before = model.lm_head.weight.clone()
         TaskFactoryWithLLM(args).train(TrainerFactoryWithLLMPretrain, model, ds_eval=given)
-        assert json.loads((tmp_path / "encode/model/eval_results.json").read_text())["eval_loss"] == pytest.approx(
-            expected, rel=1e-5
-        )
+        assert not torch.equal(model.lm_head.weight, before)
+        nats = sum(model(ids, labels=ids).loss.item() * count for ids, count in zip(examples, counts, strict=True))
+        results = json.loads((tmp_path / "encode/model/eval_results.json").read_text())
+        assert results["eval_loss"] == pytest.approx(nats / sum(counts), rel=1e-5)
+
+
+def test_an_adapter_that_goes_on_from_another_answers_over_the_first_base():
+    keys = {"train_file": "chats.jsonl", "do_train": True, "max_steps": 3, "learning_rate": 0.01}
+    for start in (None, "encode/model/checkpoint-3"):
+        task = TaskFactoryWithLLM(arguments(**keys, load_resume_from_checkpoint=start))
+        task.train(TrainerFactoryWithLLMSFT, peft_config=LoraConfig(r=2))
+    task.inference_with_load_model("base", AutoModelForCausalLM, "encode/model")
+    ids = torch.tensor([tokenizer().encode(story(1, 2))])
+    torch.testing.assert_close(
+        task.model(ids).logits, scarabs.load("encode/model").model(ids).logits, rtol=0, atol=1e-4
+    )
+
+
+def test_rows_are_formatted_by_the_program_and_a_model_is_only_evaluated(tmp_path):
+    write_rows(tmp_path / "pairs.jsonl", [{"question": "Say owl", "answer": "owl", "title": "Birds"}] * 4)
+    args = arguments(train_file="pairs.jsonl", valid_file="pairs.jsonl", do_train=True, do_eval=True, max_steps=1)
+    keys = {"formatting_func": lambda row: f"{row['question']} {row['answer']}"}
+    TaskFactoryWithLLM(args).train(TrainerFactoryWithLLMSFT, **keys)
+    trained = json.loads((results := tmp_path / "encode/model/eval_results.json").read_text())
+    results.unlink()
+    args.do_train, args.load_resume_from_checkpoint = False, "encode/model"
+    TaskFactoryWithLLM(args).train(TrainerFactoryWithLLMSFT, **keys)
+    assert json.loads(results.read_text()) == pytest.approx(trained)
 
 
 def test_a_stopped_run_continues_to_the_same_weights():
@@ -99,6 +127,15 @@ def test_a_stopped_run_continues_to_the_same_weights():
     )
 
 
-def test_what_belongs_to_the_old_trainer_is_refused():
-    with pytest.raises(InputError, match="compute_loss_func"):
-        TaskFactoryWithLLM(arguments()).train(TrainerFactoryWithLLMSFT, compute_loss_func=print)
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"compute_loss_func": print}, "compute_loss_func"),
+        ({"data_collator": print}, "data_collator"),
+        ({"ds_train": [{"input_ids": [1, 2]}]}, "are tokenized"),
+        ({"peft_config": LoraConfig(use_dora=True)}, "use_dora"),
+    ],
+)
+def test_what_a_job_cannot_follow_is_refused(keys, message):
+    with pytest.raises(InputError, match=message):
+        TaskFactoryWithLLM(arguments(train_file="chats.jsonl", do_train=True)).train(TrainerFactoryWithLLMSFT, **keys)

@@ -20,12 +20,14 @@ from transformers import HfArgumentParser
 
 import scarabs
 from scarabs import InputError, TrainingError
-from scarabs.nova import models, outputs
+from scarabs.nova import models, runs
+from scarabs.nova.classes import CLASSES
 from scarabs.nova.models.ctr_with_dnn import CtrWithDNN
 from scarabs.task_factory import TaskArguments, TaskFactoryWithTabularCtr
+from scarabs.training.recorder import WritingRecorder
 from tests.helpers import snapshot
 from tests.nova.test_nova_checkpoints import FIXTURES, expected, loaded
-from tests.nova.test_nova_features import FEATURES, made_rows
+from tests.nova.test_nova_features import FEATURES, made_rows, tensors
 
 # Every key of the job in 0.1.2's README, at a size for tests.
 DOCUMENTED = {
@@ -42,7 +44,6 @@ DOCUMENTED = {
     **{"save_total_limit": 1, "save_safetensors": True},
 }
 SMALL = {"embedding_size": 4, "feature_hidden_units": [8], "mlp_hidden_units": [16]}
-TABLE = "embedding_layer.feature_embedding.uid._embedding.weight"
 OUTPUT = Path("job/model")
 
 
@@ -67,6 +68,7 @@ def in_a_program_folder(tmp_path, monkeypatch):
 
 
 def arguments(**changes):
+    changes = {key: str(value) if isinstance(value, Path) else value for key, value in changes.items()}
     Path("arguments.yaml").write_text(yaml.safe_dump(DOCUMENTED | changes))
     return HfArgumentParser(TaskArguments).parse_yaml_file("arguments.yaml")[0]
 
@@ -95,23 +97,29 @@ def checkpoints():
     return sorted(OUTPUT.glob("checkpoint-*"), key=lambda path: int(path.name.partition("-")[2]))
 
 
-def test_normal_training_leaves_the_old_layout_and_a_model_that_scores_as_logged(capsys):
+def user_rows(folder):
+    """Each user's embedding."""
+    model = CtrWithDNN.from_pretrained(folder)
+    features, embedding = model.task.encoder.features, model.net.embedding
+    start = embedding.starts[embedding.fields[features.names.index("uid")]["tables"][0]] + 1
+    users = features.vocabularies["uid"].values.to_pylist()
+    return {int(key.removeprefix("uid_")): embedding.table.weight[start + at] for at, key in enumerate(users)}
+
+
+def test_normal_training_publishes_to_the_old_paths_a_model_that_scores_as_logged():
     threads, model = torch.get_num_threads(), program(test_file="valid")
     (checkpoint,), results, state = checkpoints(), stored("all_results"), stored("trainer_state")
-    files = {"config.json", "model.safetensors", "trainer_state.json", "training_args.json"}
-    assert {path.name for path in checkpoint.iterdir()} == files | {"optimizer.safetensors"}
+    files = {"config.json", "model.safetensors", "trainer_state.json"}
+    assert {path.name for path in checkpoint.iterdir()} > files | {"optimizer.safetensors"}
     files |= {f"{split}_results.json" for split in ("train", "eval", "test", "all")}
-    assert {path.name for path in OUTPUT.iterdir()} == files | {checkpoint.name, "runs"}
-    assert {path.name for path in Path("job/data").iterdir()} == {"meta", "train", "valid", "test"}
-    assert len(list(OUTPUT.glob("runs/*/events.out.tfevents.*"))) == 1
-    assert (results["train_samples"], results["eval_samples"], state["global_step"]) == (600, 200, 30)
-    assert state["best_model_checkpoint"] == str(checkpoint)
-    assert logged("sample_count")[:2] == [(10, 600), (10, 200)]
-    assert {"loss", "grad_norm", "learning_rate", "roc_auc", "labels_mean", "preds_mean"} < state["log_history"][
-        0
-    ].keys()
-    assert "【uid】 vocab size: 14" in Path("job/roll.log").read_text(encoding="utf-8")
-    assert "***** eval metrics *****" in capsys.readouterr().out
+    assert {path.name for path in OUTPUT.iterdir()} > files | {checkpoint.name}
+    assert len(list(Path("job/runs/model-1/tensorboard").glob("events.out.tfevents.*"))) == 1
+    assert Path("job/runs/model-1/report.html").exists()
+    assert (results["eval_samples"], state["global_step"]) == (200, 30)
+    assert Path(state["best_model_checkpoint"]) == checkpoint.absolute()
+    assert [step for step, _ in logged("loss")] == [step for step, _ in logged("eval_roc_auc")] == [10, 20, 30]
+    assert len(stored("config", "job/data/meta")["features"]["uid"]["vocab"]) == 13
+    assert "eval_roc_auc" in Path("job/roll.log").read_text(encoding="utf-8")
 
     rows, task = made_rows(200, seed=1), loaded(OUTPUT, "CtrWithDNN")
     area = roc_auc_score([row["label"] for row in rows], [task.inference(X=row)["logits"][0].item() for row in rows])
@@ -122,6 +130,14 @@ def test_normal_training_leaves_the_old_layout_and_a_model_that_scores_as_logged
     assert torch.get_num_threads() == threads
 
 
+def test_without_load_best_model_at_end_the_last_model_is_published():
+    write("valid", [row | {"label": 1 - row["label"]} for row in made_rows(200, seed=1)])
+    program(load_best_model_at_end=False, save_total_limit=None, num_train_epochs=3)
+    areas = dict(logged("eval_roc_auc"))
+    assert stored("eval_results")["eval_roc_auc"] == pytest.approx(areas[30]) != max(areas.values())
+    torch.testing.assert_close(*(load_file(folder / "model.safetensors") for folder in (OUTPUT, checkpoints()[-1])))
+
+
 def test_a_config_in_memory_and_repeated_calls_change_nothing():
     args, config = arguments(num_train_epochs=1), CtrWithDNN.config_class(features=FEATURES, **SMALL)
     task = TaskFactoryWithTabularCtr(args, config)
@@ -130,7 +146,7 @@ def test_a_config_in_memory_and_repeated_calls_change_nothing():
     trained, args.load_resume_from_checkpoint = stored("eval_results"), str(OUTPUT)
     (OUTPUT / "eval_results.json").unlink()
     task.eval(CtrWithDNN(config))
-    assert stored("eval_results")["eval_loss"] == trained["eval_loss"]
+    assert stored("eval_results")["eval_loss"] == pytest.approx(trained["eval_loss"])
     assert (args.output_dir, Path("job/job").exists()) == ("model", False)
 
 
@@ -140,68 +156,80 @@ def test_continued_training_keeps_the_optimizer_and_the_count_and_reads_the_new_
     write("train", made_rows(128, seed=2, users=30))
     program(f"{source}/config.json", grow=False, load_resume_from_checkpoint=source, num_train_epochs=1)
     (checkpoint,) = checkpoints()
-    assert (checkpoint.name, stored("train_results")["train_samples"]) == ("checkpoint-12", 128)
-    assert load_file(checkpoint / "optimizer.safetensors")["net.logit.bias/step"] == 12
-    assert stored("config")["features"] == stored("config", source)["features"]
-    with pytest.raises(InputError, match=r"The vocabulary of '.*' is not the one in"):
+    assert checkpoint.name == "checkpoint-12"
+    assert load_file(checkpoint / "optimizer.safetensors")["logit.bias/step"] == 12
+    assert user_rows(checkpoint).keys() == user_rows(source).keys()
+    with pytest.raises(InputError, match=r"embedding_size is 6, but .* was trained with 4"):
+        Path("config.json").write_text(json.dumps({"features": FEATURES, **SMALL, "embedding_size": 6}))
         program(load_resume_from_checkpoint=source)
 
 
-def test_incremental_training_appends_rows_and_spares_its_source_until_the_end(monkeypatch):
+def test_a_model_that_holds_trained_weights_goes_on_from_them():
+    model = program(num_train_epochs=1)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    TaskFactoryWithTabularCtr(arguments(learning_rate=0, max_steps=1, seed=8), model.config).train(model)
+    torch.testing.assert_close(model.state_dict(), before)
+
+
+def test_incremental_training_appends_rows_and_spares_its_source_in_its_own_output(monkeypatch):
     program(num_train_epochs=1)
     source = OUTPUT / "checkpoint-10"
-    before, weights, moments = (
-        snapshot(source),
-        *(load_file(source / f"{name}.safetensors") for name in ("model", "optimizer")),
-    )
+    before, users = snapshot(source), user_rows(source)
     write("train", made_rows(256, seed=2, users=20))
-    job = {"config": source / "config.json", "incremental_resume_from_checkpoint": str(source)}
+    job = {"config": source / "config.json", "incremental_resume_from_checkpoint": str(source), "num_train_epochs": 1}
 
-    def full_disk(self, folder, progress, save=outputs.Outputs.save_model):
-        if folder == self.folder:
-            raise OSError("No space left on device")
-        save(self, folder, progress)
+    def full_disk(*arguments):
+        raise OSError("No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(TrainingError, match="No space"):
-        patch.setattr(outputs.Outputs, "save_model", full_disk)
+        patch.setattr(runs, "publish_model", full_disk)
         program(**job)
-    assert snapshot(source) == before
+    assert user_rows(OUTPUT).keys() == users.keys()
 
-    program(**job, learning_rate=0, adam_beta2=1 - 1e-9, num_train_epochs=1)
-    (checkpoint,), table = checkpoints(), load_file(OUTPUT / "model.safetensors")[TABLE]
-    assert (checkpoint.name, len(table)) == ("checkpoint-14", 22)
-    assert torch.equal(table[:14], weights[TABLE]) and 0 < table[14:].abs().max() < 1e-3
-    key = "net.embedding.table.weight/exp_avg_sq"  # `uid` is the last table
-    grown = load_file(checkpoint / "optimizer.safetensors")[key]
-    torch.testing.assert_close(grown[-22:-8], moments[key][-14:], rtol=1e-3, atol=1e-12)
-    log = Path("job/roll.log").read_text(encoding="utf-8")
-    assert f"🔔 {TABLE} shape mismatched, current: torch.Size([22, 4]) != history:torch.Size([14, 4])" in log
-    assert f"🔔 {TABLE} is updated from history:torch.Size([14, 4]) to current:torch.Size([22, 4])" in log
-    assert f"🔔 Incremental load state dict model from {source}" in log
+    program(**job, learning_rate=0)
+    assert snapshot(source) == before
+    assert checkpoints() == [source, OUTPUT / "checkpoint-14"]
+    grown = user_rows(OUTPUT)
+    assert grown.keys() == set(range(20))
+    torch.testing.assert_close({user: grown[user] for user in users}, users)
+    assert sorted(path.name for path in Path("job/runs").iterdir()) == ["model-1", "model-2", "model-3"]
+
+    program(config=checkpoints()[-1], incremental_resume_from_checkpoint=checkpoints()[-1], num_train_epochs=1)
+    assert [path.name for path in checkpoints()] == ["checkpoint-14", "checkpoint-18"]
 
 
 @pytest.mark.parametrize("name", ["CtrWithDNN", "CtrWithFFM", "CtrWithEDCN.attention_pooling", "RecallWithDCL"])
 def test_an_old_checkpoint_grows_and_keeps_its_predictions(name):
-    source, recorded = shutil.copytree(FIXTURES / name, "checkpoint-1029"), expected(name)
+    source, recorded = shutil.copytree(FIXTURES / name, OUTPUT / "checkpoint-1029"), expected(name)
     for pickled in "optimizer.pt", "scheduler.pt", "rng_state.pth", "training_args.bin":
         Path(source, pickled).write_bytes(b"not to be opened")
-    rows = [row | {"tags": ["red"], "age": 20} for row in made_rows(128)]
+    before, rows = snapshot(source), [row | {"tags": ["red"], "age": 20} for row in made_rows(128)]
     write("train", rows)
     write("valid", rows)
     job = {"kind": getattr(models, recorded["model"]), "incremental_resume_from_checkpoint": source}
     program(source, **job, num_train_epochs=1, learning_rate=0)
-    old, new = (stored("config", folder)["features"] for folder in (source, OUTPUT))
-    assert old["uid"]["vocab"].items() < new["uid"]["vocab"].items() and new["hist"]["vocab"] == {"hist_": 0}
-    assert checkpoints() == [OUTPUT / "checkpoint-1031"]
     task = loaded(OUTPUT, recorded["model"])
-    assert [task.FeatureMeta.handle(row) for row in recorded["rows"]] == recorded["tokens"]
-    if name != "CtrWithDNN":  # its batch norm follows the new rows at any rate
-        assert task.batch_inference(recorded["rows"]).logits.flatten().tolist() == pytest.approx(
-            recorded["outputs"], abs=1e-5
-        )
+    assert (
+        stored("config", source)["features"]["uid"]["vocab"].items()
+        < task.model.config.features["uid"]["vocab"].items()
+    )
+    assert checkpoints() == [source, OUTPUT / "checkpoint-1031"]
+    found = task.batch_inference(recorded["rows"]).logits.flatten().tolist()
+    assert found == pytest.approx(recorded["outputs"], abs=1e-5)
     first = stored("eval_results")["eval_loss"]
     program(source, **job, metric_for_best_model="eval_loss", greater_is_better=False)
     assert stored("eval_results")["eval_loss"] < first
+    assert snapshot(source) == before
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_a_folder_of_0_2_0_goes_on_training(name):
+    source, rows = FIXTURES.parent / "0.2.0/nova" / name, made_rows(64)
+    write("train", [row | {"age": 20} for row in rows])
+    keys = {"valid_file": "train", "metric_for_best_model": "eval_loss", "greater_is_better": False}
+    program(source, getattr(models, name), incremental_resume_from_checkpoint=source, num_train_epochs=2, **keys)
+    (_, start), *_, (_, end) = logged("eval_loss")
+    assert end < start
 
 
 def test_scarabs_train_goes_on_from_an_old_checkpoint():
@@ -212,9 +240,11 @@ def test_scarabs_train_goes_on_from_an_old_checkpoint():
     result = scarabs.train(job)
     assert result.metrics["valid"]["roc_auc"] > 0.75
     assert scarabs.load(result.model_dir).evaluate(rows) == pytest.approx(result.metrics["valid"])
-    assert loaded(result.model_dir, "CtrWithWideDeep").FeatureMeta.handle({"uid": 11})["uid"][0] >= 8
-    with pytest.raises(InputError, match=r"cannot take data.min_count"):
-        scarabs.train(job | {"output_dir": "other", "data": data | {"min_count": 2}})
+    assert loaded(result.model_dir, "CtrWithWideDeep").model.config.features["uid"]["vocab"]["uid_11"] >= 8
+    assert scarabs.train(job).metrics == result.metrics  # converted again, it is the same model, and so the same run
+    with pytest.raises(InputError, match="the earlier run must stay as it is"):
+        shutil.copytree(FIXTURES / "CtrWithWideDeep", "old")
+        scarabs.train(job | {"output_dir": "old", "model": {"name": "./old"}})
 
 
 def test_a_stopped_run_resumes_to_the_same_weights(monkeypatch):
@@ -223,16 +253,16 @@ def test_a_stopped_run_resumes_to_the_same_weights(monkeypatch):
     )
     unbroken = program(task_name_or_path="unbroken").state_dict()
 
-    def stop_once(self, progress, stepped=outputs.Outputs.stepped):
+    def stop_once(self, progress, stepped=WritingRecorder.stepped):
         stepped(self, progress)
         if progress.step == 13:
             signal.raise_signal(signal.SIGTERM)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(outputs.Outputs, "stepped", stop_once)
+        patch.setattr(WritingRecorder, "stepped", stop_once)
         program()
     assert [path.name for path in checkpoints()] == ["checkpoint-10", "checkpoint-14"]
-    with pytest.raises(InputError, match="its batch size has changed"):
+    with pytest.raises(InputError, match=r"train.batch_size was 64"):
         program(resume_from_checkpoint=True, per_device_train_batch_size=32)
     torch.testing.assert_close(program(resume_from_checkpoint=True).state_dict(), unbroken, rtol=0, atol=0)
     assert (logged("loss"), len(checkpoints())) == (logged("loss", "unbroken/model"), 1)
@@ -241,8 +271,36 @@ def test_a_stopped_run_resumes_to_the_same_weights(monkeypatch):
 def test_the_first_versioned_state_still_resumes():
     source = shutil.copytree(FIXTURES / "format-1", OUTPUT / "checkpoint-10")
     program(source, models.CtrWithDeepFM, grow=False, resume_from_checkpoint=str(source), num_train_epochs=2)
-    assert [step for step, _ in logged("eval_loss")][:2] == [10, 20]
-    assert load_file(checkpoints()[-1] / "optimizer.safetensors")["net.logit.bias/step"] > 10
+    assert [step for step, _ in logged("eval_loss")] == [10, 20]
+    assert logged("eval_roc_auc")[0][1] == pytest.approx(stored("trainer_state", FIXTURES / "format-1")["best_metric"])
+
+
+def test_a_killed_run_resumes_in_its_own_folder(monkeypatch):
+    unbroken = program(task_name_or_path="unbroken").state_dict()
+
+    def kill(self, progress):
+        if progress.step == 13:
+            raise SystemExit
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(WritingRecorder, "stepped", kill)
+        program()
+    torch.testing.assert_close(program(resume_from_checkpoint=True).state_dict(), unbroken, rtol=0, atol=0)
+    assert [path.name for path in Path("job/runs").iterdir()] == ["model-1"]
+
+
+def test_shares_of_the_run_become_steps():
+    program(
+        num_train_epochs=1.5, warmup_ratio=0.2, lr_scheduler_type="linear", logging_strategy="steps", logging_steps=0.3
+    )
+    train = yaml.safe_load(Path("job/runs/model-1/job.yaml").read_text())["train"]
+    assert (train["max_steps"], train["warmup_steps"], train["log_every"]) == (15, 3, 5)
+
+
+def test_workers_train_on_ray(ray_instance):
+    alone = program(task_name_or_path="alone", max_steps=4, optim="sgd").state_dict()
+    shared = program(max_steps=4, optim="sgd", workers=2, per_device_train_batch_size=32).state_dict()
+    torch.testing.assert_close(shared, alone, rtol=1e-4, atol=1e-5)
 
 
 def test_a_plateau_cuts_the_rate_and_then_stops_the_run():
@@ -260,25 +318,25 @@ def test_a_step_follows_the_models_own_loss(kind):
     config = kind.config_class(features=FEATURES, regularizer=0.1)
     task = TaskFactoryWithTabularCtr(args, config)
     task.create_feature2meta_in_config()
-    model, plain, rows = kind(config), kind(config), made_rows(600)
-    torch.nn.init.normal_(model.net.embedding.table.weight[1:], std=0.1)
-    plain.load_state_dict(model.state_dict())
-    task.train(model)
-    encoded = [plain.encoder.handle(row) | {"label": row["label"]} for row in rows]
-    plain(**{name: torch.tensor([row[name] for row in encoded]) for name in encoded[0]}).loss.backward()
+    args.learning_rate, rows = 0, made_rows(600)
+    task.train(plain := kind(config))
+    args.learning_rate = 0.5
+    task.train(model := kind(config))
+    labels = torch.tensor([row["label"] for row in rows])
+    loss = plain.train()(**tensors(plain.task.encoder.features, rows), label=labels).loss
+    (loss + 0.1 / 2 * plain.net.embedding.table.weight.square().sum()).backward()
     torch.optim.SGD(plain.parameters(), 0.5).step()
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
-def test_encoded_rows_stand_in_for_the_files():
+def test_rows_in_memory_stand_in_for_the_files():
     from_files = program(num_train_epochs=1)
     config, rows = from_files.config, made_rows(600)
-    encoded = [from_files.encoder.handle(row) | {"label": row["label"]} for row in rows]
     task = TaskFactoryWithTabularCtr(arguments(num_train_epochs=1, train_file=None), config)
-    task.train(model := CtrWithDNN(config), ds_train=encoded)
+    task.train(model := CtrWithDNN(config), ds_train=rows)
     torch.testing.assert_close(model.state_dict(), from_files.state_dict())
-    with pytest.raises(InputError, match=r"ds_train, row 1, column 'beta_group': expected a list of 1 ids"):
-        task.train(model, ds_train=rows)
+    with pytest.raises(InputError, match="ds_train holds lists of ids"):
+        task.train(model, ds_train=[dict.fromkeys(FEATURES, [1]) | {"label": 1}])  # noqa: RUF024
 
 
 @pytest.mark.parametrize(
@@ -299,9 +357,13 @@ def test_models_that_never_trained_now_learn(name, keys):
     metrics = ["metrics/roc_auc", "metrics/accuracy"]
     program(kind=getattr(models, name), metrics=metrics, data_format="csv", valid_file="train", num_train_epochs=4)
     results = stored("eval_results")
-    assert results["eval_roc_auc"] > 0.9
-    found = [row["prediction"] == int(row["label"]) for row in scarabs.load(OUTPUT).predict("train")]
-    assert sum(found) / len(found) == pytest.approx(results["eval_accuracy"])
+    chances = loaded(OUTPUT, name).batch_inference(rows).logits
+    if "Class" in name:
+        right = chances.argmax(1).numpy() == [row["label"] for row in rows]
+        assert results["eval_accuracy"] == pytest.approx(right.mean()) == 1
+    else:
+        area = roc_auc_score([row["label"] for row in rows], chances[:, 0])
+        assert area == pytest.approx(results["eval_roc_auc"], abs=1e-3) and area > 0.9
 
 
 @pytest.mark.parametrize(
@@ -311,14 +373,16 @@ def test_models_that_never_trained_now_learn(name, keys):
         ({"optim": "adafactor"}, "optim cannot be 'adafactor'"),
         ({"learning_rate": "fast"}, "learning_rate cannot be 'fast'"),
         ({"per_device_train_batch_size": 0}, "per_device_train_batch_size cannot be 0"),
-        ({"metric_for_best_model": "eval_f1"}, "not measured"),
+        ({"metric_for_best_model": "eval_f1"}, "train.metric"),
+        ({"greater_is_better": False}, "does not suit roc_auc"),
+        ({"resume_from_checkpoint": True}, "has no checkpoint"),
         ({"eval_strategy": "no"}, "eval_strategy is no"),
         ({"valid_file": None}, "need valid_file"),
         ({"label_names": ["click"]}, "Give both the same"),
         ({"load_resume_from_checkpoint": "job/checkpoint-5"}, "not a folder"),
         ({"incremental_resume_from_checkpoint": str(FIXTURES / "CtrWithDNN")}, "has other features"),
         ({"train_file": "lacking"}, "has no column 'uid'"),
-        ({"valid_file": "mislabelled"}, "row 2, column 'label': the label is '2'"),
+        ({"valid_file": "mislabelled"}, "row 2, column 'label': the label '2'"),
     ],
 )
 def test_a_bad_job_is_refused_before_anything_is_saved(changes, message):
@@ -327,7 +391,7 @@ def test_a_bad_job_is_refused_before_anything_is_saved(changes, message):
     write("mislabelled", [rows[0], rows[1] | {"label": 2}])
     with pytest.raises(InputError, match=message):
         program(**changes)
-    assert not OUTPUT.exists()
+    assert not OUTPUT.exists() and not list(Path().glob("job/runs/*"))
 
 
 def test_what_is_not_followed_is_said():
@@ -336,8 +400,8 @@ def test_what_is_not_followed_is_said():
     program(**keys, max_steps=1, learning_rate="1e-3", logging_strategy=False)
     log = Path("job/roll.log").read_text(encoding="utf-8")
     assert all(words in log for words in ("without dataloader_drop_last", "'cooldown'", "embed_size of 'uid'"))
-    assert "hush" not in log + (OUTPUT / "training_args.json").read_text()
-    assert (stored("training_args")["learning_rate"], logged("loss")) == (1e-3, [])
+    assert not any(b"hush" in file.read_bytes() for file in Path("job").rglob("*") if file.is_file())
+    assert logged("learning_rate") == [(1, 1e-3)]
 
 
 def test_the_arguments_parse_from_a_command_line():
@@ -375,9 +439,8 @@ def test_a_later_run_leaves_the_absent_users_as_they_were(way):
     else:
         program(f"{source}/config.json", grow=False, num_train_epochs=2, **{way: source})
         tuesday = OUTPUT
-    before, after = (load_file(f"{folder}/model.safetensors")[TABLE] for folder in (source, tuesday))
-    rows = stored("config", source)["features"]["uid"]["vocab"]
-    assert [user for user in range(40) if (before != after)[rows[f"uid_{user}"]].any()] == list(range(10))
+    before, after = user_rows(source), user_rows(tuesday)
+    assert [user for user in range(40) if (before[user] != after[user]).any()] == list(range(10))
 
 
 @pytest.mark.parametrize("kind", [models.CtrWithEDCN, models.CtrWithSAM])

@@ -9,6 +9,7 @@ from scarabs.core.errors import InputError, listed, quoted, suggestion
 from scarabs.core.settings.base import Count, Settings, parse
 
 TimePart = Literal["hour", "weekday", "day", "month"]
+NovaTarget = Literal["Hash2Feature", "MinMaxBucket2Feature", "FloorLogBucket2Feature", "RawFeature"]
 
 # A rarer whole number is read as a quantity alone.
 INTEGER_MIN_COUNT = 10
@@ -155,6 +156,24 @@ class Vector(Feature):
     """As for a `sequence`."""
 
 
+class Nova(Ids):
+    """A feature of a `scarabs.nova` config. Only that package writes these, so the kind is not among `KINDS`."""
+
+    kind: Literal["nova"] = "nova"
+    target: NovaTarget
+    prefix: str  # of its keys
+    length: Count
+    default: Any
+    min_max: list[int | float] | None = None  # minv, maxv and sep
+    # The rest describes a vocabulary that was stored. As in 0.1.2, an `exact` feature tells 1 from 1.0, and its
+    # missing values, unknown values and padding all take row 0.
+    exact: bool = False
+    is_read: bool = True  # if not, it always takes row 0
+    cell_type: Literal["int", "float", "bool"] | None = None  # what 0.1.2's reader made of the column's cells
+    words: list[str] = Field(default_factory=list)  # values such as `NA`, which would otherwise count as missing
+    written_lists: bool = True  # whether the text `[a, b]` is a list
+
+
 QUANTITIES = (Number, Integer, Bucket)
 KINDS: dict[str, type[Feature]] = {
     kind.model_fields["kind"].default: kind
@@ -173,6 +192,8 @@ def parse_feature(column: str, given: Any) -> Feature:
     if "kind" not in given:
         raise InputError(f"{at} has the keys {listed(given)} but no 'kind'. Add one of {listed(KINDS)}.")
     kind = str(given["kind"])
+    if kind == "nova":
+        return parse(Nova, dict(given), at)
     if kind not in KINDS:
         raise InputError(f"{at}.kind cannot be {quoted(kind)}. {suggestion(kind, KINDS, 'kinds')}")
     return parse(KINDS[kind], dict(given), at)

@@ -12,7 +12,8 @@ from scarabs.core.hashing import hash_text
 from scarabs.core.settings import features as settings
 from scarabs.data import values
 from scarabs.data.histogram import Histogram
-from scarabs.tables.features import scales
+from scarabs.data.source import BadValue
+from scarabs.tables.features import nova_keys, scales
 from scarabs.tables.features.evidence import are_decisive_ids, start_of_last_period, words_are_noise
 from scarabs.tables.features.objects import read_entries
 from scarabs.tables.features.profile import TIMES, Profile
@@ -52,6 +53,9 @@ class Column(ABC, Generic[F]):
     """
 
     dense_size: int = 0
+    pooling: str | None = None  # where a row has several ids
+    is_read = True  # whether the input must have this column
+    has_one_row = False  # whether every value takes row 0, which then does not mean an unknown one
 
     def __init__(self, name: str, feature: F, fitted: dict[str, Any]) -> None:
         self.name, self.feature, self.fitted = name, feature, fitted
@@ -99,7 +103,8 @@ class CategoryColumn(Column[settings.Category]):
 class ItemsColumn(Column[Any]):
     """Items stand in their own order from the left, and padding follows."""
 
-    pooling, keep = "mean", "first"
+    pooling: str = "mean"
+    keep = "first"
 
     @property
     def owner(self) -> str:
@@ -328,6 +333,63 @@ class VectorColumn(Column[settings.Vector]):
         return Encoded([present], dense)
 
 
+class NovaColumn(Column[settings.Nova]):
+    """The mean of a row for each of its first keys. A `RawFeature` has one row, and its numbers as they are."""
+
+    def __init__(self, name: str, feature: settings.Nova, fitted: dict[str, Any]) -> None:
+        super().__init__(name, feature, fitted)
+        self.is_read = feature.is_read
+        self.has_one_row = not feature.is_read or feature.target == "RawFeature"
+        if feature.target == "RawFeature":
+            self.dense_size = feature.length
+        elif feature.length > 1:
+            self.pooling = "mean"
+
+    @property
+    def owner(self) -> str:
+        return self.feature.share or self.name
+
+    def encode(self, array: pa.Array, lookups: Lookups) -> Encoded:
+        feature, lists = self.feature, nova_keys.read_lists(array, self.feature)
+        with lists.blame_rows():
+            if self.dense_size:
+                return Encoded([np.zeros(len(array), np.int32)], self._padded(self._raw(lists), lists, feature.default))
+            found = nova_keys.read_keys(lists.items, feature)
+        vocabulary = lookups[self.owner]
+        rows = vocabulary.lookup(found.texts)
+        if values.is_numeric(lists.items.type):
+            self._look_up_as_numbers(rows, found.texts, vocabulary)
+        padding = PADDING if self.pooling and not feature.exact else UNKNOWN
+        return Encoded([self._padded(rows[found.codes], lists, padding)])
+
+    def encode_plain(self, cells: list[Any], lookups: Lookups) -> Encoded | None:
+        feature, vocabulary = self.feature, lookups[self.owner]
+        is_plain = all(cell is None or type(cell) in (str, int, float) for cell in cells)
+        if not is_plain or feature.target != "Hash2Feature" or self.pooling or isinstance(vocabulary, Hashed):
+            return None
+        rows = vocabulary.lookup_few([nova_keys.text_key(cell, feature) for cell in cells])
+        return Encoded([rows]) if feature.exact or rows.all() else None
+
+    def _look_up_as_numbers(self, rows: np.ndarray, keys: pa.Array, vocabulary: Vocabulary | Hashed) -> None:
+        unknown = np.flatnonzero(rows == UNKNOWN)
+        if len(unknown) and not self.feature.exact and isinstance(vocabulary, Vocabulary):
+            by_number = nova_keys.rows_of_numbers(vocabulary, self.feature.prefix)
+            rows[unknown] = [by_number.get(key, UNKNOWN) for key in keys.take(unknown).to_pylist()]
+
+    def _raw(self, lists: values.Lists) -> np.ndarray:
+        numbers = nova_keys.read_numbers(lists.items, self.feature)
+        if (is_huge := np.abs(numbers) > scales.LARGEST).any():
+            raise BadValue(int(np.argmax(is_huge)), "the number is too large for a RawFeature. Correct or remove it.")
+        return np.where(np.isnan(numbers), self.feature.default, numbers)
+
+    def _padded(self, items: np.ndarray, lists: values.Lists, padding: float) -> np.ndarray:
+        places = np.arange(self.feature.length)
+        present = places < lists.lengths[:, None]
+        matrix = np.full(present.shape, padding, items.dtype)
+        matrix[present] = items[((np.cumsum(lists.lengths) - lists.lengths)[:, None] + places)[present]]
+        return matrix
+
+
 COLUMNS: dict[str, type[Column[Any]]] = {
     "category": CategoryColumn,
     "sequence": SequenceColumn,
@@ -338,4 +400,5 @@ COLUMNS: dict[str, type[Column[Any]]] = {
     "bucket": BucketColumn,
     "timestamp": TimestampColumn,
     "vector": VectorColumn,
+    "nova": NovaColumn,
 }

@@ -23,8 +23,9 @@ def count(encoder: TableEncoder, ids: np.ndarray, fields: slice = slice(None)) -
     is_known = (ids > 0) & (ids != gap_rows[starts[first] : starts[end]])
     known = np.logical_or.reduceat(is_known, starts[first:end] - starts[first], axis=1).sum(0).tolist()
     tally = dict[str, float]()
-    for name, rows in zip(encoder.names[fields], known, strict=True):
-        tally[_ROWS + name], tally[_BLANK + name] = len(ids), len(ids) - rows
+    for column, rows in zip(encoder.columns[fields], known, strict=True):
+        if not column.has_one_row:
+            tally[_ROWS + column.name], tally[_BLANK + column.name] = len(ids), len(ids) - rows
     return tally
 
 

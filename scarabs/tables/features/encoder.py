@@ -12,7 +12,7 @@ from scarabs.core.storage import Place
 from scarabs.data.formats.memory import array_from_values
 from scarabs.data.source import in_column
 from scarabs.data.values import GAP
-from scarabs.tables.features.columns import COLUMNS, PADDING, CategoryColumn, Column, Encoded, Hashed, ItemsColumn
+from scarabs.tables.features.columns import COLUMNS, PADDING, CategoryColumn, Column, Encoded, Hashed
 from scarabs.tables.features.reading import feature_column
 from scarabs.tables.features.vocabulary import Vocabulary
 
@@ -31,6 +31,10 @@ class TableEncoder:
     def names(self) -> list[str]:
         return [column.name for column in self.columns]
 
+    @property
+    def input_names(self) -> list[str]:
+        return [column.name for column in self.columns if column.is_read]
+
     @cached_property
     def slots(self) -> tuple[np.ndarray, np.ndarray]:
         """Where each column starts among a row's ids, and the last ends; and for each id, the row that a gap takes."""
@@ -47,15 +51,17 @@ class TableEncoder:
         parts = []
         for column in self.columns[fields]:
             with in_column(column.name):
-                parts.append(column.encode(feature_column(table, column.name, column.feature), self.lookups))
+                array = feature_column(table, column.name, column.feature) if column.is_read else pa.nulls(len(table))
+                parts.append(column.encode(array, self.lookups))
         return _side_by_side(parts, len(table))
 
     def encode_few(self, rows: Sequence[Mapping[str, Any]]) -> tuple[np.ndarray, np.ndarray]:
         parts = []
         for column in self.columns:
-            cells = [row[column.name] for row in rows]
-            plain = column.encode_plain(cells, self.lookups)
-            parts.append(plain or column.encode(array_from_values(cells), self.lookups))
+            cells = [row[column.name] if column.is_read else None for row in rows]
+            with in_column(column.name):
+                plain = column.encode_plain(cells, self.lookups)
+                parts.append(plain or column.encode(array_from_values(cells), self.lookups))
         return _side_by_side(parts, len(rows))
 
     def layout(self) -> dict[str, list[dict[str, Any]]]:
@@ -67,7 +73,7 @@ class TableEncoder:
             used |= {(column.name, role): rows for role, rows in column.own_tables().items()}
             sizes |= used
             field: dict[str, Any] = {"name": column.name, "tables": [list(sizes).index(key) for key in used]}
-            if isinstance(column, ItemsColumn):
+            if column.pooling:
                 field |= {"length": column.feature.length, "pooling": column.pooling}
             fields.append(field | ({"dense_size": column.dense_size} if column.dense_size else {}))
         tables = [{"column": name, "role": role, "rows": rows} for (name, role), rows in sizes.items()]

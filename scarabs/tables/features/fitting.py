@@ -45,10 +45,17 @@ class Fitted:
 
 
 def feature_columns(data: Data, sources: Sequence[Source]) -> list[str]:
+    if _are_of_nova(data):
+        return list(data.features)
     found = dict.fromkeys([*common_columns(sources, left_out(data, sources)), *data.features])
     if not found:
         raise InputError(f"{sources[0].name} has no column left to learn from. Check data.ignore and data.delimiter.")
     return list(found)
+
+
+def _are_of_nova(data: Data) -> bool:
+    """A config of `scarabs.nova` lists all of its model's features, in the order of the fields."""
+    return any(isinstance(feature, settings.Nova) for feature in data.features.values())
 
 
 def require_ignored(data: Data, sources: Mapping[str, Sequence[Source]]) -> None:
@@ -77,7 +84,8 @@ def fit_table(
     sizes.check_encoded_rows(data.features, 1)
     found = scan(shares, labels, {name: data.features.get(name) for name in names}, mapper)
     profiles = found.profiles
-    if not only and (late := [name for name in found.met if name not in (*names, *left_out(data, sources))]):
+    may_gain_columns = not only and not _are_of_nova(data)
+    if may_gain_columns and (late := [name for name in found.met if name not in (*names, *left_out(data, sources))]):
         profiles |= scan(shares, labels, dict.fromkeys(late), mapper).profiles
 
     kinds = {name: data.features.get(name) or infer_kind(name, own, data.decimal) for name, own in profiles.items()}

@@ -48,10 +48,13 @@ def check_features(old: TableEncoder, data: Data, model: object) -> None:
 def grow(old: TableEncoder, data: Data, shares: Sequence[Share], mapper: Mapper) -> tuple[TableEncoder, list[str]]:
     """The encoder with the new training rows' values appended, and a line on each table's growth."""
     columns = [_with_limits(column, data) if column.name in old.vocabularies else column for column in old.columns]
-    features = {column.name: _as_encoded(column.feature) for column in columns if column.owner in old.vocabularies}
+    counted = [column for column in columns if column.owner in old.vocabularies and column.is_read]
+    features = {column.name: _as_encoded(column.feature) for column in counted}
     profiles = scan(shares, LabelScan({}), features, mapper).profiles
-    vocabularies, lines = {}, []
+    vocabularies, lines = dict(old.vocabularies), []
     for name, before in old.vocabularies.items():
+        if name not in features:
+            continue
         feature, counts = features[name], counts_for_table(name, features, profiles)
         after, retired = before.grown(counts, feature.min_count, feature.max_size, data.retire_after)
         vocabularies[name] = after

@@ -14,6 +14,7 @@ from scarabs.core.settings.features import Feature
 from scarabs.data import dates, values
 from scarabs.data.histogram import Histogram
 from scarabs.data.source import BadValue
+from scarabs.tables.features import nova_keys
 from scarabs.tables.features.amounts import SECONDS
 from scarabs.tables.features.objects import holds_objects, read_entries
 from scarabs.tables.features.reading import (
@@ -111,6 +112,8 @@ def profile_column(table: pa.Table, name: str, feature: Feature | None, labels: 
     elif isinstance(feature, settings.Quantity):
         profile.tally["spans"] = is_time_span(array.type)
         _profile_quantities(profile, read_quantities(array, feature), labels, isinstance(feature, settings.Integer))
+    elif isinstance(feature, settings.Nova):
+        _profile_keys(profile, array, feature, labels)
     elif isinstance(feature, settings.Category):
         if not feature.hash_buckets:
             profile.counts = _counts(values.keys(array, feature.normalize is not False), labels)
@@ -177,6 +180,17 @@ def _profile_lists(
     profile.tally["lists"] = int(np.count_nonzero(lists.lengths))
     profile.tally["singles"] = 0
     profile.tally["opened"] = len(lists.lengths)
+
+
+def _profile_keys(profile: Profile, array: pa.Array, feature: settings.Nova, labels: np.ndarray) -> None:
+    if feature.target == "RawFeature":
+        return
+    lists = nova_keys.read_lists(array, feature)
+    with lists.blame_rows():
+        counts = _counts(nova_keys.read_keys(lists.items, feature), np.repeat(labels, lists.lengths))
+    profile.counts = counts.where(values.flags(pc.not_equal(counts.values(), values.GAP)))
+    if feature.length > 1:
+        profile.lengths[feature.length] = len(array)
 
 
 def _profile_quantities(profile: Profile, array: pa.Array, labels: np.ndarray, counts_all: bool) -> None:

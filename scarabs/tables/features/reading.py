@@ -23,6 +23,7 @@ def feature_column(table: pa.Table, name: str, feature: Feature | None) -> pa.Ar
     may_be_time = feature is None or (isinstance(feature, settings.Timestamp) and not feature.format)
     array, mark = values.time_column(table, name) if may_be_time else column_of(table, name), values.decimal_mark(table)
     may_be_number = feature is None or (isinstance(feature, settings.Quantity) and feature.decimal != mark)
+    may_be_number |= isinstance(feature, settings.Nova) and feature.target != "Hash2Feature"
     return values.plainly_written(array, mark) if may_be_number else array
 
 

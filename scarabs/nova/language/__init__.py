@@ -1,1 +1,0 @@
-"""The part of 0.1.2's surface that is for language models."""
