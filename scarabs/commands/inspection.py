@@ -39,7 +39,7 @@ _NOT_CLASSES = ("entities", "triples", "answers", "target")
 class _Seen:
     """Of one column in one split."""
 
-    counts: Counter[str] = field(default_factory=Counter)  # rows, gaps, values and unseen
+    counts: Counter[str] = field(default_factory=Counter)  # rows, missing, values and unseen
     examples: list[str] = field(default_factory=list)  # of unseen values
     labels: Counter[str] = field(default_factory=Counter)
 
@@ -89,7 +89,7 @@ def _examine(encoder: Encoder, share: Share) -> list[tuple[tuple[str, str], _See
                 )
             else:
                 is_text = array.type in (pa.string(), pa.large_string())
-                seen.counts["gaps"] = array.null_count + (is_text and int(values.matches(array, r"^\s*$").sum()))
+                seen.counts["missing"] = array.null_count + (is_text and int(values.matches(array, r"^\s*$").sum()))
             if name in labels:
                 with suppress(BadValue):
                     is_list = name == encoder.names.get("tags")
@@ -106,15 +106,15 @@ def _examine_feature(seen: _Seen, encoder: FeatureEncoder, column: Column[Any], 
     lists = read_items(array, feature) if isinstance(feature, settings.Items | settings.Vector) else None
     array = read_quantities(array, feature) if isinstance(feature, settings.Quantity) else array
     keys = values.keys(lists.items if lists else array, getattr(feature, "normalize", True))
-    is_gap = (
+    is_missing = (
         values.flags(pc.equal(keys.texts, values.GAP))
         if isinstance(feature, settings.Ids)
         else values.gap_words(keys.texts)
     )
-    seen.counts["gaps"] = int((lists.lengths == 0 if lists else is_gap[keys.codes]).sum())
+    seen.counts["missing"] = int((lists.lengths == 0 if lists else is_missing[keys.codes]).sum())
     if column.owner in encoder.features.vocabularies:
-        is_unseen = (encoder.features.vocabularies[column.owner].lookup(keys.texts) == UNKNOWN) & ~is_gap
-        seen.counts.update(values=int((~is_gap)[keys.codes].sum()), unseen=int(is_unseen[keys.codes].sum()))
+        is_unseen = (encoder.features.vocabularies[column.owner].lookup(keys.texts) == UNKNOWN) & ~is_missing
+        seen.counts.update(values=int((~is_missing)[keys.codes].sum()), unseen=int(is_unseen[keys.codes].sum()))
         seen.examples = keys.texts.filter(is_unseen)[:3].to_pylist()
 
 
@@ -125,8 +125,8 @@ def _paragraphs(encoder: Encoder, prepared: Prepared, seen: dict[tuple[str, str]
     examples = ", ".join(f"{len(split):,} {name}" for name, split in prepared.splits.items())
     yield Text(f"Rows: {rows}." if rows == examples else f"Rows: {rows}. They make these examples: {examples}.")
     yield from (rich_table(findings.table[0], findings.table[1:]), "")
-    header = ["Column", *(f"Gaps in {split}" for split in splits)]
-    table = [[name, *(seen[name, split].share("gaps", "rows") for split in splits)] for name in names]
+    header = ["Column", *(f"Missing in {split}" for split in splits)]
+    table = [[name, *(seen[name, split].share("missing", "rows") for split in splits)] for name in names]
     if any(part.counts["values"] for part in seen.values()):
         header += [*(f"Unknown in {split}" for split in splits), "Such as"]
         for row, name in zip(table, names, strict=True):

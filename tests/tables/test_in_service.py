@@ -51,6 +51,7 @@ def test_inspect_shows_what_pandas_counts_and_writes_nothing(files, tmp_path):
     assert ["user_id", *"000", *(f"{1 - rows.user_id.isin(known).mean():.1%}" for rows in frames)] in [
         line[:7] for line in lines
     ]
+    assert ["Column", "Missing", "in", "train"] in [line[:4] for line in lines]
     assert ["price", *(f"{rows.price.isna().mean():.1%}" for rows in frames)] in lines
     assert [
         "1",

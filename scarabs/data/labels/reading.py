@@ -47,7 +47,7 @@ def several(cells: Cells, role: str, is_set: bool) -> list[Any] | None:
     if not isinstance(value, list):
         return None if not is_set else [] if value is None else [single(cells, role)]
     if not all(isinstance(item, str | int | float) for item in value):
-        raise cells.bad(role, f"{quoted(value)} is not a list of labels without gaps. Write words or numbers.")
+        raise cells.bad(role, f"{quoted(value)} has a missing or nested label. Write words or numbers.")
     return value
 
 
