@@ -18,16 +18,15 @@ from scarabs.core.settings.base import Settings
 from scarabs.core.settings.features import KINDS, Feature
 from scarabs.core.settings.keys import keys_in
 from scarabs.core.settings.tokenizer import TokenizerSettings
-from scarabs.core.task_registry import LANGUAGE_TASKS, PRETRAINED_TASKS, TASKS, new_task
-from scarabs.tables.tabular import LABEL_KINDS
+from scarabs.core.task_registry import IMAGE_TASKS, LANGUAGE_TASKS, TABULAR_TASKS, TASKS, TEXT_TASKS, new_task
 
 PAGE = Path(__file__).with_name("keys.md")
 OWN_TASK = "own"
 GROUPS = {
-    "tables": tuple(LABEL_KINDS),
+    "tables": TABULAR_TASKS,
     "language": LANGUAGE_TASKS,
-    "text": tuple(task for task in PRETRAINED_TASKS if task not in (*LANGUAGE_TASKS, "image_classification")),
-    "images": ("image_classification",),
+    "text": TEXT_TASKS,
+    "images": IMAGE_TASKS,
     "your own": (OWN_TASK,),
 }
 TEMPLATE = """\
@@ -41,7 +40,7 @@ An empty *Default* means that the key is unset, and scarabs chooses a value. The
 The defaults are explained for [tables and retrieval](training.md#defaults),
 [language models](language-models.md#defaults), [text](text.md#defaults) and [images](images.md#defaults).
 
-Where *Tasks* is filled in, only those tasks accept the key. *tables* means [the three tasks that predict a table's
+Where *Tasks* is filled in, only those tasks accept the key. *tables* means [the tasks that predict a table's
 labels](labels.md), *language* means `pretrain`, `sft` and `dpo`, and *text* means [the tasks on text](text.md).
 
 ## The top level

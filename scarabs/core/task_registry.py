@@ -20,15 +20,19 @@ TASKS = {
     "seq2seq": "scarabs.pretrained.text.seq2seq",
     "image_classification": "scarabs.pretrained.images.image_classification",
 }
+
+
+def _tasks_in(package: str) -> tuple[str, ...]:
+    return tuple(name for name, module in TASKS.items() if module.startswith(f"scarabs.{package}."))
+
+
+PRETRAINED_TASKS = _tasks_in("pretrained")
+LANGUAGE_TASKS = _tasks_in("pretrained.causal")
+TEXT_TASKS = _tasks_in("pretrained.text")
+IMAGE_TASKS = _tasks_in("pretrained.images")
+TABULAR_TASKS = tuple(name for name in _tasks_in("tables") if name != "retrieval")  # they predict a table's labels
 # The tasks that train a model of the zoo, each with its default.
-DEFAULT_ZOO_MODELS = {
-    "ctr": "deepfm",
-    "tabular_classification": "deepfm",
-    "tabular_regression": "deepfm",
-    "retrieval": "two_tower",
-}
-PRETRAINED_TASKS = tuple(name for name, module in TASKS.items() if module.startswith("scarabs.pretrained."))
-LANGUAGE_TASKS = tuple(name for name, module in TASKS.items() if module.startswith("scarabs.pretrained.causal."))
+DEFAULT_ZOO_MODELS = dict.fromkeys(TABULAR_TASKS, "deepfm") | {"retrieval": "two_tower"}
 
 
 def new_task(name: str) -> Any:

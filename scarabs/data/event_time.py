@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 
 from scarabs.core.job import Job
+from scarabs.core.task_registry import TABULAR_TASKS
 from scarabs.data import values
 from scarabs.data.source import BadValue, Piece, column_of
 
 LOG_TASKS = ("ctr", "retrieval")
-_TABLE_TASKS = ("tabular_classification", "tabular_regression")  # a log only if its users come back
+_TABLE_TASKS = tuple(task for task in TABULAR_TASKS if task not in LOG_TASKS)  # a log only if its users come back
 _ROWS_LOOKED_AT, _MOST_CANDIDATES = 20_000, 3
 
 _STAMP_WORDS = {"timestamp", "ts", "tstamp", "epoch", "unixtime"}
