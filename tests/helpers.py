@@ -128,3 +128,9 @@ def run(*arguments, **options):
 def invoke(*arguments):
     """A command in this process, for speed."""
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def selected(request, parameter):
+    """Its values among the selected tests that use the requesting fixture, so that `-k` spares the others' work."""
+    tests = [test for test in request.session.items if test.path == request.path]
+    return [test.callspec.params[parameter] for test in tests if request.fixturename in test.fixturenames]

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast, ViTImageProcessorPil
 
 import scarabs
+from scarabs.core.task_registry import IMAGE_TASKS, TABULAR_TASKS
 from scarabs.simulate import click_log, findings, shapes
 from tests import helpers, language
 
@@ -23,6 +24,8 @@ TEXT_TASKS = [
     "information_extraction",
     "question_answering",
 ]
+# For each task that predicts a table's label, its column in `click_log`.
+LABELS = {"ctr": "click", "tabular_classification": "device", "tabular_regression": "position"}
 
 
 @cache
@@ -83,7 +86,7 @@ def rows_of(task, count, seed=0):
         return {"pretrain": stories, "sft": language.chats(count), "dpo": language.pairs(count)}[task]
     if task in (*TEXT_TASKS, "seq2seq"):
         return findings(count, seed)
-    if task == "image_classification":
+    if task in IMAGE_TASKS:
         return shapes(count, seed)
     return click_log(count, seed, users=9, items=12).drop_columns(["time", "price"]).to_pylist()
 
@@ -93,12 +96,13 @@ def job(folder, task, bases, rows=29, data=None, model=None, workers=0, **train)
     splits = (
         {"train": rows_of(task, rows), "valid": rows_of(task, rows)[:11]} if isinstance(rows, int) else {"train": rows}
     )
-    base = {"seq2seq": "t5", "image_classification": "vit"}.get(task, "bert" if task in TEXT_TASKS else "llama")
+    base = "t5" if task == "seq2seq" else "vit" if task in IMAGE_TASKS else "bert" if task in TEXT_TASKS else "llama"
     keys = language.job(
         folder, task, str(bases / base), splits["train"], splits | (data or {}), model, workers, **train
     )
-    if labels := {"ctr": "click", "tabular_classification": "device", "tabular_regression": "position"}.get(task):
-        keys["data"]["labels"], keys["model"] = [labels], {"config": helpers.SMALL}
+    if task in TABULAR_TASKS:
+        assert task in LABELS, f"Add {task} to LABELS in tests/tasks.py."
+        keys["data"]["labels"], keys["model"] = [LABELS[task]], {"config": helpers.SMALL}
     elif task == "retrieval":
         keys["model"] = {"config": helpers.SMALL}
     elif task == "pretrain":

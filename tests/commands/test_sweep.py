@@ -58,10 +58,10 @@ def test_every_task_can_be_swept(task, run_trials_here, bases, files, code, regi
     assert [trial["status"] for trial in result.trials] == ["finished"] * 2, result.trials
     assert len({trial["train.learning_rate"] for trial in result.trials}) == 2
     headline, score = next(iter(result.metrics["valid"].items()))
-    assert score == (min if headline in ("loss", "rmse") else max)(trial[headline] for trial in result.trials)
-    assert scarabs.load(result.model_dir).predict(
-        keys["data"]["valid"], **{"max_new_tokens": 1} if task in ("pretrain", "sft", "dpo") else {}
-    )
+    model = scarabs.load(result.model_dir)
+    best = max if model._task.objective.metric_signs[headline] > 0 else min
+    assert score == best(trial[headline] for trial in result.trials)
+    assert model.predict(keys["data"]["valid"], **{"max_new_tokens": 1} if task in ("pretrain", "sft", "dpo") else {})
 
 
 def test_a_search_with_failures_stops_losers_and_leaves_a_reproducible_winner(ray_instance, files, tmp_path):

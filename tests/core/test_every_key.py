@@ -402,6 +402,8 @@ def every_key():
 
 
 def test_each_key_is_either_tried_or_declared_cosmetic():
+    untried = set(every_key()).difference(CHANGES, COSMETIC, REFUSED)
+    assert not untried, f"Add {sorted(untried)} to CHANGES, with a scene in SCENES for a new task, or to COSMETIC."
     assert sorted([*CHANGES, *COSMETIC, *REFUSED]) == sorted(every_key())
 
 

@@ -1,6 +1,7 @@
 """Every registered model through whole jobs, at its defaults, on every kind of feature."""
 
 import json
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from scarabs import InputError
 from scarabs.cli import app
 from scarabs.core.settings.features import KINDS
 from scarabs.core.zoo import ZOO
-from tests.helpers import labelled, losses, train, weights
+from tests.helpers import labelled, losses, selected, train, weights
 from tests.processes import torchrun
 
 USER = ["user_id", "item_history", "time", "position", "device"]
@@ -76,12 +77,16 @@ def job_for(name, folder, output):
 
 @pytest.fixture(scope="module")
 def alone(folder):
-    return {name: scarabs.train(job_for(name, folder, "alone")) for name in ZOO}
+    """Gives a model's run, which is trained when it is first asked for."""
+    return cache(lambda name: scarabs.train(job_for(name, folder, "alone")))
 
 
 @pytest.fixture(scope="module")
-def shared(folder, alone):
-    jobs = [job_for(name, folder, "shared") | {"cluster": {"device": "cpu", "cpus_per_worker": 1}} for name in ZOO]
+def shared(folder, alone, request):
+    names = selected(request, "name")
+    for name in names:  # these fill the cache
+        alone(name)
+    jobs = [job_for(name, folder, "shared") | {"cluster": {"device": "cpu", "cpus_per_worker": 1}} for name in names]
     (folder / "jobs.json").write_text(json.dumps(jobs))
     (folder / "all.py").write_text(
         "import json, sys, scarabs\nfor job in json.load(open(sys.argv[1])): scarabs.train(job)"
@@ -93,18 +98,18 @@ def shared(folder, alone):
 
 def test_the_rows_hold_every_kind_of_feature(alone):
     for name in ("deepfm", "two_tower"):
-        with open(f"{alone[name].model_dir}/preprocessing.json") as file:
+        with open(f"{alone(name).model_dir}/preprocessing.json") as file:
             assert {feature["kind"] for feature in json.load(file)["features"]} == set(KINDS)
 
 
 @every_model
 def test_two_workers_learn_what_one_does(name, alone, shared):
-    one, two = weights(alone[name].output_dir), weights(shared / name)
+    one, two = weights(alone(name).output_dir), weights(shared / name)
     assert len(losses(shared / name)) == 4
     if any("running_mean" in key for key in one):  # batch statistics follow each worker's own rows
-        assert losses(shared / name)[0] == pytest.approx(losses(alone[name].output_dir)[0], rel=0.1)
+        assert losses(shared / name)[0] == pytest.approx(losses(alone(name).output_dir)[0], rel=0.1)
     else:
-        np.testing.assert_allclose(losses(shared / name), losses(alone[name].output_dir), rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose(losses(shared / name), losses(alone(name).output_dir), rtol=1e-4, atol=1e-5)
         torch.testing.assert_close(two, one, rtol=0, atol=1e-5)
 
 
@@ -112,8 +117,8 @@ def test_two_workers_learn_what_one_does(name, alone, shared):
 def test_growing_the_tables_changes_no_score(name, folder, alone):
     keys = job_for(name, folder, "grown")
     keys["data"] |= {"train": str(folder / "second.parquet"), "grow_vocabulary": True, "retire_after": 1}
-    grown = scarabs.train(keys | {"model": {"name": alone[name].model_dir}, "train": {"max_steps": 0}})
-    before, after = scarabs.load(alone[name].model_dir), scarabs.load(grown.model_dir)
+    grown = scarabs.train(keys | {"model": {"name": alone(name).model_dir}, "train": {"max_steps": 0}})
+    before, after = scarabs.load(alone(name).model_dir), scarabs.load(grown.model_dir)
     assert after.model.config.tables != before.model.config.tables
     rows = pq.read_table(folder / "second.parquet")
     if name == "wide_deep":  # a new value's crosses start afresh, where the unknown value's were trained

@@ -17,7 +17,7 @@ def test_a_part_has_at_most_two_classes_behind_it_in_one_line(name):
     for built in [task, task.variant.build()] if task.variant else [task]:
         for part in built.encoder, built.model_source, built.objective:
             behind = [kind for kind in type(part).__mro__[1:] if kind not in (ABC, object)]
-            assert len(behind) <= 2
+            assert len(behind) <= 2, f"Derive {type(part).__name__} from {behind[-2].__name__}."
             assert all(len(kind.__bases__) == 1 for kind in (type(part), *behind))
 
 
