@@ -44,6 +44,7 @@ class Objective(ABC):
         return None
 
     def fit(self, job: Job) -> None:
+        """Sets what is `stored`. A run that inherits an earlier model's preprocessing keeps its values instead."""
         return
 
     def train_defaults(self, job: Job) -> Mapping[str, Any]:
