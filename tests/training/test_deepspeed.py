@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import scarabs
-from tests import test_experts
 from tests.helpers import assert_same_weights, last_checkpoint, losses, weights
 from tests.language import CONFIGS, GROUPED, chats, job, pairs, save_base, story, write_rows
+from tests.pretrained.causal import test_experts
 from tests.processes import torchrun
 
 LORA = {"lora": {"rank": 2}}
