@@ -69,7 +69,8 @@ def publish_model(source: Place, target: Place, **facts: Any) -> None:
         if found := find_beside(source, name):
             copy_if_other(found, target.parent / name)
     record = {"format_version": checksums.FORMAT_VERSION, **facts, "files": files}
-    if not (target.is_local and _swap_in(source, Place.of(os.path.realpath(target.path)), record)):
+    can_swap = target.is_local and not target.holds(Place.of("."))  # the working directory must stay the same folder
+    if not (can_swap and _swap_in(source, Place.of(os.path.realpath(target.path)), record)):
         _replace_files(source, target, record)
 
 
