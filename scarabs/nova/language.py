@@ -151,7 +151,7 @@ class LanguageTraining(Training):
     ) -> None:
         super().__init__(args, ds_train, ds_eval)
         self.is_pretraining, self.tokenizer = is_pretraining, tokenizer
-        self.model = args.model_tokenizer_config_name_or_path if model is None else model
+        self.model: Any = args.model_tokenizer_config_name_or_path if model is None else model
         if self.model is None:
             raise InputError("train needs a model, or the argument model_tokenizer_config_name_or_path.")
 
@@ -165,8 +165,10 @@ class LanguageTraining(Training):
         return _read(self.args, rows, split) if self.args.data_format == "text" else rows
 
     def start_folder(self, call: Call, scratch: Place) -> str:
-        if call.start or (isinstance(self.model, str) and self.tokenizer is None):
-            return call.start or located(self.model)
+        if call.start:
+            return call.start
+        if isinstance(self.model, str) and self.tokenizer is None:
+            return located(self.model)
         model = loaded(Named(located(self.model)), {}) if isinstance(self.model, str) else self.model
         name = model.name_or_path or self.args.model_tokenizer_config_name_or_path
         if self.tokenizer is None and not name:
@@ -182,13 +184,16 @@ class LanguageTraining(Training):
         args, data, config = self.args, job["data"], Named(str(start)).config({})
         joins_texts = self.is_pretraining and args.pretrain_concat_text
         job["task"] = "pretrain" if joins_texts else "sft"  # which learns a `text` whole, as an example of its own
-        job["model"] = {"name": start, "lora": self.peft_config and _lora(self.peft_config, config.model_type)}
+        lora = _lora(self.peft_config, config.model_type) if self.peft_config else None
+        job["model"] = {"name": start, "lora": lora}
         job["train"]["micro_batch_size"] = args.per_gpu_train_batch_size or args.per_device_train_batch_size
         job["train"]["gradient_checkpointing"] = args.gradient_checkpointing
         limit = longest_sequence(config)
         if args.max_seq_length and limit and args.max_seq_length > limit:
             logger.warning(f"max_seq_length is {args.max_seq_length:,}, and the model takes {limit:,}, which is used")
-        data["max_length"] = args.max_seq_length and min(args.max_seq_length, limit or args.max_seq_length)
+            data["max_length"] = limit
+        else:
+            data["max_length"] = args.max_seq_length
         if not joins_texts:
             columns = _sources(args, data["train"], "train")[0].columns
             is_chat = not self.is_pretraining and {"messages", "prompt"}.intersection(columns)

@@ -72,7 +72,7 @@ class NovaModel(nn.Module):
     def _digest(self) -> str:
         digest = xxhash.xxh3_64()
         for parameter in self.parameters():
-            digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy())
+            digest.update(parameter.detach().cpu().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()
 
     @property
@@ -116,7 +116,7 @@ class NovaModel(nn.Module):
         with tempfile.TemporaryDirectory() as scratch:
             save_model(self.net, Path(scratch))
             self.task.save(new := Place.of(scratch))
-            write_checksums(new, new.sizes(), step=0)  # no history is known, so a run from it learns at the full rate
+            write_checksums(new, new.sizes())
             publish_model(new, Place.of(save_directory))
         self.config.save_keys(Place.of(save_directory))
 

@@ -48,7 +48,7 @@ class Run:
             self.call = Call(**(earlier / CALL_FILE).read_json())
             self._copy_up_to(stopped, RunFolder(earlier))
             return
-        self.call = _call_from(stopped, steps_count=True) if stopped else call_of(args)
+        self.call = _call_resuming(stopped) if stopped else call_of(args)
         self._make_folder()
 
     def _earlier_runs(self) -> dict[int, Place]:
@@ -104,7 +104,8 @@ class Run:
     def publish(self, result: Result, describe: Callable[[Place], None]) -> None:
         args, folder = self.args, self.folder
         delivered = result.best_step if args.load_best_model_at_end else result.steps
-        publish_model(folder.model if delivered == result.best_step else folder.checkpoint(delivered), self.output)
+        model = folder.model if delivered == result.best_step else folder.checkpoint(delivered)
+        publish_model(model, self.output)
         describe(self.output)
         own = [] if args.save_strategy == "no" else self.publish_checkpoints(describe)
         best = self._checkpoint(result.best_step) if "valid" in result.metrics else None
@@ -122,7 +123,8 @@ class Run:
         """Keep the delivered checkpoint and then the newest. The one that the run started from always stays."""
         if not self.args.save_total_limit:
             return
-        ranked = sorted(_checkpoints_in(self.output)[::-1], key=lambda place: place != delivered)
+        newest_first = _checkpoints_in(self.output)[::-1]
+        ranked = sorted(newest_first, key=lambda place: place != delivered)
         if self.call.start:
             ranked = [place for place in ranked if not place.holds(Place.of(self.call.start))]
         for place in ranked[self.args.save_total_limit :]:
@@ -152,10 +154,18 @@ def call_of(args: TaskArguments) -> Call:
     return _call_from(_folder("load_resume_from_checkpoint", continued)) if continued else Call()
 
 
-def _call_from(folder: Place, steps_count: bool = False) -> Call:
-    state, named = _read_state(folder), _CHECKPOINT.fullmatch(os.path.basename(os.path.realpath(folder.path)))
-    step = max(state.get("global_step", 0), int(named[1]) if named else 0)
-    return Call(folder.path, step, state.get("step", step) if steps_count else 0)
+def _call_from(folder: Place) -> Call:
+    named = _CHECKPOINT.fullmatch(folder.resolved().name)
+    step_in_name = int(named[1]) if named else 0
+    return Call(start=folder.path, first_step=max(_read_state(folder)["global_step"], step_in_name))
+
+
+def _call_resuming(checkpoint: Place) -> Call:
+    """For a checkpoint whose run is gone, or of an earlier release: a new run takes the steps that were left."""
+    logger.warning(f"The run of {checkpoint} cannot be resumed exactly. A new one takes the steps that were left")
+    call, state = _call_from(checkpoint), _read_state(checkpoint)
+    progress = state["scarabs"]["progress"] if "scarabs" in state else state  # 0.2.0 wrote the former
+    return replace(call, steps_done=progress.get("step", call.first_step))
 
 
 def _folder(key: str, location: str) -> Place:
@@ -198,5 +208,8 @@ def prefixed(split: str, metrics: dict[str, Any]) -> dict[str, Any]:
 def save_results(folder: Place, split: str, metrics: dict[str, Any]) -> None:
     logger.info(f"{split} metrics: {metrics}")
     (folder / f"{split}_results.json").write_json(metrics)
-    files = (folder / f"{name}_results.json" for name in ("train", "eval", "test"))
-    (folder / "all_results.json").write_json({k: v for f in files if f.exists() for k, v in f.read_json().items()})
+    all_results = {}
+    for name in ("train", "eval", "test"):
+        if (file := folder / f"{name}_results.json").exists():
+            all_results |= file.read_json()
+    (folder / "all_results.json").write_json(all_results)

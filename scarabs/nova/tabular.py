@@ -115,6 +115,7 @@ class TableTraining(Training):
             self._check_features(folder, call.start)
             if Place.of(call.start).holds(folder):
                 return str(folder)
+            logger.info(f"{call.start} is in an earlier format. Its weights are converted, but not its optimizer")
             publish_model(folder, scratch)  # it was converted on this machine, where other nodes cannot read it
         elif self.model.is_new:
             return None

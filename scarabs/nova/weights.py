@@ -17,7 +17,7 @@ _UNUSED = re.compile(r"triu_index|item_tower_embs|[ui]_target_his|bn\..*")
 
 # The start of an old name, and what replaces it. Each name takes the first that matches.
 # fmt: off
-_RENAMED = {
+_RENAMED: dict[str, dict[str, Any]] = {
     "afm": {"attention.0": "attention.linear0", "attention.2": "attention_score", "weight_p": "logit",
             "logitistic_layer": "logit"},
     "afn": {"coefficient_W": "logarithmic.powers", "(log|exp)_batch_norm": r"logarithmic.\1_norm",
@@ -73,8 +73,8 @@ def converted(stored: Mapping[str, Tensor], net: Any, zoo_name: str, features: M
     if rearrange := _REARRANGED.get(zoo_name):
         rearrange(weights, net)
     if zoo_name == "edcn" and are_of_first_release(features):  # which pooled both sides with its first attention
-        weights |= {name.replace("cross_attention", "deep_attention"): weights[name] for name in list(weights)
-                    if "cross_attention" in name}  # fmt: skip
+        for name in [name for name in weights if "cross_attention" in name]:
+            weights[name.replace("cross_attention", "deep_attention")] = weights[name]
     shapes = {name: tensor.shape for name, tensor in net.state_dict().items()}
     for name, tensor in weights.items():
         if name in shapes and tensor.numel() == shapes[name].numel():  # 0.1.2 added or joined some axes
@@ -83,7 +83,7 @@ def converted(stored: Mapping[str, Tensor], net: Any, zoo_name: str, features: M
 
 
 def _renamed(name: str, zoo_name: str) -> str:
-    rules: Any = [*dict(_RENAMED.get(zoo_name, {})).items(), *_RENAMED_IN_ALL.items()]
+    rules = [*_RENAMED.get(zoo_name, {}).items(), *_RENAMED_IN_ALL.items()]
     for start, replacement in rules:
         name, count = re.subn(rf"^(?:{start})(?=\.|$)", replacement, name)
         if count:

@@ -107,7 +107,9 @@ class Zoo(ModelSource):
         examples = self.encoder.seen.training_rows or 1
         before = max(earlier.encoder.seen.training_rows or 0, growth.examples_in(earlier_features)) or examples
         rate, firmness = growth.shared_rate(examples, before), growth.row_firmness(earlier_features, before)
-        if not old.is_incremental and facts_of(Place.of(folder)).get("step", FEW_STEPS) < FEW_STEPS:
+        is_young = not old.is_incremental and facts_of(Place.of(folder)).get("step", FEW_STEPS) < FEW_STEPS
+        # A program of 0.1.2 goes on from a checkpoint to train the whole model further, at the rate that it states.
+        if is_young or any(column.feature.kind == "nova" for column in features.columns):
             rate, firmness = 1.0, np.ones_like(firmness)
         changes = features.layout() | job.model.config | {"shared_rate": rate}
         return with_new_rows(old, changes, origins, is_new, firmness)

@@ -5,6 +5,7 @@ import shutil
 from importlib import import_module
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -193,14 +194,32 @@ def test_a_folder_that_does_not_fit_is_refused(change, message, tmp_path):
         loaded(folder, "CtrWithFM")
 
 
-def test_a_saved_folder_notices_damage(tmp_path):
-    loaded(FIXTURES / "CtrWithFM", "CtrWithFM").model.save_pretrained(tmp_path)
-    content = bytearray((tmp_path / "model.safetensors").read_bytes())
-    content[-3] ^= 1
-    (tmp_path / "model.safetensors").write_bytes(content)
+@pytest.mark.parametrize("damage", ["a flipped bit", "another day's weights", "ids in another order"])
+def test_a_saved_folder_notices_damage_and_has_a_way_in(damage, tmp_path):
+    model, file = loaded(FIXTURES / "CtrWithFM", "CtrWithFM").model, tmp_path / "model.safetensors"
+    model.save_pretrained(tmp_path)
+    if damage == "a flipped bit":
+        content = bytearray(file.read_bytes())
+        content[-3] ^= 1
+        file.write_bytes(content)
+    elif damage == "another day's weights":
+        save_file({name: tensor + 1 for name, tensor in model.state_dict().items()}, file)
+    else:
+        file = max(tmp_path.glob("vocabularies/*.parquet"), key=lambda path: pq.read_metadata(path).num_rows)
+        pq.write_table(pq.read_table(file)[::-1], file)
     for load in (scarabs.load, models.CtrWithFM.from_pretrained):
-        with pytest.raises(InputError, match=r"model.safetensors is damaged"):
+        with pytest.raises(InputError, match=f"{file.name} is damaged"):
             load(tmp_path)
+    (tmp_path / "checksums.json").unlink()
+    weights = load_file(tmp_path / "model.safetensors")
+    torch.testing.assert_close(models.CtrWithFM.from_pretrained(tmp_path).state_dict(), weights)
+
+
+def test_a_model_is_saved_into_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    loaded(FIXTURES / "CtrWithFM", "CtrWithFM").model.save_pretrained(".")
+    recorded = expected("CtrWithFM")
+    assert_close(loaded(".", "CtrWithFM").batch_inference(recorded["rows"]).logits, recorded["outputs"])
 
 
 @pytest.mark.parametrize("name", CLASSES)

@@ -46,8 +46,8 @@ def logged(folder, key):
 def test_the_pretraining_program_runs_under_torchrun(tmp_path):
     done = torchrun(2, PROGRAMS / "pretrain.py", PROGRAMS / "pretrain.yaml")
     assert "Continued:  the\n" in done.stdout, done.stderr
-    first, last = logged(folder := tmp_path / "pretrained/model", "eval_loss")
-    assert last < first < 2
+    untrained, first, last = logged(folder := tmp_path / "pretrained/model", "eval_loss")
+    assert last < first < 2 < untrained
     assert json.loads((folder / "eval_results.json").read_text())["eval_loss"] == pytest.approx(last, rel=1e-4)
     assert {"checkpoint-60", "config.json", "model.safetensors", "tokenizer.json"} < {
         path.name for path in folder.iterdir()

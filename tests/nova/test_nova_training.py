@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+import re
+import runpy
 import shutil
 import signal
 from pathlib import Path
@@ -25,8 +27,8 @@ from scarabs.nova.classes import CLASSES
 from scarabs.nova.models.ctr_with_dnn import CtrWithDNN
 from scarabs.task_factory import TaskArguments, TaskFactoryWithTabularCtr
 from scarabs.training.recorder import WritingRecorder
-from tests.helpers import snapshot
-from tests.nova.test_nova_checkpoints import FIXTURES, expected, loaded
+from tests.helpers import ROOT, snapshot
+from tests.nova.test_nova_checkpoints import FIXTURES, NAMES, expected, loaded
 from tests.nova.test_nova_features import FEATURES, made_rows, tensors
 
 # Every key of the job in 0.1.2's README, at a size for tests.
@@ -130,6 +132,49 @@ def test_normal_training_publishes_to_the_old_paths_a_model_that_scores_as_logge
     assert torch.get_num_threads() == threads
 
 
+def test_the_three_programs_of_the_old_readme_run_one_after_the_other():
+    """With its model at full size, its rate and batches, CSV files beside the program, and rows from pandas."""
+    pandas = pytest.importorskip("pandas")
+
+    def write_csv(split, rows):
+        Path(f"data/{split}").mkdir(parents=True, exist_ok=True)
+        pandas.DataFrame(rows).to_csv(f"data/{split}/{split}.csv", index=False)
+
+    def area_of_inference():
+        task, rows = loaded("./job/model", "CtrWithDNN"), pandas.read_csv("data/valid/valid.csv")
+        chances = [task.inference(X=row)["logits"][0].item() for row in rows.to_dict("records")]
+        return pytest.approx(roc_auc_score(rows["label"], chances), abs=1e-3)
+
+    Path("config.json").write_text(json.dumps({"features": {key: FEATURES[key] for key in ("uid", "iid")}}))
+    keys = {"data_format": "csv", "train_file": "data/train", "valid_file": "data/valid", "seed": 2025}
+    keys |= {"learning_rate": 1e-3, "per_device_train_batch_size": 4096, "per_device_eval_batch_size": 4096}
+    write_csv("train", day_of_clicks(20, 0))
+    write_csv("valid", day_of_clicks(30, 1))
+    program(**keys)
+    assert stored("eval_results")["eval_roc_auc"] == area_of_inference()
+
+    source = shutil.copytree(checkpoints()[-1], f"model/{checkpoints()[-1].name}")
+    program(f"{source}/config.json", grow=False, load_resume_from_checkpoint=f"./{source}", **keys)
+    assert stored("eval_results")["eval_roc_auc"] == area_of_inference()
+
+    source = checkpoints()[-1]
+    before = snapshot(source)
+    write_csv("train", day_of_clicks(30, 2))
+    program(f"{source}/config.json", incremental_resume_from_checkpoint=f"./{source}", **keys)
+    assert stored("eval_results")["eval_roc_auc"] == area_of_inference()
+    assert (snapshot(source), user_rows(OUTPUT).keys()) == (before, set(range(30)))
+
+
+def test_the_program_in_the_docs_runs(capsys):
+    page = (ROOT / "docs/upgrading.md").read_text()
+    for language, name in {"json": "config.json", "yaml": "arguments.yaml", "python": "main.py"}.items():
+        Path(name).write_text(re.search(f"```{language}\n(.*?)```", page, re.DOTALL)[1])
+    for split, seed in ("train", 0), ("valid", 1):
+        write(split, [row | {"age": 100 * row["price"][0]} for row in made_rows(600, seed)])
+    runpy.run_path("main.py")
+    assert float(re.search(r"Probability: (\S+)", capsys.readouterr().out)[1]) > 0.5  # user 7 and item 3 are odd
+
+
 def test_without_load_best_model_at_end_the_last_model_is_published():
     write("valid", [row | {"label": 1 - row["label"]} for row in made_rows(200, seed=1)])
     program(load_best_model_at_end=False, save_total_limit=None, num_train_epochs=3)
@@ -162,6 +207,17 @@ def test_continued_training_keeps_the_optimizer_and_the_count_and_reads_the_new_
     with pytest.raises(InputError, match=r"embedding_size is 6, but .* was trained with 4"):
         Path("config.json").write_text(json.dumps({"features": FEATURES, **SMALL, "embedding_size": 6}))
         program(load_resume_from_checkpoint=source)
+
+
+def test_continued_training_moves_the_shared_layers_at_the_stated_rate():
+    keys = {"optim": "sgd", "per_device_train_batch_size": 600, "max_grad_norm": 0, "load_best_model_at_end": False}
+    program()
+    source, rows = shutil.copytree(checkpoints()[-1], "monday"), made_rows(600)
+    model = program(source, grow=False, load_resume_from_checkpoint=source, max_steps=1, **keys)
+    plain, labels = CtrWithDNN.from_pretrained(source), torch.tensor([row["label"] for row in rows])
+    plain(**tensors(plain.task.encoder.features, rows), label=labels).loss.backward()
+    weight = plain.net.logit.weight
+    torch.testing.assert_close(model.net.logit.weight, weight - 0.02 * weight.grad, rtol=0, atol=1e-6)
 
 
 def test_a_model_that_holds_trained_weights_goes_on_from_them():
@@ -222,13 +278,14 @@ def test_an_old_checkpoint_grows_and_keeps_its_predictions(name):
     assert snapshot(source) == before
 
 
-@pytest.mark.parametrize("name", CLASSES)
-def test_a_folder_of_0_2_0_goes_on_training(name):
-    source, rows = FIXTURES.parent / "0.2.0/nova" / name, made_rows(64)
-    write("train", [row | {"age": 20} for row in rows])
+@pytest.mark.parametrize("folder", [f"0.2.0/nova/{name}" for name in CLASSES] + [f"0.1.2/{name}" for name in NAMES])
+def test_every_stored_folder_goes_on_training(folder):
+    source, name = FIXTURES.parent / folder, Path(folder).name.partition(".")[0]
+    write("train", [row | {"age": 20, "tags": ["red"]} for row in made_rows(64)])
     keys = {"valid_file": "train", "metric_for_best_model": "eval_loss", "greater_is_better": False}
-    program(source, getattr(models, name), incremental_resume_from_checkpoint=source, num_train_epochs=2, **keys)
-    (_, start), *_, (_, end) = logged("eval_loss")
+    keys |= {"learning_rate": 1e-3, "max_steps": 1}
+    program(source, getattr(models, name), incremental_resume_from_checkpoint=source, **keys)
+    (_, start), (_, end) = logged("eval_loss")
     assert end < start
 
 
@@ -272,6 +329,7 @@ def test_the_first_versioned_state_still_resumes():
     source = shutil.copytree(FIXTURES / "format-1", OUTPUT / "checkpoint-10")
     program(source, models.CtrWithDeepFM, grow=False, resume_from_checkpoint=str(source), num_train_epochs=2)
     assert [step for step, _ in logged("eval_loss")] == [10, 20]
+    assert "cannot be resumed exactly" in Path("job/roll.log").read_text(encoding="utf-8")
     assert logged("eval_roc_auc")[0][1] == pytest.approx(stored("trainer_state", FIXTURES / "format-1")["best_metric"])
 
 
@@ -355,7 +413,7 @@ def test_models_that_never_trained_now_learn(name, keys):
     csv.write_csv(pa.Table.from_pylist(rows).select(["uid", "iid", "label"]), "train/rows.csv")
     Path("config.json").write_text(json.dumps({"features": {key: FEATURES[key] for key in ("uid", "iid")}, **keys}))
     metrics = ["metrics/roc_auc", "metrics/accuracy"]
-    program(kind=getattr(models, name), metrics=metrics, data_format="csv", valid_file="train", num_train_epochs=4)
+    program(kind=getattr(models, name), metrics=metrics, data_format="csv", valid_file="train", num_train_epochs=8)
     results = stored("eval_results")
     chances = loaded(OUTPUT, name).batch_inference(rows).logits
     if "Class" in name:

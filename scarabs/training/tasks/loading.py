@@ -51,7 +51,7 @@ def load_task(folder: Place) -> Task:
                 raise InputError(
                     f"{folder} needs the code that registers {quoted(name)}. Import it, or pass code=FILE."
                 )
-        if described["task"] == "nova":
+        if described["task"] == "nova":  # a checkpoint of a job that 0.2.0 began from a model of 0.1.2
             raise InputError(f"The run of {folder} cannot continue. Start a new one, with that folder as model.name.")
         if described["task"] not in (*TASKS, *plugins.TASKS):
             raise InputError(f"{folder} is for the task {described['task']!r}. Upgrade scarabs to open it.")
