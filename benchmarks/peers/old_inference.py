@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 import torch
-from scarabs.nova.models.ctr_with_deepfm import CtrWithDeepFM, CtrWithDeepFMConfig
 
+from scarabs.nova.models.ctr_with_deepfm import CtrWithDeepFM, CtrWithDeepFMConfig
 from scarabs.task_factory import TaskFactoryWithTabularCtr
 
 folder = Path(sys.argv[1])
