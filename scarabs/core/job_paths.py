@@ -101,8 +101,8 @@ def moved_job(keys: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
         section, _, name = key.rpartition(".")
         holder = moved.get(section) if section else moved
         if isinstance(holder, dict) and (value := holder.get(name)):
-            follow = _moved_output if key in ("output_dir", "data.cache_dir") else _moved_input
-            paths = [follow(path, old, new) for path in (value if isinstance(value, list) else [value])]
+            is_output = key in ("output_dir", "data.cache_dir")
+            paths = [_moved(path, old, new, is_output) for path in (value if isinstance(value, list) else [value])]
             holder[name] = paths if isinstance(value, list) else paths[0]
     return moved
 
@@ -122,22 +122,16 @@ def _is_there(path: str) -> bool:
     return os.path.exists(path) or any(glob.iglob(path, recursive=True))
 
 
-def _moved_input(path: Any, old: str, new: str) -> Any:
+def _moved(path: Any, old: str, new: str, is_output: bool) -> Any:
     if (relative := _relative(path, old)) is None:
         return path
     moved, is_inside = os.path.normpath(os.path.join(new, relative)), relative.split("/")[0] != ".."
+    if is_output:  # a cache outside the run may be shared, and stays so. If it is gone, the run makes its own
+        if is_inside or os.path.isdir(moved):
+            return moved
+        return path if os.path.isdir(path) else None
     is_at_new, is_at_old = (_is_there(split_address(address)[0]) for address in (moved, path))
     return moved if is_at_new and (is_inside or not is_at_old) else path
-
-
-def _moved_output(path: Any, old: str, new: str) -> Any:
-    """A cache outside the run may be shared, and stays so. If it is gone, the run makes its own."""
-    if (relative := _relative(path, old)) is None:
-        return path
-    moved, is_inside = os.path.normpath(os.path.join(new, relative)), relative.split("/")[0] != ".."
-    if is_inside or os.path.isdir(moved):
-        return moved
-    return path if os.path.isdir(path) else None
 
 
 def located(name: str) -> str:

@@ -32,6 +32,7 @@ class Source(ABC):
 
     name: str
     header: list[str]  # its own names for its columns
+    schema: pa.Schema = pa.schema([])  # empty unless its format stores one
     renamed: Mapping[str, str] = {}  # those that the job or the model spells otherwise
     partitions: Mapping[str, str | None] = {}  # the columns that its folders give, as in `day=3/`
     outer_partitions: Mapping[str, str | None] = {}  # from above the path that was named: columns only if asked for
@@ -115,7 +116,9 @@ class Source(ABC):
         return [column for column in columns if column not in present]
 
     def stored_classes(self, own_name: str) -> list[str]:
-        """The names of a column's classes, in a format that can hold them."""
+        """The names of a column's classes, as Hugging Face's `datasets` notes them in a schema."""
+        with suppress(ValueError, KeyError, TypeError, IndexError):
+            return class_names_of(_features_in(self.schema.metadata[b"huggingface"])[own_name])
         return []
 
     def own_classes(self, column: str) -> list[str]:
@@ -277,13 +280,6 @@ def _common_type(kind: pa.DataType) -> pa.DataType:
 def _with_common_types(table: pa.Table) -> pa.Table:
     schema = pa.schema([field.with_type(_common_type(field.type)) for field in table.schema], table.schema.metadata)
     return table if schema == table.schema else table.cast(schema)
-
-
-def class_names_in(schema: pa.Schema, column: str) -> list[str]:
-    """As Hugging Face's `datasets` notes them."""
-    with suppress(ValueError, KeyError, TypeError, IndexError):
-        return class_names_of(_features_in(schema.metadata[b"huggingface"])[column])
-    return []
 
 
 @lru_cache(maxsize=16)  # a wide table is asked about each of its columns

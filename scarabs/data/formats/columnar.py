@@ -7,7 +7,7 @@ import pyarrow as pa
 from scarabs.core.storage import Place
 from scarabs.data.formats.file import File, reading
 from scarabs.data.sizes import gathered
-from scarabs.data.source import Span, class_names_in
+from scarabs.data.source import Span
 
 
 class ArrowFile(File):
@@ -18,9 +18,6 @@ class ArrowFile(File):
             self.schema = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(stream).schema
         self.header = self.schema.names
         self.check_names()
-
-    def stored_classes(self, own_name: str) -> list[str]:
-        return class_names_in(self.schema, own_name)
 
     def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
         options = pa.ipc.IpcReadOptions(included_fields=[self.header.index(name) for name in columns or self.header])

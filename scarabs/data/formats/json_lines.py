@@ -90,7 +90,7 @@ class JsonFile(TextFile):
                 value, end = decoder.raw_decode(text, position)
                 if not isinstance(value, dict):
                     raise ValueError("expected an object")
-                if end - position > 2 * MOST_NESTING and _depth(value) > MOST_NESTING:
+                if end - position > 2 * MOST_NESTING and deepest(text[position:end].encode()) > MOST_NESTING:
                     raise RecursionError
             except (ValueError, RecursionError) as error:
                 # Parsing a cut-off line fails on the next one, so a line is named by where it starts.
@@ -102,11 +102,6 @@ class JsonFile(TextFile):
             rows.append(value)
             position = end
         return rows
-
-
-def _depth(value: Any) -> int:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    return 0 if inner is None else 1 + max(map(_depth, inner), default=0)
 
 
 def _has_countless_keys(block: bytes) -> bool:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from scarabs.core.errors import InputError, listed
 from scarabs.data.sizes import CHUNK_BYTES, CHUNK_ROWS
-from scarabs.data.source import MOST_COLUMNS, Source, Span, class_names_in, too_many_columns, with_columns
+from scarabs.data.source import MOST_COLUMNS, Source, Span, too_many_columns, with_columns
 
 _LISTS = (list, tuple, np.ndarray)
 _SPARSE_CELLS = 20_000_000  # a table has a cell for every key in every row
@@ -119,7 +119,7 @@ def _digest(table: pa.Table) -> str:
 class MemoryTable(Source):
     def __init__(self, table: pa.Table, name: str) -> None:
         self.table, self.name, self.header = table, name, table.column_names
-        self.folder = os.getcwd()
+        self.schema, self.folder = table.schema, os.getcwd()
         self.check_names()
 
     def stamp(self) -> Any:
@@ -127,9 +127,6 @@ class MemoryTable(Source):
 
     def size(self) -> int:
         return self.table.nbytes
-
-    def stored_classes(self, own_name: str) -> list[str]:
-        return class_names_in(self.table.schema, own_name)
 
     def row_count(self, span: Span) -> int | None:
         return len(self.table[slice(*span)])

@@ -10,7 +10,7 @@ from scarabs.core.errors import InputError
 from scarabs.core.storage import Place
 from scarabs.data import sizes
 from scarabs.data.formats.file import File, reading
-from scarabs.data.source import Span, class_names_in
+from scarabs.data.source import Span
 
 _VALUE_BYTES = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # the other types take 8, beside any text
 _PROBED_ROWS = 16
@@ -39,9 +39,6 @@ class ParquetFile(File):
                 raise InputError(
                     f"{self.name} is encrypted Parquet, and scarabs takes no keys. Save a decrypted copy of it."
                 ) from None
-
-    def stored_classes(self, own_name: str) -> list[str]:
-        return class_names_in(self.schema, own_name)
 
     def is_empty(self) -> bool:
         return not any(self.group_rows)
