@@ -9,7 +9,7 @@ from typing import Any
 
 from rich import progress as bars
 
-from scarabs.core.console import console, say, show_table, warn
+from scarabs.core.console import console, rich_table, say, warn
 from scarabs.core.errors import counted, listed, quoted
 from scarabs.core.signals import StopRequest
 from scarabs.data.event_time import LOG_TASKS
@@ -29,7 +29,7 @@ def _metrics_text(metrics: dict[str, Any], names: Iterable[str]) -> str:
 def show_data(plan: Plan, seconds: float | None) -> None:
     prepared, account = plan.prepared, plan.prepared.account
     header, *rows = prepared.findings.table
-    show_table(header, rows)
+    console.print(rich_table(header, rows))
     sizes = ", ".join(f"{len(split):,} {name}" for name, split in prepared.splits.items())
     say(f"Rows: {sizes} ({'from the cache' if seconds is None else f'prepared in {seconds:.1f} s'}).")
     if account.latest_by:

@@ -30,10 +30,6 @@ def warn_once(message: str) -> None:
     warn(message)
 
 
-def show_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    console.print(rich_table(header, rows))
-
-
 def rich_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for title in header:

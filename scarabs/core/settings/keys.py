@@ -1,6 +1,5 @@
 """What scarabs must know of a key beside its type and default. It stands in the key's field, and nowhere else."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Literal
@@ -27,13 +26,11 @@ MAY_CHANGE = Key(may_change=True)
 @cache
 def keys_in(section: type[BaseModel]) -> dict[str, Key]:
     """Each dotted key under a section that has a `Key`."""
-    return dict(_walk(section, ""))
-
-
-def _walk(section: type[BaseModel], prefix: str) -> Iterator[tuple[str, Key]]:
+    found = {}
     for name, field in section.model_fields.items():
         for note in field.metadata:
             if isinstance(note, Key):
-                yield prefix + name, note
+                found[name] = note
         if inner := section_of(section, name):
-            yield from _walk(inner, f"{prefix}{name}.")
+            found |= {f"{name}.{key}": note for key, note in keys_in(inner).items()}
+    return found

@@ -10,7 +10,7 @@ from scarabs.data.formats.heading import by_place
 from scarabs.data.formats.sniffing import usual_width
 from scarabs.data.formats.text import Text
 from scarabs.data.formats.usual_names import TAG_COLUMNS, WORD_COLUMNS
-from scarabs.data.formats.word_lines import DOCUMENT_START, Row, WordLines, cells_in, head_lines, looks_like_comment
+from scarabs.data.formats.word_lines import COMMENT_LINE, DOCUMENT_START, Row, WordLines, cells_in, head_lines
 from scarabs.data.known import KnownColumns
 from scarabs.data.source import folded
 
@@ -38,7 +38,7 @@ class ConllFile(WordLines):
         if self.is_indexed:
             # CoNLL-U gives "vámonos" as 1-2 above its two words, and a word that is only implied as 8.1.
             return first.startswith("#") or (bool(_INDEX.fullmatch(first)) and not first.isdecimal())
-        if not first.startswith("#") or not looks_like_comment(line := " ".join(filter(None, row))):
+        if not first.startswith("#") or not COMMENT_LINE.match(line := " ".join(filter(None, row))):
             return super().is_no_word(row)
         if self.span_tags is not None:
             return not _SPAN_TAG.fullmatch((row[self.span_tags] or "").strip())

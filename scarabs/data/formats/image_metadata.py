@@ -29,10 +29,6 @@ _COLUMNS = KnownColumns(["file_name", "label"])
 Row = dict[str, Any]
 
 
-def is_metadata(place: Place) -> bool:
-    return bool(_NAMED.fullmatch(place.name))
-
-
 def _has_labels(place: Place) -> bool:
     """A table of any other name describes the images only if its columns say so."""
     with suppress(InputError):
@@ -51,7 +47,7 @@ def metadata_files(root: Place, images: Sequence[Place]) -> list[Place]:
             folders[folder.path] = folder
             folder = folder.parent
     children = [child for folder in folders.values() for child in folder.children()]
-    found = list(filter(is_metadata, children)) or list(filter(_has_labels, children))
+    found = [child for child in children if _NAMED.fullmatch(child.name)] or list(filter(_has_labels, children))
     stems = ["metadata", *(["labels"] if names_a_split(root.name) else [])]
     above = (root.parent / f"{stem}.{suffix}" for stem in stems for suffix in ("csv", "jsonl", "parquet"))
     return found or [place for place in above if place.exists()]
@@ -120,11 +116,8 @@ def _rows(file: File, is_named: bool) -> Iterator[tuple[int, str, Row]]:
         )
     for chunk in Piece(file).chunks(skip_blank_rows=True):
         for number, row in zip(chunk.rows, chunk.table.to_pylist(), strict=True):
-            if not (cell := _name_in(row.pop(column))):
+            cell = row.pop(column)
+            if cell is None or not (name := str(cell).strip()):
                 raise InputError(f"{file.name_row(number)} names no image. Fill in its {quoted(column)}.")
             row.pop("image", None)
-            yield int(number), cell, row
-
-
-def _name_in(cell: Any) -> str:
-    return "" if cell is None else str(cell).strip()
+            yield int(number), name, row

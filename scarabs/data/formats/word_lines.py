@@ -18,7 +18,7 @@ from scarabs.data.formats.text import Text, TextFile, last_line_end
 from scarabs.data.source import Span
 
 DOCUMENT_START = "-DOCSTART-"
-_COMMENT = re.compile(r"#+[ \t]+\S|#\w[\w.]* ?[=:]|#(begin|end) document|#{2,}$")
+COMMENT_LINE = re.compile(r"#+[ \t]+\S|#\w[\w.]* ?[=:]|#(begin|end) document|#{2,}$")
 _LINE_END = re.compile(r"\r\n|\r|\n")  # `splitlines` would also cut at characters that can be words
 _SPACES = re.compile(r"[ \t]+")  # likewise: an ideographic or no-break space can be a word
 _PARSED_AT_ONCE = 1 << 20  # bytes
@@ -37,10 +37,6 @@ def cells_in(line: str, delimiter: str) -> list[str]:
 def head_lines(text: Text, start: int = 0) -> list[str]:
     head = text.head[start : None if text.head_is_all else last_line_end(text.head)]
     return _LINE_END.split(head.decode(errors="replace").removeprefix("\ufeff"))
-
-
-def looks_like_comment(line: str) -> bool:
-    return bool(_COMMENT.match(line))
 
 
 class WordLines(TextFile):
@@ -84,7 +80,7 @@ class WordLines(TextFile):
             if len(row) == len(self.header):
                 if not self.is_no_word(row):
                     yield row
-            elif not looks_like_comment(line):
+            elif not COMMENT_LINE.match(line):
                 raise InputError(
                     f"{self.line_at(offset, number)} has {counted(len(row), 'cell')}, {quoted(line)}, but the file has "
                     f"{counted(len(self.header), 'column')}. Give each word one line, with all its columns."

@@ -22,13 +22,9 @@ KINDS: dict[str, type[TableLabel]] = {kind.kind: kind for kind in (BinaryLabel, 
 _NEARLY_BINARY = 0.01
 
 
-def label_column(table: pa.Table, name: str) -> pa.Array:
-    return values.number_column(table, name)
-
-
 def row_weights(table: pa.Table, name: str) -> np.ndarray:
     with in_column(name):
-        weights = plain_numbers(label_column(table, name), "weight")
+        weights = plain_numbers(values.number_column(table, name), "weight")
         if (odd := ~(weights >= 0)).any():
             row = int(np.argmax(odd))
             problem = "missing" if np.isnan(weights[row]) else f"{weights[row]:g}"
@@ -90,7 +86,7 @@ class LabelScan:
         found, sides = LabelFindings(), []
         for name, kind in self.kinds.items():
             with in_column(name):
-                array = label_column(chunk.table, name)
+                array = values.number_column(chunk.table, name)
                 if kind is None:
                     found.profiles[name], side = _profile_either(name, array, chunk, piece_number, found)
                 else:

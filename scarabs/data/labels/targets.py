@@ -13,7 +13,7 @@ from scarabs.core.hashing import hash_text
 from scarabs.data import values
 from scarabs.data.labels import METRIC_SIGNS
 from scarabs.data.labels.base import Label, Metrics, Observed, refuse_missing
-from scarabs.data.labels.scan import KINDS, TableLabel, label_column, row_weights
+from scarabs.data.labels.scan import KINDS, TableLabel, row_weights
 from scarabs.data.source import column_of, in_column
 
 
@@ -41,7 +41,7 @@ class Targets:
         columns = []
         for label in self.labels:
             with in_column(label.name):
-                columns.append(label.encode(label_column(table, label.name)))
+                columns.append(label.encode(values.number_column(table, label.name)))
                 if len(self.labels) == 1:
                     refuse_missing(np.isnan(columns[0]))
         encoded = {"labels": np.stack(columns, 1)} if columns else {}
