@@ -114,7 +114,7 @@ def _relative(path: Any, folder: str) -> str | None:
     if path.startswith("/") and folder.startswith("/"):
         return os.path.relpath(path, folder)
     inner, outer = (text.partition("?")[0].rstrip("/") + "/" for text in (path, folder))
-    return inner.removeprefix(outer) or "." if inner.startswith(outer) else None
+    return (inner.removeprefix(outer) or ".") if inner.startswith(outer) else None
 
 
 def _is_there(path: str) -> bool:

@@ -121,7 +121,8 @@ def claim(kind: str, name: str, owner: Any, taken: Collection[str]) -> None:
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][\w-]*", name)):
         raise InputError(f"{quoted(name)} cannot name a {kind}. Write @scarabs.register_{kind}('my_name').")
     before = _OWNERS.get((kind, name))
-    if before.__qualname__ != owner.__qualname__ if before else name in taken:
+    is_taken = before.__qualname__ != owner.__qualname__ if before else name in taken
+    if is_taken:
         raise InputError(f"There is a {kind} named {quoted(name)} already. Choose another name.")
     _OWNERS[kind, name] = owner
 

@@ -30,7 +30,8 @@ def without_records(root: Place, files: Sequence[str]) -> list[str]:
     kept = []
     for file in files:
         folder, _, name = file.rpartition("/")
-        if name in saved[folder] if folder in saved else name not in (DICT_FILE, INFO_FILE, INFOS_FILE):
+        holds_rows = name in saved[folder] if folder in saved else name not in (DICT_FILE, INFO_FILE, INFOS_FILE)
+        if holds_rows:
             kept.append(file)
     return kept
 

@@ -81,7 +81,9 @@ class Cells:
         """A list of single values, or a text with spaces between them."""
         value = self.get(role)
         value = parsed(value) if isinstance(value, str) else value
-        value = value.split() if isinstance(value, str) else [] if value is None else value
+        if value is None:
+            return []
+        value = value.split() if isinstance(value, str) else value
         if not (isinstance(value, list) and all(isinstance(item, str | int | float) for item in value)):
             raise self.bad(role, f"{quoted(value)} is not a list of words without missing values. Write it as one.")
         return list(map(written, value))

@@ -61,7 +61,9 @@ def _takes_text(options: Reading, reads: Reads) -> bool:
 
 
 def skipped_files(options: Reading, reads: Reads) -> re.Pattern[str]:
-    return HIDDEN if reads == "images" else NOT_TEXT if _takes_text(options, reads) else NOT_DATA
+    if reads == "images":
+        return HIDDEN
+    return NOT_TEXT if _takes_text(options, reads) else NOT_DATA
 
 
 def _open(given: Any, key: str, options: Reading, reads: Reads, known: KnownColumns) -> list[Source]:

@@ -297,9 +297,8 @@ class DelimitedFile(TextFile):
     def _refuse_bad_line(self, offset: int, block: bytes) -> None:
         opened = None
         for record in self.dialect.records(block):
-            if len(record.cells) != len(self.header) and not self._is_no_row(
-                [c.decode().strip() for c in record.cells]
-            ):
+            has_other_width = len(record.cells) != len(self.header)
+            if has_other_width and not self._is_no_row([cell.decode().strip() for cell in record.cells]):
                 line = self.line_at(offset, count_lines(block[: (opened or record).start]))
                 if opened or record.has_stray_quote:
                     raise self._unclosed(line)

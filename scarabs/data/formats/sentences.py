@@ -149,7 +149,8 @@ def as_sentences(source: Source, tokens: str, tags: str, labelled: bool) -> Sour
     if not _has_a_word_a_row(rows, tokens, tags):
         return source
     ids = _id_columns(words, rows, others=(tokens, tags))
-    has_gaps = any(_is_blank(above, tokens, ids) > _is_blank(below, tokens, ids) for above, below in pairwise(rows))
+    are_blank = [_is_blank(row, tokens, ids) for row in rows]
+    has_gaps = any(above and not below for above, below in pairwise(are_blank))
     has_gaps = has_gaps and (labelled or isinstance(words, WordLines))  # or else it is an empty text to predict
     is_one_sentence = isinstance(words, ConllFile) and len(rows) < _ROWS_EXAMINED
     if ids or has_gaps or is_one_sentence:

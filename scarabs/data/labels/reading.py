@@ -45,7 +45,9 @@ def several(cells: Cells, role: str, is_set: bool) -> list[Any] | None:
     if isinstance(value, str) and (is_set or re.fullmatch(r"\[.*,.*\]", value)):
         value = [item.strip() for item in re.split(r"[,;|]", value.strip("[]")) if item.strip()]
     if not isinstance(value, list):
-        return None if not is_set else [] if value is None else [single(cells, role)]
+        if not is_set:
+            return None
+        return [] if value is None else [single(cells, role)]
     if not all(isinstance(item, str | int | float) for item in value):
         raise cells.bad(role, f"{quoted(value)} has a missing or nested label. Write words or numbers.")
     return value
