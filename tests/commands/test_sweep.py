@@ -59,7 +59,7 @@ def test_every_task_can_be_swept(task, run_trials_here, bases, files, code, regi
     assert len({trial["train.learning_rate"] for trial in result.trials}) == 2
     headline, score = next(iter(result.metrics["valid"].items()))
     model = scarabs.load(result.model_dir)
-    best = max if model._task.objective.metric_signs[headline] > 0 else min
+    best = min if headline.endswith(("loss", "rmse")) else max  # not asked of the task, whose sign is under test
     assert score == best(trial[headline] for trial in result.trials)
     assert model.predict(keys["data"]["valid"], **{"max_new_tokens": 1} if task in ("pretrain", "sft", "dpo") else {})
 
