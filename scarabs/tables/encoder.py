@@ -22,7 +22,7 @@ from scarabs.tables.features.encoder import TableEncoder
 from scarabs.tables.features.id_dropout import IdDropout
 from scarabs.training.preparation.origin import Origin
 from scarabs.training.tasks.encoder import TRAINED_WITH, Encoder, Findings, Tallies
-from scarabs.training.tasks.objective import Batch
+from scarabs.training.tasks.objective import Batch, Objective
 
 
 class FeatureEncoder(Encoder):
@@ -110,11 +110,12 @@ class FeatureEncoder(Encoder):
         return lambda ids, rows, epoch: None
 
 
+class FeatureObjective(Objective):
+    def collate(self, table: pa.Table) -> Batch:
+        import torch
+
+        return {name: torch.from_numpy(column_matrix(table, name).copy()) for name in table.column_names}
+
+
 def matrix_table(matrices: Mapping[str, np.ndarray]) -> pa.Table:
     return pa.table({name: matrix_column(matrix) for name, matrix in matrices.items() if matrix.shape[1]})
-
-
-def matrix_tensors(table: pa.Table) -> Batch:
-    import torch
-
-    return {name: torch.from_numpy(column_matrix(table, name).copy()) for name in table.column_names}

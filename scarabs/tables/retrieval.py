@@ -14,11 +14,11 @@ from scarabs.core.hashing import seeded
 from scarabs.core.job import Job
 from scarabs.data.cache import Split
 from scarabs.data.loader import Examples, evaluation_batches
-from scarabs.tables.encoder import matrix_tensors
+from scarabs.tables.encoder import FeatureObjective
 from scarabs.tables.model_source import Zoo
 from scarabs.tables.retrieval_encoder import RetrievalEncoder
 from scarabs.tables.vectors import VectorEncoder, VectorObjective
-from scarabs.training.tasks.objective import Batch, Metrics, Objective, Observed
+from scarabs.training.tasks.objective import Batch, Metrics, Observed
 from scarabs.training.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -32,14 +32,11 @@ def retrieval() -> Task:
     return Task("retrieval", RetrievalEncoder(), Zoo(FULL_BATCH), RetrievalObjective())
 
 
-class RetrievalObjective(Objective):
+class RetrievalObjective(FeatureObjective):
     encoder: RetrievalEncoder
     metric_signs: Mapping[str, int] = {"recall_at_k": 1, "ndcg_at_k": 1}
     scoring_batch_size = FULL_BATCH
     takes_own_metrics = False
-
-    def collate(self, table: pa.Table) -> Batch:
-        return matrix_tensors(table)
 
     def needs_whole_batch(self, job: Job) -> bool:
         return "negatives" not in job.model.config

@@ -27,7 +27,7 @@ from scarabs.data.loader import Examples
 from scarabs.data.source import BadValue, Chunk, Source, every_source
 from scarabs.data.splits import Mapper, Sampler, Share
 from scarabs.tables.base_rates import TableCalibrator, observe_constant
-from scarabs.tables.encoder import FeatureEncoder, matrix_table, matrix_tensors
+from scarabs.tables.encoder import FeatureEncoder, FeatureObjective, matrix_table
 from scarabs.tables.features import coverage, diagnostics
 from scarabs.tables.features.encoder import TableEncoder
 from scarabs.tables.features.fitting import feature_columns, fit_table, left_out, require_ignored
@@ -37,7 +37,7 @@ from scarabs.training.preparation.origin import Origin
 from scarabs.training.tasks.abilities import Graph
 from scarabs.training.tasks.checks import check_one_role_each
 from scarabs.training.tasks.encoder import Findings, Tallies, Use, with_tally
-from scarabs.training.tasks.objective import Batch, Metrics, Objective, Observed
+from scarabs.training.tasks.objective import Batch, Metrics, Observed
 from scarabs.training.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -236,7 +236,7 @@ class TabularEncoder(FeatureEncoder):
         return fingerprint([*labels, self.features.describe(), self.vocabulary_digests(), *described.items()])
 
 
-class TabularObjective(Objective):
+class TabularObjective(FeatureObjective):
     encoder: TabularEncoder
     scoring_batch_size = 4096
 
@@ -255,9 +255,6 @@ class TabularObjective(Objective):
             return [prefix + name for prefix in prefixes for signs in METRIC_SIGNS.values() for name in signs]
         of_two_classes = METRIC_SIGNS["binary"] if self.encoder.label_kind == ClassLabel.kind else {}
         return [*METRIC_SIGNS[self.encoder.label_kind], *of_two_classes]
-
-    def collate(self, table: pa.Table) -> Batch:
-        return matrix_tensors(table)
 
     def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
         import torch

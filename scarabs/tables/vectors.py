@@ -15,10 +15,10 @@ from scarabs.data.cache import matrix_column
 from scarabs.data.known import KnownColumns
 from scarabs.data.source import Chunk
 from scarabs.data.splits import Mapper, Share
-from scarabs.tables.encoder import FeatureEncoder, matrix_table, matrix_tensors
+from scarabs.tables.encoder import FeatureEncoder, FeatureObjective, matrix_table
 from scarabs.tables.retrieval_encoder import RetrievalEncoder
 from scarabs.training.tasks.encoder import Findings, Use
-from scarabs.training.tasks.objective import Batch, Metrics, Objective, Observed
+from scarabs.training.tasks.objective import Batch, Metrics, Observed
 
 if TYPE_CHECKING:
     import torch
@@ -60,12 +60,9 @@ class VectorEncoder(FeatureEncoder):
         return matrix_table({"ids": ids, "values": dense})
 
 
-class VectorObjective(Objective):
+class VectorObjective(FeatureObjective):
     encoder: VectorEncoder
     scoring_batch_size = 1024
-
-    def collate(self, table: pa.Table) -> Batch:
-        return matrix_tensors(table)
 
     def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
         raise TypeError("Vectors are not trained.")

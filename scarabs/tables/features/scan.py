@@ -40,17 +40,20 @@ def scan(
     profile: Profiler = profile_column,
 ) -> Scan:
     """Profile each column, for its kind or, where that is `None`, for any kind."""
-    total, contents = Scan(labels=LabelFindings(pieces=[share.piece for share in shares])), _Contents()
+    total = Scan(labels=LabelFindings(pieces=[share.piece for share in shares]))
+    contents: dict[str, dict[str, set[str]]] = {}  # what each column holds in each file
     parts = mapper(partial(_scan_share, labels, columns, profile), list(enumerate(shares)))
     for share, part in zip(shares, parts, strict=True):
-        contents.note(share.piece.source.name, part)
+        for name, own in part.profiles.items():
+            found = {what for what in ("numbers", "fractions", "words") if own.tally[what]}
+            contents.setdefault(name, {}).setdefault(share.piece.source.name, set()).update(found)
         total.add(part)
     if not total.rows:
         sampler = shares[0].sampler
         raise InputError(
             f"No training row is positive in {quoted(sampler.column)}. Check it." if sampler else TOO_FEW_ROWS
         )
-    contents.check()
+    _check_files_agree(contents)
     return total
 
 
@@ -72,23 +75,13 @@ def _scan_share(
     return total
 
 
-class _Contents:
+def _check_files_agree(contents: Mapping[str, Mapping[str, set[str]]]) -> None:
     """Finds a column that holds measurements in one file and only words in another, as after a slip in a header."""
-
-    def __init__(self) -> None:
-        self.seen: dict[str, dict[str, set[str]]] = {}
-
-    def note(self, file: str, part: Scan) -> None:
-        for name, profile in part.profiles.items():
-            found = {what for what in ("numbers", "fractions", "words") if profile.tally[what]}
-            self.seen.setdefault(name, {}).setdefault(file, set()).update(found)
-
-    def check(self) -> None:
-        for name, files in self.seen.items():
-            measured = [file for file, found in files.items() if found == {"numbers", "fractions"}]
-            worded = [file for file, found in files.items() if found == {"words"}]
-            if measured and worded:
-                raise InputError(
-                    f"The files' columns disagree: {quoted(name)} holds numbers in {measured[0]} and words in "
-                    f"{worded[0]}. Correct the file, or set data.features.{name}.kind=category."
-                )
+    for name, files in contents.items():
+        measured = [file for file, found in files.items() if found == {"numbers", "fractions"}]
+        worded = [file for file, found in files.items() if found == {"words"}]
+        if measured and worded:
+            raise InputError(
+                f"The files' columns disagree: {quoted(name)} holds numbers in {measured[0]} and words in "
+                f"{worded[0]}. Correct the file, or set data.features.{name}.kind=category."
+            )
