@@ -41,7 +41,7 @@ class OnRay(Backend):
             self._stack.enter_context(workarounds.embedded_ray(num_cpus=machine_cores()))
         elif not ray.is_initialized():
             self._stack.enter_context(workarounds.joined_ray())
-        self.log.note_session()
+        workarounds.log_session_folder()
         self.is_embedded = is_embedded
         self.workers = resources.plan_workers(self.cluster, is_embedded)
         visibility.check_visible(shared.read, shared.written)

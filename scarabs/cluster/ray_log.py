@@ -32,11 +32,6 @@ class RayLog:
             for logger, (handlers, propagate) in before.items():
                 logger.handlers, logger.propagate = handlers, propagate
 
-    def note_session(self) -> None:
-        from scarabs.cluster.workarounds import session_logs
-
-        logging.getLogger("ray").warning("The logs of Ray's own processes are in %s", session_logs())
-
     def keep_at(self, place: Place) -> None:
         self.place = place
         self._earlier = place.read_bytes() if place.exists() else b""

@@ -138,8 +138,9 @@ def joined_ray() -> Iterator[None]:
         yield
 
 
-def session_logs() -> str:
-    return ray._private.worker.global_worker.node.get_logs_dir_path()
+def log_session_folder() -> None:
+    folder = ray._private.worker.global_worker.node.get_logs_dir_path()
+    logging.getLogger("ray").warning("The logs of Ray's own processes are in %s", folder)
 
 
 def is_on_loopback() -> bool:

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from scarabs.commands.driver import open_inputs
+from scarabs.commands.planning import open_inputs
 from scarabs.core.console import printable, rich_table
 from scarabs.core.errors import listed
 from scarabs.core.job import Job

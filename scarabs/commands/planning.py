@@ -17,6 +17,7 @@ from scarabs.core import checksums, plugins
 from scarabs.core.errors import InputError
 from scarabs.core.hashing import fingerprint
 from scarabs.core.job import SPLITS, Job
+from scarabs.core.lock import in_turn
 from scarabs.core.storage import Place, refuse_file_as_folder
 from scarabs.core.submitted import earlier_output, persistent_output, within_working_copy
 from scarabs.core.task_registry import new_task
@@ -26,7 +27,7 @@ from scarabs.data.formats.memory import is_dataset, is_dataset_dict, open_memory
 from scarabs.data.inputs import paths_in
 from scarabs.data.known import KnownColumns
 from scarabs.data.source import Source, every_source
-from scarabs.data.splits import open_splits
+from scarabs.data.splits import Mapper, open_splits
 from scarabs.training.plan import Plan, with_loop_defaults
 from scarabs.training.preparation.label_columns import align_splits
 from scarabs.training.preparation.origin import Origin, open_origin, refuse_as_output
@@ -75,7 +76,11 @@ def open_inputs(job: Job, kind: str = "", *more: Any) -> Inputs:
     earlier = folder.read_record() if folder.place.is_folder() and not job.overwrite else None
     commits = dict(earlier.data_commits) if earlier else {}
     # A run or a sweep of 0.2.0 goes on with the split that it began with.
-    keeps_its_rows = not earlier.release if earlier else not job.overwrite and _is_in_first_sweep(folder.place)
+    if earlier:
+        keeps_its_rows = not earlier.release
+    else:
+        sweep = folder.place.parent.parent if folder.place.parent.name == "trials" else folder.place
+        keeps_its_rows = not job.overwrite and is_first_format_sweep(sweep)
     if keeps_its_rows:
         sources = open_splits(job, task.encoder.reads, known)
     else:
@@ -93,11 +98,10 @@ def open_inputs(job: Job, kind: str = "", *more: Any) -> Inputs:
     return Inputs(job, sources, origin, commits)
 
 
-def _is_in_first_sweep(output: Place) -> bool:
-    """Whether this is the folder of a sweep that 0.2.0 began, or of a trial of one."""
-    sweep = output.parent.parent if output.parent.name == "trials" else output
+def is_first_format_sweep(folder: Place) -> bool:
+    """Whether this is the folder of a sweep that 0.2.0 began."""
     with suppress(OSError, ValueError, AttributeError):
-        return (sweep / "sweep.json").read_json().get("release") is None
+        return (folder / "sweep.json").read_json().get("release") is None
     return False
 
 
@@ -151,6 +155,18 @@ def prepared_for(
         return cached, None
     mapper = backend.mapper(shared_places(inputs, folder), inputs.are_small())
     return prepare(job, sources, origin, cache, key, mapper, stored, validated), time.perf_counter() - started
+
+
+def prepared_once(inputs: Inputs, mapper: Mapper) -> Prepared:
+    """Of a sweep's trials that need the same rows at the same time, one prepares them and the others wait."""
+    job, cache = inputs.job, Place.of(str(inputs.job.data.cache_dir))
+    key = cache_key(job, inputs.sources, inputs.origin)
+    if found := find_prepared(job, cache, key):
+        return found
+    turn = cache / "turns" / key
+    turn.make_folder()
+    with in_turn(turn):
+        return find_prepared(job, cache, key) or prepare(job, inputs.sources, inputs.origin, cache, key, mapper)
 
 
 def plan_run(inputs: Inputs, folder: RunFolder, backend: Backend) -> tuple[Plan, float | None]:

@@ -18,9 +18,8 @@ from transformers import BertConfig
 
 import scarabs
 from scarabs import InputError, Job
-from scarabs.commands.planning import make_plan, open_inputs
+from scarabs.commands.planning import make_plan, open_inputs, prepared_once
 from scarabs.commands.sweep.idle import refuse_idle_search
-from scarabs.commands.sweep.preparing import prepared_once
 from scarabs.commands.sweep.space import read_space
 from scarabs.core.job_file import apply_overrides, load_job
 from scarabs.core.settings.base import keys_of

@@ -17,13 +17,12 @@ from scarabs.cluster.backends import InProcess
 from scarabs.cluster.mailbox import Mailbox
 from scarabs.cluster.on_ray import OnRay
 from scarabs.cluster.tune_state import without_tune_state
+from scarabs.commands import planning
 from scarabs.commands.display import Display, show_data, show_summary
 from scarabs.commands.driver import run_in, write_report
-from scarabs.commands.planning import Inputs, make_plan, open_inputs, plan_run, shared_places
 from scarabs.commands.sweep import space as spaces
 from scarabs.commands.sweep.idle import refuse_idle_search
 from scarabs.commands.sweep.ledger import Ledger, Trial
-from scarabs.commands.sweep.preparing import prepared_once
 from scarabs.commands.sweep.search import (
     Proposer,
     check_searcher,
@@ -94,7 +93,7 @@ class _Sweep:
         held = {
             split: rows.materialize() for split in SPLITS if hasattr(rows := getattr(job.data, split), "materialize")
         }
-        self.inputs = open_inputs(job.updated(data=held), "sweep", spaces.described(self.space))
+        self.inputs = planning.open_inputs(job.updated(data=held), "sweep", spaces.described(self.space))
         settled = self.inputs.job
         self.ledger, self.overwrite = Ledger(Place.of(str(settled.output_dir))), job.overwrite
         cache = settled.data.cache_dir or str(self.ledger.run.cache)
@@ -108,19 +107,20 @@ class _Sweep:
             tune={"space": spaces.locations_in(self.space)},
         )
         self.stated = defining_keys(self.job)
-        if not self.overwrite and self.ledger.is_of_first_format():
+        self.is_of_first_format = not self.overwrite and planning.is_first_format_sweep(self.ledger.place)
+        if self.is_of_first_format:
             self.job = _as_first_format_trained(self.job)
 
-    def _inputs(self, settings: spaces.Settings) -> Inputs:
-        return open_inputs(spaces.with_settings(self.job, settings))
+    def _inputs(self, settings: spaces.Settings) -> planning.Inputs:
+        return planning.open_inputs(spaces.with_settings(self.job, settings))
 
     def _plan(self, settings: spaces.Settings) -> Plan:
         inputs = self._inputs(settings)
-        shared = shared_places(inputs, self.ledger.run)
+        shared = planning.shared_places(inputs, self.ledger.run)
         self.cluster.start(shared)
         # Even on a cluster: there may be dozens of preparations, and Ray Data adds seconds to each.
-        prepared = prepared_once(inputs, map_in_threads if inputs.are_small() else self.cluster.mapper(shared))
-        return make_plan(inputs, prepared, self.ledger.run, None)
+        prepared = planning.prepared_once(inputs, map_in_threads if inputs.are_small() else self.cluster.mapper(shared))
+        return planning.make_plan(inputs, prepared, self.ledger.run, None)
 
     def _prepare_ahead(self, total: int) -> dict[str, Plan]:
         """The plans of the first sound trials, by a digest of their settings. With none, the space is at fault."""
@@ -142,7 +142,7 @@ class _Sweep:
         if options.space is None:
             settled = self._plan({}).job
             self.space = spaces.default_space(self.given, settled)
-            if settled.model.name in ZOO and (self.overwrite or not ledger.is_of_first_format()):
+            if settled.model.name in ZOO and not self.is_of_first_format:
                 for key in ineffective_settings(str(settled.model.name), settled.model.config):
                     self.space.pop(f"model.config.{key}", None)
             self.space = spaces.as_grid(self.space) if self.searcher == "grid" else self.space
@@ -185,7 +185,7 @@ class _Sweep:
         """By the trial's own preprocessing, since this release may encode the same rows otherwise."""
         folder = self.ledger.folder_of(trial)
         job = spaces.with_settings(self.job, trial.settings).updated(output_dir=str(folder))
-        plan_run(open_inputs(job), folder, InProcess(job.cluster))
+        planning.plan_run(planning.open_inputs(job), folder, InProcess(job.cluster))
 
     def _search(self, proposer: Proposer, scheduler: Any, concurrent: int) -> None:
         switch = Mailbox.remote()  # type: ignore[attr-defined]
@@ -283,7 +283,7 @@ class _Sweep:
             folder.claimed(),
             patch.object(console, "quiet", console.quiet or bool(report)),
         ):
-            ended = run_in(folder, open_inputs(job), backend, self.stop, Display(self.stop), in_sweep=True)
+            ended = run_in(folder, planning.open_inputs(job), backend, self.stop, Display(self.stop), in_sweep=True)
         ended |= {"resumed_from_step": report["resumed_from_step"]} if report else {}
         folder.write_result(ended)
         return ended

@@ -65,11 +65,6 @@ class Ledger:
                 f"{self.place} holds {quoted(found.name)}, which is not from a sweep. Choose another output_dir."
             )
 
-    def is_of_first_format(self) -> bool:
-        with suppress(FileNotFoundError, ValueError, AttributeError):
-            return self.file.read_json().get("release") is None
-        return False
-
     def open(
         self,
         search: dict[str, Any],

@@ -15,13 +15,12 @@ import ray
 from ray import tune
 
 from scarabs.cluster import own_code
-from scarabs.cluster.backends import Backend, InProcess
+from scarabs.cluster.backends import InProcess
 from scarabs.cluster.on_ray import OnRay
 from scarabs.commands.display import Display
 from scarabs.commands.driver import run_in
-from scarabs.commands.planning import open_inputs
+from scarabs.commands.planning import open_inputs, prepared_once
 from scarabs.commands.sweep.ledger import Trial
-from scarabs.commands.sweep.preparing import prepared_once
 from scarabs.commands.sweep.space import with_settings
 from scarabs.core.console import console
 from scarabs.core.errors import InputError, RecoverableError, TrainingError, disk_errors
@@ -35,10 +34,6 @@ from scarabs.training.run_folder import RunFolder
 
 def is_small(job: Job) -> bool:
     return job.cluster.workers in (None, 0, 1)
-
-
-def backend_of(job: Job) -> Backend:
-    return InProcess(job.cluster) if is_small(job) else OnRay(job.cluster)
 
 
 @dataclass(frozen=True)
@@ -121,7 +116,8 @@ class TrialRun(tune.Trainable):
             if folder.record.exists():  # the trial of a killed driver may still be saving
                 with in_turn(folder.place, lambda: self.request.signal_number is not None):
                     pass
-            with closing(backend_of(job)) as backend, disk_errors(folder), folder.claimed():
+            backend = InProcess(job.cluster) if is_small(job) else OnRay(job.cluster)
+            with closing(backend), disk_errors(folder), folder.claimed():
                 prepared_once(inputs, map_in_threads)  # Ray Data would wait for the cores that trials hold
                 watcher = _Watcher(self.request, self.results)
                 report = run_in(folder, inputs, backend, self.request, watcher, is_trial=True, in_sweep=True)

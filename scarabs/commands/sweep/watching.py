@@ -56,13 +56,11 @@ class Watch(NotPickled, tune.Callback):
         self._note()
 
     def on_trial_result(self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **_: Any) -> None:
-        self._take(self.proposer.trials[trial.trial_id], result)
-        self._note()
-
-    def _take(self, own: Trial, result: dict[str, Any]) -> None:
+        own = self.proposer.trials[trial.trial_id]
         own.seconds += result.get("seconds", 0)
         if "line" in result and result["line"]["step"] > (own.history[-1]["step"] if own.history else -1):
             own.history.append(result["line"])
+        self._note()
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         own, result = self.proposer.trials[trial.trial_id], trial.last_result
