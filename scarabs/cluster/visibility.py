@@ -15,9 +15,10 @@ _PATIENCE_SECONDS = 300  # a node may first have to set up the job's environment
 
 @ray.remote(num_cpus=0)
 def _first_missing(sizes: dict[str, int]) -> str | None:
-    return next(
-        (path for path, size in sizes.items() if not os.path.isfile(path) or os.path.getsize(path) != size), None
-    )
+    for path, size in sizes.items():
+        if not os.path.isfile(path) or os.path.getsize(path) != size:
+            return path
+    return None
 
 
 def check_visible(read: Mapping[str, Sequence[Place]], written: Mapping[str, Place]) -> None:

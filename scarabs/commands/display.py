@@ -21,7 +21,9 @@ _SECONDS_BETWEEN_LINES = 15
 
 def _metrics_text(metrics: dict[str, Any], names: Iterable[str]) -> str:
     def shown(value: float | None) -> str:
-        return "undefined" if value is None else f"{value:.3g}" if 0 < abs(value) < 0.01 else f"{value:.4f}"
+        if value is None:
+            return "undefined"
+        return f"{value:.3g}" if 0 < abs(value) < 0.01 else f"{value:.4f}"
 
     return ", ".join(f"{name} {shown(metrics[name])}" for name in names)
 
@@ -60,7 +62,9 @@ def show_summary(report: dict[str, Any], folder: RunFolder) -> None:
             metrics = report[split]
             names = [name for name in metrics if name != "rows"]
             say(f"  {split:<5}  {_metrics_text(metrics, names[:2])} ({metrics['rows']:,} rows)", "bold")
-            for line in textwrap.wrap(_metrics_text(metrics, names[2:]).replace(" ", "\0").replace(",\0", ", "), 100):
+            # NUL stands in for the spaces at which no line may break, so that a metric stays with its value.
+            others = _metrics_text(metrics, names[2:]).replace(" ", "\0").replace(",\0", ", ")
+            for line in textwrap.wrap(others, 100):
                 say(" " * 9 + line.replace("\0", " "))
     for rival in ("baseline", "start"):
         if rival in report:

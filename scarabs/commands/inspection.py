@@ -76,17 +76,15 @@ def _label_columns(encoder: Encoder) -> list[str]:
 
 
 def _examine(encoder: Encoder, share: Share) -> list[tuple[tuple[str, str], _Seen]]:
-    features = (
-        {column.name: column for column in encoder.features.columns} if isinstance(encoder, FeatureEncoder) else {}
-    )
+    columns = encoder.features.columns if isinstance(encoder, FeatureEncoder) else []
+    features = {column.name: column for column in columns}
     names, labels, found = encoder.labelled_columns(share.piece.source), _label_columns(encoder), []
     for split, chunk in share.chunks(names):
         for name in names:
             seen, array = _Seen(Counter(rows=len(chunk))), column_of(chunk.table, name)
             if name in features and isinstance(encoder, FeatureEncoder):
-                _examine_feature(
-                    seen, encoder, features[name], feature_column(chunk.table, name, features[name].feature)
-                )
+                column = features[name]
+                _examine_feature(seen, encoder, column, feature_column(chunk.table, name, column.feature))
             else:
                 is_text = array.type in (pa.string(), pa.large_string())
                 seen.counts["missing"] = array.null_count + (is_text and int(values.matches(array, r"^\s*$").sum()))
@@ -106,11 +104,10 @@ def _examine_feature(seen: _Seen, encoder: FeatureEncoder, column: Column[Any], 
     lists = read_items(array, feature) if isinstance(feature, settings.Items | settings.Vector) else None
     array = read_quantities(array, feature) if isinstance(feature, settings.Quantity) else array
     keys = values.keys(lists.items if lists else array, getattr(feature, "normalize", True))
-    is_missing = (
-        values.flags(pc.equal(keys.texts, values.GAP))
-        if isinstance(feature, settings.Ids)
-        else values.gap_words(keys.texts)
-    )
+    if isinstance(feature, settings.Ids):
+        is_missing = values.flags(pc.equal(keys.texts, values.GAP))
+    else:
+        is_missing = values.gap_words(keys.texts)
     seen.counts["missing"] = int((lists.lengths == 0 if lists else is_missing[keys.codes]).sum())
     if column.owner in encoder.features.vocabularies:
         is_unseen = (encoder.features.vocabularies[column.owner].lookup(keys.texts) == UNKNOWN) & ~is_missing

@@ -52,9 +52,8 @@ def _on_ray_data(opening: ModelRequest, task: Task, sources: Sequence[Source], o
     # Few pieces each get several cores.
     cpus = opening.cluster.cpus_per_worker or max(min(sum(room) // most, max(room)), 1)
     say(f"Predicting {len(pieces):,} pieces of input on Ray Data.")
-    score = partial(
-        _score, uuid.uuid4().hex, Snapshot.of(opening, task), bundle_for_model(task.model_source.needs_code), cpus
-    )
+    snapshot = Snapshot.of(opening, task)
+    score = partial(_score, uuid.uuid4().hex, snapshot, bundle_for_model(task.model_source.needs_code), cpus)
     return stream_on_ray_data(score, pieces, most, num_cpus=cpus, num_gpus=int(on_gpus))
 
 

@@ -94,7 +94,7 @@ def _write_json_lines(tables: Iterator[pa.Table], stream: pa.NativeFile) -> None
             stream.write("".join(f"{as_json(row)}\n" for row in batch.to_pylist()).encode())
 
 
-def write_delimited(tables: Iterator[pa.Table], stream: pa.NativeFile, delimiter: str) -> None:
+def write_delimited(tables: Iterable[pa.Table], stream: pa.NativeFile, delimiter: str) -> None:
     for number, table in enumerate(tables):
         names = _inert(pa.array(table.column_names)).to_pylist()
         cells = pa.table([_cells(column_of(table, name)) for name in table.column_names], names=names)

@@ -115,9 +115,8 @@ class Predictor:
         from scarabs.training.scoring import joined, observe
 
         size = self._task.objective.scoring_batch_size
-        return joined(
-            observe(self._task.objective, self.model, (encoded.slice(at, size) for at in range(0, len(encoded), size)))
-        )
+        batches = (encoded.slice(at, size) for at in range(0, len(encoded), size))
+        return joined(observe(self._task.objective, self.model, batches))
 
 
 def with_warnings(task: Task, scored: Iterable[Scored]) -> Iterator[tuple[pa.Table, pa.Table]]:

@@ -38,9 +38,8 @@ def open_input(
         chosen.encoder.check_sources(sources := opened(split), labelled=False)
         return has_labels(sources, chosen.encoder.label_columns())
 
-    sources = opened(
-        chosen_rows(rows, "INPUT", reading, task.encoder.reads, [TEST, VALIDATION], suits if labelled else None)
-    )
+    rows = chosen_rows(rows, "INPUT", reading, task.encoder.reads, [TEST, VALIDATION], suits if labelled else None)
+    sources = opened(rows)
     chosen.encoder.check_sources(sources, labelled)
     if labelled:
         align_with_model(chosen.encoder, sources)

@@ -32,9 +32,8 @@ class Importances:
 def importances(objective: TabularObjective, model: Any, sample: Sample, metric: str) -> Importances:
     names, available = objective.encoder.features.names, len(sample.rows)
     budget = int(min(_MOST_ROWS_SCORED, 2 * SECONDS * sample.rows_per_second))
-    many = _Shuffler(
-        objective, model, sample, np.arange(min(max(budget // len(names), _ENOUGH_ROWS), available)), metric
-    )
+    count = min(max(budget // len(names), _ENOUGH_ROWS), available)
+    many = _Shuffler(objective, model, sample, np.arange(count), metric)
     if many.whole is None:  # such as a rare class
         many = _Shuffler(objective, model, sample, np.arange(available), metric)
     if many.whole is None:
@@ -121,7 +120,6 @@ class _Shuffler:
                         cells = slice(edges[column], edges[column + 1])
                         copies[name][part, cells] = self.matrices[name][self.order, cells]
         table = matrix_table(copies)
-        found = joined(
-            observe(self.objective, self.model, (table.slice(at, size) for at in range(0, len(table), size)))
-        )
+        batches = (table.slice(at, size) for at in range(0, len(table), size))
+        found = joined(observe(self.objective, self.model, batches))
         return [{name: values[part] for name, values in found.items()} for part in parts]

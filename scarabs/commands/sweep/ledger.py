@@ -163,10 +163,9 @@ class Ledger:
                 key: [row[key] if isinstance(row[key], str | None) else as_json(row[key]) for row in rows]
                 for key in rows[0]
             }
+            table = pa.table({key: pa.array(column, pa.string()) for key, column in cells.items()})
             with self.table.writing() as file:
-                write_delimited(
-                    iter([pa.table({key: pa.array(column, pa.string()) for key, column in cells.items()})]), file, ","
-                )
+                write_delimited([table], file, ",")
 
     def clean_up(self, trials: list[Trial]) -> list[Trial]:
         """Remove the weights of those that have lost. Returns the rest: the leader, and any that still write."""

@@ -101,8 +101,10 @@ class TrialRun(tune.Trainable):
 
     def _result(self, news: dict[str, Any]) -> dict[str, Any]:
         """The metric is the best so far, which is what the trial's model would have."""
-        self.lines += [news["line"]] if "line" in news else []
-        metric, (began, self.clock) = self.order.metric, (self.clock, time.monotonic())
+        if "line" in news:
+            self.lines.append(news["line"])
+        metric, began = self.order.metric, self.clock
+        self.clock = time.monotonic()
         scores = [line[metric] for line in self.lines if line.get(metric) is not None]
         latest = {key: value for line in self.lines[-1:] for key, value in line.items() if value is not None}
         best = {metric: max(scores, key=lambda score: score * self.order.sign)} if scores else {}

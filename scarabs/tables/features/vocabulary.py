@@ -93,9 +93,8 @@ class Vocabulary:
         rows = self.lookup(counts.values())
         seen = np.bincount(rows, counts.counts(), self.rows)[1:].astype(np.int64)
         idle = np.where(seen > 0, 0, self.table["idle_runs"].to_numpy() + 1)
-        kept = pa.table([self.values, self.counts() + seen, idle], schema=_STORED).filter(
-            idle < (retire_after or np.inf)
-        )
+        old = pa.table([self.values, self.counts() + seen, idle], schema=_STORED)
+        kept = old.filter(idle < (retire_after or np.inf))
         room = max_size and max(max_size - len(kept), 0)
         new = _most_frequent(counts.where(rows == UNKNOWN), min_count, room)
         return Vocabulary(pa.concat_tables([kept, new])), len(self.values) - len(kept)
