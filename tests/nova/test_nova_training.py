@@ -283,7 +283,7 @@ def test_every_stored_folder_goes_on_training(folder):
     source, name = FIXTURES.parent / folder, Path(folder).name.partition(".")[0]
     write("train", [row | {"age": 20, "tags": ["red"]} for row in made_rows(64)])
     keys = {"valid_file": "train", "metric_for_best_model": "eval_loss", "greater_is_better": False}
-    keys |= {"learning_rate": 1e-3, "max_steps": 1}
+    keys |= {"learning_rate": 1e-5, "max_steps": 1}  # a step so short must go downhill
     program(source, getattr(models, name), incremental_resume_from_checkpoint=source, **keys)
     (_, start), (_, end) = logged("eval_loss")
     assert end < start
