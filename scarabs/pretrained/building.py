@@ -222,10 +222,9 @@ def _trained_rows(model: Any, lora: Lora, tokens: Sequence[int]) -> dict[str, li
     return {name: list(tokens) for name in names if not is_target(name, lora.targets)} or None
 
 
-def with_adapter(model: Any, head: Head, lora: Lora, base: Named, new_tokens: Sequence[int]) -> Any:
+def with_adapter(model: Any, head: Head, lora: Lora, new_tokens: Sequence[int]) -> Any:
+    """The model has been through `check_targets` and `untie_for_adapter`."""
     peft = optional("peft")
-    check_targets(model, head, lora)
-    untie_for_adapter(model, lora.targets, bool(new_tokens))
     whole = added_parts(model) if head.is_added else []
     config = peft.LoraConfig(
         # Without a task, peft notes the model's class, and its auto classes then load a multimodal base whole.
@@ -240,6 +239,4 @@ def with_adapter(model: Any, head: Head, lora: Lora, base: Named, new_tokens: Se
         trainable_token_indices=_trained_rows(model, lora, new_tokens),
     )
     with explained("model.lora", "Check model.lora.targets"):
-        model = peft.get_peft_model(model, config)
-    name_base(model, base.location, base.revision)
-    return model
+        return peft.get_peft_model(model, config)

@@ -206,11 +206,17 @@ class Transformers(ModelSource):
         """A head that a task adds must have come with the weights, and have a row for every label."""
         if not (self.is_trained and self.head.is_added):
             return self.is_trained
-        record, config, names = self.start(job).record(), self.start_config(job), self.outputs()["names"]
-        # An adapter's config is its base's, which may have no head.
-        if record.get("head") == self.head.auto_name:
-            return kept_rows(names, dict(enumerate(record["outputs"]["names"]))).keys() >= set(names)
-        return self.head.was_saved_with(config) and kept_rows(names, config.id2label).keys() >= set(names)
+        names = self.outputs()["names"]
+        return kept_rows(names, dict(enumerate(self.head_names(job)))).keys() >= set(names)
+
+    def head_names(self, job: Job) -> list[str]:
+        """Of the outputs of the head that the job's model comes with. Empty if it has none."""
+        record, config = self.start(job).record(), self.start_config(job)
+        if record.get("head") == self.head.auto_name:  # an adapter's config is its base's, which may have no head
+            return record["outputs"]["names"]
+        if self.is_trained and self.head.was_saved_with(config):
+            return [name for _, name in sorted(config.id2label.items())]
+        return []
 
     # Models
 
@@ -241,7 +247,7 @@ class Transformers(ModelSource):
         building.check_targets(model, self.head, job.model.lora)
         untie_for_adapter(model, job.model.lora.targets, bool(self.tokens_to_train()))
         base = self._base_for_peft(model, job)
-        model = building.with_adapter(model, self.head, job.model.lora, named, self.tokens_to_train())
+        model = building.with_adapter(model, self.head, job.model.lora, self.tokens_to_train())
         building.name_base(model, base, named.revision)
         return self._with_head_rate(model, job)
 

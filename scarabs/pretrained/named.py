@@ -3,7 +3,6 @@
 import difflib
 import hashlib
 import inspect
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -221,7 +220,7 @@ class Named:
         """The model with this identity: as the run that this folder lies in keeps it, or else under one of `names`."""
         folder = self.downloaded_from or self.folder
         if folder and identity and LOCAL_IDENTITY.fullmatch(identity):
-            parent = (Place.of(os.path.realpath(folder.path)) if folder.is_local else folder).parent
+            parent = folder.resolved().parent
             run = parent.parent if parent.name in ("checkpoints", KEPT_FOLDER) else parent
             names = [str(run / KEPT_FOLDER / identity), *names]
         candidates = (replace(self, name=name, base=None, downloaded_from=None) for name in dict.fromkeys(names))

@@ -18,7 +18,6 @@ from scarabs.data.source import BadValue
 from scarabs.data.splits import Share
 from scarabs.pretrained import classifier
 from scarabs.pretrained.heads import is_unnamed, kept_rows
-from scarabs.pretrained.model_source import Transformers
 from scarabs.pretrained.observations import as_numbers
 from scarabs.pretrained.text import trained_head
 from scarabs.pretrained.text.batches import by_length
@@ -33,23 +32,13 @@ _ROWS_FOR_A_SCORE = 128
 _MOST_CLASSES_TRIED = 20
 
 
-def head_names(model_source: Transformers, job: Job) -> list[str]:
-    """Of the outputs of the head that the job's model comes with. Empty if it has none."""
-    record, config = model_source.start(job).record(), model_source.start_config(job)
-    if record.get("head") == model_source.head.auto_name:  # an adapter's config is its base's, which may have no head
-        return record["outputs"]["names"]
-    if model_source.is_trained and model_source.head.was_saved_with(config):
-        return [name for _, name in sorted(config.id2label.items())]
-    return []
-
-
 def fit_to_head(encoder: ClassifierEncoder, job: Job, shares: Sequence[Share], findings: Findings) -> dict[str, Any]:
     """How the job's labels use the trained head, where that is more than a row for each name.
 
     `one_logit`: its one output is the log odds of the second class. `rows`: the output of each class.
     `rescaling`: the factor and offset that bring its one output to the score's unit.
     """
-    earlier, labels = head_names(encoder.model_source, job), encoder.head_labels
+    earlier, labels = encoder.model_source.head_names(job), encoder.head_labels
     if len(earlier) == 1 and isinstance(labels, NumberLabel):
         logits, scores = _try_model(encoder, job, _spread(_labelled_rows(encoder, shares), _ROWS_FOR_A_SCORE))
         rescaling = trained_head.rescaling(logits[:, 0], scores, is_near=classifier.has_trained_head(encoder, job))

@@ -24,7 +24,7 @@ from scarabs.pretrained.observations import as_numbers
 from scarabs.pretrained.text import batches
 from scarabs.pretrained.text.batches import by_length, model_inputs
 from scarabs.pretrained.text.encoder import MULTILINGUAL_ENCODER, SMALL_ENCODER, TextEncoder
-from scarabs.pretrained.text.kept_head import fit_to_head, head_names
+from scarabs.pretrained.text.kept_head import fit_to_head
 from scarabs.training.tasks.abilities import Graph
 from scarabs.training.tasks.encoder import Findings, Roles, Use
 from scarabs.training.tasks.objective import Batch
@@ -77,7 +77,7 @@ class ClassifierEncoder(TextEncoder):
         labels = classifier.find_labels(self, job, shares, mapper)
         names = labels.names()
         are_grades = isinstance(labels, ClassLabel) and len(names) > 2 and all(map(_is_whole_number, names))
-        if are_grades and not job.data.label_kinds and len(head_names(self.model_source, job)) == 1:
+        if are_grades and not job.data.label_kinds and len(self.model_source.head_names(job)) == 1:
             as_scores = job.updated(data={"label_kinds": {labels.name: "number"}})
             return classifier.find_labels(self, as_scores, shares, mapper)
         return labels
