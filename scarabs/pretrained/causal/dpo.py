@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +14,6 @@ from scarabs.data.cache import Split
 from scarabs.data.loader import Examples
 from scarabs.pretrained.causal.chat_encoder import ChatEncoder, ChatRoles
 from scarabs.pretrained.causal.chats.examples import Answers
-from scarabs.pretrained.causal.chats.formats import Row
 from scarabs.pretrained.causal.model_source import CausalModel
 from scarabs.pretrained.causal.objective import NextTokens
 from scarabs.pretrained.named import KEPT_FOLDER, Named
@@ -34,13 +33,8 @@ ROLES = ChatRoles(labels=["chosen", "rejected"], optional=["prompt", "input", "s
 
 
 def dpo() -> Task:
-    encoder = ChatEncoder("dpo", ROLES, token_columns=["chosen", "rejected"], row_examples=_pair)
+    encoder = ChatEncoder("dpo", ROLES, token_columns=["chosen", "rejected"], row_examples=Answers.pairs)
     return Task("dpo", encoder, CausalModel(has_reference=True), Preferences(), "text-generation")
-
-
-def _pair(answers: Answers, row: Row) -> list[Sequence[np.ndarray]]:
-    pair = answers.pair(row)
-    return [pair] if pair else []
 
 
 class Preferences(NextTokens):

@@ -53,7 +53,7 @@ class ImageClassification(Classification):
         with explained(f"{job.model.name} for {height} x {width} pixels", "Check data.image_size"), torch.no_grad():
             model.eval()(pixel_values=torch.zeros(1, channels, height, width))
 
-    def _batch(self, table: pa.Table, change: Callable[[torch.Tensor], torch.Tensor] = lambda pixels: pixels) -> Batch:
+    def collate(self, table: pa.Table, change: Callable[[torch.Tensor], torch.Tensor] = lambda pixels: pixels) -> Batch:
         import torch
 
         shape = self.encoder.processor.shape
@@ -66,17 +66,14 @@ class ImageClassification(Classification):
         batch: Batch = {"pixels": pixels, "is_read": np.array(list(map(bool, cells)))}
         return batch | {"targets": torch.tensor(targets)} if targets[0] else batch
 
-    def collate(self, table: pa.Table) -> Batch:
-        return self._batch(table)
-
     def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
         from scarabs.pretrained.images.augment import augmented
 
-        def collate(examples: Examples, epoch: int) -> Batch:
+        def with_noise(examples: Examples, epoch: int) -> Batch:
             kinds = job.data.augment or ()
-            return self._batch(examples.table, lambda pixels: augmented(pixels, kinds, examples.rows, job.seed, epoch))
+            return self.collate(examples.table, lambda pixels: augmented(pixels, kinds, examples.rows, job.seed, epoch))
 
-        return collate
+        return with_noise
 
     def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
         pixels = batch["pixels"]
@@ -97,7 +94,7 @@ class ImageClassification(Classification):
         random = np.random.default_rng(0)
         rows = [{"pixels": random.bytes(math.prod(self.encoder.processor.shape))} for _ in range(5)]
         return Graph(
-            lambda table: {"pixel_values": self._batch(table)["pixels"].contiguous()},
+            lambda table: {"pixel_values": self.collate(table)["pixels"].contiguous()},
             self.head_labels.scores,
             pa.Table.from_pylist(rows, self.encoder.schema),
         )

@@ -114,6 +114,11 @@ class ClassifierEncoder(TextEncoder):
 class TextClassification(classifier.Classification):
     encoder: ClassifierEncoder
     defaults: Mapping[str, Any] = {"batch_size": 32, "learning_rate": 1e-4, "epochs": 3}
+    # Its batches are made as those of a `TextObjective`.
+    lengths = staticmethod(batches.lengths)
+    token_count = staticmethod(batches.token_count)
+    passes = staticmethod(batches.passes)
+    collate = staticmethod(batches.scoring_batch)
 
     def __init__(self, other_metrics: Sequence[str] = ()) -> None:
         self.other_metrics = other_metrics  # which a variant of the task has
@@ -137,18 +142,6 @@ class TextClassification(classifier.Classification):
             for table in model.get_input_embeddings().parameters():
                 table.rate_factor = self.encoder.token_rate_factor
         super().scale_learning_rates(model, job)
-
-    def lengths(self, table: pa.Table) -> np.ndarray:
-        return batches.lengths(table)
-
-    def token_count(self, examples: Examples) -> int:
-        return batches.token_count(examples)
-
-    def passes(self, examples: Examples, size: int | None) -> list[Examples]:
-        return batches.passes(examples, size)
-
-    def collate(self, table: pa.Table) -> Batch:
-        return batches.scoring_batch(table)
 
     def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
         import torch

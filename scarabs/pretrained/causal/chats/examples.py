@@ -40,9 +40,10 @@ class Answers:
             chat = row.chat(row.messages(role, None))
         return self._chat(row, role, chat, self.writer.has_reasoning(chat))
 
-    def pair(self, row: Row) -> tuple[np.ndarray, np.ndarray] | None:
+    def pairs(self, row: Row) -> list[Sequence[np.ndarray]]:
+        """The row's one pair of a chosen and a rejected answer, or none if nothing can be learnt."""
         if any(self._is_empty(row, role) for role in _SIDES):
-            return None
+            return []
         chosen, rejected = map(row.get, _SIDES)
         is_unasked = isinstance(chosen, str) and isinstance(rejected, str) and not row.asked()
         if is_unasked and chosen[:8] != rejected[:8]:
@@ -53,10 +54,10 @@ class Answers:
         else:
             sides = self._rival_chats(row)
         if not all(sides):
-            return None
+            return []
         (chosen,), (rejected,) = sides
         self.tally["alike"] += (are_alike := np.array_equal(chosen, rejected))
-        return None if are_alike else (chosen, rejected)
+        return [] if are_alike else [(chosen, rejected)]
 
     def _rival_chats(self, row: Row) -> list[list[np.ndarray]]:
         """Whole conversations are compared from where they part, and both answers follow the same prompt."""
