@@ -1,9 +1,11 @@
 """A model for training or for use: loaded or drawn, with any new tokens, any new outputs and any adapter."""
 
+import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,13 +17,13 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from scarabs.core.console import warn
 from scarabs.core.errors import InputError, listed, optional, quoted, suggestion
 from scarabs.core.job import Lora
+from scarabs.core.storage import Place
 from scarabs.models.loading import with_cloned_weights
 from scarabs.pretrained.heads import CAUSAL, Head
 from scarabs.pretrained.multimodal import freeze_all_but_text, is_multimodal, text_layers
 from scarabs.pretrained.named import ADAPTER_FILE, ADAPTER_WEIGHTS, GENERATION_FILE, Named, explained
 from scarabs.pretrained.outputs import added_parts, with_outputs
 from scarabs.pretrained.tying import is_target, tied_layers, token_layers, untie, untie_for_adapter
-from scarabs.pretrained.unused_weights import carry_unused
 from scarabs.training.model_folder import OPTIMIZER_FILE
 
 
@@ -87,7 +89,7 @@ def _from_files(named: Named, overrides: dict[str, Any], text_only: bool) -> Any
             **_keys(config, named.trusted),
         )
         if named.head == CAUSAL and not text_only:
-            carry_unused(model, replace(named, name=location).shards(), () if overrides else report["unexpected_keys"])
+            _carry_unused(model, replace(named, name=location).shards(), () if overrides else report["unexpected_keys"])
     is_finished = named.record().get("head") == named.head.auto_name
     spared = tuple(f"{name}." for name in added_parts(model)) if named.head.is_added and not is_finished else ()
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(spared)):
@@ -99,6 +101,34 @@ def _from_files(named: Named, overrides: dict[str, Any], text_only: bool) -> Any
     # On saving, transformers would also undo the renamings that it never made, and so garble Qwen3.5's names.
     model._weight_conversions = [one for one in getattr(model, "_weight_conversions", None) or () if one.was_used()]
     return model
+
+
+def _carry_unused(model: Any, files: Iterable[Place], unexpected: Collection[str]) -> None:
+    """Have weights that the class does not load saved again with the model, since inference engines use them.
+
+    Qwen3.5's layers for multi-token prediction are such. `unexpected` is what transformers reported, which leaves out
+    those that the class is known to pass over.
+    """
+    patterns = model._keys_to_ignore_on_load_unexpected or ()
+    if not (patterns or unexpected):
+        return
+    layers, unused = [f".{name}" for name, _ in model.named_modules()], {}
+    for file in files:
+        with safe_open(file.path, "pt") as weights:
+            for key in weights.keys():  # noqa: SIM118
+                is_unused = key in unexpected or any(re.search(pattern, key) for pattern in patterns)
+                # What lies in one of the model's layers is a buffer of an old release, such as GPT-2's mask.
+                owner = f".{key.rpartition('.')[0]}"
+                if is_unused and not any(layer.endswith(owner) for layer in layers):
+                    unused[key] = weights.get_tensor(key).clone()
+    if unused:
+        model.register_state_dict_post_hook(partial(_add_to_state, unused))
+
+
+def _add_to_state(
+    unused: dict[str, torch.Tensor], model: Any, state: dict[str, torch.Tensor], prefix: str, _: Any
+) -> None:
+    state.update({prefix + key: tensor for key, tensor in unused.items()})
 
 
 def beneath(adapter: Named, overrides: dict[str, Any], text_only: bool = False) -> Any:

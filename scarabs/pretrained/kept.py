@@ -3,14 +3,18 @@
 Each lies in the run's folder as `base/IDENTITY`, so that it outlasts the folder that it came from. Its weights are
 hard links where they can be. scarabs replaces a file by renaming another, which leaves a link's content alone. A
 program that writes into the file changes both, and the checksums of the kept folder show that.
+A run that continues keeps to the model that it started from, whatever its name now stands for.
 """
 
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 from scarabs.core import checksums
 from scarabs.core.errors import InputError
+from scarabs.core.job import Job
 from scarabs.core.storage import Place, is_partial
 from scarabs.pretrained.named import ADAPTER_FILE, CHANGED_BASE, KEPT_FOLDER, LOCAL_IDENTITY, Named
 from scarabs.training.model_folder import PREPROCESSING_FILE, TOKENIZER_FILE
@@ -108,3 +112,29 @@ def remove_unused(run: RunFolder) -> None:
             folder.remove()
     if not (run.place / KEPT_FOLDER).children():
         (run.place / KEPT_FOLDER).remove()
+
+
+def as_kept(named: Named, identity: str, job: Job) -> Named:
+    """The run's own copy of the model, once it has one. A damaged copy gives way to the original, which restores it."""
+    folder = kept_folder(Place.of(str(job.output_dir)), identity)
+    if checksums.damaged_file(folder, with_weights=False) and named.has_identity(identity):
+        return named
+    kept = replace(named, name=str(folder))
+    return kept if kept.has_identity(identity) else named
+
+
+def earlier_record(job: Job) -> dict[str, Any]:
+    """The preprocessing that the run in the job's folder saved last, if the job continues that run."""
+    run = RunFolder(Place.of(str(job.output_dir)))
+    record = run.read_record()
+    # A job with overwrite=true continues only a run that itself began so, and has not finished.
+    if not record or (job.overwrite and not record.overwrites_with):
+        return {}
+    folders = [run.checkpoint(step) for step in reversed(run.checkpoint_steps())]
+    if not record.keeps_older_model:
+        folders.append(run.model)
+    for saved in folders:
+        with suppress(FileNotFoundError, ValueError):
+            if not checksums.damaged_file(saved, with_weights=False):
+                return (saved / PREPROCESSING_FILE).read_json()
+    return {}

@@ -14,9 +14,8 @@ from scarabs.core.job import Job, is_path
 from scarabs.core.storage import Place
 from scarabs.data.splits import Share
 from scarabs.pretrained.heads import CAUSAL, IMAGES, TEXTS, TOKENS, Head, kept_rows
-from scarabs.pretrained.kept import keep, kept_folder
+from scarabs.pretrained.kept import as_kept, earlier_record, keep, kept_folder
 from scarabs.pretrained.named import Named
-from scarabs.pretrained.resumed_start import as_kept, earlier_record
 from scarabs.pretrained.unused_config import idle_entries
 from scarabs.training.preparation.origin import Origin, refuse_as_output
 from scarabs.training.tasks import rows as row_reading

@@ -19,7 +19,6 @@ from scarabs.data.splits import Share
 from scarabs.pretrained import classifier
 from scarabs.pretrained.heads import is_unnamed, kept_rows
 from scarabs.pretrained.observations import as_numbers
-from scarabs.pretrained.text import trained_head
 from scarabs.pretrained.text.batches import by_length
 from scarabs.training.tasks.rows import Example, first_rows
 
@@ -30,6 +29,10 @@ if TYPE_CHECKING:
 _ROWS_LOOKED_AT = 20_000  # from the start of the training rows, which may be sorted by label
 _ROWS_FOR_A_SCORE = 128
 _MOST_CLASSES_TRIED = 20
+_ROWS_PER_CLASS = 32
+_FEWEST_ROWS = 16  # with fewer, an agreement may be chance
+_CLEAR_SHARE = 0.6
+_LEAST_CORRELATION = 0.1
 
 
 def fit_to_head(encoder: ClassifierEncoder, job: Job, shares: Sequence[Share], findings: Findings) -> dict[str, Any]:
@@ -41,7 +44,7 @@ def fit_to_head(encoder: ClassifierEncoder, job: Job, shares: Sequence[Share], f
     earlier, labels = encoder.model_source.head_names(job), encoder.head_labels
     if len(earlier) == 1 and isinstance(labels, NumberLabel):
         logits, scores = _try_model(encoder, job, _spread(_labelled_rows(encoder, shares), _ROWS_FOR_A_SCORE))
-        rescaling = trained_head.rescaling(logits[:, 0], scores, is_near=classifier.has_trained_head(encoder, job))
+        rescaling = _rescaling(logits[:, 0], scores, is_near=classifier.has_trained_head(encoder, job))
         return {"rescaling": list(rescaling)} if rescaling else {}
     if not isinstance(labels, ClassLabel):
         return {}
@@ -59,7 +62,7 @@ def fit_to_head(encoder: ClassifierEncoder, job: Job, shares: Sequence[Share], f
     if len(labels.classes) > min(len(earlier), _MOST_CLASSES_TRIED) or _names_decide(labels.classes, earlier):
         return {}
     logits, classes = _try_model(encoder, job, _rows_of_each_class(encoder, shares))
-    rows = trained_head.rows_by_agreement(logits, classes, len(labels.classes))
+    rows = _rows_by_agreement(logits, classes, len(labels.classes))
     if not rows:
         return {}
     pairs = ", ".join(f"{name} as {earlier[row]}" for name, row in zip(labels.classes, rows, strict=True))
@@ -82,7 +85,7 @@ def _positive_comes_first(encoder: ClassifierEncoder, job: Job, shares: Sequence
     if all(name.casefold() in FLAGS or name.lstrip("-").isdecimal() for name in names):
         return FLAGS.get(first.casefold()) == 1 and FLAGS.get(second.casefold()) == 0
     logits, classes = _try_model(encoder, job, _rows_of_each_class(encoder, shares))
-    return trained_head.first_class_scores_higher(logits[:, 0], classes)
+    return _first_class_scores_higher(logits[:, 0], classes)
 
 
 def _labelled_rows(encoder: ClassifierEncoder, shares: Sequence[Share]) -> dict[tuple[str, ...], float]:
@@ -106,7 +109,7 @@ def _rows_of_each_class(encoder: ClassifierEncoder, shares: Sequence[Share]) -> 
         by_class[number][texts] = number
     chosen = {}
     for rows in by_class.values():
-        chosen.update(_spread(rows, trained_head.ROWS_PER_CLASS))
+        chosen.update(_spread(rows, _ROWS_PER_CLASS))
     return chosen
 
 
@@ -126,3 +129,42 @@ def _try_model(
     with torch.no_grad():
         logits = by_length(encoder, model, examples, lambda inputs, _: as_numbers(model(**inputs).logits))
     return np.array(logits, np.float64).reshape(len(rows), model.config.num_labels), np.array(list(rows.values()))
+
+
+# What the head says of a sample of rows, where names do not tell how its outputs stand to the labels
+
+
+def _rows_by_agreement(logits: np.ndarray, classes: np.ndarray, count: int) -> list[int] | None:
+    """For each of `count` classes, the head's output that wins on most of its rows. `None` unless that is clear."""
+    rows = []
+    for number in range(count):
+        winners = logits[classes == number].argmax(1)
+        if len(winners) < _FEWEST_ROWS:
+            return None
+        wins = np.bincount(winners)
+        if wins.max() < _CLEAR_SHARE * len(winners):
+            return None
+        rows.append(int(wins.argmax()))
+    return rows if len(set(rows)) == count else None
+
+
+def _first_class_scores_higher(scores: np.ndarray, classes: np.ndarray) -> bool:
+    """Whether a head with one output takes the first of two classes for the positive one."""
+    first, second = scores[classes == 0], scores[classes == 1]
+    return bool(len(first) and len(second) and (first[:, None] > second).mean() > 0.5)
+
+
+def _rescaling(outputs: np.ndarray, scores: np.ndarray, is_near: bool) -> tuple[float, float] | None:
+    """The factor and offset that bring a head's outputs to the scores' unit, or `None` if the sample cannot tell.
+
+    `is_near` says that training alone would soon get there. The factor is positive, so rows are ranked as before.
+    """
+    if len(scores) < _FEWEST_ROWS or not (outputs.std() > 0 and scores.std() > 0):
+        return None
+    beats_the_mean = np.mean((outputs - scores) ** 2) < scores.var()
+    varies_too_much = outputs.std() > 2 * scores.std()  # as a reranker's logits do beside grades
+    if beats_the_mean or (is_near and not varies_too_much):
+        return 1.0, 0.0
+    correlation = max(np.corrcoef(outputs, scores)[0, 1], _LEAST_CORRELATION)
+    factor = correlation * scores.std() / outputs.std()
+    return float(factor), float(scores.mean() - factor * outputs.mean())

@@ -9,7 +9,7 @@ from scarabs.data.splits import Share
 from scarabs.pretrained.heads import TEXTS
 from scarabs.pretrained.model_source import Transformers
 from scarabs.pretrained.text.encoder import MULTILINGUAL_ENCODER, SMALL_ENCODER
-from scarabs.pretrained.text.pair_roles import PAIRS, refuse_negatives
+from scarabs.pretrained.text.pairs import PAIRS, refuse_negatives
 from scarabs.pretrained.text.sentence_files import module_checksums, refuse_cross_encoder_modules
 from scarabs.pretrained.text.text_classification import ClassifierEncoder, TextClassification
 from scarabs.pretrained.text.two_towers import two_towers

@@ -16,7 +16,7 @@ from scarabs.data.splits import Mapper, Share
 from scarabs.pretrained import classifier
 from scarabs.pretrained.text import pairs
 from scarabs.pretrained.text.encoder import TextEncoder
-from scarabs.pretrained.text.pair_roles import PAIRS, negative_columns, refuse_negatives
+from scarabs.pretrained.text.pairs import PAIRS, negative_columns, refuse_negatives
 from scarabs.pretrained.text.sentence_files import SentenceModules, read_modules, write_modules
 from scarabs.training.tasks.encoder import Findings, Use
 from scarabs.training.tasks.objective import Batch

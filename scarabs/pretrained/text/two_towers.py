@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,11 +20,12 @@ from scarabs.data.loader import Examples
 from scarabs.data.split_samples import cells_in
 from scarabs.pretrained import classifier
 from scarabs.pretrained.heads import ENCODER
+from scarabs.pretrained.model_source import Transformers
+from scarabs.pretrained.named import Named
 from scarabs.pretrained.observations import as_numbers, objects
 from scarabs.pretrained.text import pairs
 from scarabs.pretrained.text.batches import TextObjective, by_length, model_inputs
 from scarabs.pretrained.text.encoder import MULTILINGUAL_ENCODER, SMALL_ENCODER
-from scarabs.pretrained.text.sentence_model import SentenceModel
 from scarabs.pretrained.text.text_classification import targets_of
 from scarabs.pretrained.text.towers_encoder import TowersEncoder
 from scarabs.training.tasks.objective import Batch, Metrics, Observed
@@ -41,6 +43,35 @@ _QUERIES_AT_ONCE = 1024
 def two_towers() -> Task:
     model_source = SentenceModel(ENCODER, SMALL_ENCODER, MULTILINGUAL_ENCODER)
     return Task("text_matching", TowersEncoder(), model_source, TowersObjective())
+
+
+class SentenceModel(Transformers):
+    """An encoder without a head, and any layers that sentence-transformers puts after it."""
+
+    encoder: TowersEncoder
+
+    def starts_trained(self, job: Job) -> bool:
+        return self.is_trained
+
+    def new_model(self, job: Job, adjust: Callable[[Any, Job], None]) -> Any:
+        return self._with_layers(super().new_model(job, adjust), self.start(job))
+
+    def load_model(self, folder: Path) -> Any:
+        return self._with_layers(super().load_model(folder), Named(str(folder.resolve())))
+
+    def continue_model(self, job: Job, folder: Path) -> Any:
+        return self._with_layers(super().continue_model(job, folder), Named(str(folder.resolve())))
+
+    def _with_layers(self, encoder: Any, source: Named) -> Any:
+        from scarabs.pretrained.text.pooling import EncoderWithLayers
+
+        return EncoderWithLayers(encoder, self.encoder.modules, source) if self.encoder.modules.layers else encoder
+
+    def _with_head_rate(self, model: Any, job: Job) -> Any:
+        return model
+
+    def configure(self, model: Any, job: Job | None) -> None:
+        super().configure(model.encoder if self.encoder.modules.layers else model, job)
 
 
 class TowersObjective(TextObjective):
