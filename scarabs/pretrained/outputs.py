@@ -57,9 +57,10 @@ def with_outputs(model: Any, outputs: dict[str, Any]) -> Any:
         known = kept_rows(names, config.id2label)
         if "rows" in outputs:
             known = dict(zip(names, outputs["rows"], strict=True))
-        for place in dict.fromkeys(
-            [last_layer(model)[0], *["cls_classifier"] * hasattr(model, "cls_classifier")]
-        ):  # DeiT has two
+        places = [last_layer(model)[0]]
+        if hasattr(model, "cls_classifier") and "cls_classifier" not in places:  # DeiT has two
+            places.append("cls_classifier")
+        for place in places:
             old = model.get_submodule(place)
             new = nn.Linear(old.in_features, len(names), bias=old.bias is not None)
             for fresh, trained in zip(new.parameters(), old.parameters(), strict=True):

@@ -95,10 +95,8 @@ class ChatEncoder(CausalEncoder):
         if job.model.lora:
             self.untrained_markers = self._untrained_markers(self.model_source.start(job))
         if job.data.max_length is None:
-            self.max_length, self._fits_length = (
-                longest_sequence(self.model_source.start_config(job)) or _WITHOUT_A_LIMIT,
-                True,
-            )
+            self.max_length = longest_sequence(self.model_source.start_config(job)) or _WITHOUT_A_LIMIT
+            self._fits_length = True
 
     def _has_messages(self, share: Share) -> bool:
         for _, chunk in share.chunks(self.labelled_columns(share.piece.source)):

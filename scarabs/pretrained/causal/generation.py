@@ -96,10 +96,9 @@ def continued(
     decoders = [_Decoder(tokenizer, prompt, stops) for prompt in prompts]
     # transformers would fill in the rest of the model's own settings.
     own, model.generation_config = model.generation_config, GenerationConfig()
+    devices = [model.device] if model.device.type == "cuda" else []
     try:
-        with torch.random.fork_rng(
-            [model.device] if model.device.type == "cuda" else [], enabled=settings.seed is not None
-        ):
+        with torch.random.fork_rng(devices, enabled=settings.seed is not None):
             if settings.seed is not None:
                 torch.manual_seed(settings.seed)
             tokens = model.generate(

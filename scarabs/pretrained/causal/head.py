@@ -38,9 +38,9 @@ class Scoring:
         forward = model.forward
 
         def scoring_forward(*inputs: Any, wanted: Wanted | None = None, **keys: Any) -> Any:
-            return (
-                forward(*inputs, **keys) if wanted is None else self._score(partial(forward, *inputs, **keys), wanted)
-            )
+            if wanted is None:
+                return forward(*inputs, **keys)
+            return self._score(partial(forward, *inputs, **keys), wanted)
 
         scoring_forward.__wrapped__ = forward  # type: ignore[attr-defined]  # `generate` reads the signature
         model.forward = scoring_forward
@@ -65,9 +65,8 @@ class Scoring:
         probe = torch.linspace(-60, 60, self.vocabulary, device=model.device).expand(1, 2, -1)
         with self._head_as(lambda hidden: probe.clone()):
             logits = model(input_ids=probe.new_zeros(1, 2, dtype=torch.long), use_cache=False).logits
-        return (
-            squash if logits.shape == probe.shape and torch.allclose(logits.float(), squash(probe), atol=1e-4) else None
-        )
+        agrees = logits.shape == probe.shape and torch.allclose(logits.float(), squash(probe), atol=1e-4)
+        return squash if agrees else None
 
     def _score(self, run: Callable[[], Any], wanted: Wanted) -> Tensor | tuple[Tensor, Tensor]:
         if self.squash is None or wanted.needs_logits:

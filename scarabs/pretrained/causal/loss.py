@@ -29,10 +29,8 @@ class Squash:
 
 
 def chunk_rows(vocabulary: int, device: torch.device) -> int:
-    return min(
-        max(CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["cuda"]) // vocabulary, 64),
-        1024 if device.type == "cpu" else 8192,
-    )
+    rows = CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["cuda"]) // vocabulary
+    return min(max(rows, 64), 1024 if device.type == "cpu" else 8192)
 
 
 class _Tile(NamedTuple):

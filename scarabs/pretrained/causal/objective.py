@@ -115,9 +115,8 @@ class NextTokens(Objective):
         return examples.cut(size or max(int((np.sort(lengths)[::-1].cumsum() <= _TOKENS_IN_A_PASS).sum()), 1))
 
     def token_count(self, examples: Examples) -> int:
-        return sum(
-            len(tokens) - 1 for name in self.encoder.token_columns for tokens in sequences_in(examples.table, name)
-        )
+        columns = self.encoder.token_columns
+        return sum(len(tokens) - 1 for name in columns for tokens in sequences_in(examples.table, name))
 
     def _run(self, model: Callable[..., Any], batch: Batch, wanted: Wanted) -> Any:
         from scarabs.pretrained.causal.attention import BOUNDARY_KEYS

@@ -49,9 +49,8 @@ class DocumentEncoder(CausalEncoder):
         tokenizer, cells = self.tokens.tokenizer, column_of(table, self.names["text"]).to_pylist()
         for row, cell in enumerate(cells):
             if not isinstance(cell, str | int | float | None):
-                raise BadValue(
-                    row, f"{quoted(cell)} is not text. For conversations, use the task sft.", self.names["text"]
-                )
+                problem = f"{quoted(cell)} is not text. For conversations, use the task sft."
+                raise BadValue(row, problem, self.names["text"])
         texts, end = [one_line_end(str(cell)) for cell in cells if cell not in (None, "")], tokenizer.eos_token_id
         backend, marked = tokenizer.backend_tokenizer, self._count_with_control_tokens(texts)
         documents = [

@@ -84,11 +84,8 @@ class OwnEncoder(Encoder):
         )
 
     def examples(self, cells: Cells, use: Use) -> list[Example]:
-        found, example = (
-            self._call(self.own.read, cells, self.roles.inputs if use == "predict" else list(self.names)),
-            {},
-        )
-        fields = self.own.fields
+        found = self._call(self.own.read, cells, self.roles.inputs if use == "predict" else list(self.names))
+        fields, example = self.own.fields, {}
         if not isinstance(found, Mapping) or found.keys() - fields or (use != "predict" and fields.keys() - found):
             raise InputError(
                 f"The method read of {self.task_name} gave {quoted(found)}, but its fields are {listed(fields)}."
@@ -97,9 +94,8 @@ class OwnEncoder(Encoder):
             values = np.asarray(value, object)
             kind: Any = numbers.Integral if _is_whole(fields[name]) else numbers.Real
             most = 2**31 if _is_whole(fields[name]) else 3e38
-            if values.ndim != _is_list(fields[name]) or not all(
-                isinstance(x, kind) and abs(x) < most for x in values.flat
-            ):
+            has_its_shape = values.ndim == (1 if _is_list(fields[name]) else 0)
+            if not (has_its_shape and all(isinstance(x, kind) and abs(x) < most for x in values.flat)):
                 raise cells.bad(
                     None, f"the field {quoted(name)} is {quoted(value)}, which is no {fields[name]} of 32 bits."
                 )

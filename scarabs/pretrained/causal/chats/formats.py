@@ -141,9 +141,8 @@ class Row:
         """Text, messages or other objects; `None` for a role that the row lacks."""
         cell = self.cells.get(role)
         # An instruction may well ask for a chat in JSON.
-        is_text = role in ("input", "reasoning") or (
-            role == "completion" and self.layout.get("prompt") == "instruction"
-        )
+        answers_instruction = role == "completion" and self.layout.get("prompt") == "instruction"
+        is_text = role in ("input", "reasoning") or answers_instruction
         with self.blame(role):
             if not (is_text and isinstance(cell, str)):
                 cell = objects_in(cell, of_any_kind=role in ("messages", "tools", "history", "options"))
@@ -249,9 +248,8 @@ class Row:
 
     def _options(self) -> dict[str, Any]:
         if not isinstance(options := self.get("options") or {}, dict):
-            raise BadValue(
-                self.number, f"{quoted(options)} is not an object. Write it as JSON.", self.layout["options"]
-            )
+            problem = f"{quoted(options)} is not an object. Write it as JSON."
+            raise BadValue(self.number, problem, self.layout["options"])
         return options
 
 
@@ -311,8 +309,5 @@ def _is_no(label: Any) -> bool:
 
 
 def _is_verdict(label: Any) -> bool:
-    return (
-        label is None
-        or _is_no(label)
-        or str(label).strip().lower() in ("true", "yes", "good", "desirable", "1", "1.0", "")
-    )
+    is_yes_or_empty = str(label).strip().lower() in ("true", "yes", "good", "desirable", "1", "1.0", "")
+    return label is None or _is_no(label) or is_yes_or_empty

@@ -55,9 +55,8 @@ class Chat:
 
 def is_learnt(message: Message) -> bool:
     has_more = any(key not in ("role", "content", "weight", *OPTIONAL_KEYS) for key in message)
-    return (
-        message["role"] == "assistant" and message.get("weight") != 0 and bool(message["content"].strip() or has_more)
-    )
+    is_wanted = message["role"] == "assistant" and message.get("weight") != 0
+    return is_wanted and bool(message["content"].strip() or has_more)
 
 
 def one_line_end(text: str) -> str:
@@ -215,9 +214,8 @@ def _calls(calls: Any) -> list[Message]:
         function = call.get("function", call) if isinstance(call, dict) else None
         if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
             raise BadChat(f"has a tool call without a function's 'name': {quoted(call)}. Add it.")
-        given: Any = next(
-            (function[key] for key in ("arguments", "parameters", "args", "input") if function.get(key)), {}
-        )
+        keys = [key for key in ("arguments", "parameters", "args", "input") if function.get(key)]
+        given = function[keys[0]] if keys else {}
         if not isinstance(arguments := _parsed(given, "arguments"), dict):
             raise BadChat(f"has the arguments {quoted(given)}. Write them as a JSON object.")
         own_id = {"id": str(call["id"])} if call.get("id") is not None else {}

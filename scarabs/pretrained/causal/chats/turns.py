@@ -70,9 +70,8 @@ class ChatWriter:
 
     def shows_tools(self, chat: Chat) -> bool:
         """DeepSeek's template writes calls, but leaves the list of tools to the system prompt."""
-        shown, bare = (
-            self.template.write(one, [QUESTION], for_answer=True) for one in (chat, replace(chat, tools=None))
-        )
+        shown = self.template.write(chat, [QUESTION], for_answer=True)
+        bare = self.template.write(replace(chat, tools=None), [QUESTION], for_answer=True)
         if shown != bare:
             return True
         if not self._sample_call(_CALLING):
