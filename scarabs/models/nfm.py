@@ -13,7 +13,10 @@ class NFMSettings(Mlp):
     plain_products: bool = key(False, "Leave the pooled products without dropout and batch norm")
 
     def ineffective(self) -> dict[str, str]:
-        return super().ineffective() if self.plain_products else {}
+        reasons = super().ineffective() if self.plain_products else {}
+        if not (self.dropout or self.batch_norm):
+            reasons["plain_products"] = "model.config has neither dropout nor batch_norm"
+        return reasons
 
 
 ENTRY = Entry("NFM", "He and Chua 2017, Neural Factorization Machines", NFMSettings, check=two_fields, pace=PRODUCTS)

@@ -208,7 +208,7 @@ def prefixed(split: str, metrics: dict[str, Any]) -> dict[str, Any]:
 def save_results(folder: Place, split: str, metrics: dict[str, Any]) -> None:
     logger.info(f"{split} metrics: {metrics}")
     (folder / f"{split}_results.json").write_json(metrics)
-    all_results = {}
+    all_results: dict[str, Any] = {}
     for name in ("train", "eval", "test"):
         if (file := folder / f"{name}_results.json").exists():
             all_results |= file.read_json()

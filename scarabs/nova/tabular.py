@@ -16,6 +16,7 @@ from scarabs.data.source import Piece
 from scarabs.data.splits import Share, map_in_threads
 from scarabs.data.values import is_list
 from scarabs.nova.arguments import TaskArguments
+from scarabs.nova.classes import CLASSES
 from scarabs.nova.config import PretrainedConfig
 from scarabs.nova.features import encoder_of, features_of, job_features
 from scarabs.nova.jobs import rows_of
@@ -134,7 +135,10 @@ class TableTraining(Training):
     def complete(self, job: dict[str, Any], start: str | None, call: Call) -> None:
         config, data, train = self.config, job["data"], job["train"]
         job["task"] = self.model.task.name
-        job["model"] = {"name": start or config.zoo_name, "config": config.zoo_config()}
+        settings = config.zoo_config()
+        if start:  # the trained model has the options of its class already
+            settings = {key: value for key, value in settings.items() if key not in CLASSES[config.model_type].options}
+        job["model"] = {"name": start or config.zoo_name, "config": settings}
         data["labels"] = [config.label]
         data |= {"grow_vocabulary": call.grows} if start else {"features": self.features}
         # Products of four embeddings are so small that the penalty would take them to zero for good.
