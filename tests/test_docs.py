@@ -89,7 +89,7 @@ def test_the_examples_run(tmp_path, monkeypatch, bases, registry, ray_instance):
 def test_the_walkthroughs_on_clicks_run(tmp_path, monkeypatch, ray_instance):
     monkeypatch.chdir(tmp_path)
     stand_ins = {
-        "click_log(100_000)": "click_log(2000, users=50, items=30)",
+        "click_log(20_000,": "click_log(2000,",
         "task: ctr\n": "task: ctr\ntrain: {epochs: 1, refit: false, report: false}\ncluster: {workers: 0}\n",
         "8000": str(free_port()),
     }
