@@ -38,7 +38,7 @@ def show_data(plan: Plan, seconds: float | None) -> None:
         then = " A second run then learns them too (train.refit)." if plan.job.train.refit else ""
         say(f"The latest rows by {quoted(account.latest_by)} are held out (data.split_by).{then}")
     elif plan.job.data.holds_out and plan.job.task in LOG_TASKS:
-        say("Seeded rows are held out. If a column orders these rows in time, name it in data.split_by.")
+        say("Random rows are held out. If a column orders these rows in time, name it in data.split_by.")
     if account.rows["skipped"]:
         counts = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in account.rows.items())
         say(f"Rows of data.train: {counts}.")

@@ -143,7 +143,7 @@ def _balance(name: str, splits: Sequence[str], counts: Sequence[Counter[str]]) -
     classes = sorted({text for own in counts for text in own}, key=lambda text: (-counts[0][text], text))
     numbers, is_word = values.parse_numbers(pa.array(classes, pa.large_string()))
     if not is_word.any() and (len(classes) > 1000 or (len(classes) > _MOST_CLASSES_SHOWN and (numbers % 1 > 0).any())):
-        return printable(f"The label {name} is a number, such as {np.nanmin(numbers):g} and {np.nanmax(numbers):g}.")
+        return printable(f"The label {name!r} is a number, such as {np.nanmin(numbers):g} and {np.nanmax(numbers):g}.")
     half = _MOST_CLASSES_SHOWN // 2
     shown = classes if len(classes) <= 2 * half else [*classes[:half], None, *classes[-half:]]
     rows = [

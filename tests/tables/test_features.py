@@ -290,11 +290,11 @@ def case(name, rows=3000):
 )
 def test_what_a_column_knows_is_learnt(name, least, tmp_path):
     rows, is_number = pa.table(case(name), ["a", "y"]), name == "magnitude"
-    data, encoder = (
+    data, task = (
         {"train": rows[500:], "valid": rows[:500], "labels": ["y"]},
         "tabular_regression" if is_number else "ctr",
     )
-    result = train(tmp_path, data, encoder=encoder, max_steps=60, eval_every=60, save_every=60, learning_rate=0.02)
+    result = train(tmp_path, data, task=task, max_steps=60, eval_every=60, save_every=60, learning_rate=0.02)
     assert result.metrics["valid"]["r2" if is_number else "roc_auc"] > least
 
 

@@ -211,10 +211,14 @@ class ClassLabel(Classes):
         return f"{len(self.classes):,} classes"
 
 
+def _plain_spelling(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+
+
 def _doubts_in_a_table(label: ClassLabel) -> list[str]:
     spellings: dict[str, list[str]] = {}
     for text in label.classes:
-        spellings.setdefault(unicodedata.normalize("NFKC", text).casefold().rstrip("."), []).append(text)
+        spellings.setdefault(_plain_spelling(text), []).append(text)
     alike = [listed(texts) for texts in spellings.values() if len(texts) > 1]
     return [
         f"The label {quoted(label.name)} has the separate classes {texts}. If they are one, spell them alike."
@@ -225,8 +229,8 @@ def _doubts_in_a_table(label: ClassLabel) -> list[str]:
 def _doubts_in_rows(label: ClassLabel) -> list[str]:
     """The task of a text or an image does not say which kind its label has, so the kind may be a wrong guess too."""
     names, found = label.classes, []
-    alike = Counter(name.casefold() for name in names)
-    if twice := [name for name in names if alike[name.casefold()] > 1]:
+    alike = Counter(map(_plain_spelling, names))
+    if twice := [name for name in names if alike[_plain_spelling(name)] > 1]:
         found.append(f"{listed(twice, 4)} are separate classes. If some are one, spell them alike.")
     known = set(names)
     if joined := [name for name in names if len(known & {*map(str.strip, re.split("[,;|]", name))}) > 1]:

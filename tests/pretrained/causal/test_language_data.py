@@ -147,6 +147,12 @@ def test_tool_calls_are_learnt_as_they_were_written(as_text, llama, tmp_path):
         assert text.startswith('<|im_start|>system\n[{"function"')
 
 
+def test_an_empty_answer_in_mid_conversation_is_counted(llama, tmp_path):
+    question, answer = {"role": "user", "content": "cat"}, {"role": "assistant", "content": "dog"}
+    found = prepared(tmp_path, "sft", llama, [{"messages": [question, {"role": "assistant"}, question, answer]}])
+    assert "1 were left out as empty" in " ".join(found.findings.warnings)
+
+
 def test_truncated_and_empty_answers_are_counted(llama, tmp_path):
     cells = [("cat", " dog"), ("cat", " dog" * 20), *[(" cat" * 20, " dog")] * 3, ("cat", " "), ("cat", None)]
     found = prepared(tmp_path, "sft", llama, [{"prompt": a, "completion": b} for a, b in cells], {"max_length": 8})

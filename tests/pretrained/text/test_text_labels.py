@@ -57,6 +57,12 @@ def test_predictions_are_spelt_as_the_labels(labels, suffix, bases, tmp_path):
     assert result.metrics["valid"]["accuracy"] == 1
 
 
+@pytest.mark.parametrize("other", ["POS", "pos.", "\uff50\uff4f\uff53"])
+def test_classes_that_differ_only_in_spelling_get_a_warning(other, bases, tmp_path, capsys):
+    classify(tmp_path, bases, labelled(["pos", "neg", other]), max_steps=0)
+    assert "are separate classes" in " ".join(capsys.readouterr().err.split())
+
+
 def test_the_pipeline_and_scikit_learn_agree(bases, tmp_path):
     rows = [{"text": row["text"], "label": row["entities"][-1]["text"][0]} for row in findings(90)]
     result = classify(tmp_path, bases, rows, {"valid": rows[:40], "max_length": 12})

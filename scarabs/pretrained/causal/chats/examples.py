@@ -114,6 +114,7 @@ class Answers:
         if not chat.learnt_turns():
             self.tally["empty"] += 1
             return []
+        self.tally["empty"] += len(chat.wanted_turns()) - len(chat.learnt_turns())
         if chat.learnt_turns()[0] == 0 and len(chat.learnt_turns()) > 1:
             chat = replace(chat, first_learnt=1)
             self.tally["opening"] += 1

@@ -49,14 +49,21 @@ class Chat:
     options: Mapping[str, Any] = field(default_factory=dict)  # the template's own, such as `enable_thinking`
     first_learnt: int = 0  # the assistant's turns before this message are only context
 
+    def wanted_turns(self) -> list[int]:
+        """Those that are learnt unless they are empty."""
+        return [at for at, message in enumerate(self.messages) if at >= self.first_learnt and _is_wanted(message)]
+
     def learnt_turns(self) -> list[int]:
         return [at for at, message in enumerate(self.messages) if at >= self.first_learnt and is_learnt(message)]
 
 
+def _is_wanted(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
 def is_learnt(message: Message) -> bool:
     has_more = any(key not in ("role", "content", "weight", *OPTIONAL_KEYS) for key in message)
-    is_wanted = message["role"] == "assistant" and message.get("weight") != 0
-    return is_wanted and bool(message["content"].strip() or has_more)
+    return _is_wanted(message) and bool(message["content"].strip() or has_more)
 
 
 def one_line_end(text: str) -> str:
