@@ -9,11 +9,12 @@ import tempfile
 from contextlib import closing
 from importlib.util import find_spec
 
-from scarabs.cluster.backends import Shared, backend_for
-from scarabs.job_file import load_job
-from scarabs.run import open_inputs
-from scarabs.storage import Place
-from scarabs.tasks.preparation import cache_key, prepare
+from scarabs.cluster.backends import Shared
+from scarabs.cluster.selection import backend_for
+from scarabs.commands.planning import open_inputs
+from scarabs.core.job_file import load_job
+from scarabs.core.storage import Place
+from scarabs.training.preparation.prepare import cache_key, prepare
 
 job = load_job(json.loads(sys.argv[1]) | ({} if find_spec("ray") else {"cluster": {"workers": 0}}))
 with tempfile.TemporaryDirectory() as folder, closing(backend_for(job.cluster)) as backend:
@@ -22,4 +23,10 @@ with tempfile.TemporaryDirectory() as folder, closing(backend_for(job.cluster)) 
     if job.is_language:
         print(sum(part.rows for part in prepared.splits["train"].parts))
     else:
-        print(sum(found.rows for name, found in prepared.task().encoder.vocabularies.items() if name.startswith("C")))
+        print(
+            sum(
+                found.rows
+                for name, found in prepared.task().encoder.features.vocabularies.items()
+                if name.startswith("C")
+            )
+        )

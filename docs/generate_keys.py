@@ -1,4 +1,4 @@
-"""Writes keys.md from the settings' types and defaults, the strings below their fields, and the tasks' rules."""
+"""Writes keys.md from the settings' types and defaults, the strings below their fields, and their tasks."""
 
 import ast
 import inspect
@@ -12,36 +12,36 @@ from unittest.mock import patch
 
 from pydantic.fields import FieldInfo
 
-from scarabs import plugins
-from scarabs.job import Cluster, Data, Generation, Job, Lora, Model, Ranking, Reading, Train, Tune
-from scarabs.settings.base import Settings
-from scarabs.settings.features import KINDS, Feature
-from scarabs.settings.tokenizer import TokenizerSettings
-from scarabs.task_registry import LANGUAGE_TASKS, PRETRAINED_TASKS, TASKS
-from scarabs.tasks import rules
+from scarabs.core import plugins
+from scarabs.core.job import Cluster, Data, Generation, Job, Lora, Model, Ranking, Reading, Train, Tune
+from scarabs.core.settings.base import Settings
+from scarabs.core.settings.features import KINDS, Feature
+from scarabs.core.settings.keys import keys_in
+from scarabs.core.settings.tokenizer import TokenizerSettings
+from scarabs.core.task_registry import IMAGE_TASKS, LANGUAGE_TASKS, TABULAR_TASKS, TASKS, TEXT_TASKS, new_task
 
 PAGE = Path(__file__).with_name("keys.md")
 OWN_TASK = "own"
 GROUPS = {
-    "tables": tuple(rules.LABEL_KINDS),
+    "tables": TABULAR_TASKS,
     "language": LANGUAGE_TASKS,
-    "text": tuple(task for task in PRETRAINED_TASKS if task not in (*LANGUAGE_TASKS, "image_classification")),
-    "images": ("image_classification",),
+    "text": TEXT_TASKS,
+    "images": IMAGE_TASKS,
     "your own": (OWN_TASK,),
 }
 TEMPLATE = """\
-<!-- Written by `make docs`. To change an entry, edit its field in scarabs/job.py or scarabs/settings/. -->
+<!-- Written by `make docs`. To change an entry, edit its field in scarabs/core/job.py or scarabs/core/settings/. -->
 # Keys
 
-Every key of a [job](jobs.md). `scarabs models NAME` explains a table model's `model.config`.
-An unknown key is an error that names the nearest valid one.
+This page lists every key of a [job](jobs.md). On the command line, write a key with dots, as in `train.epochs=3`. In a
+job file, nest it under its section.
 
-A key with an empty *Default* is unset. What the task then chooses is on its page, for
-[tables and retrieval](training.md#defaults), [language models](language-models.md#the-data),
-[text](text.md#the-model-and-its-defaults) and [images](images.md), and in the run's `job.yaml`.
+An empty *Default* means that the key is unset, and scarabs chooses a value. The run's `job.yaml` shows what it chose.
+The defaults are explained for [tables and retrieval](training.md#defaults),
+[language models](language-models.md#defaults), [text](text.md#defaults) and [images](images.md#defaults).
 
-Where *Tasks* is filled in, the other tasks refuse the key. *tables* are [the three that predict a table's
-labels](labels.md), *language* is `pretrain`, `sft` and `dpo`, and *text* is [the tasks on text](text.md).
+Where *Tasks* is filled in, only those tasks accept the key. *tables* means [the tasks that predict a table's
+labels](labels.md), *language* means `pretrain`, `sft` and `dpo`, and *text* means [the tasks on text](text.md).
 
 ## The top level
 
@@ -59,7 +59,7 @@ labels](labels.md), *language* is `pretrain`, `sft` and `dpo`, and *text* is [th
 
 ### data.features
 
-These stand under a column's name, as in `data.features.user.min_count`.
+These go under a column's name, as in `data.features.user.min_count`.
 `price: number` is short for `price: {{kind: number}}`.
 
 {features}
@@ -74,7 +74,7 @@ These stand under a column's name, as in `data.features.user.min_count`.
 
 ### model.tokenizer
 
-With these, a run on new weights first [trains a tokenizer](tokenizer.md) on its own text. `sft` cannot.
+With these keys, a job for a new model first [trains a tokenizer](tokenizer.md) on its text. `sft` cannot do that.
 
 {tokenizer}
 
@@ -88,15 +88,15 @@ With these, a run on new weights first [trains a tokenizer](tokenizer.md) on its
 
 ## tune
 
-[A search](tuning.md) over the job's other keys. `scarabs train` passes it over.
+These keys define [a search](tuning.md) over the job's other keys. `scarabs train` ignores them.
 
 {tune}
 
 ## Using a model
 
 `predict` and `evaluate` take the keys for [reading files](#reading-files), and where the task has them `data.top_k`,
-`data.exclude_history`, `data.beams` and `data.skip_bad_rows`. The commands take them with or without `data.`, and
-Python without. `seq2seq` also takes `max_new_tokens`.
+`data.exclude_history`, `data.beams` and `data.skip_bad_rows`. The prefix `data.` is optional on the command line, and
+left out in Python. `seq2seq` also takes `max_new_tokens`.
 
 For a [language model](language-models.md#generating), `generate`, `predict` and `serve` take these:
 
@@ -177,17 +177,14 @@ def default(field: FieldInfo) -> str:
 
 @cache
 def refused_keys() -> dict[str, set[str]]:
-    """For each task, the keys that its rules look for in order to refuse them."""
+    """For each task, the keys that it does not take."""
 
     class Own(plugins.Task):
-        inputs = labels = ()
+        inputs, labels, fields = ["input"], ["label"], {}
 
-    refused = {}
-    for task in (*TASKS, OWN_TASK):
-        with patch.dict(plugins.TASKS, {OWN_TASK: Own}), patch.object(rules, "_refuse_keys") as refuse:
-            Job(task=task, data={"train": "rows", "labels": ["label"]})
-        refused[task] = {key for call in refuse.call_args_list for key in call.args[1]}
-    return refused
+    with patch.dict(plugins.TASKS, {OWN_TASK: Own}):
+        groups = {task: {None, *new_task(task).key_groups} for task in (*TASKS, OWN_TASK)}
+    return {task: {name for name, key in keys_in(Job).items() if key.used_by not in groups[task]} for task in groups}
 
 
 def tasks_taking(key: str) -> str:

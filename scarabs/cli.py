@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import typer
 
 import scarabs
-from scarabs.errors import InputError, TrainingError
+from scarabs.core.errors import InputError, TrainingError
 
 app = typer.Typer(
     help="Train a model from raw files, on this machine or on a Ray cluster.",
@@ -33,7 +33,7 @@ OutputFolder = Annotated[str, typer.Option("--output", "-o", metavar="DIR", help
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """End with one message and a status, not a traceback."""
-    from scarabs.console import say
+    from scarabs.core.console import say
 
     try:
         yield
@@ -71,7 +71,7 @@ def train(
     \b
     scarabs train task=ctr data.train=clicks.csv 'data.labels=[click]' output_dir=runs/clicks
     """
-    from scarabs.job_file import job_from_arguments
+    from scarabs.core.job_file import job_from_arguments
 
     with plain_errors():
         job = job_from_arguments(arguments or [])
@@ -90,7 +90,7 @@ def tune(
     \b
     scarabs tune job.yaml tune.trials=16
     """
-    from scarabs.job_file import job_from_arguments
+    from scarabs.core.job_file import job_from_arguments
 
     with plain_errors():
         job = job_from_arguments(arguments or [])
@@ -104,23 +104,23 @@ def inspect(
     ] = None,
 ) -> None:
     """Show what training would see, without training."""
-    from scarabs.job_file import job_from_arguments
+    from scarabs.core.job_file import job_from_arguments
 
     with plain_errors():
         job = job_from_arguments(arguments or [])
-        from scarabs.inspection import inspect
+        from scarabs.commands.inspection import inspect
 
         inspect(job)
 
 
 def _write(model: str, inputs: Sequence[str], output: str, side: str | None = None) -> None:
-    from scarabs.console import say
+    from scarabs.core.console import say
+    from scarabs.core.submitted import persistent_output
     from scarabs.inference.batch import write_predictions
-    from scarabs.inference.opening import Opening
-    from scarabs.submitted import lasting_output
+    from scarabs.inference.opening import ModelRequest
 
     with plain_errors():
-        opening, output = Opening.of(model, inputs, side), lasting_output(output, "--output")
+        opening, output = ModelRequest.of(model, inputs, side), persistent_output(output, "--output")
         say(f"Wrote {write_predictions(opening, output):,} rows to {output}.")
 
 
@@ -146,7 +146,7 @@ def embed(
 @app.command()
 def models(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="One model, in full.")] = None) -> None:
     """List the models, with their papers and settings."""
-    from scarabs.zoo.listing import show_model, show_models
+    from scarabs.core.zoo.listing import show_model, show_models
 
     with plain_errors():
         show_model(name) if name else show_models()
@@ -155,12 +155,12 @@ def models(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="On
 @app.command()
 def evaluate(model: Model, inputs: Inputs) -> None:
     """Print a model's metrics on labelled rows, as JSON."""
-    from scarabs.inference.opening import Opening
+    from scarabs.inference.opening import ModelRequest
     from scarabs.inference.predictor import Predictor
     from scarabs.inference.reading import open_input
 
     with plain_errors():
-        opening = Opening.of(model, inputs)
+        opening = ModelRequest.of(model, inputs)
         metrics = opening.options.pop("metrics", [])
         task, sources = open_input(opening.bare_task(), opening.paths, opening.options, True, "data")
         print(json.dumps(Predictor(opening.folder, task).metrics(sources, metrics)))
@@ -178,11 +178,11 @@ def serve(
     timeout: Annotated[float, typer.Option(metavar="SECONDS", min=0.001, help="The most for one request.")] = 60,
 ) -> None:
     """Answer POST /predict with a model's predictions, until stopped."""
-    from scarabs.inference.opening import Opening
-    from scarabs.serving.server import serve_until_stopped
+    from scarabs.inference.opening import ModelRequest
+    from scarabs.inference.serving.server import serve_until_stopped
 
     with plain_errors():
-        serve_until_stopped(Opening.of(model, settings or []), host, port, replicas, timeout)
+        serve_until_stopped(ModelRequest.of(model, settings or []), host, port, replicas, timeout)
 
 
 @app.command()
@@ -201,9 +201,9 @@ def tokenizer(
     \b
     scarabs tokenizer books/ --vocab-size 4096 --output tokenizer
     """
-    from scarabs.settings.base import parse
-    from scarabs.settings.tokenizer import TokenizerSettings
-    from scarabs.tokenizer_command import make_tokenizer
+    from scarabs.commands.tokenizer import make_tokenizer
+    from scarabs.core.settings.base import parse
+    from scarabs.core.settings.tokenizer import TokenizerSettings
 
     given = {"vocab_size": vocab_size, "special_tokens": special_token, "sample_mb": sample_mb}
     with plain_errors():
@@ -229,19 +229,19 @@ def export(
     ] = False,
 ) -> None:
     """Write a model in another form."""
-    from scarabs.console import say
+    from scarabs.core.console import say
+    from scarabs.core.job_file import apply_overrides
+    from scarabs.core.plugins import import_code
+    from scarabs.core.submitted import earlier_output, persistent_output
     from scarabs.inference.llama2c import export_llama2c
     from scarabs.inference.merged import export_merged
-    from scarabs.job_file import apply_overrides
-    from scarabs.plugins import import_code
-    from scarabs.submitted import earlier_output, lasting_output
 
     with plain_errors():
         keys = apply_overrides({}, settings or [])
         import_code(keys.pop("code", []))
         if keys:
             raise InputError(f"export has no setting {next(iter(keys))!r}. It takes only code=FILE.")
-        model, output = earlier_output(model), lasting_output(output, "--output")
+        model, output = earlier_output(model), persistent_output(output, "--output")
         if format == "onnx":
             from scarabs.inference.onnx import export_onnx
 

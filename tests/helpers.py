@@ -12,12 +12,12 @@ from typer.testing import CliRunner
 
 import scarabs
 from scarabs.cli import app
+from scarabs.core.job import Reading
+from scarabs.core.job_file import load_job
+from scarabs.core.zoo import ZOO
 from scarabs.data.inputs import cut_into_pieces, open_sources
 from scarabs.data.splits import divide, map_in_threads, open_splits
-from scarabs.job import Reading
-from scarabs.job_file import load_job
-from scarabs.tasks.tabular import CtrTask
-from scarabs.zoo import ZOO
+from scarabs.tables.tabular import ctr
 
 ROOT = Path(__file__).parents[1]
 SMALL = {"embedding_size": 4, "hidden_units": [16, 8]}
@@ -58,11 +58,12 @@ def write_job(path, keys):
 
 
 def fit(rows, mapper=map_in_threads, **data):
-    """The preprocessing that a job learns, and its findings."""
+    """The encoder that a job fits, and its findings."""
     checked = load_job({"task": "ctr", "data": {"train": rows, "labels": ["y"], "valid_fraction": 0, **data}})
     sources = open_splits(checked)
-    CtrTask.check_input(checked, sources, None)
-    return CtrTask.fit(checked, divide(checked, sources, mapper), mapper)
+    ctr().check_input(checked, sources, None)
+    task, findings = ctr().fit(checked, divide(checked, sources, mapper), mapper)
+    return task.encoder, findings
 
 
 def labelled(**columns):
@@ -127,3 +128,9 @@ def run(*arguments, **options):
 def invoke(*arguments):
     """A command in this process, for speed."""
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def selected(request, parameter):
+    """Its values among the selected tests that use the requesting fixture, so that `-k` spares the others' work."""
+    tests = [test for test in request.session.items if test.path == request.path]
+    return [test.callspec.params[parameter] for test in tests if request.fixturename in test.fixturenames]

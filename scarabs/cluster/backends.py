@@ -1,15 +1,14 @@
 """Where a run's work happens: in this process, on Ray, or in the processes of `torchrun`."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from scarabs.core.job import Cluster
+from scarabs.core.machine import importing, machine_cores, threads_for
+from scarabs.core.result import Result
+from scarabs.core.signals import StopRequest
+from scarabs.core.storage import Place
 from scarabs.data.splits import Mapper, map_in_threads
-from scarabs.job import Cluster
-from scarabs.machine import importing, machine_cores, threads_for
-from scarabs.result import Result
-from scarabs.signals import StopRequest
-from scarabs.storage import Place
 from scarabs.training.plan import Channel, Plan
 
 
@@ -62,19 +61,7 @@ class InProcess(Backend):
     def fit(self, plan: Plan, channel: Channel) -> None:
         with importing():
             from scarabs.training.worker import run_worker
-            from scarabs.world import World
+            from scarabs.training.world import World
 
         threads = threads_for(self.cluster.cpus_per_worker or machine_cores())
         run_worker(plan, World(self.device, distributed=False), threads, channel)
-
-
-def backend_for(cluster: Cluster) -> Backend:
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        from scarabs.cluster.torchrun import Torchrun
-
-        return Torchrun(cluster)
-    if cluster.workers == 0:
-        return InProcess(cluster)
-    from scarabs.cluster.on_ray import OnRay
-
-    return OnRay(cluster)

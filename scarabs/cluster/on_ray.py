@@ -7,10 +7,10 @@ from contextlib import ExitStack, chdir
 
 from scarabs.cluster.backends import Backend, Shared
 from scarabs.cluster.ray_log import RayLog
+from scarabs.core.job import Cluster
+from scarabs.core.machine import importing, machine_cores
+from scarabs.core.submitted import within_working_copy
 from scarabs.data.splits import Mapper, map_in_threads
-from scarabs.job import Cluster
-from scarabs.machine import importing, machine_cores
-from scarabs.submitted import within_working_copy
 from scarabs.training.plan import Channel, Plan
 
 
@@ -41,7 +41,7 @@ class OnRay(Backend):
             self._stack.enter_context(workarounds.embedded_ray(num_cpus=machine_cores()))
         elif not ray.is_initialized():
             self._stack.enter_context(workarounds.joined_ray())
-        self.log.note_session()
+        workarounds.log_session_folder()
         self.is_embedded = is_embedded
         self.workers = resources.plan_workers(self.cluster, is_embedded)
         visibility.check_visible(shared.read, shared.written)

@@ -8,9 +8,9 @@ from typing import Any
 
 from ray import cloudpickle
 
-from scarabs import plugins
-from scarabs.errors import InputError
-from scarabs.job import Job
+from scarabs.core import plugins
+from scarabs.core.errors import InputError
+from scarabs.core.job import Job
 
 
 def send_by_value() -> None:
@@ -49,7 +49,7 @@ def install(bundled: bytes) -> None:
     plugins.METRICS.update(metrics)
     plugins.CALLBACKS.update(callbacks)
     for name, (model, settings) in models.items():
-        from scarabs.models.own import register_model
+        from scarabs.models.custom.registration import register_model
 
         sys.modules.setdefault(model.__module__, ModuleType(model.__module__))  # transformers looks there
         register_model(name, **settings)(model)

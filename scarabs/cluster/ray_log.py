@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from scarabs.storage import Place
+from scarabs.core.storage import Place
 
 _LOGGERS = ("ray", "ray.data", "ray.train", "ray.tune", "ray.serve")
 
@@ -31,11 +31,6 @@ class RayLog:
         finally:
             for logger, (handlers, propagate) in before.items():
                 logger.handlers, logger.propagate = handlers, propagate
-
-    def note_session(self) -> None:
-        from scarabs.cluster.workarounds import session_logs
-
-        logging.getLogger("ray").warning("The logs of Ray's own processes are in %s", session_logs())
 
     def keep_at(self, place: Place) -> None:
         self.place = place

@@ -20,9 +20,9 @@ from scarabs.cluster.ray_log import RayLog
 from scarabs.cluster.ray_worker import train_on_worker
 from scarabs.cluster.resources import Workers, fit_to_what_is_free
 from scarabs.cluster.workarounds import torch_trainer
-from scarabs.errors import Mishap, counted
-from scarabs.signals import Interrupted
-from scarabs.storage import partial_name
+from scarabs.core.errors import RecoverableError, counted
+from scarabs.core.signals import Interrupted
+from scarabs.core.storage import partial_name
 from scarabs.training.plan import Channel, Plan
 
 # How long the other workers get to notice that one has met an error.
@@ -43,7 +43,7 @@ def fit_on_ray_train(plan: Plan, workers: Workers, channel: Channel, log: RayLog
                 raise Interrupted from None
             before, workers = workers, fit_to_what_is_free(plan.job.cluster, workers)
             size = f"{counted(workers.count, 'worker')} with cpus_per_worker={workers.cpus:g}"
-            message = f"Still waiting for room for {size}." if workers == before else f"Making do with {size}."
+            message = f"Still waiting for room for {size}." if workers == before else f"Continuing with {size}."
             channel.send("noted", message=message)
 
 
@@ -111,4 +111,4 @@ def _relay(fit: Future[Any], mailbox: Any, channel: Channel, log: RayLog) -> Non
         if type(failure).__name__ == "WorkerGroupStartupTimeoutError":
             raise _NoRoom
         cause = [line.strip() for line in str(error).splitlines() if line.strip()][-1]
-        raise Mishap(f"The workers were lost: {cause} See {log.place}, and run the same command to continue.")
+        raise RecoverableError(f"The workers were lost: {cause} See {log.place}, and run the same command to continue.")

@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 
 from scarabs.cluster.backends import InProcess, Shared
-from scarabs.errors import InputError, TrainingError
-from scarabs.job import Cluster
-from scarabs.machine import machine_cores, threads_for
-from scarabs.result import Result
-from scarabs.signals import Interrupted, StopRequest
+from scarabs.core.errors import InputError, TrainingError
+from scarabs.core.job import Cluster
+from scarabs.core.machine import machine_cores, threads_for
+from scarabs.core.result import Result
+from scarabs.core.signals import Interrupted, StopRequest
 from scarabs.training.hardware import choose_device
 from scarabs.training.plan import Channel, Plan
 from scarabs.training.worker import run_worker
-from scarabs.world import World, is_lost_peer
+from scarabs.training.world import World, is_lost_peer
 
 
 class Torchrun(InProcess):
@@ -44,14 +44,15 @@ class Torchrun(InProcess):
     def start(self, shared: Shared) -> None:
         pass
 
-    def _share(self, message: Any = None) -> Any:
+    def share(self, message: Any = None) -> Any:
+        """The first process's message, in every process."""
         box = [message]
         dist.broadcast_object_list(box, 0, group=self._orders)
         return box[0]
 
     def fit(self, plan: Plan, channel: Channel) -> None:
         if not self.is_follower:
-            self._share(plan)
+            self.share(plan)
         self._is_training = True
         threads = threads_for(self.cluster.cpus_per_worker or machine_cores() // int(os.environ["LOCAL_WORLD_SIZE"]))
         try:
@@ -65,11 +66,11 @@ class Torchrun(InProcess):
     def announce(self, outcome: Result | BaseException) -> None:
         # In training the others are not listening, and learn of a failure from the connection that it closes.
         if not self._is_training and isinstance(outcome, Result | InputError | TrainingError):
-            self._share(outcome)
+            self.share(outcome)
 
     def follow(self, stop: StopRequest) -> Result:
         try:
-            while isinstance(message := self._share(), Plan):
+            while isinstance(message := self.share(), Plan):
                 stop.can_wait = True
                 self.fit(message, _Silent(stop))
             if isinstance(message, Exception):

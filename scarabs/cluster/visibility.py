@@ -7,17 +7,18 @@ from contextlib import suppress
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from scarabs.errors import not_shared
-from scarabs.storage import Place, partial_name
+from scarabs.core.errors import not_shared
+from scarabs.core.storage import Place, partial_name
 
 _PATIENCE_SECONDS = 300  # a node may first have to set up the job's environment
 
 
 @ray.remote(num_cpus=0)
 def _first_missing(sizes: dict[str, int]) -> str | None:
-    return next(
-        (path for path, size in sizes.items() if not os.path.isfile(path) or os.path.getsize(path) != size), None
-    )
+    for path, size in sizes.items():
+        if not os.path.isfile(path) or os.path.getsize(path) != size:
+            return path
+    return None
 
 
 def check_visible(read: Mapping[str, Sequence[Place]], written: Mapping[str, Place]) -> None:
@@ -33,12 +34,8 @@ def check_visible(read: Mapping[str, Sequence[Place]], written: Mapping[str, Pla
         keys = {probe.path: (key, written[key]) for key, probe in probes.items()}
         keys |= {file.path: (key, file) for key, files in read.items() for file in files if file.is_local}
         sizes = {path: os.path.getsize(path) for path in keys}
-        asked = [
-            _first_missing.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], False)).remote(
-                sizes
-            )
-            for node in others
-        ]
+        placements = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in others]
+        asked = [_first_missing.options(scheduling_strategy=placement).remote(sizes) for placement in placements]
         for node, answer in zip(others, asked, strict=True):
             with suppress(ray.exceptions.RayError):  # a node that has just gone will run no worker
                 if missing := ray.get(answer, timeout=_PATIENCE_SECONDS):

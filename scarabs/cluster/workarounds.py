@@ -1,6 +1,6 @@
 """What reaches into Ray's internals, chiefly to keep an embedded Ray on loopback, silent and lean.
 
-`tests/test_embedded_ray.py` watches the system calls of a whole run. Run it before allowing a newer Ray.
+`tests/cluster/test_embedded_ray.py` watches the system calls of a whole run. Run it before allowing a newer Ray.
 """
 
 import json
@@ -21,9 +21,9 @@ import ray
 
 import scarabs
 from scarabs.cluster.slow_start import waiting_for_ray
-from scarabs.errors import InputError
-from scarabs.machine import importing, thread_limit_for_workers
-from scarabs.submitted import within_working_copy
+from scarabs.core.errors import InputError, first_line
+from scarabs.core.machine import importing, thread_limit_for_workers
+from scarabs.core.submitted import within_working_copy
 
 # A token of its own keeps other users of the machine out, and writes nothing into the home folder.
 _TOKEN = secrets.token_hex(32)
@@ -131,16 +131,16 @@ def joined_ray() -> Iterator[None]:
         try:
             stack.enter_context(_connected(runtime_env=_runtime_environment() or None))
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-            cause = str(error).partition("\n")[0].rstrip(". ")
             raise InputError(
-                f"Cannot join the Ray cluster at RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {cause}. Start it, or unset "
-                "RAY_ADDRESS to train on this machine."
+                f"Cannot join the Ray cluster at RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {first_line(error)}. "
+                "Start it, or unset RAY_ADDRESS to train on this machine."
             ) from None
         yield
 
 
-def session_logs() -> str:
-    return ray._private.worker.global_worker.node.get_logs_dir_path()
+def log_session_folder() -> None:
+    folder = ray._private.worker.global_worker.node.get_logs_dir_path()
+    logging.getLogger("ray").warning("The logs of Ray's own processes are in %s", folder)
 
 
 def is_on_loopback() -> bool:

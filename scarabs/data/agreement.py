@@ -1,13 +1,12 @@
 """No file counts twice, within a split or across splits."""
 
-import os
 from collections.abc import Mapping, Sequence
 
-from scarabs.console import warn_once
+from scarabs.core.console import warn_once
+from scarabs.core.errors import InputError, listed
 from scarabs.data.formats.file import File
 from scarabs.data.formats.image_files import ImageFiles
 from scarabs.data.source import Source
-from scarabs.errors import InputError, listed
 
 
 def checked_splits(splits: Mapping[str, list[Source]]) -> dict[str, list[Source]]:
@@ -27,9 +26,7 @@ def _files(source: Source) -> list[str]:
     """The same for every path to a file."""
     if isinstance(source, ImageFiles):
         return source.table["image"].to_pylist()
-    if not isinstance(source, File):
-        return []
-    return [os.path.realpath(source.place.path) if source.place.is_local else str(source.place)]
+    return [str(source.place.resolved())] if isinstance(source, File) else []
 
 
 def _refuse_repeats(split: str, sources: Sequence[Source]) -> None:

@@ -8,10 +8,10 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
+from scarabs.core.errors import InputError
+from scarabs.core.storage import Place
 from scarabs.data.class_columns import class_names_of
 from scarabs.data.layout import TRAIN, Splits, splits_by_name
-from scarabs.errors import InputError
-from scarabs.storage import Place
 
 README, DICT_FILE, STATE_FILE = "README.md", "dataset_dict.json", "state.json"
 INFO_FILE, INFOS_FILE = "dataset_info.json", "dataset_infos.json"
@@ -30,7 +30,8 @@ def without_records(root: Place, files: Sequence[str]) -> list[str]:
     kept = []
     for file in files:
         folder, _, name = file.rpartition("/")
-        if name in saved[folder] if folder in saved else name not in (DICT_FILE, INFO_FILE, INFOS_FILE):
+        holds_rows = name in saved[folder] if folder in saved else name not in (DICT_FILE, INFO_FILE, INFOS_FILE)
+        if holds_rows:
             kept.append(file)
     return kept
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pyarrow.compute as pc
 
+from scarabs.core.errors import InputError
+from scarabs.core.hashing import seeded
+from scarabs.core.job import Job
 from scarabs.data import values
 from scarabs.data.event_time import LOG_TASKS, event_time_columns
 from scarabs.data.histogram import Histogram
 from scarabs.data.source import BadValue, Chunk, Piece, column_of, in_column
-from scarabs.errors import InputError
-from scarabs.hashing import seeded
-from scarabs.job import Job
 
 Map = Callable[[Any, Sequence[Any]], Iterator[Any]]
 MOST_HELD_OUT = 0.55  # two days of about equal size can still be split
@@ -72,7 +72,8 @@ def choose_holdout(job: Job, pieces: list[Piece], mapper: Map) -> SeededHoldout 
                 f"data.split_by: every row has the same {data.split_by!r}. Name a column that orders the rows."
             )
         return replace(holdout, since=float(order.values[_first_held(order, data.valid_fraction)]))
-    for column in event_time_columns(job, pieces) if data.split_by is None else ():
+    candidates = event_time_columns(job, pieces) if data.split_by is None else []
+    for column in candidates:
         with suppress(InputError):  # it holds something else than times further on
             if latest := _latest_events(job, column, pieces, mapper):
                 return latest
@@ -92,7 +93,8 @@ def _latest_events(job: Job, column: str, pieces: list[Piece], mapper: Map) -> L
         return None
     if label and order.positives.any():
         # A trained model needs no class of the earlier rows, and must be told apart from one that they have ruined.
-        for side in [slice(first, None)] if job.starts_from_folder else [slice(first), slice(first, None)]:
+        sides = [slice(first, None)] if job.starts_from_folder else [slice(first), slice(first, None)]
+        for side in sides:
             positives = order.positives[side].sum()
             if not positives or (job.task == "ctr" and positives == order.counts[side].sum()):
                 return None

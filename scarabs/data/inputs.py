@@ -6,7 +6,12 @@ from collections.abc import Sequence
 from typing import Any, Literal
 from urllib.parse import unquote
 
-from scarabs.console import warn
+from scarabs.core.console import warn
+from scarabs.core.errors import InputError, listed, nearest, quoted, suggestion
+from scarabs.core.job import Reading
+from scarabs.core.job_paths import hub_address
+from scarabs.core.location import as_location
+from scarabs.core.storage import Place
 from scarabs.data.data_set import DataSet, find_data_set
 from scarabs.data.formats.delimited import DelimitedFile
 from scarabs.data.formats.file import reading
@@ -14,16 +19,11 @@ from scarabs.data.formats.image_files import image_files
 from scarabs.data.formats.memory import open_memory
 from scarabs.data.formats.opening import open_file
 from scarabs.data.formats.plain import PlainFile
-from scarabs.data.known import NOTHING, Known
+from scarabs.data.known import NO_KNOWN_COLUMNS, KnownColumns
 from scarabs.data.layout import SPLIT_PARTITION
 from scarabs.data.listing import HIDDEN, NOT_DATA, NOT_TEXT
 from scarabs.data.own_files import earlier_predictions
 from scarabs.data.source import Piece, Source
-from scarabs.errors import InputError, listed, nearest, quoted, suggestion
-from scarabs.job import Reading
-from scarabs.job_paths import hub_address
-from scarabs.location import as_location
-from scarabs.storage import Place
 
 # Records hold nested objects, which are kept exactly. So do documents, where a file of no stated format is plain text
 # unless it is Parquet or is named as a table. Images are files of their own, or lie in a table.
@@ -31,7 +31,7 @@ Reads = Literal["tables", "records", "documents", "images"]
 
 
 def open_sources(
-    given: Any, key: str, options: Reading, reads: Reads = "tables", known: Known = NOTHING
+    given: Any, key: str, options: Reading, reads: Reads = "tables", known: KnownColumns = NO_KNOWN_COLUMNS
 ) -> list[Source]:
     """Open everything under one job key. Each source that comes back has rows."""
     sources = _open(given, key, options, reads, known)
@@ -61,10 +61,12 @@ def _takes_text(options: Reading, reads: Reads) -> bool:
 
 
 def skipped_files(options: Reading, reads: Reads) -> re.Pattern[str]:
-    return HIDDEN if reads == "images" else NOT_TEXT if _takes_text(options, reads) else NOT_DATA
+    if reads == "images":
+        return HIDDEN
+    return NOT_TEXT if _takes_text(options, reads) else NOT_DATA
 
 
-def _open(given: Any, key: str, options: Reading, reads: Reads, known: Known) -> list[Source]:
+def _open(given: Any, key: str, options: Reading, reads: Reads, known: KnownColumns) -> list[Source]:
     if (paths := paths_in(given, key)) is None:
         source = open_memory(given, key)
         if source.is_empty():
@@ -80,7 +82,7 @@ def _open(given: Any, key: str, options: Reading, reads: Reads, known: Known) ->
     return sources
 
 
-def _open_files(found: DataSet, options: Reading, reads: Reads, known: Known) -> list[Source]:
+def _open_files(found: DataSet, options: Reading, reads: Reads, known: KnownColumns) -> list[Source]:
     path, key, places = found.address_of(found.chosen), found.key, found.places()
     if reads == "images":
         with reading(path):
@@ -96,8 +98,8 @@ def _open_files(found: DataSet, options: Reading, reads: Reads, known: Known) ->
     if not sources:
         raise InputError(f"{path} is empty: it has no rows. Point {key} at a file with data.")
     named = found.root if found.hub else Place.of(found.path)
-    for place, source in opened if options.partitions is not False else ():
-        if source:
+    for place, source in opened:
+        if source and options.partitions is not False:
             _note_partitions(source, place, named, found.chosen in found.splits)
     # Spark and Hive leave empty parts behind as a matter of course.
     if empty := [place.name for place, source in opened if not (source or re.match(r"part-|\d+_\d", place.name))]:

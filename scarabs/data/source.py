@@ -5,7 +5,7 @@ import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -15,9 +15,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scarabs.core.errors import InputError, quoted
 from scarabs.data.class_columns import ClassColumn, class_names_of, is_unlabelled
 from scarabs.data.sizes import CHUNK_ROWS, in_chunks
-from scarabs.errors import InputError, quoted
 
 MOST_COLUMNS = 50_000
 # In a table's metadata: how its file writes numbers and dates. Only a column's kind tells whether `1,2` is a number.
@@ -32,6 +32,7 @@ class Source(ABC):
 
     name: str
     header: list[str]  # its own names for its columns
+    schema: pa.Schema = pa.schema([])  # empty unless its format stores one
     renamed: Mapping[str, str] = {}  # those that the job or the model spells otherwise
     partitions: Mapping[str, str | None] = {}  # the columns that its folders give, as in `day=3/`
     outer_partitions: Mapping[str, str | None] = {}  # from above the path that was named: columns only if asked for
@@ -61,9 +62,9 @@ class Source(ABC):
         """Where it is known without reading the rows."""
         return None
 
-    @abstractmethod
     def spans(self) -> list[Span]:
         """Parts that can be read side by side."""
+        return [(0, None)]
 
     @abstractmethod
     def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
@@ -115,7 +116,9 @@ class Source(ABC):
         return [column for column in columns if column not in present]
 
     def stored_classes(self, own_name: str) -> list[str]:
-        """The names of a column's classes, in a format that can hold them."""
+        """The names of a column's classes, as Hugging Face's `datasets` notes them in a schema."""
+        with suppress(ValueError, KeyError, TypeError, IndexError):
+            return class_names_of(_features_in(self.schema.metadata[b"huggingface"])[own_name])
         return []
 
     def own_classes(self, column: str) -> list[str]:
@@ -279,13 +282,6 @@ def _with_common_types(table: pa.Table) -> pa.Table:
     return table if schema == table.schema else table.cast(schema)
 
 
-def class_names_in(schema: pa.Schema, column: str) -> list[str]:
-    """As Hugging Face's `datasets` notes them."""
-    with suppress(ValueError, KeyError, TypeError, IndexError):
-        return class_names_of(_features_in(schema.metadata[b"huggingface"])[column])
-    return []
-
-
 @lru_cache(maxsize=16)  # a wide table is asked about each of its columns
 def _features_in(notes: bytes) -> Any:
     return json.loads(notes)["info"]["features"]
@@ -296,6 +292,14 @@ def _unlabelled_in(table: pa.Table, columns: Sequence[str]) -> np.ndarray:
     for name in set(columns).intersection(table.column_names):
         found |= is_unlabelled(column_of(table, name))
     return found
+
+
+def with_columns(table: pa.Table, names: Iterable[str]) -> pa.Table:
+    """Those that it lacks are added, with every value missing."""
+    for name in names:
+        if name not in table.column_names:
+            table = table.append_column(name, pa.nulls(len(table)))
+    return table
 
 
 def column_of(table: pa.Table, name: str) -> pa.Array:

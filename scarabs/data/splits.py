@@ -9,13 +9,13 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from scarabs.core.job import SPLITS, Job
+from scarabs.core.machine import cores
+from scarabs.core.settings.features import QUANTITIES
 from scarabs.data.holdout import LatestHoldout, SeededHoldout, choose_holdout
 from scarabs.data.inputs import Reads, cut_into_pieces, open_sources, require_columns
-from scarabs.data.known import NOTHING, Known
+from scarabs.data.known import NO_KNOWN_COLUMNS, KnownColumns
 from scarabs.data.source import Chunk, Piece, Source
-from scarabs.job import SPLITS, Job
-from scarabs.machine import cores
-from scarabs.settings.features import QUANTITIES
 
 TOO_FEW_ROWS = "data.train has too few rows to hold some out. Give data.valid, or data.valid_fraction=0."
 MOST_SHARES_OF_A_PIECE = 64  # each reads the piece up to its own rows
@@ -30,11 +30,8 @@ class Mapper(Protocol):
 
 def map_in_threads(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
     """The mapper of a run without Ray. Arrow and NumPy release the interpreter's lock."""
-    pool = ThreadPoolExecutor(cores())
-    try:
+    with ThreadPoolExecutor(cores()) as pool:
         yield from pool.map(function, items)
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 class Sampler(Protocol):
@@ -80,7 +77,7 @@ class Share:
                 return
 
 
-def open_split(job: Job, split: str, reads: Reads, known: Known, first: Source | None) -> list[Source]:
+def open_split(job: Job, split: str, reads: Reads, known: KnownColumns, first: Source | None) -> list[Source]:
     """The names, order and numbers of the `first` training file settle what the other splits leave open."""
     data = job.data
     named = [*data.labels, *data.features, *data.ignore, *data.columns.values(), *data.user_features]
@@ -92,7 +89,7 @@ def open_split(job: Job, split: str, reads: Reads, known: Known, first: Source |
     return open_sources(getattr(data, split), f"data.{split}", data, reads, known)
 
 
-def open_splits(job: Job, reads: Reads = "tables", known: Known = NOTHING) -> dict[str, list[Source]]:
+def open_splits(job: Job, reads: Reads = "tables", known: KnownColumns = NO_KNOWN_COLUMNS) -> dict[str, list[Source]]:
     sources = {"train": open_split(job, "train", reads, known, None)}
     for split in SPLITS[1:]:
         if getattr(job.data, split) is not None:

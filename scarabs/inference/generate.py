@@ -6,35 +6,38 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from scarabs.core.errors import InputError
+from scarabs.core.job import Generation
+from scarabs.core.job_file import apply_overrides
+from scarabs.core.job_paths import located
+from scarabs.core.settings.base import parse
+from scarabs.core.submitted import earlier_output
 from scarabs.data.source import BadValue
-from scarabs.errors import InputError
-from scarabs.inference.foreign_tasks import ForeignLanguageModel
-from scarabs.job import Generation
-from scarabs.job_file import apply_overrides
-from scarabs.job_paths import located
-from scarabs.model_folder import PREPROCESSING_FILE
-from scarabs.pretrained.sources import Named, longest_sequence
-from scarabs.settings.base import parse
-from scarabs.submitted import earlier_output
-from scarabs.tasks.language import LanguageTask
-from scarabs.tasks.loading import load_task
+from scarabs.inference.foreign_tasks import foreign_language_model
+from scarabs.pretrained.causal.encoder import CausalEncoder
+from scarabs.pretrained.causal.prompts import Prompter
+from scarabs.pretrained.named import Named, longest_sequence
+from scarabs.training.model_folder import PREPROCESSING_FILE
+from scarabs.training.tasks.loading import load_task
 
 
-def _task_of(named: Named) -> LanguageTask:
+def _prompter_of(named: Named) -> Prompter:
     if named.folder and (named.folder / PREPROCESSING_FILE).exists():
-        if not isinstance(task := load_task(named.folder), LanguageTask):
-            raise InputError(f"{named.folder} is a model for {task.name}, which writes no text. Use predict.")
-        return task
-    if not named.has_weights:
+        task = load_task(named.folder)
+    elif named.has_weights:
+        task = foreign_language_model(named)
+    else:
         raise InputError(f"{named.name} has no weights. Name a trained model's folder, or a hub id.")
-    return ForeignLanguageModel.of(named)
+    if not isinstance(task.encoder, CausalEncoder):
+        raise InputError(f"{named.folder} is a model for {task.name}, which writes no text. Use predict.")
+    return task.encoder.prompter
 
 
 def generate(model: str, prompt: str, arguments: Sequence[str]) -> None:
     settings = parse(Generation, apply_overrides({}, arguments))
     named = Named(located(earlier_output(model)), settings.trust_remote_code)
     named.verify()
-    prompter = replace(_task_of(named).prompter, limit=longest_sequence(named.config({})), settings=settings)
+    prompter = replace(_prompter_of(named), limit=longest_sequence(named.config({})), settings=settings)
     try:
         (tokens,) = prompter.encode(pa.table({"prompt": [prompt]}), {})
     except UnicodeError:

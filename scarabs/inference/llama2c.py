@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from scarabs.checksums import verify
-from scarabs.errors import InputError, disk_errors
+from scarabs.core.checksums import verify
+from scarabs.core.errors import InputError, disk_errors
+from scarabs.core.storage import Place, refuse_other_files
 from scarabs.inference.llama2c_limits import read_config, read_pieces
-from scarabs.storage import Place, refuse_other_files
 
 if TYPE_CHECKING:
     import torch
@@ -41,7 +41,9 @@ def export_llama2c(location: str, output: str) -> None:
 
 
 def _find_model(place: Place) -> Place:
-    for folder in (place, place / "model") if place.is_folder() else ():
+    for folder in (place, place / "model"):
+        if not folder.is_folder():
+            break
         if (folder / "adapter_config.json").exists():
             raise InputError(
                 f"{folder} holds a LoRA adapter, and llama2.c reads only whole weights. Fold it in with "

@@ -6,9 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from scarabs.features.sizes import require_memory
-from scarabs.job import Job
-from scarabs.machine import memory_at_hand
+from scarabs.core.job import Job
+from scarabs.core.machine import memory_at_hand, require_memory
 from scarabs.models.base import TabularModel
 from scarabs.models.layers import Table
 

@@ -1,9 +1,11 @@
 """A model for training or for use: loaded or drawn, with any new tokens, any new outputs and any adapter."""
 
+import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,17 +14,17 @@ from torch import nn
 from transformers import GenerationConfig
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from scarabs.console import warn
-from scarabs.errors import InputError, listed, optional, quoted, suggestion
-from scarabs.job import Lora
-from scarabs.model_folder import OPTIMIZER_FILE
-from scarabs.models.loading import in_own_memory
+from scarabs.core.console import warn
+from scarabs.core.errors import InputError, listed, optional, quoted, suggestion
+from scarabs.core.job import Lora
+from scarabs.core.storage import Place
+from scarabs.models.loading import with_cloned_weights
 from scarabs.pretrained.heads import CAUSAL, Head
 from scarabs.pretrained.multimodal import freeze_all_but_text, is_multimodal, text_layers
+from scarabs.pretrained.named import ADAPTER_FILE, ADAPTER_WEIGHTS, GENERATION_FILE, Named, explained
 from scarabs.pretrained.outputs import added_parts, with_outputs
-from scarabs.pretrained.sources import ADAPTER_FILE, ADAPTER_WEIGHTS, GENERATION_FILE, Named, explained
 from scarabs.pretrained.tying import is_target, tied_layers, token_layers, untie, untie_for_adapter
-from scarabs.pretrained.unused import carry_unused
+from scarabs.training.model_folder import OPTIMIZER_FILE
 
 
 def _keys(config: Any, trusted: bool) -> dict[str, Any]:
@@ -87,7 +89,7 @@ def _from_files(named: Named, overrides: dict[str, Any], text_only: bool) -> Any
             **_keys(config, named.trusted),
         )
         if named.head == CAUSAL and not text_only:
-            carry_unused(model, replace(named, name=location).shards(), () if overrides else report["unexpected_keys"])
+            _carry_unused(model, replace(named, name=location).shards(), () if overrides else report["unexpected_keys"])
     is_finished = named.record().get("head") == named.head.auto_name
     spared = tuple(f"{name}." for name in added_parts(model)) if named.head.is_added and not is_finished else ()
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(spared)):
@@ -95,10 +97,38 @@ def _from_files(named: Named, overrides: dict[str, Any], text_only: bool) -> Any
     if unused := sorted(report["unexpected_keys"]) if overrides and not named.head.is_added else []:
         warn(f"With this model.config, the weights {listed(unused, 3)} of {named.name} are left out.")
     if not is_deepspeed_zero3_enabled():
-        return in_own_memory(model)
+        return with_cloned_weights(model)
     # On saving, transformers would also undo the renamings that it never made, and so garble Qwen3.5's names.
     model._weight_conversions = [one for one in getattr(model, "_weight_conversions", None) or () if one.was_used()]
     return model
+
+
+def _carry_unused(model: Any, files: Iterable[Place], unexpected: Collection[str]) -> None:
+    """Have weights that the class does not load saved again with the model, since inference engines use them.
+
+    Qwen3.5's layers for multi-token prediction are such. `unexpected` is what transformers reported, which leaves out
+    those that the class is known to pass over.
+    """
+    patterns = model._keys_to_ignore_on_load_unexpected or ()
+    if not (patterns or unexpected):
+        return
+    layers, unused = [f".{name}" for name, _ in model.named_modules()], {}
+    for file in files:
+        with safe_open(file.path, "pt") as weights:
+            for key in weights.keys():  # noqa: SIM118
+                is_unused = key in unexpected or any(re.search(pattern, key) for pattern in patterns)
+                # What lies in one of the model's layers is a buffer of an old release, such as GPT-2's mask.
+                owner = f".{key.rpartition('.')[0]}"
+                if is_unused and not any(layer.endswith(owner) for layer in layers):
+                    unused[key] = weights.get_tensor(key).clone()
+    if unused:
+        model.register_state_dict_post_hook(partial(_add_to_state, unused))
+
+
+def _add_to_state(
+    unused: dict[str, torch.Tensor], model: Any, state: dict[str, torch.Tensor], prefix: str, _: Any
+) -> None:
+    state.update({prefix + key: tensor for key, tensor in unused.items()})
 
 
 def beneath(adapter: Named, overrides: dict[str, Any], text_only: bool = False) -> Any:
@@ -222,10 +252,9 @@ def _trained_rows(model: Any, lora: Lora, tokens: Sequence[int]) -> dict[str, li
     return {name: list(tokens) for name in names if not is_target(name, lora.targets)} or None
 
 
-def with_adapter(model: Any, head: Head, lora: Lora, base: Named, new_tokens: Sequence[int]) -> Any:
+def with_adapter(model: Any, head: Head, lora: Lora, new_tokens: Sequence[int]) -> Any:
+    """The model has been through `check_targets` and `untie_for_adapter`."""
     peft = optional("peft")
-    check_targets(model, head, lora)
-    untie_for_adapter(model, lora.targets, bool(new_tokens))
     whole = added_parts(model) if head.is_added else []
     config = peft.LoraConfig(
         # Without a task, peft notes the model's class, and its auto classes then load a multimodal base whole.
@@ -240,6 +269,4 @@ def with_adapter(model: Any, head: Head, lora: Lora, base: Named, new_tokens: Se
         trainable_token_indices=_trained_rows(model, lora, new_tokens),
     )
     with explained("model.lora", "Check model.lora.targets"):
-        model = peft.get_peft_model(model, config)
-    name_base(model, base.location, base.revision)
-    return model
+        return peft.get_peft_model(model, config)

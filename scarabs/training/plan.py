@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from scarabs.core.errors import InputError
+from scarabs.core.job import Job
+from scarabs.core.storage import Place
 from scarabs.data.order import WINDOW_ROWS, Order
-from scarabs.errors import InputError
-from scarabs.job import Job
-from scarabs.run_folder import RunFolder
-from scarabs.run_record import Record, defining_keys
-from scarabs.storage import Place
-from scarabs.tasks.base import Task
-from scarabs.tasks.idle import is_written_out
-from scarabs.tasks.preparation import Prepared
-from scarabs.tasks.sample import Sample
+from scarabs.training.preparation.ineffective_keys import is_written_out
+from scarabs.training.preparation.prepare import Prepared
+from scarabs.training.preparation.sample import Sample
+from scarabs.training.run_folder import RunFolder
+from scarabs.training.run_record import Record, defining_keys
+from scarabs.training.tasks.abilities import can_calibrate
+from scarabs.training.tasks.task import Task
 
 # Without a stated length, early stopping ends a run, and this only bounds it.
 MOST_EPOCHS = 100
@@ -114,17 +115,17 @@ def check_validation_is_there(job: Job) -> None:
 
 def with_loop_defaults(job: Job, prepared: Prepared, task: Task, earlier: dict[str, Any], inherits: bool = True) -> Job:
     """`earlier` holds the settings of the run that this one continues."""
-    can_calibrate = "valid" in prepared.splits and task.can_calibrate()
+    calibrates = "valid" in prepared.splits and can_calibrate(task.objective)
     if is_written_out(job):  # a run's job.yaml, with overrides that may leave these two nothing to do
         idle = {
             "refit": not job.data.holds_out,
-            "calibrate": "valid" not in prepared.splits or not task.can_calibrate(),
+            "calibrate": not calibrates,
         }
         job = job.updated(train={key: None for key, is_idle in idle.items() if is_idle and getattr(job.train, key)})
-    if job.train.refit and task.reads != "tables":
+    if job.train.refit and task.encoder.reads != "tables":
         raise InputError(f"train.refit has no use in the task {job.task}. Remove it.")
     train, has_validation = job.train, "valid" in prepared.splits
-    if train.calibrate and not can_calibrate:
+    if train.calibrate and not calibrates:
         raise InputError(
             "train.calibrate has no effect: it needs a table's binary label and validation rows. Remove it."
         )
@@ -137,19 +138,19 @@ def with_loop_defaults(job: Job, prepared: Prepared, task: Task, earlier: dict[s
         "early_stopping": 3 * patience if has_validation and not has_length else 0,
         "schedule": "plateau" if has_validation else "constant",
         "plateau_patience": patience,
-        "metric": next(iter(task.metric_signs)),
-        "refit": True if prepared.account.latest_by and task.reads == "tables" else None,
-        "calibrate": True if can_calibrate else None,
+        "metric": next(iter(task.objective.metric_signs)),
+        "refit": True if prepared.account.latest_by and task.encoder.reads == "tables" else None,
+        "calibrate": True if calibrates else None,
         "betas": {"adamw": (0.9, 0.999), "lion": (0.9, 0.99)}.get(train.optimizer),
         "warmup_steps": 0,
         **{key: earlier[f"train.{key}"] for key in _INHERITED if f"train.{key}" in earlier and inherits},
     }
     if "train.precision" in earlier:  # only a worker can choose it
         defaults["precision"] = earlier["train.precision"]
-    return job.updated(train=train.unset_among(defaults), data={"split_by": _settled_split(job, prepared)})
+    return job.updated(train=train.unset_among(defaults), data={"split_by": _resolved_split_by(job, prepared)})
 
 
-def _settled_split(job: Job, prepared: Prepared) -> str | bool | None:
+def _resolved_split_by(job: Job, prepared: Prepared) -> str | bool | None:
     """A stated column may have no gaps, so one that has is left to be found again."""
     account = prepared.account
     if not job.data.holds_out or account.has_untimed_rows:

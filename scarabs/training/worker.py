@@ -1,64 +1,52 @@
 """A worker's run from start to end: the same function in this process and under Ray Train."""
 
 import os
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from scarabs import checksums
+from scarabs.core import checksums
+from scarabs.core.errors import InputError, RecoverableError, TrainingError, disk_errors, not_shared
+from scarabs.core.signals import Interrupted
+from scarabs.core.task_registry import new_task
 from scarabs.data.cache import DamagedCache
-from scarabs.errors import InputError, Mishap, TrainingError, disk_errors, not_shared
-from scarabs.language.zero import uses_deepspeed
-from scarabs.model_folder import OPTIMIZER_FILE
-from scarabs.pretrained.causal.experts import autocast_experts
-from scarabs.signals import Interrupted
-from scarabs.storage import Place
-from scarabs.task_registry import OLD_FORMAT
-from scarabs.tasks.base import Task
-from scarabs.tasks.loading import load_task, task_class
 from scarabs.training import hardware
-from scarabs.training.checkpoints import Checkpoints, damage_in_state, load_optimizer
-from scarabs.training.engine import Engine
+from scarabs.training.checkpoints import Checkpoints
+from scarabs.training.engines.choice import choose_engine
 from scarabs.training.loop import Loop
 from scarabs.training.plan import Channel, Outcome, Plan
 from scarabs.training.progress import Progress
 from scarabs.training.proof import prove, scores_exactly
 from scarabs.training.recorder import Recorder, WritingRecorder
-from scarabs.training.reference import with_reference
-from scarabs.world import World
+from scarabs.training.startup import build_engine, new_engine, resumed_engine, warm_started_engine
+from scarabs.training.tasks.abilities import PreparesRun
+from scarabs.training.tasks.task import Task
+from scarabs.training.world import World
 
 _LARGE_MODEL = 20_000_000  # weights
 
 
 def run_worker(plan: Plan, world: World, threads: int, channel: Channel) -> None:
-    with ExitStack() as stack, ExitStack() as engines:
-        for context in (
-            hardware.tuned(world.device, threads),
-            disk_errors(plan.folder),
-            hardware.memory_errors(task_class(plan.job.task).reads),
-        ):
-            stack.enter_context(context)
+    with (
+        hardware.tuned(world.device, threads),
+        disk_errors(plan.folder),
+        hardware.memory_errors(new_task(plan.job.task).encoder.reads),
+    ):
         plan = _with_precision(plan, world, channel)
-        if _on_deepspeed(plan, world):
-            from scarabs.training.deepspeed_engine import deepspeed_ready
-
-            engines.enter_context(deepspeed_ready(world))
         for folder, file in (plan.folder, plan.folder.record), (plan.prepared.folder, plan.prepared.preprocessing):
             if not file.exists():  # on a node that joined after the driver's own check
                 raise not_shared(folder, f"The node {os.uname().nodename}")
         try:
             if damaged := checksums.damaged_file(plan.prepared.folder):
                 raise DamagedCache(damaged)
-            outcome = _train(plan, world, threads, channel)
+            with choose_engine(plan.job, world).environment(world):
+                outcome = _train(plan, world, threads, channel)
         except DamagedCache:
             plan.prepared.discard()
             raise
-        engines.close()  # the proof loads a model as any other program would
-        if world.is_first:
+        if world.is_first:  # outside the engine's environment, the proof loads a model as any other program would
             step = outcome.report["best_step"]
             prove(plan, plan.folder.best(step), outcome, world.device)
             Checkpoints(plan).export(step, is_final=not plan.awaits_refit)
@@ -67,24 +55,28 @@ def run_worker(plan: Plan, world: World, threads: int, channel: Channel) -> None
 
 def _train(plan: Plan, world: World, threads: int, channel: Channel) -> Outcome:
     task, checkpoints = plan.prepared.task(), Checkpoints(plan)
-    saved = world.gather(_find_progress(plan, checkpoints, channel) if world.is_first else None)[0]
+    saved = world.run_on_first(partial(_find_progress, plan, checkpoints, channel))
     progress = saved or Progress()
-    if task.needs_reference:
-        plan = with_reference(plan, task, world, partial(_first_engine, plan, task, world), channel)
-    engine, resumed_from = _build_engine(plan, task, world, saved, channel), progress.step
+    if isinstance(task.objective, PreparesRun):
+        plan = task.objective.prepare_run(plan, world, partial(new_engine, plan, task, world), channel)
+    if saved:
+        engine = resumed_engine(plan, task, world, saved)
+    elif plan.origin:
+        engine = warm_started_engine(plan, task, world, plan.origin, channel)
+    else:
+        engine = new_engine(plan, task, world)
+    recorder, resumed_from = Recorder(), progress.step
     if world.is_first:
         _take_over_folder(plan)
-    recorder = (
-        WritingRecorder(plan, checkpoints, channel, saved.step if saved else -1) if world.is_first else Recorder()
-    )
-    if world.is_first:
-        hardware_used = {"workers": world.size, "device": world.device.type, "threads": threads}
-        channel.send("started", plan=plan, step=progress.step, **hardware_used)
-    loop = Loop(plan, task, engine, progress, recorder, channel)
+        recorder = WritingRecorder(plan, channel, saved.step if saved else -1)
+        channel.send(
+            "started", plan=plan, step=progress.step, workers=world.size, device=world.device.type, threads=threads
+        )
+    loop = Loop(plan, task.objective, engine, progress, recorder, channel)
     with closing(recorder):
         try:
             if "valid" in plan.prepared.splits and not plan.replay:
-                _score_what_is_to_beat(loop, is_new=not saved)
+                _score_baselines(loop, is_new=not saved)
             loop.run()
         except (Interrupted, TrainingError):
             step = progress.best_step
@@ -92,15 +84,14 @@ def _train(plan: Plan, world: World, threads: int, channel: Channel) -> Outcome:
                 with suppress(OSError, InputError):
                     checkpoints.export(step, is_final=False)
             raise
-    return _outcome(loop, resumed_from)
+    return _outcome(loop, task, resumed_from)
 
 
-def _score_what_is_to_beat(loop: Loop, is_new: bool) -> None:
-    progress, task, world, splits = loop.progress, loop.task, loop.world, loop.plan.prepared.splits
+def _score_baselines(loop: Loop, is_new: bool) -> None:
+    progress, objective, world, splits = loop.progress, loop.objective, loop.world, loop.plan.prepared.splits
     if progress.baseline is None:
-        trivial = task.baseline(splits["train"], splits["valid"]) if world.is_first else None
-        progress.baseline = world.gather(trivial)[0]
-    if is_new and task.starts_trained(loop.plan.job):
+        progress.baseline = world.run_on_first(partial(objective.baseline, splits["train"], splits["valid"]))
+    if is_new and objective.starts_trained(loop.plan.job):
         loop.score_start()
     elif is_new and progress.baseline is None:
         progress.baseline = loop.score(loop.engine.model.eval(), "valid")
@@ -132,61 +123,7 @@ def _take_over_folder(plan: Plan) -> None:
     plan.folder.result.remove()
 
 
-def _on_deepspeed(plan: Plan, world: World) -> bool:
-    train, on_gpus = plan.job.train, world.device.type == "cuda" and world.size > 1
-    is_default = plan.job.is_language and on_gpus and train.precision != "fp16" and find_spec("deepspeed") is not None
-    return uses_deepspeed(train) or (train.engine == "auto" and is_default)
-
-
-def _engine(plan: Plan, task: Task, world: World, build: Callable[[], Any], continues: bool = True) -> Engine:
-    torch.default_generator.manual_seed(plan.job.seed)
-    if _on_deepspeed(plan, world):
-        from scarabs.training.deepspeed_engine import DeepSpeedEngine
-
-        in_shards = task.loads_in_shards(plan.job, continues)
-        engine: Engine = DeepSpeedEngine(lambda: build().train(), plan.job.train, world, in_shards)
-    else:
-        engine = Engine(build().train(), plan.job.train, world)
-    task.meet(engine.model, plan.job)
-    if plan.job.train.precision != "fp32":
-        autocast_experts(engine.model)
-    return engine
-
-
-def _first_engine(plan: Plan, task: Task, world: World) -> Engine:
-    return _engine(plan, task, world, partial(task.new_model, plan.job), continues=False)
-
-
-def _inherit(plan: Plan, origin: Place, task: Task, world: World, channel: Channel) -> Engine:
-    torch.default_generator.manual_seed(plan.job.seed)
-    has_state = (origin / OPTIMIZER_FILE).exists() and task.stored_as != OLD_FORMAT  # which has no state.json
-    if has_state and (damaged := damage_in_state(origin)):
-        raise InputError(
-            f"{damaged} is damaged. Restore it, or delete the {OPTIMIZER_FILE} there to start from the weights alone."
-        )
-    with origin.on_disk() as folder:
-        if not origin.is_local:
-            checksums.verify(Place.of(folder))
-        model, carry = task.inherit_model(plan.job, load_task(origin), folder)
-        engine = _engine(plan, task, world, lambda: model)
-        if (folder / OPTIMIZER_FILE).exists() and not load_optimizer(engine, folder, carry):
-            channel.send("warned", message=f"{origin} was trained with another optimizer, so this one starts afresh.")
-    return engine
-
-
-def _build_engine(plan: Plan, task: Task, world: World, progress: Progress | None, channel: Channel) -> Engine:
-    if not progress:
-        return _inherit(plan, plan.origin, task, world, channel) if plan.origin else _first_engine(plan, task, world)
-    with plan.folder.checkpoint(progress.step).on_disk() as checkpoint:
-        engine = _engine(plan, task, world, partial(task.continue_model, plan.job, checkpoint))
-        if not load_optimizer(engine, checkpoint):
-            raise InputError(f"The optimizer's state in {checkpoint} is of another job. Remove that checkpoint.")
-    if progress.loss_scaler:
-        engine.scaler.load_state_dict(progress.loss_scaler)
-    return engine
-
-
-def _outcome(loop: Loop, resumed_from: int) -> Outcome:
+def _outcome(loop: Loop, task: Task, resumed_from: int) -> Outcome:
     progress, plan = loop.progress, loop.plan
     best_step = progress.step if progress.best_step is None else progress.best_step
     report: dict[str, Any] = {
@@ -203,12 +140,12 @@ def _outcome(loop: Loop, resumed_from: int) -> Outcome:
     report |= {name: metrics for name, metrics in scores.items() if metrics}
     sample = None if progress.best_step is None else progress.best_sample
     if plan.scores_test or sample is None:
-        model = _best_model(loop, best_step).eval()
+        model = _best_model(loop, task, best_step).eval()
         sample = sample or loop.score_sample(model)
         if plan.scores_test:
             report["test"] = loop.score(model, "test")
         _release(model)
-    is_exact, is_sharded = scores_exactly(loop.task, loop.engine), loop.engine.in_lockstep
+    is_exact, is_sharded = scores_exactly(loop.objective, loop.engine), loop.engine.may_shard
     loop.engine.close()
     _release(loop.engine.model)
     return Outcome(
@@ -230,18 +167,19 @@ def _release(model: torch.nn.Module) -> None:
             parameter.data, parameter.grad = parameter.data.new_empty(0), None
 
 
-def _best_model(loop: Loop, step: int) -> Any:
-    plan, task = loop.plan, loop.task
+def _best_model(loop: Loop, task: Task, step: int) -> Any:
+    plan = loop.plan
     if step == loop.progress.step:
         return loop.engine.model
     loop.engine.close()
     _release(loop.engine.model)
     if damaged := checksums.damaged_file(plan.folder.best(step)):
-        raise Mishap(f"{checksums.problem_with(damaged)}. Run the same command again.")
+        raise RecoverableError(f"{checksums.problem_with(damaged)}. Run the same command again.")
     with plan.folder.best(step).on_disk() as checkpoint:
         load = partial(task.continue_model, plan.job, checkpoint)
-        if loop.engine.in_lockstep:  # it may not fit one worker
-            loop.engine = _engine(plan, task, loop.world, load)
+        if loop.engine.may_shard:
+            loop.engine = build_engine(plan, task, loop.world, load)
             return loop.engine.model
-        task.meet(model := load().to(loop.world.device), None)
+        model = load().to(loop.world.device)
+        task.configure(model, None)
     return model

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
+from scarabs.core.storage import Place
 from scarabs.data.formats.file import File, reading
 from scarabs.data.sizes import gathered
-from scarabs.data.source import Span, class_names_in
-from scarabs.storage import Place
+from scarabs.data.source import Span
 
 
 class ArrowFile(File):
@@ -18,12 +18,6 @@ class ArrowFile(File):
             self.schema = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(stream).schema
         self.header = self.schema.names
         self.check_names()
-
-    def stored_classes(self, own_name: str) -> list[str]:
-        return class_names_in(self.schema, own_name)
-
-    def spans(self) -> list[Span]:
-        return [(0, None)]
 
     def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
         options = pa.ipc.IpcReadOptions(included_fields=[self.header.index(name) for name in columns or self.header])
@@ -50,9 +44,6 @@ class OrcFile(File):
 
     def is_empty(self) -> bool:
         return not self.rows
-
-    def spans(self) -> list[Span]:
-        return [(0, None)]
 
     def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
         from pyarrow import dataset

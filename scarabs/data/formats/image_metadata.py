@@ -10,27 +10,23 @@ from typing import Any
 
 import pyarrow as pa
 
+from scarabs.core.errors import InputError, listed, quoted
+from scarabs.core.job import Reading
+from scarabs.core.storage import Place
 from scarabs.data.formats.delimited import DelimitedFile
 from scarabs.data.formats.file import File
 from scarabs.data.formats.memory import table_from_rows
 from scarabs.data.formats.opening import open_file
-from scarabs.data.known import Known
+from scarabs.data.known import KnownColumns
 from scarabs.data.layout import names_a_split
 from scarabs.data.source import Piece, folded
-from scarabs.errors import InputError, listed, quoted
-from scarabs.job import Reading
-from scarabs.storage import Place
 
 # Folded, and in the order in which they are looked for.
 PATH_COLUMNS = ("filename", "imagefilename", "image", "imagepath", "filepath", "path", "file", "imagename", "imageid")
 _NAMED = re.compile(r"(metadata|labels|annotations)\.(csv|tsv|jsonl|parquet)(\.gz)?", re.IGNORECASE)
 _TABLE = re.compile(r"(?!.*submission).*\.(csv|tsv|jsonl?|parquet)(\.gz)?", re.IGNORECASE)
-_COLUMNS = Known(["file_name", "label"])
+_COLUMNS = KnownColumns(["file_name", "label"])
 Row = dict[str, Any]
-
-
-def is_metadata(place: Place) -> bool:
-    return bool(_NAMED.fullmatch(place.name))
 
 
 def _has_labels(place: Place) -> bool:
@@ -51,7 +47,7 @@ def metadata_files(root: Place, images: Sequence[Place]) -> list[Place]:
             folders[folder.path] = folder
             folder = folder.parent
     children = [child for folder in folders.values() for child in folder.children()]
-    found = list(filter(is_metadata, children)) or list(filter(_has_labels, children))
+    found = [child for child in children if _NAMED.fullmatch(child.name)] or list(filter(_has_labels, children))
     stems = ["metadata", *(["labels"] if names_a_split(root.name) else [])]
     above = (root.parent / f"{stem}.{suffix}" for stem in stems for suffix in ("csv", "jsonl", "parquet"))
     return found or [place for place in above if place.exists()]
@@ -120,11 +116,8 @@ def _rows(file: File, is_named: bool) -> Iterator[tuple[int, str, Row]]:
         )
     for chunk in Piece(file).chunks(skip_blank_rows=True):
         for number, row in zip(chunk.rows, chunk.table.to_pylist(), strict=True):
-            if not (cell := _name_in(row.pop(column))):
+            cell = row.pop(column)
+            if cell is None or not (name := str(cell).strip()):
                 raise InputError(f"{file.name_row(number)} names no image. Fill in its {quoted(column)}.")
             row.pop("image", None)
-            yield int(number), cell, row
-
-
-def _name_in(cell: Any) -> str:
-    return "" if cell is None else str(cell).strip()
+            yield int(number), name, row

@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
-from scarabs.console import warn_once
+from scarabs.core.console import warn_once
+from scarabs.core.errors import InputError, quoted
 from scarabs.data.formats.json_outline import as_lines, between_objects, deepest
 from scarabs.data.formats.memory import table_from_rows
 from scarabs.data.formats.text import HEAD_BYTES, Text, TextFile
-from scarabs.data.source import Span
-from scarabs.errors import InputError, quoted
+from scarabs.data.source import Span, with_columns
 
 MOST_NESTING = 64
 _COMMENT = re.compile(r"(#|//|```)[^\r\n]*")
@@ -40,8 +40,9 @@ class JsonFile(TextFile):
         return not self.header
 
     def lacks(self, columns: Sequence[str]) -> list[str]:
-        absent = super().lacks(columns)
-        for table in self._tables((0, None)) if absent else ():
+        if not (absent := super().lacks(columns)):
+            return []
+        for table in self._tables((0, None)):
             absent = [name for name in absent if name not in table.column_names]
             if not absent:
                 break
@@ -49,10 +50,7 @@ class JsonFile(TextFile):
 
     def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
         for table in self._tables(span):
-            for name in columns or self.header:
-                if name not in table.column_names:
-                    table = table.append_column(name, pa.nulls(len(table)))
-            yield table
+            yield with_columns(table, columns or self.header)
 
     def _tables(self, span: Span, size: int | None = None) -> Iterator[pa.Table]:
         is_closed = True
@@ -92,7 +90,7 @@ class JsonFile(TextFile):
                 value, end = decoder.raw_decode(text, position)
                 if not isinstance(value, dict):
                     raise ValueError("expected an object")
-                if end - position > 2 * MOST_NESTING and _depth(value) > MOST_NESTING:
+                if end - position > 2 * MOST_NESTING and deepest(text[position:end].encode()) > MOST_NESTING:
                     raise RecursionError
             except (ValueError, RecursionError) as error:
                 # Parsing a cut-off line fails on the next one, so a line is named by where it starts.
@@ -104,11 +102,6 @@ class JsonFile(TextFile):
             rows.append(value)
             position = end
         return rows
-
-
-def _depth(value: Any) -> int:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
-    return 0 if inner is None else 1 + max(map(_depth, inner), default=0)
 
 
 def _has_countless_keys(block: bytes) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from scarabs.core.errors import InputError, quoted
 from scarabs.data.cells import parsed, written
 from scarabs.data.formats.conll import ConllFile
 from scarabs.data.formats.delimited import DelimitedFile
@@ -19,7 +20,6 @@ from scarabs.data.formats.memory import table_from_rows
 from scarabs.data.formats.usual_names import TAG_COLUMNS, WORD_COLUMNS, adopt_usual_name
 from scarabs.data.formats.word_lines import DOCUMENT_START, WordLines
 from scarabs.data.source import Source, Span, folded
-from scarabs.errors import InputError, quoted
 
 _NUMBERED = r"(id|idx|index|no|nr|num|number|#)"
 _SENTENCE_ID = re.compile(rf"(sentence|sent|sen)s?{_NUMBERED}?")
@@ -149,7 +149,8 @@ def as_sentences(source: Source, tokens: str, tags: str, labelled: bool) -> Sour
     if not _has_a_word_a_row(rows, tokens, tags):
         return source
     ids = _id_columns(words, rows, others=(tokens, tags))
-    has_gaps = any(_is_blank(above, tokens, ids) > _is_blank(below, tokens, ids) for above, below in pairwise(rows))
+    are_blank = [_is_blank(row, tokens, ids) for row in rows]
+    has_gaps = any(above and not below for above, below in pairwise(are_blank))
     has_gaps = has_gaps and (labelled or isinstance(words, WordLines))  # or else it is an empty text to predict
     is_one_sentence = isinstance(words, ConllFile) and len(rows) < _ROWS_EXAMINED
     if ids or has_gaps or is_one_sentence:

@@ -8,12 +8,12 @@ from functools import cached_property
 
 import pyarrow as pa
 
-from scarabs.charsets import encoding_of
-from scarabs.console import warn_once
+from scarabs.core.charsets import encoding_of
+from scarabs.core.console import warn_once
+from scarabs.core.errors import InputError, quoted
+from scarabs.core.storage import Place
 from scarabs.data.formats.file import File, compression_of, reading, unpacked
 from scarabs.data.source import Span
-from scarabs.errors import InputError, quoted
-from scarabs.storage import Place
 
 BLOCK_BYTES = 30 << 20  # from 32 MB, glibc maps fresh pages for every block
 HEAD_BYTES = 1 << 18
@@ -172,7 +172,8 @@ class TextFile(File):
                 starts.append(offset)
                 self.text.starts[offset] = in_file
             if encoding != "utf-8":
-                mark = "\ufeff" * (offset == 3 and not in_file and self.text.head.startswith(codecs.BOM_UTF8))
+                follows_mark = offset == 3 and not in_file and self.text.head.startswith(codecs.BOM_UTF8)
+                mark = "\ufeff" if follows_mark else ""
                 in_file += len((mark + block.decode()).encode(encoding))
         return list(zip(starts, [*starts[1:], None], strict=True))
 

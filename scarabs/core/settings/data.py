@@ -1,0 +1,177 @@
+"""The section `data`: where the rows are, how they are read, and what their columns mean."""
+
+import codecs
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, SerializeAsAny, field_validator, model_validator
+
+from scarabs.core.errors import InputError
+from scarabs.core.settings.base import Count, Names, Path, Positive, Settings, Whole, as_list, path_as_text
+from scarabs.core.settings.features import Feature, parse_feature
+from scarabs.core.settings.keys import MAY_CHANGE, Key
+
+SPLITS = ("train", "valid", "test")
+
+
+class Reading(Settings):
+    """How files are read. `predict` and `evaluate` take these too."""
+
+    format: Annotated[Literal["auto", "text", "csv", "tsv", "json", "jsonl", "parquet"], MAY_CHANGE] = "auto"
+    """`auto` [detects the format](formats.md#supported-formats). `text` reads each file as [one
+    document](formats.md#plain-text)."""
+    delimiter: Annotated[str | None, MAY_CHANGE] = None
+    """Up to four ASCII characters, `tab`, or `whitespace` for any run of spaces and tabs. Unset: detected."""
+    encoding: Annotated[str | None, MAY_CHANGE] = None
+    """The text encoding. Unset: UTF-8, or else [detected](formats.md#encodings)."""
+    decimal: Annotated[Literal[".", ","] | None, MAY_CHANGE] = None
+    """The decimal mark of a CSV or TSV file. Unset: detected, with a warning if it is doubtful."""
+    quotes: Annotated[bool | None, MAY_CHANGE] = None
+    """`false` reads every quote as ordinary text. With `true`, a quote at the start of a cell always opens a quoted
+    cell. Unset: detected."""
+    column_names: Names | None = None
+    """The column names of a file without a header."""
+    header_line: Whole | None = None
+    """The header's line number, or 0 if there is none. Unset: detected."""
+    sheet: str | Count | None = None
+    """A spreadsheet's sheet, by name or by position from 1. Unset: the visible sheet that has the job's columns."""
+    day_first: bool | None = None
+    """`true` reads `3/4/2025` as 3 April. Unset: detected from a day above 12."""
+    partitions: bool | None = None
+    """`false` makes no column from [a folder such as `site=3/`](data.md#files-and-folders)."""
+
+    @field_validator("delimiter")
+    @classmethod
+    def _usable_delimiter(cls, delimiter: str | None) -> str | None:
+        delimiter = "\t" if delimiter in ("\\t", "tab") else delimiter
+        if delimiter not in (None, "whitespace") and not re.fullmatch(r'[^"\r\n\x80-\U0010ffff]{1,4}', str(delimiter)):
+            raise ValueError("expected up to four ASCII characters, 'tab' or 'whitespace'")
+        return delimiter
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError("expected an encoding such as utf-8, cp1252 or gbk") from None
+        return encoding and codecs.lookup(encoding).name
+
+
+class Ranking(Settings):
+    """Which items retrieval gives a user. `predict` and `evaluate` take these too."""
+
+    top_k: Annotated[Count | None, Key(used_by="retrieval")] = None
+    """How many items to recommend, and the *k* of the metrics. Unset: 10."""
+    exclude_history: Annotated[bool | None, Key(used_by="retrieval")] = None
+    """[Excludes the user's earlier items](retrieval.md#earlier-choices). Unset: on if there are at most 20 million
+    training rows, and under 2% of them repeat a choice."""
+
+
+class Data(Ranking, Reading):
+    train: Annotated[Any, Key(may_change=True, location="path")]
+    """The training set: [a file, folder, glob, URI or Hub id, or a list of them](data.md#files-and-folders)."""
+    valid: Annotated[Any, Key(may_change=True, location="path")] = None
+    """The validation set. Unset: [the validation split](data.md#splits) of `data.train`, or else [held-out
+    rows](validation.md)."""
+    test: Annotated[Any, Key(may_change=True, location="path")] = None
+    """The test set, which is scored once at the end. Unset: any [test split](data.md#splits) of `data.train`."""
+    labels: Annotated[Names, Key(used_by="labels")] = Field(default_factory=list)
+    """The columns to predict, which tasks on tables require. In `retrieval`, an optional column that marks the positive
+    rows."""
+    label_kinds: Annotated[dict[str, Literal["binary", "number", "class", "set"]], Key(used_by="label kinds")] = Field(
+        default_factory=dict
+    )
+    """Overrides the inferred kind of a label, [in a table](labels.md#several-labels) or [for text and
+    images](text.md#classification). `set` is not for tables."""
+    weight: Annotated[str | None, Key(used_by="features")] = None
+    """A column of [sample weights](labels.md#sample-weights)."""
+    group_by: Annotated[str | None, Key(used_by="table labels")] = None
+    """The column that defines the groups of [`group_auc`](labels.md#metrics)."""
+    keep_negatives: Annotated[Positive, Field(le=1), Key(used_by="table labels")] = 1.0
+    """[The share of negative rows to train on](labels.md#negative-sampling). Needs `ctr` with one label."""
+    columns: Annotated[dict[str, str], Key(used_by="roles")] = Field(default_factory=dict)
+    """Maps the column names that a task expects to yours, as in `{text: review}`."""
+    user_features: Annotated[Names, Key(used_by="retrieval")] = Field(default_factory=list)
+    """[The columns that describe a user](retrieval.md#columns), beside the id."""
+    item_features: Annotated[Names, Key(used_by="retrieval")] = Field(default_factory=list)
+    """The columns that describe an item, beside the id."""
+    max_length: Annotated[Annotated[Count, Field(ge=2)] | None, Key(used_by="tokenizer")] = None
+    """The maximum length of an example in tokens, within the model's limit. Unset: 1,024 in `pretrain`, enough for
+    every example in `sft` and `dpo`, and [set by the task](text.md#defaults) for text."""
+    chat: Annotated[bool | None, Key(used_by="chats")] = None
+    """Whether plain-text prompts and answers go through the chat template. Unset: [depends on the
+    format](chats.md#formats)."""
+    mix: Annotated[list[Positive] | None, Key(used_by="pretrain")] = None
+    """[The mixing weight of each source](language-models.md#the-data), if `data.train` is a list."""
+    prefix: Annotated[str, Key(used_by="seq2seq")] = ""
+    """Text to put before every source, such as T5's `summarize: `."""
+    max_target_length: Annotated[Annotated[Count, Field(ge=2)] | None, Key(used_by="seq2seq")] = None
+    """The maximum length of a target in tokens. Unset: 256, or the model's limit if that is lower."""
+    beams: Annotated[Count | None, Key(used_by="seq2seq")] = None
+    """The width of the beam search, in validation and `predict`. Unset: 4."""
+    image_size: Annotated[Annotated[Count, Field(ge=8, le=4096)] | None, Key(used_by="images")] = None
+    """Images are resized to a square of this size. Unset: the model's size. For small images, a new model uses their
+    size and a pretrained convolutional one twice that, rounded up to a multiple of 32."""
+    augment: Annotated[
+        Annotated[list[Literal["crop", "flip", "colour"]], BeforeValidator(as_list)] | None, Key(used_by="images")
+    ] = None
+    """Augmentations of the training images. `crop` zooms and shifts, and `[]` turns them off. Unset: `[crop]`."""
+    skip_bad_rows: Annotated[bool, Key(used_by="bad rows")] = False
+    """Skips [rows that cannot be used](text.md#bad-rows), instead of stopping."""
+    ignore: Annotated[Names, Key(used_by="ignore")] = Field(default_factory=list)
+    """Columns to leave out. In `sft` and `dpo`, also keys of messages."""
+    features: Annotated[dict[str, SerializeAsAny[Feature]], Key(used_by="features")] = Field(default_factory=dict)
+    """Maps a column to its kind or [its settings](#datafeatures). The other columns are
+    [inferred](features.md#how-kinds-are-inferred)."""
+    min_count: Annotated[Count | None, Key(used_by="features")] = None
+    """`min_count` for the features that do not set their own. It never lowers an `integer`'s."""
+    valid_fraction: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    """The share of `data.train` to [hold out](validation.md) if there is no `data.valid`."""
+    split_by: Literal[False] | str | None = None
+    """Holds out the latest rows by this column. `false` holds out random rows. Unset: [the event
+    time](validation.md#which-rows-are-held-out), if there is one."""
+    grow_vocabulary: Annotated[bool, Key(used_by="features")] = False
+    """[Adds new values](incremental.md#adding-ids) to the vocabularies of the trained model in `model.name`."""
+    retire_after: Count | None = None
+    """[Removes a value](incremental.md#removing-ids) that has been absent from this many consecutive runs. Needs
+    `data.grow_vocabulary`."""
+    cache_dir: Annotated[Path | None, Key(may_change=True, location="path")] = None
+    """The folder for [encoded rows](data.md#preprocessing-and-the-cache), which jobs can share. Unset:
+    `OUTPUT_DIR/cache`."""
+
+    @field_validator(*SPLITS)
+    @classmethod
+    def _paths_or_rows(cls, source: Any) -> Any:
+        if isinstance(source, list | tuple):
+            return [path_as_text(item) for item in source]
+        is_dataset_dict = any(kind.__module__.startswith("datasets.") for kind in type(source).__mro__)
+        if isinstance(source, int | float | bytes | Mapping) and not is_dataset_dict:
+            raise ValueError("expected a path, a list of paths, a DataFrame, an Arrow table or a Dataset")
+        return path_as_text(source)
+
+    @field_validator("features", mode="before")
+    @classmethod
+    def _by_kind(cls, features: Any) -> Any:
+        if not isinstance(features, Mapping):
+            return {} if features is None else features
+        return {str(column): parse_feature(str(column), given) for column, given in features.items()}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.train is None:
+            raise InputError("The job needs 'data.train'. Add it to the job file, or pass data.train=...")
+        if self.retire_after and not self.grow_vocabulary:
+            raise InputError("data.retire_after changes the vocabularies, so it needs data.grow_vocabulary=true.")
+        if self.split_by and (self.valid is not None or not self.valid_fraction):
+            raise InputError(
+                "data.split_by holds out part of data.train, but data.valid or data.valid_fraction=0 says not to. "
+                "Remove one of them."
+            )
+        return self
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether the validation rows are taken from `train`."""
+        return self.valid is None and self.valid_fraction > 0

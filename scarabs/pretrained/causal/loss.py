@@ -1,0 +1,151 @@
+"""Log-probabilities of the next tokens, a few rows at a time, so that the logits of a batch never exist at once."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from scarabs.models.layers.sums import add_at
+
+# Logits held at once. Fewer rows would spend their time reading the head's weights and adding to its gradient.
+CHUNK_LOGITS = {"cpu": 5 << 23, "cuda": 1 << 28}
+# On a CPU they lie in tiles of this many tokens of the vocabulary, which its cache holds and its allocator reuses.
+TILE = 2048
+
+
+@dataclass(frozen=True)
+class Squash:
+    """What a model does to its head's output: `cap` * tanh(`scale` * x / `cap`), or without a cap `scale` * x."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        return logits * self.scale if self.cap is None else (logits * (self.scale / self.cap)).tanh() * self.cap
+
+    def slope(self, squashed: Tensor) -> Tensor | float:
+        return self.scale if self.cap is None else self.scale * (1 - (squashed / self.cap).square())
+
+
+def chunk_rows(vocabulary: int, device: torch.device) -> int:
+    rows = CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["cuda"]) // vocabulary
+    return min(max(rows, 64), 1024 if device.type == "cpu" else 8192)
+
+
+class _Tile(NamedTuple):
+    tokens: slice
+    peaks: Tensor  # (rows, 1): the highest logit
+    totals: Tensor  # (rows, 1): the sum of exp(logit - peak), without the row's target
+    powers: Tensor | None  # those terms, times the squash's slope
+
+
+def _tiles(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, squash: Squash, keep: bool
+) -> tuple[list[_Tile], Tensor]:
+    """Also gives the targets' logits, as the tiles rounded them."""
+    tiles, wanted = [], hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
+    size = TILE if hidden.device.type == "cpu" else len(weight)
+    for tokens in (slice(start, start + size) for start in range(0, len(weight), size)):
+        logits = torch.nn.functional.linear(hidden, weight[tokens], None if bias is None else bias[tokens])
+        # bf16 has fp32's range, so its terms lose no more than its logits have.
+        if squash != Squash() or logits.dtype == torch.float16:
+            logits = squash(logits.float())
+        places = targets[:, None] - tokens.start
+        inside = places.clamp(0, logits.shape[1] - 1)
+        wanted = logits.gather(1, inside).where(places == inside, wanted)
+        slope, peaks = squash.slope(logits), logits.amax(1, keepdim=True)
+        powers = logits.sub_(peaks).exp_()
+        totals = powers.scatter_(1, inside, powers.gather(1, inside) * (places != inside)).sum(1, keepdim=True)
+        if keep and squash != Squash():
+            powers.mul_(slope)
+        tiles.append(_Tile(tokens, peaks.float(), totals.float(), powers.to(weight.dtype) if keep else None))
+    return tiles, wanted
+
+
+def _sweep(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    squash: Squash,
+    dtype: torch.dtype,
+    needs: tuple[bool, ...] = (False, False, False),
+    shares: Tensor | None = None,
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The log-probabilities; and of their sum, weighted by `shares`, the gradients that `needs` asks for."""
+    inputs, found = (hidden, weight, bias), hidden.new_empty(len(hidden), dtype=torch.float32)
+    gradients = [torch.zeros_like(x) if x is not None and need else None for x, need in zip(inputs, needs, strict=True)]
+    to_hidden, to_weight, to_bias = gradients
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    size, shares = chunk_rows(len(weight), hidden.device), torch.ones_like(found) if shares is None else shares
+    with torch.autocast(hidden.device.type, enabled=False):
+        for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
+            own, share = hidden[rows].to(dtype), shares[rows, None]
+            tiles, wanted = _tiles(own, weight, bias, targets[rows], squash, any(needs))
+            normaliser = torch.stack([wanted, *(tile.peaks + tile.totals.log() for tile in tiles)]).logsumexp(0)
+            found[rows] = (wanted - normaliser)[:, 0]
+            # The small factors go on the narrow side of each product, which spares a pass over the tile.
+            for tokens, peaks, _, powers in tiles:
+                if powers is None:
+                    break
+                factors = -share * (peaks - normaliser).exp()
+                if to_hidden is not None:
+                    to_hidden[rows].addcmul_(powers @ weight[tokens], factors)
+                if to_weight is not None:
+                    to_weight[tokens] += powers.T @ (own * factors).to(dtype)
+                if to_bias is not None:
+                    to_bias[tokens] += (factors.T.to(dtype) @ powers)[0]
+            del tiles, powers
+            # The target's own term, 1 - p, in full precision: for a token that is well learnt it is nearly nothing.
+            factors = -share * found[rows, None].expm1() * squash.slope(wanted)
+            if to_hidden is not None:
+                to_hidden[rows].addcmul_(weight[targets[rows]], factors)
+            if to_weight is not None:
+                add_at(to_weight, targets[rows], own * factors)
+            if to_bias is not None:
+                add_at(to_bias, targets[rows], factors[:, 0])
+    return found, gradients
+
+
+class _Each(torch.autograd.Function):
+    """Each token's log-probability. Their shares in the loss are not known yet, so the logits are computed again."""
+
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+        context.save_for_backward(hidden, weight, bias)
+        context.rest = rest
+        return _sweep(hidden, weight, bias, *rest)[0]
+
+    @staticmethod
+    def backward(context: Any, shares: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, weight, bias), (targets, squash, dtype) = context.saved_tensors, context.rest
+        gradients = _sweep(hidden, weight, bias, targets, squash, dtype, context.needs_input_grad[:3], shares)[1]
+        return *gradients, None, None, None
+
+
+class _Sum(torch.autograd.Function):
+    """Their sum, whose gradient is taken while each chunk of logits is at hand."""
+
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Tensor:
+        targets, squash, dtype = rest
+        found, context.gradients = _sweep(hidden, weight, bias, targets, squash, dtype, context.needs_input_grad[:3])
+        return found.sum(0, keepdim=True)
+
+    @staticmethod
+    def backward(context: Any, share: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, context.gradients = context.gradients, None
+        return *(None if gradient is None else gradient.mul_(share) for gradient in gradients), None, None, None
+
+
+def log_probabilities(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, squash: Squash, summed: bool
+) -> Tensor:
+    """Of `targets` under the head, for (tokens, width) states: (tokens,), or if `summed` (1,)."""
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    if summed and torch.is_grad_enabled():
+        return _Sum.apply(hidden, weight, bias, targets, squash, dtype)
+    found = _Each.apply(hidden, weight, bias, targets, squash, dtype)
+    return found.sum(0, keepdim=True) if summed else found

@@ -1,0 +1,55 @@
+"""What the first model makes of each example. It is computed once and cached, so no second model stays in memory."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.core.checksums import checksum
+from scarabs.core.storage import Place
+from scarabs.data.cache import Split
+from scarabs.training.engines.engine import Engine
+from scarabs.training.plan import Channel, Plan
+from scarabs.training.scoring import observe_split
+from scarabs.training.tasks.objective import Objective
+from scarabs.training.world import World
+
+
+class WithReference(Split):
+    def __init__(self, split: Split, reference: np.ndarray) -> None:
+        super().__init__(split.folder, split.parts)
+        self.reference = reference
+
+    def take(self, rows: np.ndarray) -> pa.Table:
+        return super().take(rows).append_column("reference", pa.array(self.reference[rows]))
+
+
+def with_reference(
+    plan: Plan, objective: Objective, world: World, first_engine: Callable[[], Engine], channel: Channel
+) -> Plan:
+    splits = plan.prepared.splits
+    files = {name: plan.prepared.folder / f"{name}-reference-{plan.job.train.precision}.f32" for name in splits}
+    cached = {name: _read(file) for name, file in files.items()}
+    found = {name: scores for name, scores in cached.items() if scores is not None}
+    if not all(world.gather(len(found) == len(splits))):
+        if world.is_first:
+            channel.send("noted", message="Scoring every pair with the reference model, once.")
+        with closing(first_engine()) as engine:
+            model = engine.model.eval()
+            found = {
+                name: observe_split(objective, objective.probe, model, engine, plan, name)["scores"] for name in splits
+            }
+        if world.is_first:
+            for name, file in files.items():
+                content = found[name].astype("<f4").tobytes()
+                file.write_bytes(checksum(content).encode() + content)
+    prepared = replace(plan.prepared, splits={name: WithReference(splits[name], found[name]) for name in splits})
+    return replace(plan, prepared=prepared)
+
+
+def _read(file: Place) -> np.ndarray | None:
+    """`None` if it is missing or damaged. Its checksum comes first, in 16 digits."""
+    stored = file.read_bytes() if file.exists() else b""
+    return np.frombuffer(stored, "<f4", offset=16) if stored[:16] == checksum(stored[16:]).encode() else None
