@@ -35,7 +35,14 @@ from scarabs.training.preparation.prepare import Prepared, cache_key, find_prepa
 from scarabs.training.preparation.sample import load_sample
 from scarabs.training.preparation.splits import open_data
 from scarabs.training.run_folder import RunFolder
-from scarabs.training.run_record import OtherJob, Record, defining_keys, naming_keys, with_stored_defaults
+from scarabs.training.run_record import (
+    OtherJob,
+    Record,
+    defining_keys,
+    naming_keys,
+    with_stored_defaults,
+    with_stored_split,
+)
 from scarabs.training.tasks.loading import load_task
 from scarabs.training.tasks.task import Task
 
@@ -176,6 +183,7 @@ def plan_run(inputs: Inputs, folder: RunFolder, backend: Backend) -> tuple[Plan,
         inputs = replace(inputs, job=with_stored_defaults(inputs.job, earlier.job))
         stored = _stored_preprocessing(folder)
     if earlier:  # what the job states can be compared before any data is read
+        inputs = replace(inputs, job=with_stored_split(inputs.job, earlier.job))
         stated = {key: value for key, value in defining_keys(inputs.job).items() if value not in (None, "auto", {})}
         if inputs.origin:  # its features come from the earlier model, whatever defaults the job's own have
             stated = {key: value for key, value in stated.items() if not key.startswith("data.features.")}

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from scarabs.core.errors import InputError
 from scarabs.core.hashing import seeded
-from scarabs.core.job import Job
+from scarabs.core.job import Data, Job
 from scarabs.data import values
 from scarabs.data.event_time import LOG_TASKS, event_time_columns
 from scarabs.data.histogram import Histogram
@@ -19,6 +19,7 @@ from scarabs.data.source import BadValue, Chunk, Piece, column_of, in_column
 
 Map = Callable[[Any, Sequence[Any]], Iterator[Any]]
 MOST_HELD_OUT = 0.55  # two days of about equal size can still be split
+_FEWEST_HELD_OUT = 0.1  # of the rows that were asked for
 _POSITIVE = ["1", "+1", "true", "yes"]
 
 
@@ -28,12 +29,17 @@ class SeededHoldout:
 
     fraction: float
     seed: int
+    ratio: tuple[int, int] | None = None  # in place of `fraction`: so many of so many rows
+
+    def limited(self, most: int | None, rows: int) -> "SeededHoldout":
+        """One that holds out at most so many of so many rows."""
+        return replace(self, ratio=(most, rows)) if most and rows * self.fraction > most else self
 
     def __call__(self, chunk: Chunk, first_row: int) -> np.ndarray:
         rows = first_row + np.arange(len(chunk))
-        share = max(round(self.fraction * 10**6), 1)
-        group = rows * share // 10**6
-        start, end = (-(-edge * 10**6 // share) for edge in (group, group + 1))
+        share, whole = self.ratio or (max(round(self.fraction * 10**6), 1), 10**6)
+        group = rows * share // whole
+        start, end = (-(-edge * whole // share) for edge in (group, group + 1))
         return rows == start + (seeded(group, self.seed) % (end - start).astype(np.uint64)).astype(np.int64)
 
 
@@ -71,13 +77,17 @@ def choose_holdout(job: Job, pieces: list[Piece], mapper: Map) -> SeededHoldout 
             raise InputError(
                 f"data.split_by: every row has the same {data.split_by!r}. Name a column that orders the rows."
             )
-        return replace(holdout, since=float(order.values[_first_held(order, data.valid_fraction)]))
+        return replace(holdout, since=float(order.values[_first_held(order, data)]))
     candidates = event_time_columns(job, pieces) if data.split_by is None else []
     for column in candidates:
         with suppress(InputError):  # it holds something else than times further on
             if latest := _latest_events(job, column, pieces, mapper):
                 return latest
     return SeededHoldout(data.valid_fraction, job.seed)
+
+
+def _held_fraction(data: Data, rows: int) -> float:
+    return min(data.valid_fraction, data.held_out_limit / max(rows, 1)) if data.held_out_limit else data.valid_fraction
 
 
 def _latest_events(job: Job, column: str, pieces: list[Piece], mapper: Map) -> LatestHoldout | None:
@@ -87,9 +97,9 @@ def _latest_events(job: Job, column: str, pieces: list[Piece], mapper: Map) -> L
     order, rows = _order_of_rows(holdout, label, pieces, mapper)
     if len(order.bins) < 2 or order.total < rows / 2:
         return None
-    first = _first_held(order, job.data.valid_fraction)
+    first = _first_held(order, job.data)
     held = order.counts[first:].sum()
-    if not job.data.valid_fraction / 10 <= held / rows <= MOST_HELD_OUT:
+    if not _held_fraction(job.data, rows) * _FEWEST_HELD_OUT <= held / rows <= MOST_HELD_OUT:
         return None
     if label and order.positives.any():
         # A trained model needs no class of the earlier rows, and must be told apart from one that they have ruined.
@@ -109,9 +119,14 @@ def _unplaced(job: Job, column: str, pieces: list[Piece]) -> LatestHoldout:
     return LatestHoldout(column, pattern, day_first=day_first)
 
 
-def _first_held(order: Histogram, fraction: float) -> int:
-    earlier = np.cumsum(order.counts)[:-1]
-    return 1 + int(np.argmin(np.abs(earlier - (1 - fraction) * order.total)))
+def _first_held(order: Histogram, data: Data) -> int:
+    earlier, fraction = np.cumsum(order.counts)[:-1], _held_fraction(data, order.total)
+    unlimited, limited = (
+        1 + int(np.argmin(np.abs(earlier - (1 - own) * order.total))) for own in (data.valid_fraction, fraction)
+    )
+    # A few stray rows after the last whole day may be nearer to the limit than that day is.
+    enough = int(np.count_nonzero(order.total - earlier >= _FEWEST_HELD_OUT * fraction * order.total))
+    return max(unlimited, min(limited, enough))
 
 
 def _order_of_rows(

@@ -1,6 +1,7 @@
 """What every kind of input has in common: it is cut into pieces, and a piece is read as chunks of rows."""
 
 import json
+import math
 import re
 import unicodedata
 from abc import ABC, abstractmethod
@@ -61,6 +62,11 @@ class Source(ABC):
     def row_count(self, span: Span) -> int | None:
         """Where it is known without reading the rows."""
         return None
+
+    def most_rows(self) -> float:
+        """As far as that is known without reading them. Real rows take over a bit each, even when compressed."""
+        known = self.row_count((0, None))
+        return (8 * self.size() or math.inf) if known is None else known
 
     def spans(self) -> list[Span]:
         """Parts that can be read side by side."""

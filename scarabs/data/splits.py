@@ -9,9 +9,10 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from scarabs.core.job import SPLITS, Job
+from scarabs.core.job import SPLITS, Data, Job
 from scarabs.core.machine import cores
 from scarabs.core.settings.features import QUANTITIES
+from scarabs.core.storage import Place
 from scarabs.data.holdout import LatestHoldout, SeededHoldout, choose_holdout
 from scarabs.data.inputs import Reads, cut_into_pieces, open_sources, require_columns
 from scarabs.data.known import NO_KNOWN_COLUMNS, KnownColumns
@@ -54,6 +55,7 @@ class Share:
     sampler: Sampler | None = None
     within: range | None = None  # where several shares divide a piece: this one's rows of it
     learns_held_out: bool = False  # whether the held-out rows are training rows as well
+    scratch: Place | None = None  # a folder that all workers see, for what is too large to hand to the driver
 
     def chunks(self, columns: Sequence[str], counted: Counter[str] | None = None) -> Iterator[tuple[str, Chunk]]:
         """`counted` gains the rows that were `read`, and those that the sampler has `left out`."""
@@ -106,22 +108,35 @@ def divide(
     sampler: Sampler | None = None,
     share_rows: int | None = None,
     learns_held_out: bool = False,
+    scratch: Place | None = None,
 ) -> list[Share]:
     shares = []
     for split, opened in sources.items():
         pieces = cut_into_pieces(opened)
         if split != "train":
-            shares += [Share(split, piece) for piece in pieces]
+            shares += [Share(split, piece, scratch=scratch) for piece in pieces]
             continue
         holdout = choose_holdout(job, pieces, mapper)
         # A row's number in the whole split decides a seeded choice, so that it does not depend on the pieces.
-        is_seeded = sampler or isinstance(holdout, SeededHoldout)
-        starts = accumulate(mapper(Piece.count_rows, pieces[:-1]), initial=0) if is_seeded else [0] * len(pieces)
+        starts = [0] * len(pieces)
+        if isinstance(holdout, SeededHoldout) and _may_reach_the_limit(job.data, opened):
+            counts = mapper(Piece.count_rows, pieces) if pieces[1:] else [pieces[0].count_rows()]
+            *starts, rows = accumulate(counts, initial=0)
+            holdout = holdout.limited(job.data.held_out_limit, rows)
+        elif sampler or isinstance(holdout, SeededHoldout):
+            starts = list(accumulate(mapper(Piece.count_rows, pieces[:-1]), initial=0))
         shares += [
-            Share(split, piece, holdout, start, sampler, learns_held_out=learns_held_out)
+            Share(split, piece, holdout, start, sampler, learns_held_out=learns_held_out, scratch=scratch)
             for piece, start in zip(pieces, starts, strict=True)
         ]
     return _smaller(shares, share_rows, mapper) if share_rows else shares
+
+
+def _may_reach_the_limit(data: Data, sources: Sequence[Source]) -> bool:
+    """A small job is spared the pass that counts all of its rows."""
+    if data.max_valid_rows or not data.held_out_limit:
+        return bool(data.max_valid_rows)
+    return sum(source.most_rows() for source in sources) * data.valid_fraction > data.held_out_limit
 
 
 def _smaller(shares: list[Share], most_rows: int, mapper: Mapper) -> list[Share]:

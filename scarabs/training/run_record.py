@@ -88,6 +88,14 @@ class Record:
             )
 
 
+def with_stored_split(job: Job, stored: dict[str, Any]) -> Job:
+    """A run from before `data.max_valid_rows` had no limit, and goes on with the rows that it held out."""
+    had_no_limit = stored.get("data.max_valid_rows", False) is False
+    if had_no_limit and job.data.holds_out and job.data.max_valid_rows is None:
+        return job.updated(data={"max_valid_rows": False})
+    return job
+
+
 def with_stored_defaults(job: Job, stored: dict[str, Any]) -> Job:
     """The job with whatever it leaves open as an earlier release chose it. `stored` holds that run's defining keys."""
     train = {key.removeprefix("train."): value for key, value in stored.items() if key.startswith("train.")}

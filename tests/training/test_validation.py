@@ -14,8 +14,10 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 
 import scarabs
 from scarabs import InputError, TrainingError
+from scarabs.core.checksums import write_record
 from scarabs.core.job_file import load_job
 from scarabs.core.signals import Interrupted
+from scarabs.core.storage import Place
 from scarabs.data.holdout import LatestHoldout
 from scarabs.data.labels.calibration import calibration
 from scarabs.data.splits import divide, map_in_threads, open_splits
@@ -311,3 +313,47 @@ def test_preprocessing_that_is_not_all_saved_fails_the_proof(files, tmp_path, mo
     rows = pd.read_parquet(files["train"]).assign(item_history=lambda rows: rows.item_history.map("|".join))
     with pytest.raises((TrainingError, InputError), match="The saved model is not the trained one"):
         train(tmp_path, {"train": rows, "labels": ["click"], "split_by": False}, max_steps=9, learning_rate=0.05)
+
+
+def held_out_rows(rows, **data):
+    checked = load_job({"task": "ctr", "data": {"train": rows, "labels": ["y"], **data}})
+    chunks = (pair for share in divide(checked, open_splits(checked), map) for pair in share.chunks(["timestamp"]))
+    return [int(time) for split, chunk in chunks if split == "valid" for time in chunk.table["timestamp"].to_pylist()]
+
+
+@pytest.mark.parametrize("split_by", [False, None, "timestamp"])
+def test_the_default_split_has_a_limit(log, split_by, monkeypatch):
+    monkeypatch.setattr("scarabs.core.settings.data.DEFAULT_MAX_VALID_ROWS", 70)
+    held = held_out_rows(log, split_by=split_by)
+    assert len(held) == 70
+    assert (sorted(held) == sorted(log.timestamp)[-70:]) == (split_by is not False)
+    cases = [({"valid_fraction": 0.2}, 400), ({"max_valid_rows": False}, 200), ({"max_valid_rows": 500}, 200)]
+    for keys, expected in [*cases, ({"valid_fraction": 0.2, "max_valid_rows": 33}, 33)]:
+        assert len(held_out_rows(log, split_by=split_by, **keys)) == expected
+
+
+def test_the_limit_keeps_a_whole_last_day_with_its_stragglers(log, monkeypatch):
+    monkeypatch.setattr("scarabs.core.settings.data.DEFAULT_MAX_VALID_ROWS", 70)
+    days = START + 86_400 * ((log.index + 2) // 200)
+    assert len(held_out_rows(log.assign(timestamp=days), split_by="timestamp")) == 202
+
+
+def test_the_limited_split_is_the_same_however_the_file_is_cut(log, tmp_path, monkeypatch):
+    monkeypatch.setattr("scarabs.core.settings.data.DEFAULT_MAX_VALID_ROWS", 70)
+    monkeypatch.setattr("scarabs.data.formats.text.BLOCK_BYTES", 5000)
+    log.to_csv(tmp_path / "log.csv", index=False)
+    assert held_out_rows(tmp_path / "log.csv", split_by=False) == held_out_rows(log, split_by=False)
+
+
+def test_a_run_from_before_the_limit_keeps_its_split(log, tmp_path, monkeypatch):
+    data = {"train": log, "labels": ["y"], "split_by": False}
+    train(tmp_path, data, max_steps=1)
+    record = json.loads((tmp_path / "run.json").read_text())
+    del record["job"]["data.max_valid_rows"]
+    write_record(Place.of(tmp_path / "run.json"), record)
+    shutil.rmtree(tmp_path / "cache")
+    monkeypatch.setattr("scarabs.core.settings.data.DEFAULT_MAX_VALID_ROWS", 70)
+    for steps in 2, 3:
+        result = train(tmp_path, data, max_steps=steps)
+        assert (result.resumed_from_step, result.metrics["valid"]["rows"]) == (steps - 1, 200)
+    assert train(tmp_path, data, max_steps=1, overwrite=True).metrics["valid"]["rows"] == 70

@@ -13,6 +13,8 @@ from scarabs.core.settings.features import Feature, parse_feature
 from scarabs.core.settings.keys import MAY_CHANGE, Key
 
 SPLITS = ("train", "valid", "test")
+# Every worker keeps and sorts a score for each validation row, and more rows would hardly make a metric more precise.
+DEFAULT_MAX_VALID_ROWS = 1_000_000
 
 
 class Reading(Settings):
@@ -129,6 +131,8 @@ class Data(Ranking, Reading):
     """`min_count` for the features that do not set their own. It never lowers an `integer`'s."""
     valid_fraction: Annotated[float, Field(ge=0, le=0.5)] = 0.1
     """The share of `data.train` to [hold out](validation.md) if there is no `data.valid`."""
+    max_valid_rows: Literal[False] | Count | None = None
+    """The most rows to hold out, or `false` for no limit. Unset: a million, unless `data.valid_fraction` is changed."""
     split_by: Literal[False] | str | None = None
     """Holds out the latest rows by this column. `false` holds out random rows. Unset: [the event
     time](validation.md#which-rows-are-held-out), if there is one."""
@@ -175,3 +179,9 @@ class Data(Ranking, Reading):
     def holds_out(self) -> bool:
         """Whether the validation rows are taken from `train`."""
         return self.valid is None and self.valid_fraction > 0
+
+    @property
+    def held_out_limit(self) -> int | None:
+        if self.max_valid_rows is None and self.valid_fraction == Data.model_fields["valid_fraction"].default:
+            return DEFAULT_MAX_VALID_ROWS
+        return self.max_valid_rows or None

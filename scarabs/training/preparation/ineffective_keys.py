@@ -96,6 +96,8 @@ def _of_the_rows(job: Job, task: Task, origin: Origin | None) -> Reasons:
     data = job.data
     if data.valid is not None:
         yield "data.valid_fraction", "the validation rows are those of data.valid"
+    if not data.holds_out:
+        yield "data.max_valid_rows", "no rows of data.train are held out"
     if not origin:
         yield "data.grow_vocabulary", "it appends to a trained model's vocabularies, and model.name names none"
     if task.encoder.reads != "tables" and not data.split_by:

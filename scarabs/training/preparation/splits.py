@@ -51,7 +51,8 @@ def open_data(job: Job, known: KnownColumns, commits: dict[str, str]) -> tuple[J
 
 def _chooses_validation_rows(data: Data) -> bool:
     """A fraction of 0 only says to hold out no training rows."""
-    return bool(data.split_by) or data.valid_fraction not in (0, Data.model_fields["valid_fraction"].default)
+    has_own_fraction = data.valid_fraction not in (0, Data.model_fields["valid_fraction"].default)
+    return bool(data.split_by or data.max_valid_rows) or has_own_fraction
 
 
 def _as_given(given: Any, chosen: Chosen) -> Any:
