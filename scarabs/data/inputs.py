@@ -18,7 +18,9 @@ from scarabs.data.formats.file import reading
 from scarabs.data.formats.image_files import image_files
 from scarabs.data.formats.memory import open_memory
 from scarabs.data.formats.opening import open_file
+from scarabs.data.formats.parquet import ParquetFile
 from scarabs.data.formats.plain import PlainFile
+from scarabs.data.formats.text import TextFile
 from scarabs.data.known import NO_KNOWN_COLUMNS, KnownColumns
 from scarabs.data.layout import SPLIT_PARTITION
 from scarabs.data.listing import HIDDEN, NOT_DATA, NOT_TEXT
@@ -28,6 +30,7 @@ from scarabs.data.source import Piece, Source
 # Records hold nested objects, which are kept exactly. So do documents, where a file of no stated format is plain text
 # unless it is Parquet or is named as a table. Images are files of their own, or lie in a table.
 Reads = Literal["tables", "records", "documents", "images"]
+MANY_FILES = 256
 
 
 def open_sources(
@@ -151,7 +154,10 @@ def common_columns(sources: Sequence[Source], ignored: Sequence[str]) -> list[st
 
 
 def cut_into_pieces(sources: Sequence[Source]) -> list[Piece]:
-    # Finding where to cut a text file means reading it, which many files make needless.
-    if len(sources) >= 256:
-        return [Piece(source) for source in sources]
-    return [Piece(source, span) for source in sources for span in source.spans()]
+    pieces = []
+    for source in sources:
+        # Finding where to cut a text file means reading it, which many files make needless.
+        are_spans_known = isinstance(source, ParquetFile) or (isinstance(source, TextFile) and source.is_cut)
+        spans = source.spans() if are_spans_known or len(sources) < MANY_FILES else [(0, None)]
+        pieces += [Piece(source, span) for span in spans]
+    return pieces

@@ -20,7 +20,7 @@ _IN_A_RUN = re.compile(
 # A run that was killed early has nothing else to show whose these are.
 _ANYWHERE = re.compile(
     r"(^|/)(ray\.log$|[0-9a-f]{16}-[0-9a-f]{8}/"
-    r"([^/]*\.rows$|(manifest|checksums)\.json$|sample-\w+\.arrow$|choices[^/]*\.parquet$|preprocessing/))"
+    r"([^/]*\.rows$|(manifest|checksums)\.json$|sample-\w+\.arrow$|choices[^/]*\.parquet$|preprocessing/|scratch/))"
 )
 _PREDICTED = re.compile(r"(.+_)?(prediction|probabilit(y|ies)|scores)(_.+)?")
 

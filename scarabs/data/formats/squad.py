@@ -32,6 +32,7 @@ class SquadFile(TextFile):
     """The outer levels may be missing, and a file may hold several articles or paragraphs, one after another."""
 
     has_fixed_types = False
+    is_divisible = False
 
     def __init__(self, text: Text) -> None:
         super().__init__(text)

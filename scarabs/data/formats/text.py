@@ -5,12 +5,13 @@ import re
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from functools import cached_property
+from typing import Any
 
 import pyarrow as pa
 
 from scarabs.core.charsets import encoding_of
 from scarabs.core.console import warn_once
-from scarabs.core.errors import InputError, quoted
+from scarabs.core.errors import InputError, not_shared, quoted
 from scarabs.core.storage import Place
 from scarabs.data.formats.file import File, compression_of, reading, unpacked
 from scarabs.data.source import Span
@@ -29,6 +30,7 @@ _BYTE_ORDER_MARKS = {
 }
 _CELL_ENDS = bytes.maketrans(b',;"\t\r\x01', b"\n" * 6)  # no code page uses these within a character
 _EXAMINED_BYTES = 2 << 20
+_COPY_COMPRESSION = "lz4"  # one core writes the copy of a file, so this must not be what it waits for
 
 
 def count_lines(text: bytes) -> int:
@@ -42,6 +44,8 @@ def last_line_end(text: bytes) -> int:
 
 class Text:
     """The bytes of a text file as UTF-8."""
+
+    copy: Place | None = None  # a folder with the text from each of `starts` on, which is read in the file's place
 
     def __init__(self, place: Place, encoding: str | None) -> None:
         self.place, self.starts = place, {0: 0}  # from offsets in the UTF-8 text to those in the file
@@ -62,6 +66,10 @@ class Text:
         with closing(self.read((0, None), HEAD_BYTES)) as parts:
             self.head, more = next(parts, b""), next(parts, b"")
         self.head_is_all = not more
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Sources travel to every task, and the heads of small files are all of the data. Reading needs only a mark."""
+        return self.__dict__ | {"head": self.head[: len(codecs.BOM_UTF8)], "head_is_all": False}
 
     def open(self) -> pa.NativeFile:
         return self.place.open()
@@ -99,6 +107,19 @@ class Text:
         return self.compression is None and bool(_STATELESS.fullmatch(self.encoding))
 
     def read(self, span: Span, size: int) -> Generator[bytes, None, None]:
+        return self._read_copy(self.copy, span, size) if self.copy else self._read_file(span, size)
+
+    def _read_copy(self, folder: Place, span: Span, size: int) -> Generator[bytes, None, None]:
+        for start in self.starts:
+            if start >= span[0] and (span[1] is None or start < span[1]):
+                if not (folder / str(start)).exists():
+                    raise not_shared(folder, "A node that joined the cluster")
+                with (folder / str(start)).open() as file:
+                    stream = unpacked(file, _COPY_COMPRESSION)
+                    while part := stream.read(size):
+                        yield part
+
+    def _read_file(self, span: Span, size: int) -> Generator[bytes, None, None]:
         start, end = span if self.encoding == "utf-8" else (self.starts[span[0]], span[1] and self.starts[span[1]])
         with reading(self.place), self.open() as file:
             file.seek(start)
@@ -130,7 +151,14 @@ def _is_utf8(start: bytes) -> bool:
     return True
 
 
+def _ends_a_piece(offset: int, start: int) -> bool:
+    return offset - start >= 0.95 * BLOCK_BYTES  # so that a piece is read as one block
+
+
 class TextFile(File):
+    is_divisible = True  # whether a run of whole records can be read alone
+    is_cut = False  # whether `text.starts` is known
+
     def __init__(self, text: Text) -> None:
         super().__init__(text.place)
         self.text = text
@@ -163,19 +191,47 @@ class TextFile(File):
                 raise self.unfinished_record(offset, b'"' in pending)
             tried = 0 if cut else min(len(pending), LONGEST_RECORD - len(pending))
 
+    def most_rows(self) -> float:
+        return super().most_rows() if self.text.compression else self.size()
+
     def spans(self) -> list[Span]:
-        if not self.text.seekable or self.place.info().size <= BLOCK_BYTES:
-            return [(0, None)]
-        starts, encoding, in_file = [0], self.text.encoding, 0
+        if not self.is_cut:
+            if not (self.is_divisible and self.text.seekable) or self.place.info().size <= BLOCK_BYTES:
+                return [(0, None)]
+            self.text.starts = self.find_starts()
+        starts = list(self.text.starts)
+        return list(zip(starts, [*starts[1:], None], strict=True))
+
+    def find_starts(self) -> dict[int, int]:
+        """Where pieces start, in the UTF-8 text and in the file."""
+        starts, last, encoding, in_file = {0: 0}, 0, self.text.encoding, 0
         for offset, block in self.blocks((0, None), min(BLOCK_BYTES, HEAD_BYTES)):
-            if offset - starts[-1] >= 0.95 * BLOCK_BYTES:  # so that a piece is read as one block
-                starts.append(offset)
-                self.text.starts[offset] = in_file
+            if _ends_a_piece(offset, last):
+                starts[offset], last = in_file, offset
             if encoding != "utf-8":
                 follows_mark = offset == 3 and not in_file and self.text.head.startswith(codecs.BOM_UTF8)
                 mark = "\ufeff" if follows_mark else ""
                 in_file += len((mark + block.decode()).encode(encoding))
-        return list(zip(starts, [*starts[1:], None], strict=True))
+        return starts
+
+    def unpack(self, folder: Place) -> dict[int, int]:
+        """Copy the text into a file for each piece, and give the `starts`. No parsing holds this up."""
+        starts, blocks = [0], list[bytes]()
+
+        def write_piece() -> None:
+            with (folder / str(starts[-1])).writing() as stream:
+                stream.write(pa.compress(b"".join(blocks), _COPY_COMPRESSION))
+            blocks.clear()
+
+        for offset, block in self.blocks((0, None), min(BLOCK_BYTES, HEAD_BYTES)):
+            if _ends_a_piece(offset, starts[-1]):
+                write_piece()
+                starts.append(offset)
+            elif offset and not blocks:  # `blocks` has passed over the mark, and offsets count it
+                blocks.append(codecs.BOM_UTF8)
+            blocks.append(block)
+        write_piece()
+        return dict.fromkeys(starts, 0)
 
     def line_at(self, offset: int, lines_below: int = 0) -> str:
         """Name the line at an offset. Reads the file up to there, which only an error pays for."""

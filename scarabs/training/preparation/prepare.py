@@ -2,7 +2,7 @@
 
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -16,19 +16,21 @@ from scarabs.core.job import SPLITS, Job
 from scarabs.core.storage import Place
 from scarabs.core.task_registry import new_task
 from scarabs.data.cache import DamagedCache, Part, Split, write_part
+from scarabs.data.cutting import cut_ahead
 from scarabs.data.formats.file import File
 from scarabs.data.holdout import LatestHoldout
 from scarabs.data.source import Source, every_source
 from scarabs.data.splits import TOO_FEW_ROWS, Mapper, Share, divide
 from scarabs.training.preparation.origin import Origin
 from scarabs.training.preparation.sample import save_sample
-from scarabs.training.tasks.abilities import KeepsPrivateFiles, Refits
+from scarabs.training.tasks.abilities import EncodesByShare, KeepsPrivateFiles, Refits
 from scarabs.training.tasks.encoder import Encoder, Findings, tally_of
 from scarabs.training.tasks.loading import load_task
 from scarabs.training.tasks.task import Task
 
 FORMAT_VERSION = 2
 MANIFEST, PREPROCESSING = "manifest.json", "preprocessing"
+_SCRATCH = "scratch"  # what the passes hand each other, until the rows are written
 _FROZEN = {"grow_vocabulary": False, "retire_after": None}
 # Workers check every batch as they read it. Up to this size a local cache is also checked whole before it is used.
 _CHECKED_AHEAD_BYTES = 1 << 30
@@ -143,8 +145,9 @@ def prepare(
     # A folder of its own, since jobs that share a cache may prepare the same data at once.
     folder, encoder = cache / f"{key}-{uuid.uuid4().hex[:8]}", new_task(job.task).encoder
     try:
-        with unchanged(sources):
-            shares = divide(job, sources, mapper, encoder.sampler(job), encoder.share_rows, validated is not None)
+        with unchanged(sources), cut_ahead(every_source(sources), folder / _SCRATCH, mapper):
+            sampler, learns_held_out = encoder.sampler(job), validated is not None
+            shares = divide(job, sources, mapper, sampler, encoder.share_rows, learns_held_out, folder / _SCRATCH)
             task, findings = _fitted(job, sources, origin, shares, mapper, stored)
             manifest = _write_rows(job, task, findings, shares, mapper, folder, validated)
         checksums.write_record(folder / MANIFEST, {"format_version": FORMAT_VERSION, **manifest})
@@ -188,8 +191,9 @@ class _Written(NamedTuple):
     rows: Counter[str]
 
 
-def _encode(encoder: Encoder, folder: Place, numbered: tuple[int, Share]) -> _Written:
+def _encode(encoder_for: Callable[[int], Encoder], folder: Place, numbered: tuple[int, Share]) -> _Written:
     number, share = numbered
+    encoder = encoder_for(number)
     written = _Written([], defaultdict(Counter), Counter())
     chunks = share.chunks(encoder.labelled_columns(share.piece.source), written.rows)
     parts = ((split, part) for split, whole in chunks for part in whole.cut(encoder.share_rows))
@@ -217,7 +221,9 @@ def _write_rows(
     parts: dict[str, list[dict[str, Any]]] = defaultdict(list)
     tallies: dict[str, Counter[str]] = defaultdict(Counter)
     encoder, rows, first_shares = task.encoder, Counter[str](), dict[str, Share]()
-    for share, written in zip(shares, mapper(partial(_encode, encoder, folder), list(enumerate(shares))), strict=True):
+    encoder_for = encoder.by_share(shares, mapper) if isinstance(encoder, EncodesByShare) else lambda _: encoder
+    encoded = mapper(partial(_encode, encoder_for, folder), list(enumerate(shares)))
+    for share, written in zip(shares, encoded, strict=True):
         for split, tally in written.tallies.items():
             tallies[split].update(tally)
         for split, part in written.parts:
@@ -240,6 +246,7 @@ def _write_rows(
         encoder.save_private_files(folder)
     scored = "valid" if "valid" in parts else "train"
     save_sample(encoder, first_shares[scored], scored, folder)
+    (folder / _SCRATCH).remove()
     checksums.write_checksums(folder, sorted(folder.sizes().keys() - part_files))
     return {
         "parts": parts,

@@ -46,6 +46,12 @@ class Refits(Protocol):
 
 
 @runtime_checkable
+class EncodesByShare(Protocol):
+    def by_share(self, shares: Sequence[Share], mapper: Mapper) -> Callable[[int], Any]:
+        """From a share's number to an encoder with only what that share needs, where the whole is too large."""
+
+
+@runtime_checkable
 class KeepsPrivateFiles(Protocol):
     """Files that tell of single rows lie beside a model's folder, so that the folder can be shared."""
 
