@@ -13,6 +13,7 @@ SPEED = {
     "tokenizing": ["data"],
     "language_speed": ["data"],
     "scale": ["data"],
+    "vocabularies": [],
     "large_tables": [],
     "start_up": [],
     "saving": ["data"],
@@ -22,7 +23,7 @@ OTHERS = (
     "quality leaderboard movielens next_period old_program language_quality task_quality tuning in_service kills "
     "faults incremental"
 )
-NEED_RAY = {"scale", "tuning", "in_service"}
+NEED_RAY = {"scale", "vocabularies", "tuning", "in_service"}
 
 if __name__ == "__main__":
     parser = arguments(__doc__, data=True, peers=True)

@@ -138,7 +138,8 @@ def features_of(encoder: TableEncoder) -> dict[str, dict[str, Any]]:
             entry["share_embed_name" if feature.is_read else "shared_embed_name"] = feature.share
         else:
             first = default_key(feature) if feature.exact else UNKNOWN_KEY
-            keys = [first, *encoder.vocabularies[column.name].values.to_pylist()]
+            parts = encoder.vocabularies[column.name].parts("value")
+            keys = [first, *(key for part in parts for key in part.to_pylist())]
             if keys[1:2] == [default_key(feature)]:  # the ids of 0.2.0
                 keys[:2] = keys[1], keys[0]
             entry["vocab"] = {key: row for row, key in enumerate(keys)}

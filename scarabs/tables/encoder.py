@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,9 @@ from scarabs.data.known import KnownColumns
 from scarabs.data.labels.targets import Targets
 from scarabs.data.source import Source, every_source
 from scarabs.data.splits import Mapper, Share
-from scarabs.tables.features import coverage, diagnostics, growth
+from scarabs.data.values import keys
+from scarabs.tables.features import coverage, diagnostics, growth, joining
+from scarabs.tables.features.columns import Lookup
 from scarabs.tables.features.encoder import TableEncoder
 from scarabs.tables.features.id_dropout import IdDropout
 from scarabs.training.preparation.origin import Origin
@@ -65,11 +69,20 @@ class FeatureEncoder(Encoder):
         columns, lookups = self.features.columns, self.features.vocabularies
         numeric = [column.name for column in columns if isinstance(column.feature, settings.QUANTITIES)]
         categories = [column for column in columns if isinstance(column.feature, settings.Category)]
-        counters = {column.name: lookups[column.owner].count_known for column in categories if column.owner in lookups}
+        counters = {own.name: partial(_count_known, lookups[own.owner]) for own in categories if own.owner in lookups}
         known = replace(super().known_columns(), not_numeric=set(self.features.names).difference(numeric))
         return replace(
             known, names=[*known.names, *self.targets.optional_columns], numeric=numeric, vocabularies=counters
         )
+
+    def by_share(self, shares: Sequence[Share], mapper: Mapper) -> Callable[[int], FeatureEncoder]:
+        return partial(self._for_share, joining.join(self.features, shares, mapper))
+
+    def _for_share(self, joined: joining.Joined | None, number: int) -> FeatureEncoder:
+        encoder = copy(self)
+        if joined:
+            encoder.features = joined.for_share(number)
+        return encoder
 
     def note_coverage(self, tallies: Tallies, findings: Findings) -> None:
         """Warns of columns that say much less than they did. A run's own tallies become the ones to compare with."""
@@ -108,6 +121,10 @@ class FeatureEncoder(Encoder):
         if job.train.id_dropout and self.features.vocabularies:
             return IdDropout(self.features, job.train.id_dropout, job.seed)
         return lambda ids, rows, epoch: None
+
+
+def _count_known(vocabulary: Lookup, texts: list[str]) -> int:
+    return int(np.count_nonzero(vocabulary.lookup(keys(pa.array(texts, pa.large_string())).texts)))
 
 
 class FeatureObjective(Objective):

@@ -26,6 +26,7 @@ TOKENIZER_FILE = re.compile(
 _MODEL_FILE = re.compile(
     r"(adapter_|generation_|preprocessor_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     rf"|(preprocessing|checksums)\.json|(catalogue|choices|vocabularies/\d+)\.parquet|{TOKENIZER_FILE.pattern}"
+    r"|vocabularies/\d+\.parquet/(\d+\.parquet|_index-\d+\.arrow|_parts\.json)"
 )
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -108,6 +109,8 @@ def _replace_files(source: Place, target: Place, record: Mapping[str, Any]) -> N
             (target / name).remove()
     checksums.write_record(target / CHECKSUMS_FILE, record)
     for name in sorted(record["files"], key=lambda name: name == PREPROCESSING_FILE):
+        if (target / name).is_folder():  # the old model had this vocabulary in parts
+            (target / name).remove()
         (source / name).copy_to(target / name)
 
 

@@ -7,8 +7,12 @@ from scarabs.cluster import ray_train
 from scarabs.cluster.ray_data import map_on_ray_data
 from scarabs.cluster.resources import Workers, choose_workers
 from scarabs.core.job import Cluster
+from scarabs.core.job_file import load_job
 from scarabs.core.machine import threads_for
-from tests.helpers import assert_same_weights, fit, losses, snapshot, train
+from scarabs.core.storage import Place
+from scarabs.data.splits import divide, open_splits
+from scarabs.tables.tabular import ctr
+from tests.helpers import assert_same_weights, fit, labelled, losses, snapshot, train
 from tests.processes import assert_nothing_is_left
 
 
@@ -34,6 +38,16 @@ def test_ray_data_fits_the_same_preprocessing_from_any_input(ray_instance, click
     expected = fit(table)[0].identity()
     for rows in (tmp_path, table.to_pandas(), dataset, dataset.map_batches(lambda rows: rows, batch_format="pandas")):
         assert fit(rows, map_on_ray_data)[0].identity() == expected
+
+
+def test_ray_data_counts_more_values_than_the_driver_takes(ray_instance, tmp_path):
+    numbers = np.arange(400_000) ** 2 % 1_000_003
+    rows = labelled(a_id=np.append(numbers, numbers[::1000]))
+    checked = load_job({"task": "ctr", "data": {"train": rows, "labels": ["y"], "valid_fraction": 0, "min_count": 2}})
+    shares = divide(checked, open_splits(checked), map_on_ray_data, scratch=Place.of(tmp_path))
+    vocabulary = ctr().fit(checked, shares, map_on_ray_data)[0].encoder.features.vocabularies["a_id"]
+    assert vocabulary.values.to_pylist() == sorted(map(str, numbers[::1000]))
+    assert list(tmp_path.iterdir())
 
 
 def test_a_ray_dataset_on_ray_gives_the_catalogue_and_negatives_of_its_rows(ray_instance, files, tmp_path):

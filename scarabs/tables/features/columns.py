@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +24,15 @@ PADDING = -1
 F = TypeVar("F", bound=settings.Feature)
 
 
+class Lookup(Protocol):
+    """A vocabulary, or what stands in for one."""
+
+    @property
+    def rows(self) -> int: ...
+
+    def lookup(self, texts: pa.Array) -> np.ndarray: ...
+
+
 class Hashed(NamedTuple):
     """Stands in for a vocabulary. Row 0 is for gaps."""
 
@@ -38,7 +47,7 @@ class Hashed(NamedTuple):
         return np.where(values.flags(pc.equal(texts, values.GAP)), UNKNOWN, rows)
 
 
-Lookups = Mapping[str, Vocabulary | Hashed]
+Lookups = Mapping[str, Lookup]
 
 
 class Encoded(NamedTuple):
@@ -81,9 +90,9 @@ class Column(ABC, Generic[F]):
         return None
 
 
-def _plain_rows(cells: list[Any], lookup: Vocabulary | Hashed) -> np.ndarray | None:
+def _plain_rows(cells: list[Any], lookup: Lookup) -> np.ndarray | None:
     keys: list[Any] = list(map(values.plain_key, cells))
-    return None if None in keys or isinstance(lookup, Hashed) else lookup.lookup_few(keys)
+    return lookup.lookup_few(keys) if None not in keys and isinstance(lookup, Vocabulary) else None
 
 
 class CategoryColumn(Column[settings.Category]):
@@ -365,12 +374,12 @@ class NovaColumn(Column[settings.Nova]):
     def encode_plain(self, cells: list[Any], lookups: Lookups) -> Encoded | None:
         feature, vocabulary = self.feature, lookups[self.owner]
         is_plain = all(cell is None or type(cell) in (str, int, float) for cell in cells)
-        if not is_plain or feature.target != "Hash2Feature" or self.pooling or isinstance(vocabulary, Hashed):
+        if not is_plain or feature.target != "Hash2Feature" or self.pooling or not isinstance(vocabulary, Vocabulary):
             return None
         rows = vocabulary.lookup_few([nova_keys.text_key(cell, feature) for cell in cells])
         return Encoded([rows]) if feature.exact or rows.all() else None
 
-    def _look_up_as_numbers(self, rows: np.ndarray, keys: pa.Array, vocabulary: Vocabulary | Hashed) -> None:
+    def _look_up_as_numbers(self, rows: np.ndarray, keys: pa.Array, vocabulary: Lookup) -> None:
         unknown = np.flatnonzero(rows == UNKNOWN)
         if len(unknown) and not self.feature.exact and isinstance(vocabulary, Vocabulary):
             by_number = nova_keys.rows_of_numbers(vocabulary, self.feature.prefix)

@@ -16,7 +16,7 @@ _ENOUGH_REPEATS = 10
 
 def is_unique_per_row(profile: Profile) -> bool:
     rows = profile.tally["rows"]
-    return not profile.lengths and rows >= _ENOUGH_ROWS and len(profile.counts) >= 0.98 * rows
+    return not profile.lengths and rows >= _ENOUGH_ROWS and profile.counts.distinct() >= 0.98 * rows
 
 
 def _auc_alone(profile: Profile) -> float:
@@ -24,7 +24,8 @@ def _auc_alone(profile: Profile) -> float:
     tally, histogram = profile.tally, profile.histogram
     if profile.lengths or tally["rows"] < _ENOUGH_ROWS:
         return 0.0
-    found = [_auc_of_groups(profile.counts.counts(), profile.counts.positives(), tally["rows"])]
+    counts = profile.counts
+    found = [_auc_of_groups(counts.counts(), counts.positives(), tally["rows"], counts.weights())]
     if histogram.total and not tally["words"]:
         by_order = roc_auc(histogram.values, histogram.positives, histogram.counts - histogram.positives)
         if by_order is not None and histogram.total >= tally["rows"] / 2:
@@ -32,20 +33,21 @@ def _auc_alone(profile: Profile) -> float:
         size = max(histogram.total / 64, 2 * _ENOUGH_REPEATS)
         bucket = ((np.cumsum(histogram.counts) - histogram.counts) // size).astype(int)
         # Gaps are a group too: a price that is filled in only after a purchase gives the purchase away.
-        counts = np.append(np.bincount(bucket, histogram.counts), tally["rows"] - histogram.total)
+        sizes = np.append(np.bincount(bucket, histogram.counts), tally["rows"] - histogram.total)
         positives = np.append(np.bincount(bucket, histogram.positives), tally["positives"] - histogram.positives.sum())
-        found.append(_auc_of_groups(counts, positives, tally["rows"]))
+        found.append(_auc_of_groups(sizes, positives, tally["rows"], np.ones(len(sizes))))
     return max(found)
 
 
-def _auc_of_groups(counts: np.ndarray, positives: np.ndarray, rows: int) -> float:
+def _auc_of_groups(counts: np.ndarray, positives: np.ndarray, rows: int, weights: np.ndarray) -> float:
     """Ranks groups by their own rate, where they are too large and too few to fit the labels by chance."""
-    large = counts >= _ENOUGH_REPEATS
-    counts, positives = counts[large], positives[large]
+    large = (counts >= _ENOUGH_REPEATS) & (weights > 0)
+    counts, positives, weights = counts[large], positives[large], weights[large]
+    rates, counts, positives = positives / counts, counts * weights, positives * weights
     rarer = min(positives, counts - positives, key=np.sum)
-    if counts.sum() < rows / 2 or rarer.sum() < 3 * np.count_nonzero(rarer):
+    if counts.sum() < rows / 2 or rarer.sum() < 3 * weights[rarer > 0].sum():
         return 0.0
-    return roc_auc(positives / counts, positives, counts - positives) or 0.0
+    return roc_auc(rates, positives, counts - positives) or 0.0
 
 
 def warnings(encoder: TableEncoder, profiles: dict[str, Profile], listed: set[str]) -> list[str]:

@@ -12,17 +12,17 @@ from scarabs.core.storage import Place
 from scarabs.data.formats.memory import array_from_values
 from scarabs.data.source import in_column
 from scarabs.data.values import GAP
-from scarabs.tables.features.columns import COLUMNS, PADDING, CategoryColumn, Column, Encoded, Hashed
+from scarabs.tables.features.columns import COLUMNS, PADDING, CategoryColumn, Column, Encoded, Hashed, Lookup
+from scarabs.tables.features.parted_vocabulary import AnyVocabulary, load_vocabulary
 from scarabs.tables.features.reading import feature_column
-from scarabs.tables.features.vocabulary import Vocabulary
 
 
 class TableEncoder:
     """Gives each row its `ids`, which count from 0 within each table, and its dense `values`."""
 
-    def __init__(self, columns: Sequence[Column[Any]], vocabularies: Mapping[str, Vocabulary]) -> None:
+    def __init__(self, columns: Sequence[Column[Any]], vocabularies: Mapping[str, AnyVocabulary]) -> None:
         self.columns, self.vocabularies = list(columns), dict(vocabularies)
-        self.lookups: dict[str, Vocabulary | Hashed] = dict(vocabularies)
+        self.lookups: dict[str, Lookup] = dict(vocabularies)
         for column in columns:
             if isinstance(column.feature, settings.Ids) and column.feature.hash_buckets:
                 self.lookups[column.name] = Hashed(column.feature.hash_buckets)
@@ -113,7 +113,7 @@ class TableEncoder:
         for entry in map(dict, described):
             name, fitted = entry.pop("name"), entry.pop("fitted")
             if file := entry.pop("vocabulary", None):
-                vocabularies[name] = Vocabulary.load(folder / file)
+                vocabularies[name] = load_vocabulary(folder / file)
             columns.append(COLUMNS[entry["kind"]](name, settings.parse_feature(name, entry), fitted))
         return TableEncoder(columns, vocabularies)
 

@@ -15,13 +15,13 @@ _WORD_MIN_COUNT = 5
 _RARE_RATE, _ENOUGH_POSITIVES = 0.2, 400  # so many give their rate to within 5%
 
 
-def _rare_numbers(profile: Profile) -> tuple[np.ndarray, np.ndarray]:
-    """Their counts and positives, in the order of the numbers."""
-    numbers = values.parse_numbers(profile.counts.values())[0]
+def _rare_numbers(profile: Profile) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Their counts, positives and occurrences, in the order of the numbers."""
+    counts = profile.counts
+    numbers = values.parse_numbers(counts.values())[0]
     order = np.argsort(numbers)[: np.count_nonzero(~np.isnan(numbers))]
-    counts, positives = profile.counts.counts()[order], profile.counts.positives()[order]
-    is_rare = counts < INTEGER_MIN_COUNT
-    return counts[is_rare], positives[is_rare]
+    rare = order[counts.counts()[order] < INTEGER_MIN_COUNT]
+    return counts.counts()[rare], counts.positives()[rare], counts.occurrences()[rare]
 
 
 def _neighbourhoods(numbers: int) -> np.ndarray:
@@ -30,7 +30,7 @@ def _neighbourhoods(numbers: int) -> np.ndarray:
 
 def _label_correlation(profile: Profile) -> float:
     """Between two rows with the same rare number, beyond what its neighbours explain. 0 if it may be chance."""
-    counts, positives = _rare_numbers(profile)
+    counts, positives, _ = _rare_numbers(profile)
     if len(counts) < _NEIGHBOURS:
         return 0.0
     group = _neighbourhoods(len(counts))
@@ -44,7 +44,7 @@ def _label_correlation(profile: Profile) -> float:
 
 
 def _order_matters(profile: Profile) -> bool:
-    counts, positives = _rare_numbers(profile)
+    counts, positives, _ = _rare_numbers(profile)
     residuals = positives - counts * positives.sum() / counts.sum()
     # Where neighbours are unrelated, the squares of their sums add up to those of their own residuals.
     sums = np.bincount(_neighbourhoods(len(counts)), residuals)
@@ -53,19 +53,19 @@ def _order_matters(profile: Profile) -> bool:
 
 def behave_as_ids(profile: Profile) -> bool:
     """A quantity's rows agree a little too, where one customer has several. Without labels, repeating is enough."""
-    counts = _rare_numbers(profile)[0]
-    if counts.sum() < profile.tally["numbers"] / 10:  # rows of their own would add more noise than they can explain
+    counts, _, rows = _rare_numbers(profile)
+    if rows.sum() < profile.tally["numbers"] / 10:  # rows of their own would add more noise than they can explain
         return False
     if not profile.tally["positives"]:
-        return len(counts) >= _NEIGHBOURS and bool(counts[counts > 1].sum() >= counts.sum() / 2)
+        return len(counts) >= _NEIGHBOURS and bool(rows[counts > 1].sum() >= rows.sum() / 2)
     correlation = _label_correlation(profile)
     return correlation > _STRONG_CORRELATION or (correlation > 0 and not _order_matters(profile))
 
 
 def are_decisive_ids(profile: Profile) -> bool:
     """Whether the column has many rare numbers that each decide much of the label, while their order tells nothing."""
-    counts = _rare_numbers(profile)[0]
-    are_many = len(counts) >= _MANY_IDS and counts.sum() >= profile.tally["rows"] / 4
+    counts, _, rows = _rare_numbers(profile)
+    are_many = len(counts) >= _MANY_IDS and rows.sum() >= profile.tally["rows"] / 4
     return bool(are_many) and _label_correlation(profile) > _STRONG_CORRELATION and not _order_matters(profile)
 
 

@@ -4,10 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
 from scarabs.core.errors import InputError, quoted, suggestion
 from scarabs.core.job import Data
@@ -17,18 +15,19 @@ from scarabs.data import values
 from scarabs.data.inputs import common_columns, require_columns
 from scarabs.data.labels.scan import LabelFindings, LabelScan
 from scarabs.data.source import Source, every_source
-from scarabs.data.splits import Mapper, Share, map_in_threads
+from scarabs.data.splits import Mapper, Share
 from scarabs.tables.features import sizes
+from scarabs.tables.features.building import build_vocabularies
 from scarabs.tables.features.columns import COLUMNS
 from scarabs.tables.features.diagnostics import is_unique_per_row
 from scarabs.tables.features.encoder import TableEncoder
 from scarabs.tables.features.evidence import behave_as_ids
 from scarabs.tables.features.forms import with_form, words_among_numbers
 from scarabs.tables.features.inference import infer_kind, infer_owner, may_start_with_year
-from scarabs.tables.features.objects import HOLDS_A_NUMBER
+from scarabs.tables.features.objects import NUMBER_MARK
 from scarabs.tables.features.profile import TIMES, Profile, are_serial_days, profile_parts
 from scarabs.tables.features.scan import scan
-from scarabs.tables.features.vocabulary import Counts, Vocabulary
+from scarabs.tables.features.vocabulary import Vocabulary
 
 SHORT_LIST, LONGEST_INFERRED_LIST = 50, 512
 MOST_NUMERIC_KEYS = 64
@@ -113,7 +112,9 @@ def fit_table(
     for profile in profiles.values():
         profile.has_binary_label = list(labels.kinds.values()) == ["binary"]
     columns = [COLUMNS[f.kind](name, f, COLUMNS[f.kind].fit(f, profiles[name])) for name, f in features.items()]
-    encoder = TableEncoder(columns, _fit_vocabularies(features, profiles))
+    owners = [name for name, feature in features.items() if getattr(feature, "min_count", None)]
+    built = build_vocabularies(dict.fromkeys(owners), features, profiles, shares[0].scratch, mapper)
+    encoder = TableEncoder(columns, {owner: built[owner].vocabulary for owner in owners})
     return Fitted(encoder, found.labels, profiles)
 
 
@@ -180,7 +181,7 @@ def _length(profile: Profile) -> int:
 
 
 def _numeric_keys(profile: Profile) -> list[str]:
-    marks = profile.counts.where(values.matches(profile.counts.values(), f"^[^=]*{HOLDS_A_NUMBER}$"))
+    marks = profile.counts.where(values.matches(profile.counts.values(), NUMBER_MARK))
     return [mark[:-1] for mark in Vocabulary.fit(marks, 2, MOST_NUMERIC_KEYS).values.to_pylist()]
 
 
@@ -198,28 +199,3 @@ def _complete_times(name: str, feature: settings.Timestamp, profile: Profile, da
     feature.day_first = next((order for order in orders if order is not None), None)
     if feature.serial_days is None and are_serial_days(name, profile.histogram):
         feature.serial_days = True
-
-
-def _countable(feature: Feature, profile: Profile) -> Counts:
-    """The values that may enter a vocabulary. Only a category treats a gap as one."""
-    counts = profile.counts
-    if isinstance(feature, settings.Integer):
-        return counts.where(~values.gap_words(counts.values()))
-    if isinstance(feature, settings.Items):
-        return counts.where(values.flags(pc.not_equal(counts.values(), values.GAP)))
-    return counts
-
-
-def counts_for_table(owner: str, features: Mapping[str, Feature], profiles: Mapping[str, Profile]) -> Counts:
-    users = [name for name, feature in features.items() if owner in (name, getattr(feature, "share", None))]
-    first, *others = (_countable(features[name], profiles[name]) for name in users)
-    return sum(others, first)
-
-
-def _fit_vocabularies(features: Mapping[str, Any], profiles: Mapping[str, Profile]) -> dict[str, Vocabulary]:
-    def fit(owner: str) -> Vocabulary:
-        feature = features[owner]
-        return Vocabulary.fit(counts_for_table(owner, features, profiles), feature.min_count, feature.max_size)
-
-    owners = [name for name, feature in features.items() if getattr(feature, "min_count", None)]
-    return dict(zip(owners, map_in_threads(fit, owners), strict=True))

@@ -7,14 +7,14 @@ from scarabs.core.hashing import hash_text
 from scarabs.core.settings import features as settings
 from scarabs.data import dates, values
 from scarabs.tables.features import amounts
+from scarabs.tables.features.counts import Counts
 from scarabs.tables.features.lists import ListForm, detect_form
 from scarabs.tables.features.profile import FORM_KEYS, Profile, name_words
-from scarabs.tables.features.vocabulary import Counts
 
 FEW_VALUES = 12
 MOSTLY = 0.9
 _LIST_WORDS = {"hist", "history", "seq", "sequence", "list", "ids", "tags", "genres"}
-_SAMPLE = 1000
+SAMPLE = 1000
 
 
 def sample(counts: Counts) -> pa.Array:
@@ -22,7 +22,7 @@ def sample(counts: Counts) -> pa.Array:
     texts = counts.values()
     texts = texts.filter(~values.gap_words(texts))
     hashes = hash_text(texts)
-    chosen = np.argpartition(hashes, _SAMPLE)[:_SAMPLE] if len(texts) > _SAMPLE else np.arange(len(texts))
+    chosen = np.argpartition(hashes, SAMPLE)[:SAMPLE] if len(texts) > SAMPLE else np.arange(len(texts))
     return texts.take(chosen[np.argsort(hashes[chosen])])
 
 

@@ -10,9 +10,9 @@ from scarabs.core.job import Data
 from scarabs.core.settings import features as settings
 from scarabs.data.labels.scan import LabelScan
 from scarabs.data.splits import Mapper, Share
+from scarabs.tables.features.building import build_vocabularies
 from scarabs.tables.features.columns import Column
 from scarabs.tables.features.encoder import TableEncoder
-from scarabs.tables.features.fitting import counts_for_table
 from scarabs.tables.features.scan import scan
 from scarabs.tables.features.vocabulary import UNKNOWN
 
@@ -51,13 +51,11 @@ def grow(old: TableEncoder, data: Data, shares: Sequence[Share], mapper: Mapper)
     counted = [column for column in columns if column.owner in old.vocabularies and column.is_read]
     features = {column.name: _as_encoded(column.feature) for column in counted}
     profiles = scan(shares, LabelScan({}), features, mapper).profiles
+    olds = {name: vocabulary for name, vocabulary in old.vocabularies.items() if name in features}
+    built = build_vocabularies(olds, features, profiles, shares[0].scratch, mapper, data.retire_after)
     vocabularies, lines = dict(old.vocabularies), []
-    for name, before in old.vocabularies.items():
-        if name not in features:
-            continue
-        feature, counts = features[name], counts_for_table(name, features, profiles)
-        after, retired = before.grown(counts, feature.min_count, feature.max_size, data.retire_after)
-        vocabularies[name] = after
+    for name, (after, retired) in built.items():
+        before, vocabularies[name] = olds[name], after
         new = after.rows - before.rows + retired
         change = f"{new:,} new" + (f", {retired:,} retired" if data.retire_after else "")
         lines.append(f"Table {quoted(name)}: {before.rows - 1:,} -> {after.rows - 1:,} values ({change}).")
@@ -83,7 +81,7 @@ def rows_in(other: TableEncoder, own: TableEncoder, table: dict[str, Any]) -> np
     """For each row of one of `own`'s tables, the row that its value has in `other`; `None` if it has no vocabulary."""
     if table["role"] != "values" or (name := table["column"]) not in own.vocabularies:
         return None
-    return np.append(UNKNOWN, other.vocabularies[name].lookup(own.vocabularies[name].values))
+    return np.concatenate([[UNKNOWN], *map(other.vocabularies[name].lookup, own.vocabularies[name].parts("value"))])
 
 
 def row_origins(old: TableEncoder, new: TableEncoder) -> tuple[np.ndarray, np.ndarray]:
@@ -107,7 +105,8 @@ def examples_in(encoder: TableEncoder) -> int:
     lenders = {getattr(column.feature, "share", None) for column in encoder.columns}
     names = [column.name for column in encoder.columns if column.feature.kind == "category"]
     counted = [name for name in names if name in encoder.vocabularies and name not in lenders]
-    return max((int(encoder.vocabularies[name].counts().sum()) for name in counted), default=0)
+    totals = (sum(int(part.to_numpy().sum()) for part in encoder.vocabularies[name].parts("count")) for name in counted)
+    return max(totals, default=0)
 
 
 def shared_rate(examples: int, earlier_examples: int) -> float:
@@ -124,7 +123,7 @@ def row_firmness(old: TableEncoder, examples: int) -> np.ndarray:
     for table in old.layout()["tables"]:
         counts = np.full(table["rows"], examples / table["rows"])
         if table["role"] == "values" and table["column"] in old.vocabularies:
-            counts[1:] = old.vocabularies[table["column"]].counts()
+            counts[1:] = np.concatenate([np.zeros(0), *old.vocabularies[table["column"]].parts("count")])
         elif table["role"] == "values":
             counts = np.maximum(counts, _EXAMPLES_OF_HASHED_ROW)
         parts.append(np.minimum(1 + counts / _EXAMPLES_IN_PENALTY, _MOST_FIRMNESS))

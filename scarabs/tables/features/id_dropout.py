@@ -16,18 +16,21 @@ _OPEN_ENDED = 32
 class IdDropout:
     def __init__(self, encoder: TableEncoder, rate: float, seed: int) -> None:
         layout, self.seed = encoder.layout(), seed
-        chances, starts, size = [], {}, 0
+        thresholds, starts, size = [], {}, 0
         for index, table in enumerate(layout["tables"]):
             if table["role"] == "values" and table["column"] in encoder.vocabularies:
-                counts = encoder.vocabularies[table["column"]].counts()
-                floor = rate if len(counts) >= _OPEN_ENDED else rate / 10
+                vocabulary = encoder.vocabularies[table["column"]]
+                floor = rate if vocabulary.rows > _OPEN_ENDED else rate / 10
                 # The two zeros are for padding, whose id is -1, and for the unknown row.
-                chances += [np.zeros(2), floor + (1 - floor) * RARITY / (RARITY + counts)]
-                starts[index], size = size + 1, size + 2 + len(counts)
+                thresholds.append(np.zeros(2, np.uint16))
+                for counts in vocabulary.parts("count"):  # only two bytes for each id stay in memory
+                    chances = floor + (1 - floor) * RARITY / (RARITY + counts.to_numpy())
+                    thresholds.append((chances * 0xFFFF).round().astype(np.uint16))
+                starts[index], size = size + 1, size + 1 + vocabulary.rows
         slots = [table for field in layout["fields"] for table in field["tables"] * field.get("length", 1)]
         self.slots = np.array([slot for slot, table in enumerate(slots) if table in starts], np.intp)
         self.starts = np.array([starts[table] for table in slots if table in starts], np.intp)
-        self.thresholds = (np.concatenate(chances) * 0xFFFF).round().astype(np.uint16)
+        self.thresholds = np.concatenate(thresholds)
 
     def __call__(self, ids: np.ndarray, rows: np.ndarray, epoch: int) -> None:
         """Drop ids in place. `rows` are the examples' numbers in the split."""

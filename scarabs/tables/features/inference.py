@@ -71,7 +71,7 @@ def _share_matching(profile: Profile, pattern: str, *marks: bytes) -> float:
     texts = profile.counts.values()
     if not values.any_text_has(texts, *marks):
         return 0.0
-    return profile.counts.counts()[values.matches(texts, pattern)].sum() / max(profile.tally["singles"], 1)
+    return profile.counts.occurrences()[values.matches(texts, pattern)].sum() / max(profile.tally["singles"], 1)
 
 
 def _infer_words(name: str, profile: Profile, is_id: bool, decimal: str | None) -> Feature:
@@ -94,7 +94,7 @@ def _infer_quantity(profile: Profile, decimal: str | None) -> Feature | None:
             return None
         texts = sample(words)
         has_fractions = (amounts.parse(texts, **form) % 1 > 0).any() or tally["fractions"]
-        repeats = words.counts()[words.counts() > 1].sum() >= words.counts().sum() / 2
+        repeats = words.occurrences()[words.counts() > 1].sum() >= words.occurrences().sum() / 2
         return (settings.Integer if repeats and not has_fractions else settings.Number).model_validate(form)
     if len(words) <= FEW_VALUES < numbers:
         return settings.Number() if tally["fractions"] else _infer_whole_numbers(profile)
@@ -154,7 +154,7 @@ def _is_free_text(profile: Profile) -> bool:
     if values.matches(texts, r"[ /@]|[^\x00-\x7f]").mean() < 0.7:  # ids, which have no words to share
         return False
     words = pc.mean(pc.list_value_length(split_words(texts)).fill_null(0)).as_py()
-    rare = counts.counts()[counts.counts() < (2 if words < 6 else 10)].sum()
+    rare = counts.occurrences()[counts.counts() < (2 if words < 6 else 10)].sum()
     return bool(words >= 2 and rare >= 0.2 * profile.tally["singles"])
 
 
@@ -162,7 +162,7 @@ def _are_long_epochs(profile: Profile) -> bool:
     """Micro- and nanoseconds since 1970 have as many digits as the longest ids, but do not repeat."""
     seconds = values.epoch_seconds(profile.histogram.values)
     is_recent = seconds[0] > 1e9 and seconds[-1] < 2.2e9
-    return bool(profile.tally["codes"] and is_recent and len(profile.counts) >= MOSTLY * profile.tally["numbers"])
+    return bool(profile.tally["codes"] and is_recent and profile.counts.distinct() >= MOSTLY * profile.tally["numbers"])
 
 
 def _infer_whole_numbers(profile: Profile) -> Feature:
@@ -172,9 +172,10 @@ def _infer_whole_numbers(profile: Profile) -> Feature:
         return settings.Category()
     if profile.tally["epochs"]:  # times among other numbers, which were not all counted
         return settings.Number()
-    counts = profile.counts.counts()[~np.isnan(values.parse_numbers(profile.counts.values())[0])]
-    repeated = counts[counts >= settings.INTEGER_MIN_COUNT].sum()
-    return settings.Integer() if repeated >= 0.1 * counts.sum() or behave_as_ids(profile) else settings.Number()
+    numbers = profile.counts.where(~np.isnan(values.parse_numbers(profile.counts.values())[0]))
+    rows = numbers.occurrences()
+    repeated = rows[numbers.counts() >= settings.INTEGER_MIN_COUNT].sum()
+    return settings.Integer() if repeated >= 0.1 * rows.sum() or behave_as_ids(profile) else settings.Number()
 
 
 def may_start_with_year(profile: Profile) -> bool:

@@ -117,7 +117,10 @@ class Interactions:
 
     def carried_choices(self, choices: Choices, old: Catalogue, new: Catalogue, retires: bool) -> Choices:
         items, users = new.numbers(old.names)[choices.items], self.encoder.vocabularies.get(str(self.user))
-        kept = (items >= 0) & (np.isin(choices.users, hash_text(users.values)) if retires and users else True)
+        kept = items >= 0
+        if retires and users:
+            hashes = [np.zeros(0, np.uint64), *map(hash_text, users.parts("value"))]
+            kept &= np.isin(choices.users, np.concatenate(hashes))
         return Choices(choices.users[kept], items[kept])
 
 

@@ -16,6 +16,7 @@ from scarabs.data.source import BadValue
 
 WRITTEN_OBJECT = r"""^(\[\s*)?\{\s*("[^"]*"|'[^']*'|\d+)\s*:"""
 HOLDS_A_NUMBER = "#"  # after a key, as an item of its own
+NUMBER_MARK = f"^[^=]*{HOLDS_A_NUMBER}$"
 _PYTHON_TOKEN = re.compile(r"""("(?:[^"\\]|\\.)*")|'((?:[^'\\]|\\.)*)'|\b(True|False|None|nan)\b|(\b\d+)(?=:)""")
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null", "nan": "null"}
 

@@ -13,9 +13,11 @@ from scarabs.core.settings import features as settings
 from scarabs.core.settings.features import Feature
 from scarabs.data import dates, values
 from scarabs.data.histogram import Histogram
+from scarabs.data.shuffle import Spill
 from scarabs.data.source import BadValue
 from scarabs.tables.features import nova_keys
 from scarabs.tables.features.amounts import SECONDS
+from scarabs.tables.features.counts import Counts
 from scarabs.tables.features.objects import holds_objects, read_entries
 from scarabs.tables.features.reading import (
     LAST_SERIAL_DAY,
@@ -27,7 +29,6 @@ from scarabs.tables.features.reading import (
     read_vectors,
 )
 from scarabs.tables.features.scales import LARGEST
-from scarabs.tables.features.vocabulary import Counts
 
 _TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "at", "epoch", "created", "updated", "modified", "dt"}
 _DAY_WORDS = {"on", "day", "since", "until", "seen", "start", "end", "dob", "born", "birthday", "birthdate", "joined"}
@@ -64,6 +65,9 @@ class Profile:
 
     `parts` has a histogram for each place of a vector or key of an object. For times it has `TIMES` in seconds, and
     `FIRST_PAIRS` and `LAST_PAIRS` of the digits of dates such as 25/01/31.
+
+    Counts that are too many for one process are in `spills`. Once a scan has ended, those then hold all of them, and
+    `counts` is a sample.
     """
 
     tally: Counter[str] = field(default_factory=Counter)
@@ -71,6 +75,7 @@ class Profile:
     histogram: Histogram = field(default_factory=Histogram)
     lengths: Counter[int] = field(default_factory=Counter)
     parts: dict[str, Histogram] = field(default_factory=dict)
+    spills: list[Spill] = field(default_factory=list)
     has_binary_label: bool = False  # whether the positives are those of the only label
 
     def __add__(self, other: "Profile") -> "Profile":
@@ -80,6 +85,7 @@ class Profile:
             self.histogram + other.histogram,
             self.lengths + other.lengths,
             self.parts | {key: self.parts.get(key, Histogram()) + part for key, part in other.parts.items()},
+            self.spills + other.spills,
         )
 
     def suffices_for(self, feature: Feature) -> bool:

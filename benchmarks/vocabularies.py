@@ -1,0 +1,76 @@
+"""How the time and the memory of preprocessing grow with the number of distinct ids. Needs Ray.
+
+Each id occurs once, except for one in a hundred, which occurs five times. Each row of the table is a whole process.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+from common import HERE, arguments, report
+
+# For comparison: counting and filtering alone, with Ray Data's own aggregation.
+GROUP_BY = """
+import sys, ray.data
+from ray.data.expressions import col
+from scarabs.cluster.workarounds import embedded_ray
+from scarabs.core.machine import machine_cores
+
+with embedded_ray(num_cpus=machine_cores()):
+    counts = ray.data.read_parquet(sys.argv[1], columns=["C1"]).groupby("C1").count()
+    print(counts.filter(expr=col("count()") >= 5).count() + 1)
+"""
+
+
+def write_log(distinct: int, file: Path) -> None:
+    random = np.random.default_rng(0)
+    numbers = random.permutation(np.append(np.arange(distinct), np.repeat(np.arange(distinct // 100), 4)))
+    scattered = (numbers * 2654435761).astype(np.uint32)  # the factor is odd, so they stay distinct
+    ids = pa.array(np.frombuffer(scattered.tobytes().hex().encode(), "S8")).cast(pa.string())
+    pq.write_table(pa.table({"C1": ids, "label": random.integers(2, size=len(ids))}), file, row_group_size=1 << 17)
+
+
+def watched(*command: object) -> list[str]:
+    """The values kept, the seconds, and the peak resident memory of the driver and of any Ray Data worker."""
+    with tempfile.TemporaryFile("w+") as output:
+        started, peaks = time.perf_counter(), Counter[str]()
+        driver = psutil.Popen([sys.executable, *map(str, command)], stdout=output, stderr=subprocess.DEVNULL)
+        while driver.poll() is None:
+            for process in [driver, *driver.children(recursive=True)]:
+                with suppress(psutil.Error):
+                    role = "driver" if process is driver else "worker" if process.name().startswith("ray::") else ""
+                    peaks[role] = max(peaks[role], process.memory_info().rss)
+            time.sleep(0.2)
+        if driver.returncode:
+            sys.exit(f"This failed: {command}")
+        seconds = time.perf_counter() - started
+        output.seek(0)
+        kept = int(output.read().split()[-1]) - 1
+    return [f"{kept:,}", f"{seconds:.0f}", *(f"{peaks[role] / 1e6:,.0f}" for role in ("driver", "worker"))]
+
+
+if __name__ == "__main__":
+    parser = arguments(__doc__)
+    parser.add_argument("--ids", type=int, nargs="+", default=[2_000_000, 20_000_000])
+    parser.add_argument("--min-counts", type=int, nargs="*", default=[5, 1])
+    parser.add_argument("--group-by", action="store_true", help="also count with Ray Data's groupby")
+    options, rows = parser.parse_args(), []
+    with tempfile.TemporaryDirectory() as folder:
+        for distinct in options.ids:
+            write_log(distinct, file := Path(folder, "log.parquet"))
+            for least in options.min_counts:
+                data = {"train": str(file), "labels": ["label"], "valid_fraction": 0, "min_count": least}
+                found = watched(HERE / "prepare_only.py", json.dumps({"task": "ctr", "data": data}))
+                rows.append([f"{distinct:,}", f"scarabs, min_count {least}", *found])
+            if options.group_by:
+                rows.append([f"{distinct:,}", "groupby, min_count 5", *watched("-c", GROUP_BY, file)])
+    report(["Distinct ids", "Counted by", "Kept", "Seconds", "Driver, MB", "A Ray Data worker, MB"], rows)
