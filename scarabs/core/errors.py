@@ -13,6 +13,7 @@ _EXTRAS = {
     "optuna": "tune",
     "fastapi": "serve",
     "mlflow": "mlflow",
+    "boto3": "s3",
 }
 
 

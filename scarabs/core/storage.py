@@ -7,7 +7,7 @@ import shutil
 import stat
 import tempfile
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,8 +16,10 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import fs
 
+from scarabs.core import large_upload
 from scarabs.core.errors import InputError, listed
 from scarabs.core.location import Location, as_location
+from scarabs.core.node_copies import node_copy
 
 _BLOCK_BYTES = 16 << 20
 
@@ -100,9 +102,13 @@ class Place:
 
     def sizes(self) -> dict[str, int]:
         """The size of every file below this folder, by its relative path."""
-        found = self.system.get_file_info(fs.FileSelector(self.path, recursive=True, allow_not_found=True))
+        return {name: size for name, (size, _) in self.stamps().items()}
+
+    def stamps(self, recursive: bool = True) -> dict[str, tuple[int, int | None]]:
+        """As `sizes`, with each file's time of modification. An object store lists a thousand in one request."""
+        found = self.system.get_file_info(fs.FileSelector(self.path, recursive=recursive, allow_not_found=True))
         skip = len(self.path.rstrip("/")) + 1
-        return dict(sorted((info.path[skip:], info.size) for info in found if info.is_file))
+        return dict(sorted((info.path[skip:], (info.size, info.mtime_ns)) for info in found if info.is_file))
 
     def open(self) -> pa.NativeFile:
         return self.system.open_input_file(self.path)
@@ -168,6 +174,9 @@ class Place:
                 os.fsync(stream.fileno())
 
     def _upload(self, target: "Place") -> None:
+        if isinstance(target.system, fs.S3FileSystem) and os.path.getsize(self.path) > large_upload.ARROWS_MOST_BYTES:
+            large_upload.upload_large_file(self.path, target.system, target.path)
+            return
         with self.open() as source, target.system.open_output_stream(target.path, None) as stream:
             try:
                 shutil.copyfileobj(source, stream, _BLOCK_BYTES)
@@ -229,15 +238,17 @@ class Place:
             new.remove()
 
     @contextmanager
-    def on_disk(self) -> Iterator[Path]:
-        """This folder as a local one, downloaded if need be."""
+    def on_disk(self, is_needed: Callable[[str], bool] = lambda name: True) -> Iterator[Path]:
+        """This folder as a local one, for which the needed files are downloaded if need be.
+
+        Processes of one node that ask at the same time share one download, so it is only for reading.
+        """
         if self.is_local:
             yield Path(self.path)
             return
-        with tempfile.TemporaryDirectory() as copy:
-            for name in self.sizes():
-                (self / name).copy_to(Place.of(copy) / name)
-            yield Path(copy)
+        stamps = {name: stamp for name, stamp in self.stamps().items() if is_needed(name)}
+        with node_copy(f"{self} {stamps}", stamps, lambda name, file: (self / name).copy_to(Place.of(file))) as copy:
+            yield copy
 
 
 def refuse_file_as_folder(folder: Place, key: str) -> None:

@@ -74,5 +74,6 @@ def _classifies_text(named: Named) -> bool:
 def _downloaded(name: str) -> str:
     from huggingface_hub import snapshot_download
 
+    Named(name).refuse_pickled_on_hub()
     with explained(f"{name}, which is no folder, from the hub", "Check its name"):
         return snapshot_download(name, allow_patterns=_HUB_FILES, ignore_patterns=_HUB_EXPORTS)

@@ -10,6 +10,7 @@ from scarabs.core.errors import InputError
 from scarabs.core.job import Generation
 from scarabs.core.job_file import apply_overrides
 from scarabs.core.job_paths import located
+from scarabs.core.node_copies import keeping_copies
 from scarabs.core.settings.base import parse
 from scarabs.core.submitted import earlier_output
 from scarabs.data.source import BadValue
@@ -33,6 +34,7 @@ def _prompter_of(named: Named) -> Prompter:
     return task.encoder.prompter
 
 
+@keeping_copies()
 def generate(model: str, prompt: str, arguments: Sequence[str]) -> None:
     settings = parse(Generation, apply_overrides({}, arguments))
     named = Named(located(earlier_output(model)), settings.trust_remote_code)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from scarabs.core.checksums import CHECKSUMS_FILE, read_checksums, write_checksums
 from scarabs.core.errors import InputError, disk_errors
 from scarabs.core.job_paths import located
+from scarabs.core.node_copies import keeping_copies
 from scarabs.core.storage import Place, refuse_file_as_folder
 from scarabs.pretrained.heads import CAUSAL, HEADS
 from scarabs.pretrained.named import ADAPTER_FILE, ADAPTER_WEIGHTS, Named
@@ -14,6 +15,7 @@ from scarabs.training.model_folder import own_files
 _OF_THE_ADAPTER = (ADAPTER_FILE, ADAPTER_WEIGHTS, CHECKSUMS_FILE)
 
 
+@keeping_copies()
 def export_merged(location: str, output: str, trusted: bool) -> None:
     named, target = Named(located(location), trusted), Place.of(output)
     refuse_file_as_folder(target, "--output")

@@ -1,17 +1,23 @@
 """Saving and loading any transformers model, strictly and without its progress bars."""
 
+import errno
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from safetensors import SafetensorError
 from transformers import PreTrainedModel
 from transformers.utils import logging
 
-from scarabs.core.errors import InputError, first_line, listed
+from scarabs.core.errors import InputError, RecoverableError, TrainingError, first_line, listed
 from scarabs.models.custom.weights import WEIGHTS_FILE, declare_shared, mismatched_weights, read_weights, write_weights
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|allocate memory|bad_alloc")
+_PEERS = re.compile(r"\bnccl\b|\bgloo\b")
 
 
 @contextmanager
@@ -25,6 +31,25 @@ def quietly() -> Iterator[None]:
         logging.set_verbosity(verbosity)
         if had_bars:
             logging.enable_progress_bar()
+
+
+def raise_if_machines_fault(error: BaseException, what: object) -> None:
+    """For an error in loading, which must not be blamed on the model if memory, a disk, a GPU or a peer has failed."""
+    cause = None if isinstance(error, InputError | TrainingError) else error
+    while cause:  # transformers wraps some errors in its own
+        text = str(cause).lower()
+        if isinstance(cause, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(text):
+            raise TrainingError(
+                f"Out of memory while loading {what}. Use more memory or a smaller model. Training can also spread a "
+                "language model over its workers, with train.zero_stage=3."
+            ) from None
+        if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise RecoverableError(f"No room on the disk for {what}: {cause}. Free some, and try again.") from None
+        if isinstance(cause, torch.distributed.DistError) or (type(cause) is RuntimeError and _PEERS.search(text)):
+            raise cause from None  # as it is, since workers are restarted after such an error
+        if isinstance(cause, RuntimeError) and "cuda error" in text:
+            raise TrainingError(f"The GPU failed while loading {what}: {first_line(cause)}.") from None
+        cause = cause.__cause__
 
 
 def save_model(model: PreTrainedModel, folder: Path, weights: dict[str, Any] | None = None) -> None:
@@ -55,7 +80,8 @@ def load_whole(auto_class: Any, folder: Path) -> PreTrainedModel:
             )
     except InputError:
         raise
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, MemoryError, SafetensorError) as error:
+        raise_if_machines_fault(error, folder)
         raise InputError(
             f"The model in {folder} is damaged: {first_line(error)}. Copy the whole folder again."
         ) from None

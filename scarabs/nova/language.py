@@ -25,7 +25,7 @@ from scarabs.nova.training import Training, open_task
 from scarabs.pretrained.building import loaded
 from scarabs.pretrained.causal.chats.turns import ChatWriter
 from scarabs.pretrained.causal.prompts import Prompter
-from scarabs.pretrained.named import ADAPTER_FILE, CHANGED_BASE, Named, explained, longest_sequence
+from scarabs.pretrained.named import ADAPTER_FILE, ADAPTER_WEIGHTS, CHANGED_BASE, Named, explained, longest_sequence
 from scarabs.training.hardware import choose_device
 
 _CHAT_COLUMNS = ("messages", "prompt", "completion", "tools")
@@ -123,12 +123,12 @@ class TaskFactoryWithLLM:
             base = str(settings.read_json().get("base_model_name_or_path"))
             if CHANGED_BASE.fullmatch(base.rpartition("/")[2]):  # it went on from an adapter, which is folded in there
                 named = Named(base)
-        with named.located() as location, explained(f"the model {named.name}"):
+        with named.located(with_weights=True) as location, explained(f"the model {named.name}"):
             self.model = model_func.from_pretrained(location, use_safetensors=True, dtype="float32")
         if adapter:
-            if not adapter.has_weights:
+            if not (adapter.has_weights and adapter.file(ADAPTER_WEIGHTS)):  # peft would fall back to a pickle
                 raise InputError(f"{adapter.name} has no adapter_model.safetensors. Name the folder of an adapter.")
-            with adapter.located() as location, explained(f"the adapter {adapter.name}"):
+            with adapter.located(with_weights=True) as location, explained(f"the adapter {adapter.name}"):
                 self.model = optional("peft").PeftModel.from_pretrained(self.model, location)
         self.device = choose_device(self.args.device_kind if self.args else "auto")
         self.model.to(self.device).eval()

@@ -17,6 +17,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from scarabs.core.console import warn
 from scarabs.core.errors import InputError, listed, optional, quoted, suggestion
 from scarabs.core.job import Lora
+from scarabs.core.node_copies import keeping_copies
 from scarabs.core.storage import Place
 from scarabs.models.loading import with_cloned_weights
 from scarabs.pretrained.heads import CAUSAL, Head
@@ -43,6 +44,7 @@ def drawn(named: Named, overrides: dict[str, Any]) -> Any:
     return model
 
 
+@keeping_copies()
 def loaded(named: Named, overrides: dict[str, Any], is_verified: bool = False, text_only: bool = False) -> Any:
     """In fp32, with any adapter folded in. `text_only` leaves out the other parts of a multimodal model."""
     if not is_verified:
@@ -79,7 +81,7 @@ def loaded_to_continue(checkpoint: Named) -> Any:
 def _from_files(named: Named, overrides: dict[str, Any], text_only: bool) -> Any:
     config = named.config(overrides)
     whole = None if text_only and named.head.fits(config) else named.multimodal_class(config)
-    with named.located() as location, explained(f"the model {named.name}"):
+    with named.located(with_weights=True) as location, explained(f"the model {named.name}"):
         model, report = (whole or named.head.auto_class).from_pretrained(
             location,
             config=config,
@@ -156,7 +158,7 @@ def _is_for_text_only(adapter: Named, settings: dict[str, Any]) -> bool:
     if settings.get("auto_mapping") or not adapter.multimodal_class(adapter.config({})):
         return False
     with (
-        adapter.located() as location,
+        adapter.located(with_weights=True) as location,
         explained(f"the adapter {adapter.name}"),
         safe_open(f"{location}/{ADAPTER_WEIGHTS}", "pt") as weights,
     ):
@@ -164,7 +166,7 @@ def _is_for_text_only(adapter: Named, settings: dict[str, Any]) -> bool:
 
 
 def with_stored_adapter(model: Any, adapter: Named, is_trainable: bool) -> Any:
-    with adapter.located() as location, explained(f"the adapter {adapter.name}"):
+    with adapter.located(with_weights=True) as location, explained(f"the adapter {adapter.name}"):
         return optional("peft").PeftModel.from_pretrained(model, location, is_trainable=is_trainable)
 
 

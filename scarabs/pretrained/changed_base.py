@@ -5,6 +5,7 @@ model out for peft. scarabs itself repeats the changes on the original, and neve
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,9 @@ def write_changed_base(model: Any, same_weights: Named | None, folder: Place, ad
 
 
 def _save_with_links(model: Any, source: Named, folder: Path) -> None:
-    for file in source.shards():
-        link_or_copy(file, Place.of(folder) / file.name)
+    with source.located(with_weights=True) as location:
+        for file in replace(source, name=location).shards():
+            link_or_copy(file, Place.of(folder) / file.name)
     if index := source.file(WEIGHTS_INDEX):
         index.copy_to(Place.of(folder) / WEIGHTS_INDEX)
     model.config.save_pretrained(folder)

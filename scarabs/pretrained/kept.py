@@ -7,7 +7,6 @@ A run that continues keeps to the model that it started from, whatever its name 
 """
 
 import os
-import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,16 +14,11 @@ from typing import Any
 from scarabs.core import checksums
 from scarabs.core.errors import InputError
 from scarabs.core.job import Job
+from scarabs.core.node_copies import keeping_copies
 from scarabs.core.storage import Place, is_partial
-from scarabs.pretrained.named import ADAPTER_FILE, CHANGED_BASE, KEPT_FOLDER, LOCAL_IDENTITY, Named
-from scarabs.training.model_folder import PREPROCESSING_FILE, TOKENIZER_FILE
+from scarabs.pretrained.named import ADAPTER_FILE, CHANGED_BASE, KEPT_FOLDER, LOCAL_IDENTITY, SMALL_FILE, Named
+from scarabs.training.model_folder import PREPROCESSING_FILE
 from scarabs.training.run_folder import RunFolder
-
-# What transformers reads beside the weights. The folder may hold anything else too, such as data.
-_SMALL_FILE = re.compile(
-    r"[^/]*(config\.json|\.safetensors\.index\.json|\.py|\.model|\.tiktoken)|(tokenizer|chat_template|vocab|preprocessor).*"
-    rf"|merges\.txt|bpe\.codes|additional_chat_templates/.*|{PREPROCESSING_FILE}|{TOKENIZER_FILE.pattern}"
-)
 
 
 def kept_folder(run: Place, identity: str) -> Place:
@@ -48,14 +42,17 @@ def keep(model: Named, identity: str, run: Place) -> None:
 
 
 def _copy(model: Named, base: Named | None, folder: Place) -> None:
-    source = model.folder
-    assert source
-    checksums.verify(source)
-    weights, small = list(model.weight_files()), list(filter(_SMALL_FILE.fullmatch, source.sizes()))
+    assert model.folder
+    weights, small = list(model.weight_files()), list(filter(SMALL_FILE.fullmatch, model.folder.sizes()))
     # Another program's adapter does not say which weights its base had.
     facts = {"adapts": {"identity": base.identity(), "commit": base.hub_commit()}} if base else {}
-    with folder.publishing(last=checksums.CHECKSUMS_FILE) as staging:
-        new = Place.of(staging)
+    with (
+        keeping_copies(),
+        model.located(with_weights=True) as local,
+        folder.publishing(last=checksums.CHECKSUMS_FILE) as staging,
+    ):
+        model.verify_own_files()
+        source, new = Place.of(local), Place.of(staging)
         for name in weights:
             link_or_copy(source / name, new / name)
         for name in small:  # transformers writes these in place

@@ -11,6 +11,7 @@ from scarabs.core.console import warn
 from scarabs.core.errors import InputError
 from scarabs.core.hashing import fingerprint
 from scarabs.core.job import Job, is_path
+from scarabs.core.node_copies import keeping_copies
 from scarabs.core.storage import Place
 from scarabs.data.splits import Share
 from scarabs.pretrained.heads import CAUSAL, IMAGES, TEXTS, TOKENS, Head, kept_rows
@@ -121,6 +122,7 @@ class Transformers(ModelSource):
             raise InputError("model.revision needs a hub id as model.name. Name one, or remove it.")
         if named.folder:
             refuse_as_output(named.folder, Place.of(str(job.output_dir)))
+        named.refuse_pickled_on_hub()
         # Weights are verified as they are loaded, but a model that has lost them must not pass for a new one.
         named.verify(with_weights=not named.weight_files())
         if isinstance(tokenizer, str) and (folder := Named(tokenizer).folder):
@@ -283,6 +285,7 @@ class Transformers(ModelSource):
         has_grown = max(self.encoder.new_tokens()) >= config.get_text_config().vocab_size
         return has_grown or any(is_target(name, job.model.lora.targets) for name in token_layers(model))
 
+    @keeping_copies()
     def load_model(self, folder: Path) -> Any:
         from scarabs.pretrained import building
 

@@ -3,19 +3,21 @@
 import difflib
 import hashlib
 import inspect
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from scarabs.core import checksums
-from scarabs.core.errors import InputError, quoted, suggestion
+from scarabs.core.errors import InputError, TrainingError, disk_errors, quoted, suggestion
 from scarabs.core.job import Job, is_path
+from scarabs.core.node_copies import kept
 from scarabs.core.storage import Place
 from scarabs.pretrained.heads import CAUSAL, SEQ2SEQ, Head
 from scarabs.pretrained.multimodal import multimodal_class
-from scarabs.training.model_folder import PREPROCESSING_FILE
+from scarabs.training.model_folder import PREPROCESSING_FILE, TOKENIZER_FILE
 
 ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 KEPT_FOLDER = "base"  # in a run's folder, for the models that its own cannot do without
@@ -24,6 +26,15 @@ CHANGED_BASE = re.compile(r"changed-[0-9a-f]{16}")  # beside the kept models
 WEIGHTS_INDEX, GENERATION_FILE = "model.safetensors.index.json", "generation_config.json"
 OWN_TYPES = {"transformer": "scarabs_transformer"}
 _OTHER_WEIGHTS = re.compile(r"(?!training_args).*\.(bin|pth?|ckpt|gguf|h5|msgpack|onnx|incomplete|index\.json)")
+# What transformers reads beside the weights. The folder may hold anything else too, such as data.
+SMALL_FILE = re.compile(
+    r"[^/]*(config\.json|\.safetensors\.index\.json|\.py|\.model|\.tiktoken)|(tokenizer|chat_template|vocab|preprocessor).*"
+    rf"|merges\.txt|bpe\.codes|additional_chat_templates/.*|{PREPROCESSING_FILE}|{TOKENIZER_FILE.pattern}"
+)
+_SMALL_BYTES = 16 << 20  # a model's own code may read any file
+_NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
+_CONVERT = "If you trust it, load it in transformers, call save_pretrained, and name that folder."
+_remote_digests: dict[str, Any] = {}  # of the weights in an object store, by their folder and their stamps
 
 
 def model_folder(name: str) -> Place:
@@ -51,23 +62,40 @@ def settled_length(stated: int | None, limit: int | None, default: int, model: s
 @contextmanager
 def explained(what: str, fix: str = "Check its name and its files") -> Iterator[None]:
     """transformers' and the hub's errors, as one line."""
-    from scarabs.models.loading import quietly
+    from scarabs.models.loading import quietly, raise_if_machines_fault
 
     try:
-        with quietly():
+        with quietly(), _without_conversion():
             yield
-    except InputError:
+    except (InputError, TrainingError):
         raise
     except Exception as error:
+        raise_if_machines_fault(error, what)
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"{what} brings its own code. If you trust it, set model.trust_remote_code=true in a job, "
                 "or trust_remote_code in a command."
             ) from None
-        if isinstance(error, MemoryError) or "allocate memory" in str(error):
-            raise
+        if "cannot be loaded with `safetensors`" in str(error):
+            raise InputError(
+                f"Cannot load {what}: no weights in safetensors were found, and a pickle could run code. If the hub "
+                f"can be reached, it has none. {_CONVERT}"
+            ) from None
         cause = " ".join(str(error).strip().splitlines()[:2]).rstrip(". ")
         raise InputError(f"Cannot load {what}: {cause}. {fix}.") from None
+
+
+@contextmanager
+def _without_conversion() -> Iterator[None]:
+    """For a hub model without safetensors, transformers would send its name and the user's token to a converter."""
+    before, os.environ[_NO_CONVERSION] = os.environ.get(_NO_CONVERSION), "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(_NO_CONVERSION, None)
+        else:
+            os.environ[_NO_CONVERSION] = before
 
 
 @dataclass(frozen=True)
@@ -114,13 +142,34 @@ class Named:
         return name if name in CONFIG_MAPPING else None
 
     @contextmanager
-    def located(self) -> Iterator[str]:
-        """What `from_pretrained` takes."""
-        if self.folder is None:
-            yield self.name
+    def located(self, with_weights: bool = False) -> Iterator[str]:
+        """What `from_pretrained` takes. From an object store, only the files that it reads are downloaded."""
+        if (folder := self.folder) is None or folder.is_local:
+            yield folder.path if folder else self.name
             return
-        with self.folder.on_disk() as local:
+        with ExitStack() as stack:
+            with disk_errors(f"{folder} or its copy in the temporary folder"):
+                needed = {name for name, size in folder.sizes().items() if _is_small(name, size)}
+                if with_weights:
+                    needed |= {*self.weight_files(), *(checksums.read_checksums(folder) or {}).get("files", ())}
+                local = stack.enter_context(kept(folder.on_disk(needed.__contains__)))
             yield str(local)
+
+    def refuse_pickled_on_hub(self) -> None:
+        """Before anything is downloaded or prepared."""
+        if not self.is_on_hub:
+            return
+        from huggingface_hub import HfApi
+
+        names: list[str] = []
+        with suppress(Exception):  # loading gives the reason, or finds the model in the cache
+            names = [name for name in HfApi().list_repo_files(self.name, revision=self.revision) if "/" not in name]
+        pickles = list(filter(_OTHER_WEIGHTS.fullmatch, names))
+        if pickles and not any(name.endswith(".safetensors") for name in names):
+            raise InputError(
+                f"{self.name} has {quoted(pickles[0])}, but no weights in safetensors, and a pickle could run code. "
+                f"{_CONVERT}"
+            )
 
     def file(self, name: str) -> Place | None:
         """One of the model's files, if it has that. A hub model's is downloaded."""
@@ -145,11 +194,7 @@ class Named:
 
     def weight_files(self) -> dict[str, int]:
         sizes = self.folder.sizes() if self.folder else {}
-        return {
-            name: size
-            for name, size in sizes.items()
-            if name.endswith(".safetensors") and "optimizer" not in name and "/" not in name
-        }
+        return {name: size for name, size in sizes.items() if _is_weights(name)}
 
     @property
     def has_weights(self) -> bool:
@@ -170,11 +215,7 @@ class Named:
         """A folder by its weights, which are sampled throughout since they may be very large. Anything else by name."""
         if self.folder is None:
             return self.name
-        digest = hashlib.sha256()
-        for name, size in sorted(self.weight_files().items()):
-            with (self.folder / name).open() as file:
-                for start in range(0, size, max(size // 64, 1 << 20)):
-                    digest.update(file.read_at(min(1 << 20, size - start), start))
+        digest = _sampled_weights(self.folder)
         for name in ("config.json", ADAPTER_FILE):
             digest.update((self.folder / name).read_bytes() if (self.folder / name).exists() else b"")
         return digest.hexdigest()[:16]
@@ -228,10 +269,18 @@ class Named:
 
     def verify(self, with_weights: bool = True) -> None:
         """Refuse a folder that differs from its checksums, or an adapter whose base does."""
-        if self.folder:
-            checksums.verify(self.folder, with_weights)
+        self.verify_own_files(with_weights)
         if base := self.adapted():
             base.verify(with_weights)
+
+    def verify_own_files(self, with_weights: bool = True) -> None:
+        folder = self.folder
+        if folder and with_weights and (folder / checksums.CHECKSUMS_FILE).exists():
+            with self.located(with_weights=True) as local:  # within `keeping_copies`, loading takes the same download
+                if damaged := checksums.damaged_file(Place.of(local)):
+                    raise checksums.refusal(folder / os.path.relpath(damaged.path, local))
+        elif folder:
+            checksums.verify(folder, with_weights=False)
 
     def record(self) -> dict[str, Any]:
         """What scarabs noted in a folder that it wrote."""
@@ -352,6 +401,30 @@ class Named:
     def sentencepiece_model(self) -> bytes | None:
         file = self.folder and self.folder / "tokenizer.model"
         return file.read_bytes() if file and file.exists() else None
+
+
+def _is_weights(name: str) -> bool:
+    return name.endswith(".safetensors") and "optimizer" not in name and "/" not in name
+
+
+def _is_small(name: str, size: int) -> bool:
+    is_weights = name.endswith(".safetensors") or _OTHER_WEIGHTS.fullmatch(name)
+    return bool(SMALL_FILE.fullmatch(name)) or ("/" not in name and size <= _SMALL_BYTES and not is_weights)
+
+
+def _sampled_weights(folder: Place) -> Any:
+    """A digest that can be continued. A run asks many times, and in an object store each sample is a download."""
+    stamps = {name: stamp for name, stamp in folder.stamps().items() if _is_weights(name)}
+    if (key := f"{folder} {stamps}") in _remote_digests:
+        return _remote_digests[key].copy()
+    digest = hashlib.sha256()
+    for name, (size, _) in stamps.items():
+        with (folder / name).open() as file:
+            for start in range(0, size, max(size // 64, 1 << 20)):
+                digest.update(file.read_at(min(1 << 20, size - start), start))
+    if not folder.is_local:
+        _remote_digests[key] = digest.copy()
+    return digest
 
 
 def _laid_over(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from scarabs.core import checksums, plugins
 from scarabs.core.storage import Place
 from scarabs.data.loader import evaluation_batches
+from scarabs.models.loading import raise_if_machines_fault
 from scarabs.training.engines.engine import Engine
 from scarabs.training.plan import Plan
 from scarabs.training.tasks.objective import Objective
@@ -23,10 +24,14 @@ Observed = dict[str, np.ndarray]
 
 def load_for_scoring(task: Task, folder: Place, device: torch.device) -> Any:
     """`folder` is one that `find_model` gave."""
-    with folder.on_disk() as local:
+    with folder.on_disk(lambda name: not name.startswith("optimizer")) as local:
         if not folder.is_local and (damaged := checksums.damaged_file(Place.of(local))):
             raise checksums.refusal(folder / damaged.path.removeprefix(f"{local}/"))
-        model = task.model_source.load_model(local).to(device).eval()
+        try:
+            model = task.model_source.load_model(local).to(device).eval()
+        except (MemoryError, RuntimeError) as error:
+            raise_if_machines_fault(error, folder)
+            raise
     task.configure(model, None)
     return model
 

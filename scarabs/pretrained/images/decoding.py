@@ -1,18 +1,31 @@
 """From a cell, which holds a path or a file's bytes, to an opened image."""
 
 import base64
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
+from urllib.parse import unquote
 
 from scarabs.core.errors import InputError, optional, quoted
 from scarabs.core.job_paths import absolute
+from scarabs.core.location import Location
 from scarabs.core.storage import Place
 from scarabs.data.cells import Cells
 from scarabs.data.source import BadValue
 from scarabs.pretrained.images.opening import opened
 from scarabs.pretrained.images.rendering import UnknownScale
+
+_IN_A_BUCKET = re.compile(r"((?:s3|gs)://[^/?]+)/([^?]+)(\?.*)?")
+_bucket = lru_cache(maxsize=64)(Place.of)
+
+
+def place_of(path: str) -> Place:
+    """As `Place.of`, but with one client for a whole bucket. A new one connects anew, and may ask for the region."""
+    found = "://" in path and _IN_A_BUCKET.fullmatch(Location(path).with_secrets)
+    return _bucket(found[1] + (found[3] or "")) / unquote(found[2]).rstrip("/") if found else Place.of(path)
 
 
 def path_in(cell: Any, folder: str | None) -> str | None:
@@ -24,7 +37,7 @@ def path_in(cell: Any, folder: str | None) -> str | None:
     path = cell.strip()
     if "://" not in folder:
         return absolute(path, folder)
-    return Place.of(folder).beside(path) if "://" in path else str(Place.of(folder) / path)
+    return place_of(folder).beside(path) if "://" in path else str(place_of(folder) / path)
 
 
 def _content(cells: Cells) -> bytes:
@@ -33,7 +46,7 @@ def _content(cells: Cells) -> bytes:
         try:
             if path.startswith(("http://", "https://")):
                 raise OSError("it is a web address, which is not fetched")
-            return Place.of(path).read_bytes()
+            return place_of(path).read_bytes()
         except (OSError, InputError) as error:
             cause = "it does not exist" if isinstance(error, FileNotFoundError) else str(error).rstrip(". ")
             raise cells.bad("image", f"cannot read {path[:300]}: {cause}. Check the path.") from None

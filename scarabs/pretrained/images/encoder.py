@@ -22,7 +22,7 @@ from scarabs.data.formats.usual_names import adopt_usual_name
 from scarabs.data.source import BadValue, Chunk, Piece, Source, every_source
 from scarabs.data.splits import Mapper, Share
 from scarabs.pretrained import classifier
-from scarabs.pretrained.images.decoding import image_in, path_in
+from scarabs.pretrained.images.decoding import image_in, path_in, place_of
 from scarabs.pretrained.images.processor import FILE, Processor
 from scarabs.pretrained.images.rendering import Rendering, pixels_of_release_0_2
 from scarabs.pretrained.model_source import Transformers
@@ -34,6 +34,17 @@ from scarabs.training.tasks.rows import Example
 USUAL_SIDE = 224
 _SPLIT_NAMES = {"train", "training", "val", "valid", "validation", "dev", "test", "testing"}
 _BYTES_IN_A_WINDOW = 256 << 20
+
+
+def _stamp(image: Place, listings: dict[str, Any]) -> Any:
+    """In an object store it comes from its folder's listing, which is kept in `listings`, unless that is forbidden."""
+    if image.is_local:
+        return File.stamp_of(image)
+    if (folder := str(image.parent)) not in listings:
+        listings[folder] = None
+        with suppress(OSError):
+            listings[folder] = image.parent.stamps(recursive=False)
+    return File.stamp_of(image) if listings[folder] is None else [str(image), listings[folder].get(image.name)]
 
 
 class ImageEncoder(Encoder):
@@ -72,7 +83,7 @@ class ImageEncoder(Encoder):
 
     def stamp(self, job: Job, source: Source) -> Any:
         """The files that a table names may change without it."""
-        digest = hashlib.sha256()
+        digest, listings = hashlib.sha256(), dict[str, Any]()
         names = {"image": job.data.columns.get("image", "image")}
         for chunk in Piece(source).chunks(list(names.values())):
             paths = [path_in(cells.nested("image"), source.folder) for cells in cells_of(chunk, names)]
@@ -80,7 +91,7 @@ class ImageEncoder(Encoder):
                 break
             for path in filter(None, paths):
                 with suppress(OSError, InputError):  # the encoding will name it
-                    digest.update(str(None if path.startswith("http") else File.stamp_of(Place.of(path))).encode())
+                    digest.update(str(None if path.startswith("http") else _stamp(place_of(path), listings)).encode())
         return [source.stamp(), digest.hexdigest()]
 
     def _usual_side(self, shares: Sequence[Share]) -> float:
