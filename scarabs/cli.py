@@ -155,15 +155,11 @@ def models(name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="On
 @app.command()
 def evaluate(model: Model, inputs: Inputs) -> None:
     """Print a model's metrics on labelled rows, as JSON."""
+    from scarabs.inference import batch
     from scarabs.inference.opening import ModelRequest
-    from scarabs.inference.predictor import Predictor
-    from scarabs.inference.reading import open_input
 
     with plain_errors():
-        opening = ModelRequest.of(model, inputs)
-        metrics = opening.options.pop("metrics", [])
-        task, sources = open_input(opening.bare_task(), opening.paths, opening.options, True, "data")
-        print(json.dumps(Predictor(opening.folder, task).metrics(sources, metrics)))
+        print(json.dumps(batch.evaluate(ModelRequest.of(model, inputs))))
 
 
 @app.command()

@@ -1,71 +1,126 @@
-"""`scarabs predict` and `embed`: small inputs in this process, and large ones on Ray Data."""
+"""`scarabs predict`, `embed` and `evaluate`: small inputs in this process, and large ones on Ray Data."""
 
-import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any, Protocol, TypeVar
 
 from scarabs.cluster.backends import Shared
 from scarabs.cluster.on_ray import OnRay
-from scarabs.core.console import console, say
-from scarabs.core.machine import threads_for
 from scarabs.data.formats.file import File
 from scarabs.data.inputs import cut_into_pieces
 from scarabs.data.source import Piece, Source
+from scarabs.data.splits import Mapper, map_in_threads
 from scarabs.inference.opening import ModelRequest
-from scarabs.inference.output import Output
-from scarabs.inference.predictor import Predictor, Scored, with_warnings
+from scarabs.inference.output import Encoded, Output, PartWriter
+from scarabs.inference.predictor import Observation, Predictor, metrics_from, warn_about_input
 from scarabs.inference.reading import open_input, own_rows
+from scarabs.training.tasks.checks import check_own_metrics
 from scarabs.training.tasks.task import Task
-
-if TYPE_CHECKING:
-    from scarabs.inference.snapshot import Snapshot
 
 # From here Ray's start is a small part of the time. A byte of text is far more work than a byte of a table.
 LARGE_BYTES = {"tables": 256 << 20, "records": 64 << 20, "documents": 64 << 20, "images": 256 << 20}
-_loaded: dict[str, Predictor] = {}  # in a worker: the model of the command that it last served
+R = TypeVar("R")
+
+
+class _Scorers(Protocol):
+    """The processes that hold the model."""
+
+    @property
+    def mapper(self) -> Mapper:
+        """For work that needs no model."""
+
+    def score(
+        self, work: Callable[[Predictor, Piece], Iterable[R]], pieces: Sequence[Piece]
+    ) -> AbstractContextManager[Iterator[R]]:
+        """All that `work` yields for each piece, in order."""
+
+
+@dataclass(frozen=True)
+class _InProcess:
+    predictor: Predictor
+
+    @property
+    def mapper(self) -> Mapper:
+        return map_in_threads
+
+    def score(
+        self, work: Callable[[Predictor, Piece], Iterable[R]], pieces: Sequence[Piece]
+    ) -> AbstractContextManager[Iterator[R]]:
+        return closing(result for piece in pieces for result in work(self.predictor, piece))
+
+
+@contextmanager
+def _scorers(
+    opening: ModelRequest, task: Task, sources: Sequence[Source], with_reference: bool = False
+) -> Iterator[_Scorers]:
+    cluster = opening.cluster
+    is_small = cluster.workers is None and sum(source.size() for source in sources) < LARGE_BYTES[task.encoder.reads]
+    if cluster.workers == 0 or is_small:
+        yield _InProcess(Predictor(opening.folder, task, cluster.device))
+        return
+    with ExitStack() as stack:
+        backend = stack.enter_context(closing(OnRay(cluster.model_copy(update={"workers": 1}))))
+        files = [source.place for source in sources if isinstance(source, File) and not source.place.is_folder()]
+        mapper = backend.mapper(Shared({"INPUT": files}))
+
+        from scarabs.cluster.own_code import bundle_for_model
+        from scarabs.inference.actors import ActorPool
+        from scarabs.inference.snapshot import snapshot_of
+
+        snapshot = stack.enter_context(snapshot_of(opening, task, with_reference))
+        yield ActorPool(snapshot, bundle_for_model(task.model_source.needs_code), backend.workers.use_gpu, mapper)
 
 
 def write_predictions(opening: ModelRequest, location: str) -> int:
+    """Returns the number of rows."""
     task = opening.bare_task()
-    rows = opening.paths or (own_rows(task) if opening.side else [])
-    task, sources = open_input(task, rows, dict(opening.options), False, "data")
-    output, workers = Output(location, sources, opening.folder), opening.cluster.workers
-    if workers == 0 or (workers is None and sum(source.size() for source in sources) < LARGE_BYTES[task.encoder.reads]):
-        return output.write(Predictor(opening.folder, task).scored(sources))
-    with closing(OnRay(opening.cluster.model_copy(update={"workers": 1}))) as backend:
-        files = [source.place for source in sources if isinstance(source, File) and not source.place.is_folder()]
-        mapper = backend.mapper(Shared({"INPUT": files}))
-        return output.write(with_warnings(task, _on_ray_data(opening, task, sources, backend.workers.use_gpu)), mapper)
+    given = opening.paths or (own_rows(task) if opening.side else [])
+    task, sources = open_input(task, given, dict(opening.options), False, "data")
+    output, pieces, rows, tally = Output(location, sources, opening.folder), cut_into_pieces(sources), 0, Counter[str]()
+    with (
+        _scorers(opening, task, sources) as scorers,
+        output.writing(pieces, scorers.mapper) as (writer, add),
+        scorers.score(partial(_predict, writer), pieces) as results,
+    ):
+        for part, counted in results:
+            add(part)
+            rows += part.rows
+            tally.update(counted)
+    if tally:
+        warn_about_input(task, tally)
+    return rows
 
 
-def _on_ray_data(opening: ModelRequest, task: Task, sources: Sequence[Source], on_gpus: bool) -> Iterator[Scored]:
-    from scarabs.cluster.own_code import bundle_for_model
-    from scarabs.cluster.ray_data import stream_on_ray_data
-    from scarabs.cluster.resources import live_nodes
-    from scarabs.inference.snapshot import Snapshot
-
-    pieces, workers = cut_into_pieces(sources), opening.cluster.workers
-    room = [node.get("CPU", 0) for node, _ in live_nodes()]
-    most = min(len(pieces), (workers[1] if isinstance(workers, tuple) else workers) or len(pieces))
-    # Few pieces each get several cores.
-    cpus = opening.cluster.cpus_per_worker or max(min(sum(room) // most, max(room)), 1)
-    say(f"Predicting {len(pieces):,} pieces of input on Ray Data.")
-    snapshot = Snapshot.of(opening, task)
-    score = partial(_score, uuid.uuid4().hex, snapshot, bundle_for_model(task.model_source.needs_code), cpus)
-    return stream_on_ray_data(score, pieces, most, num_cpus=cpus, num_gpus=int(on_gpus))
+def _predict(writer: PartWriter, predictor: Predictor, piece: Piece) -> Iterator[tuple[Encoded, dict[str, Any]]]:
+    for inputs, predictions, counted in predictor.scored_piece(piece):
+        yield writer.write(inputs, predictions), counted
 
 
-def _score(command: str, snapshot: "Snapshot", code: bytes, cpus: float, piece: Piece) -> Iterator[Scored]:
-    import torch
+def evaluate(opening: ModelRequest) -> dict[str, Any]:
+    """Workers send a few numbers for each row, from which the metrics are computed once, over all rows."""
+    from scarabs.inference.foreign_tasks import task_for_rows
 
-    from scarabs.cluster.own_code import install
+    own = opening.options.pop("metrics", [])
+    own = [own] if isinstance(own, str) else own
+    task, sources = open_input(opening.bare_task(), opening.paths, dict(opening.options), True, "data")
+    scoring_task = task_for_rows(task, sources)
+    check_own_metrics(scoring_task, own, "metrics")
+    with (
+        _scorers(opening, task, sources, with_reference=True) as scorers,
+        scorers.score(_Observe(sources), cut_into_pieces(sources)) as results,
+    ):
+        observations = list(results)
+    return metrics_from(scoring_task, observations, own, sources)
 
-    if command not in _loaded:
-        _loaded.clear()
-        install(code)
-        torch.set_num_threads(threads_for(cpus))
-        console.quiet = True
-        _loaded[command], _ = snapshot.load()
-    return _loaded[command].scored_piece(piece)
+
+@dataclass
+class _Observe:
+    sources: Sequence[Source]
+    predictor: Predictor | None = None  # as it scores these sources
+
+    def __call__(self, predictor: Predictor, piece: Piece) -> Iterator[Observation]:
+        self.predictor = self.predictor or predictor.for_rows(self.sources)
+        return self.predictor.observed_piece(piece)

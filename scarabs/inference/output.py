@@ -1,8 +1,17 @@
-"""Writing predictions beside their input. The output appears whole or not at all."""
+"""Writing predictions beside their input. The output appears whole or not at all.
 
+Whoever scores a chunk also puts it into the output's format, and writes it if the output is a folder of parts.
+"""
+
+import gzip
+import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+import uuid
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,20 +19,65 @@ import pyarrow.parquet as pq
 from pyarrow import csv
 
 from scarabs.core.errors import InputError, disk_errors
-from scarabs.core.storage import Place, refuse_file_as_folder
+from scarabs.core.storage import Place, is_partial, partial_name, refuse_file_as_folder
 from scarabs.data import values
 from scarabs.data.formats.file import File
 from scarabs.data.own_files import PREDICTIONS_SIGNATURE
-from scarabs.data.source import Source, column_of
-from scarabs.data.splits import Mapper, map_in_threads
+from scarabs.data.source import Piece, Source, column_of
+from scarabs.data.splits import Mapper
 from scarabs.inference.predictor import input_name
 from scarabs.inference.protected import refuse_replacing
 from scarabs.inference.schema import as_json, as_text, conform, output_schema
 
 _SUFFIX = re.compile(r"\.(parquet|csv|tsv|jsonl)(\.gz)?$", re.IGNORECASE)
 _PART = re.compile(r"part-\d+\.parquet|_SUCCESS")
+_OPEN = "open"  # in an inbox, for as long as it takes parts
+_MOVES_AT_ONCE = 16  # in an object store, each is a copy
 # What a spreadsheet would run as a formula.
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A chunk of the output."""
+
+    rows: int
+    content: Any = None  # bytes, or for one Parquet file a table
+    header: bytes = b""  # what the file starts with, if this chunk is its first
+    name: str | None = None  # in the inbox, in place of `content`
+
+
+Add = Callable[[Encoded], None]
+
+
+@dataclass(frozen=True)
+class PartWriter:
+    format: str
+    is_gzipped: bool
+    schema: pa.Schema  # of the input's columns
+    names: Sequence[str]  # those columns as the input spells them
+    inbox: Place | None = None  # where parts wait until all are there
+
+    def write(self, inputs: pa.Table, added: pa.Table) -> Encoded:
+        names = [input_name(name, self.names, added.column_names) for name in self.names]
+        table = pa.table(conform(inputs, self.schema) + added.columns, names=names + added.column_names)
+        if self.format == "parquet":
+            return Encoded(len(table), table)
+        if self.inbox:
+            pq.write_table(table, buffer := pa.BufferOutputStream())
+            # Otherwise the driver writes it: its disk need not be mounted on the other nodes.
+            if (self.inbox / _OPEN).exists() and (not self.inbox.is_local or os.access(self.inbox.path, os.W_OK)):
+                return Encoded(len(table), name=_put(buffer.getvalue(), self.inbox))
+            return Encoded(len(table), buffer.getvalue())
+        if self.format == "jsonl":
+            return Encoded(len(table), self._packed(b"".join(map(_json_lines, table.to_batches(8192)))))
+        cells, delimiter = _as_cells(table), "\t" if self.format == "tsv" else ","
+        header, body = _delimited(cells.slice(0, 0), delimiter, True), _delimited(cells, delimiter, False)
+        return Encoded(len(table), self._packed(body), self._packed(header))
+
+    def _packed(self, text: bytes) -> bytes:
+        """Gzip files can be joined end to end."""
+        return gzip.compress(text, compresslevel=6, mtime=0) if self.is_gzipped else text
 
 
 class Output:
@@ -38,67 +92,123 @@ class Output:
             raise InputError(f"--output {location} must end in .parquet, .csv, .tsv or .jsonl, or be a folder.")
         refuse_replacing(self.place, [source.place for source in sources if isinstance(source, File)], model)
         refuse_file_as_folder(self.place.parent, "--output")
-        names = self.place.sizes() if self.format == "parts" and self.place.is_folder() else None
-        is_ours = names and "_SUCCESS" in names and (self.place / "_SUCCESS").read_bytes() == PREDICTIONS_SIGNATURE
-        is_replaceable = names == {} or (names and is_ours and all(map(_PART.fullmatch, names)))
+        is_replaceable = self.format == "parts" and self.place.is_folder() and self._holds_only_parts()
         if self.place.exists() and not is_replaceable and (self.format == "parts" or self.place.is_folder()):
             raise InputError(f"--output {location} holds other files. Name a new or empty folder, or a file.")
 
-    def write(self, scored: Iterable[tuple[pa.Table, pa.Table]], mapper: Mapper = map_in_threads) -> int:
-        """Returns the number of rows."""
-        self._rows = 0
-        tables = self._joined(scored, mapper)
-        with disk_errors(self.place):
+    def _holds_only_parts(self) -> bool:
+        """Those of an earlier command, which may have been killed and left its inbox."""
+        everything = self.place.sizes()
+        names = [name for name in everything if not _is_inbox(name.partition("/")[0])]
+        is_signed = "_SUCCESS" in names and (self.place / "_SUCCESS").read_bytes() == PREDICTIONS_SIGNATURE
+        is_unfinished = "_SUCCESS" not in names and len(names) < len(everything)
+        return not names or ((is_signed or is_unfinished) and all(map(_PART.fullmatch, names)))
+
+    @contextmanager
+    def writing(self, pieces: Sequence[Piece], mapper: Mapper) -> Iterator[tuple[PartWriter, Add]]:
+        """Any process may use the writer. What that returns is to be added here, in the order of the rows."""
+        with disk_errors(self.place), ExitStack() as stack:
+            schema = output_schema(self.sources, pieces, self.format not in ("csv", "tsv"), mapper)
+            inbox = None
             if self.format == "parts":
-                self._write_parts(tables)
+                inbox, add = stack.enter_context(_writing_parts(self.place))
+            elif self.format == "parquet":
+                add = stack.enter_context(_writing_parquet(self.place))
             else:
-                with self.place.writing() as file:
-                    self._write_file(tables, file)
-        return self._rows
-
-    def _write_parts(self, tables: Iterator[pa.Table]) -> None:
-        with self.place.publishing(last="_SUCCESS") as folder:
-            for number, table in enumerate(tables):
-                pq.write_table(table, folder / f"part-{number:05d}.parquet")
-            (folder / "_SUCCESS").write_bytes(PREDICTIONS_SIGNATURE)
-
-    def _write_file(self, tables: Iterator[pa.Table], file: pa.NativeFile) -> None:
-        with pa.CompressedOutputStream(file, "gzip") if self.is_gzipped else nullcontext(file) as stream:
-            if self.format == "parquet":
-                _write_parquet(tables, stream)
-            elif self.format == "jsonl":
-                _write_json_lines(tables, stream)
-            else:
-                write_delimited(tables, stream, "\t" if self.format == "tsv" else ",")
-
-    def _joined(self, scored: Iterable[tuple[pa.Table, pa.Table]], mapper: Mapper) -> Iterator[pa.Table]:
-        schema = output_schema(self.sources, self.format not in ("csv", "tsv"), mapper)
-        own = list(map(self.sources[0].own_name, schema.names))
-        for inputs, added in scored:
-            self._rows += len(inputs)
-            names = [input_name(name, own, added.column_names) for name in own]
-            yield pa.table(conform(inputs, schema) + added.columns, names=names + added.column_names)
+                add = stack.enter_context(_writing_text(self.place))
+            names = list(map(self.sources[0].own_name, schema.names))
+            yield PartWriter(self.format, self.is_gzipped, schema, names, inbox), add
 
 
-def _write_parquet(tables: Iterator[pa.Table], stream: pa.NativeFile) -> None:
-    first = next(tables)
-    with pq.ParquetWriter(stream, first.schema) as writer:
-        writer.write_table(first)
-        for table in tables:
-            writer.write_table(table)
+@contextmanager
+def _writing_text(file: Place) -> Iterator[Add]:
+    def add(part: Encoded) -> None:
+        if not stream.tell():
+            stream.write(part.header)
+        stream.write(part.content)
+
+    with file.writing() as stream:
+        yield add
 
 
-def _write_json_lines(tables: Iterator[pa.Table], stream: pa.NativeFile) -> None:
-    for table in tables:
-        for batch in table.to_batches(8192):
-            stream.write("".join(f"{as_json(row)}\n" for row in batch.to_pylist()).encode())
+@contextmanager
+def _writing_parquet(file: Place) -> Iterator[Add]:
+    writer = None
+
+    def add(part: Encoded) -> None:
+        nonlocal writer
+        writer = writer or stack.enter_context(pq.ParquetWriter(stream, part.content.schema))
+        writer.write_table(part.content)
+
+    with file.writing() as stream, ExitStack() as stack:
+        yield add
+        if not writer:
+            raise InputError("The input has no rows, apart from those whose cells are all empty.")
+
+
+@contextmanager
+def _writing_parts(output: Place) -> Iterator[tuple[Place, Add]]:
+    """An object store cannot rename a folder. There the inbox lies in the output, whose old parts stay to the end."""
+    names: list[str] = []
+
+    def add(part: Encoded) -> None:
+        names.append(part.name or _put(part.content, inbox))
+
+    with ExitStack() as stack:
+        folder = Place.of(stack.enter_context(output.publishing(last="_SUCCESS"))) if output.is_local else output
+        inbox = folder / partial_name("parts")
+        (inbox / _OPEN).write_bytes(b"")
+        try:
+            yield inbox, add
+        except BaseException:
+            with suppress(OSError):
+                (inbox / _OPEN).remove()
+                inbox.remove()
+            raise
+        _publish_parts(folder, inbox, names)
+
+
+def _publish_parts(folder: Place, inbox: Place, names: Collection[str]) -> None:
+    digits = max(len(str(len(names) - 1)), 5)  # so that the names sort as the rows do
+    targets = [(folder / f"part-{number:0{digits}d}.parquet").path for number in range(len(names))]
+    (folder / "_SUCCESS").remove()
+    old = [child for child in folder.children() if _PART.fullmatch(child.name) or _is_inbox(child.name)]
+    with ThreadPoolExecutor(_MOVES_AT_ONCE) as pool:
+        list(pool.map(Place.remove, [child for child in old if child.name != inbox.name]))
+        list(pool.map(folder.system.move, [(inbox / name).path for name in names], targets))
+    (folder / "_SUCCESS").write_bytes(PREDICTIONS_SIGNATURE)
+    inbox.remove()
+
+
+def _is_inbox(name: str) -> bool:
+    return name.startswith(".parts.") and is_partial(name)
+
+
+def _put(content: pa.Buffer, inbox: Place) -> str:
+    """Under a new name, since Ray repeats the work of a lost worker."""
+    name = uuid.uuid4().hex
+    (inbox / name).write_bytes(content)
+    return name
+
+
+def _json_lines(batch: pa.RecordBatch) -> bytes:
+    return "".join(f"{as_json(row)}\n" for row in batch.to_pylist()).encode()
 
 
 def write_delimited(tables: Iterable[pa.Table], stream: pa.NativeFile, delimiter: str) -> None:
     for number, table in enumerate(tables):
-        names = _inert(pa.array(table.column_names)).to_pylist()
-        cells = pa.table([_cells(column_of(table, name)) for name in table.column_names], names=names)
-        csv.write_csv(cells, stream, csv.WriteOptions(include_header=number == 0, delimiter=delimiter))
+        stream.write(_delimited(_as_cells(table), delimiter, has_header=number == 0))
+
+
+def _delimited(cells: pa.Table, delimiter: str, has_header: bool) -> bytes:
+    options = csv.WriteOptions(include_header=has_header, delimiter=delimiter)
+    csv.write_csv(cells, buffer := pa.BufferOutputStream(), options)
+    return buffer.getvalue().to_pybytes()
+
+
+def _as_cells(table: pa.Table) -> pa.Table:
+    names = _inert(pa.array(table.column_names)).to_pylist()
+    return pa.table([_cells(column_of(table, name)) for name in table.column_names], names=names)
 
 
 def _cells(array: pa.Array) -> pa.Array:

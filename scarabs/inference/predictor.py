@@ -4,7 +4,7 @@ import copy
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -12,6 +12,7 @@ from scarabs.core.console import warn
 from scarabs.core.errors import InputError
 from scarabs.core.storage import Place
 from scarabs.data.formats.sentences import Sentences
+from scarabs.data.inputs import cut_into_pieces
 from scarabs.data.source import Piece, Source
 from scarabs.inference.foreign import find_any_model, open_task
 from scarabs.inference.reading import encoded_chunks, encoded_few, open_input, own_rows, vector_task
@@ -22,13 +23,21 @@ from scarabs.training.tasks.task import Task
 Scored = tuple[pa.Table, pa.Table, dict[str, Any]]  # rows, their predictions, and what their encoding counted
 
 
+class Observation(NamedTuple):
+    """What the metrics need of a chunk of labelled rows."""
+
+    examples: int
+    observed: dict[str, Any]
+    tally: dict[str, Any]
+
+
 class Predictor:
-    def __init__(self, folder: Place, task: Task) -> None:
+    def __init__(self, folder: Place, task: Task, device: str = "auto") -> None:
         from scarabs.training.hardware import choose_device
         from scarabs.training.scoring import load_for_scoring
 
         self._task = task
-        self.model = load_for_scoring(task, folder, choose_device("auto"))
+        self.model = load_for_scoring(task, folder, choose_device(device))
 
     def predict(self, rows: Any, **options: Any) -> list[dict[str, Any]]:
         """One dict for each row, in order: its own columns, then the predictions.
@@ -41,7 +50,7 @@ class Predictor:
         if not options and (few := encoded_few(self._task, rows)) is not None:
             inputs, added = rows, self.predicted(few).to_pylist()
             if counted := tally_of(few):
-                _warn_about_input(self._task, Counter(counted), Findings())
+                warn_about_input(self._task, Counter(counted))
         else:
             task, sources = open_input(self._task, rows, options, labelled=False)
             scored, inputs = list(self._with(task).scored(sources)), rows
@@ -68,7 +77,10 @@ class Predictor:
     def evaluate(self, rows: Any, metrics: Sequence[str] = (), **options: Any) -> dict[str, Any]:
         """The task's metrics over labelled rows, any registered ones that `metrics` names, and the number of rows."""
         task, sources = open_input(self._task, rows, options, labelled=True)
-        return self._with(task).metrics(sources, metrics)
+        scorer, own = self._with(task).for_rows(sources), [metrics] if isinstance(metrics, str) else metrics
+        check_own_metrics(scorer._task, own, "metrics")
+        observations = (one for piece in cut_into_pieces(sources) for one in scorer.observed_piece(piece))
+        return metrics_from(scorer._task, observations, own, sources)
 
     def _with(self, task: Task) -> "Predictor":
         """The loaded model with one call's options. A copy, so that they reach no other call."""
@@ -76,33 +88,32 @@ class Predictor:
         other._task = task
         return other
 
-    def metrics(self, sources: Sequence[Source], own: Sequence[str] = ()) -> dict[str, Any]:
+    def for_rows(self, sources: Sequence[Source]) -> "Predictor":
+        """The loaded model, with the task by which these labelled rows are scored."""
         from scarabs.inference.foreign_tasks import task_for_rows
 
-        return self._with(task_for_rows(self._task, sources))._metrics(sources, own)
+        return self._with(task_for_rows(self._task, sources))
 
-    def _metrics(self, sources: Sequence[Source], own: Sequence[str]) -> dict[str, Any]:
-        from scarabs.training.scoring import joined, metrics_of
-
-        own = [own] if isinstance(own, str) else own
-        check_own_metrics(self._task, own, "metrics")
-        rows, parts, tally, findings = 0, [], Counter[str](), Findings()
-        for source in sources:
-            chunks = Piece(source).chunks(self._task.encoder.labelled_columns(source), skip_blank_rows=True)
-            for chunk in (part for whole in chunks for part in whole.cut(self._task.encoder.share_rows)):
-                tally.update(tally_of(encoded := self._task.encoder.encode(chunk, "score")))
+    def observed_piece(self, piece: Piece) -> Iterator[Observation]:
+        encoder = self._task.encoder
+        for whole in piece.chunks(encoder.labelled_columns(piece.source), skip_blank_rows=True):
+            for chunk in whole.cut(encoder.share_rows):
+                encoded = encoder.encode(chunk, "score")
                 if len(encoded):
-                    rows += len(examples := self._task.encoder.examples_of(encoded))
-                    parts.append(self._observe(examples))
-        _warn_about_input(self._task, tally, findings)
-        if not rows:
-            raise InputError(f"{sources[0].name} has no row that this task can score. Check its labels.")
-        skipped = {"skipped_rows": findings.skipped_rows["given"]} if findings.skipped_rows else {}
-        return {**metrics_of(self._task.objective, joined(parts), own), "rows": rows, **skipped}
+                    examples = encoder.examples_of(encoded)
+                    yield Observation(len(examples), self._observe(examples), tally_of(encoded))
+                else:
+                    yield Observation(0, {}, tally_of(encoded))
 
     def scored(self, sources: Sequence[Source]) -> Iterator[tuple[pa.Table, pa.Table]]:
-        """The input a chunk at a time, each with its predictions."""
-        return with_warnings(self._task, (part for source in sources for part in self.scored_piece(Piece(source))))
+        """The input a chunk at a time, each with its predictions. What the encoding noticed is said at the end."""
+        tally = Counter[str]()
+        for source in sources:
+            for table, predictions, counted in self.scored_piece(Piece(source)):
+                tally.update(counted)
+                yield table, predictions
+        if tally:
+            warn_about_input(self._task, tally)
 
     def scored_piece(self, piece: Piece) -> Iterator[Scored]:
         for table, encoded in encoded_chunks(self._task, piece):
@@ -119,20 +130,30 @@ class Predictor:
         return joined(observe(self._task.objective, self.model, batches))
 
 
-def with_warnings(task: Task, scored: Iterable[Scored]) -> Iterator[tuple[pa.Table, pa.Table]]:
-    """What the encoding noticed is said once, at the end."""
-    tally = Counter[str]()
-    for table, predictions, counted in scored:
-        tally.update(counted)
-        yield table, predictions
-    if tally:
-        _warn_about_input(task, tally, Findings())
+def metrics_from(
+    task: Task, observations: Iterable[Observation], own: Sequence[str], sources: Sequence[Source]
+) -> dict[str, Any]:
+    """The task's metrics, those of the user's that `own` names, and the number of rows."""
+    from scarabs.training.scoring import joined, metrics_of
+
+    rows, parts, tally = 0, [], Counter[str]()
+    for observation in observations:
+        tally.update(observation.tally)
+        if observation.examples:
+            rows += observation.examples
+            parts.append(observation.observed)
+    skipped_rows = warn_about_input(task, tally).skipped_rows
+    if not rows:
+        raise InputError(f"{sources[0].name} has no row that this task can score. Check its labels.")
+    skipped = {"skipped_rows": skipped_rows["given"]} if skipped_rows else {}
+    return {**metrics_of(task.objective, joined(parts), own), "rows": rows, **skipped}
 
 
-def _warn_about_input(task: Task, tally: Counter[str], findings: Findings) -> None:
-    task.encoder.review_tallies({"given": tally}, findings)
+def warn_about_input(task: Task, tally: Counter[str]) -> Findings:
+    task.encoder.review_tallies({"given": tally}, findings := Findings())
     for message in findings.warnings:
         warn(message)
+    return findings
 
 
 def input_name(name: str, inputs: Any, added: Any) -> str:

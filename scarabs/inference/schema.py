@@ -10,7 +10,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from scarabs.data import values
-from scarabs.data.inputs import cut_into_pieces
 from scarabs.data.source import Piece, Source, column_of
 from scarabs.data.splits import Mapper
 
@@ -89,14 +88,14 @@ def _types_in(typed: bool, piece: Piece) -> list[tuple[str, pa.DataType, float]]
     return found
 
 
-def output_schema(sources: Sequence[Source], typed: bool, mapper: Mapper) -> pa.Schema:
+def output_schema(sources: Sequence[Source], pieces: Sequence[Piece], typed: bool, mapper: Mapper) -> pa.Schema:
     """With `typed`, a CSV column of plain numbers becomes numbers. Where types may differ, the input is read first."""
     if len(sources) == 1 and sources[0].has_fixed_types and not (typed and sources[0].is_delimited):
         first = next(Piece(sources[0]).chunks()).table
         return pa.schema({name: _common({column_of(first, name).type}, 0) for name in first.column_names})
     kinds: dict[str, set[pa.DataType]] = {}
     largest: dict[str, float] = {}
-    for found in mapper(partial(_types_in, typed), cut_into_pieces(sources)):
+    for found in mapper(partial(_types_in, typed), pieces):
         for name, kind, size in found:
             kinds.setdefault(name, set()).add(kind)
             largest[name] = max(largest.get(name, 0), size)

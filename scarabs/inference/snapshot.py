@@ -1,14 +1,17 @@
-"""A model as it was when a command started, kept in Ray's object store.
+"""A model as it was when a command started, copied to the driver's disk and from there once to each node's.
 
 Replicas and workers start at any time, and by then the folder may hold another model or none. They read only this.
 """
 
-import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-import ray
 import xxhash
 
+from scarabs.cluster.driver_files import BLOCK_BYTES, DriverFiles, driver_files
 from scarabs.core.checksums import checksum, read_checksums
 from scarabs.core.errors import InputError, disk_errors
 from scarabs.core.storage import Place
@@ -18,70 +21,75 @@ from scarabs.pretrained.named import KEPT_FOLDER, Named
 from scarabs.training.model_folder import find_beside
 from scarabs.training.tasks.task import Task
 
-_BLOCK_BYTES = 64 << 20
-
-
-@dataclass(frozen=True)
-class _File:
-    blocks: list[ray.ObjectRef]
-    checksum: str
+_Originals = dict[str, tuple[Place, str | None]]  # by its name in a run's folder: each file, and any checksum of it
 
 
 @dataclass(frozen=True)
 class Snapshot:
     opening: ModelRequest
-    files: dict[str, _File]  # laid out as in a run's folder
+    files: DriverFiles
+    checksum: str  # tells this model from any other that has lain in the folder
 
-    @staticmethod
-    def of(opening: ModelRequest, task: Task) -> "Snapshot":
-        """Ray must be running. The files last as long as this process holds the snapshot."""
-        folder = opening.folder
-        with disk_errors(folder):
-            files = _stored(folder, "model")
-            for name in task.private_files():
-                if place := find_beside(folder, name):
-                    files[name] = _stored_file(place)
-            adapter = Named(str(folder))
-            while (base := adapter.adapted()) and base.folder:
-                identity = adapter.record().get("base") or base.identity()
-                files |= _stored(base.folder, f"{KEPT_FOLDER}/{identity}")
-                adapter = base
-        return Snapshot(opening, files)
-
-    @property
-    def checksum(self) -> str:
-        """Tells this model from any other that has lain in the folder."""
-        return checksum(" ".join(file.checksum for file in self.files.values()).encode())
-
-    def load(self) -> tuple[Predictor, Task]:
-        with tempfile.TemporaryDirectory() as scratch:
-            run, folder = Place.of(scratch), Place.of(scratch) / "model"
-            for name, file in self.files.items():
-                with (run / name).writing() as stream:
-                    for block in file.blocks:
-                        stream.write(ray.get(block))
+    def load(self, device: str = "auto") -> tuple[Predictor, Task]:
+        """The node's copy lasts as long as the predictor, so processes that map a table from it share its pages."""
+        with ExitStack() as stack:
+            with disk_errors("a node's temporary folder"):
+                folder = Place.of(stack.enter_context(self.files.on_disk())) / "model"
             try:
                 task = replace(self.opening, folder=folder).task()
-                return Predictor(folder, task), task
+                predictor = Predictor(folder, task, device)
             except InputError as error:
                 raise InputError(str(error).replace(str(folder), str(self.opening.folder))) from None
+            weakref.finalize(predictor, stack.pop_all().close)
+        return predictor, task
 
 
-def _stored(folder: Place, under: str) -> dict[str, _File]:
-    """All but what only training needs. Checksums are compared on the way, in case a run is replacing the model."""
-    expected, files = (read_checksums(folder) or {}).get("files", {}), {}
+@contextmanager
+def snapshot_of(opening: ModelRequest, task: Task, with_reference: bool = False) -> Iterator[Snapshot]:
+    """Ray must be running. `with_reference` adds the model that DPO's rewards are measured against."""
+    checksums: dict[str, str] = {}
+
+    def copy(name: str, target: Path) -> None:
+        original, expected = originals[name]
+        checksums[name] = _copy(original, Place.of(target))
+        if expected not in (None, checksums[name]):  # a run may be replacing the model
+            raise InputError(f"{original} is damaged, or changed while it was read. Run the command again.")
+
+    with ExitStack() as stack:
+        with disk_errors(f"{opening.folder} or its copy in the temporary folder"):
+            originals = _originals(opening.folder, task, with_reference)
+            files = stack.enter_context(driver_files(list(originals), copy))
+        yield Snapshot(opening, files, checksum(" ".join(checksums[name] for name in originals).encode()))
+
+
+def _originals(folder: Place, task: Task, with_reference: bool) -> _Originals:
+    originals = _files_in(folder, "model")
+    for name in task.private_files():
+        if place := find_beside(folder, name):
+            originals[name] = place, None
+    model = Named(str(folder))
+    base, record = model.adapted(), model.record()
+    if with_reference and not base and "reference" in record:
+        base = model.find_base(record["base"], [folder.beside(record["reference"])])
+    while base and base.folder:
+        identity = model.record().get("base") or base.identity()
+        originals |= _files_in(base.folder, f"{KEPT_FOLDER}/{identity}")
+        model, base = base, base.adapted()
+    return originals
+
+
+def _files_in(folder: Place, under: str) -> _Originals:
+    """All but what only training needs."""
+    expected = (read_checksums(folder) or {}).get("files", {})
     needed = (name for name in folder.sizes() if not name.startswith((".", "optimizer")))
-    for name in sorted({*needed, *expected}):
-        files[f"{under}/{name}"] = file = _stored_file(folder / name)
-        if file.checksum != expected.get(name, file.checksum):
-            raise InputError(f"{folder / name} is damaged, or changed while it was read. Run the command again.")
-    return files
+    return {f"{under}/{name}": (folder / name, expected.get(name)) for name in sorted({*needed, *expected})}
 
 
-def _stored_file(place: Place) -> _File:
-    blocks, digest = [], xxhash.xxh3_64()
-    with place.open() as stream:
-        while block := stream.read_buffer(_BLOCK_BYTES):
+def _copy(original: Place, target: Place) -> str:
+    """Returns the checksum."""
+    digest = xxhash.xxh3_64()
+    with original.open() as source, target.writing() as stream:
+        while block := source.read_buffer(BLOCK_BYTES):
             digest.update(block)
-            blocks.append(ray.put(block))
-    return _File(blocks, digest.hexdigest())
+            stream.write(block)
+    return digest.hexdigest()

@@ -4,8 +4,12 @@ import os
 import socket
 import sys
 import uuid
+from collections import Counter
+from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock
 
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 from pyarrow import fs
@@ -14,10 +18,10 @@ from typer.testing import CliRunner
 import scarabs
 from scarabs import InputError
 from scarabs.cli import app
-from scarabs.core import lock
+from scarabs.core import large_upload, lock
 from scarabs.core.storage import Place
-from tests import language
-from tests.helpers import losses, train
+from tests import language, tasks
+from tests.helpers import invoke, losses, train
 from tests.processes import free_port, running
 
 
@@ -97,6 +101,89 @@ def test_an_adapter_finds_its_base_in_a_bucket_and_stores_no_secret(s3, llama, t
         result = language.train(s3("run", secret), "sft", s3("base", secret), rows, model=model, max_steps=steps)
     assert (result.resumed_from_step, len(scarabs.load(result.model_dir).predict(rows, max_new_tokens=1))) == (1, 6)
     assert ("hush" in capsys.readouterr().err, leaks(s3("run"))) == (False, [])
+
+
+def upload(folder, target):
+    for name in Place.of(folder).sizes():
+        (Place.of(folder) / name).copy_to(Place.of(target) / name)
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """Counts how often each object is opened."""
+    counts, real = Counter(), Place.open
+    monkeypatch.setattr(Place, "open", lambda place: counts.update([place.path.partition("/")[2]]) or real(place))
+    return counts
+
+
+def test_a_base_is_downloaded_once_and_without_what_lies_beside_it(s3, llama, opened, tmp_path):
+    upload(language.train(tmp_path / "first", "sft", llama, language.chats(6), max_steps=0).model_dir, s3("base"))
+    for name in "pytorch_model.bin", "data/rows.jsonl":
+        Place.of(s3(f"base/{name}")).write_bytes(b"never read")
+    language.train(tmp_path / "run", "sft", s3("base"), language.chats(6), max_steps=1)
+    # Once for the samples that tell it from other models, and once whole.
+    assert [opened[f"base/{name}"] for name in ("model.safetensors", "pytorch_model.bin", "data/rows.jsonl")] == [
+        2,
+        0,
+        0,
+    ]
+    weights = Place.of(s3("base/model.safetensors"))
+    weights.write_bytes(weights.read_bytes()[:-1] + b"!")
+    with pytest.raises(InputError, match=r"s3://.*/base/model\.safetensors.* is damaged"):
+        language.train(tmp_path / "again", "sft", s3("base"), language.chats(6), max_steps=1)
+
+
+def test_a_node_shares_a_download_until_the_folder_changes(s3, opened):
+    folder = Place.of(s3("data"))
+    with folder.on_disk() as first, folder.on_disk() as second, folder.on_disk(lambda name: "test" in name) as third:
+        assert (first, os.listdir(third)) == (second, ["test"])
+        assert (opened["data/train/part.parquet"], opened["data/test/part.parquet"]) == (1, 2)
+        (folder / "train/part.parquet").write_bytes(b"new")
+        with folder.on_disk() as later:
+            assert (later / "train/part.parquet").read_bytes() == b"new"
+    assert not first.exists()
+
+
+def test_images_are_stamped_from_the_listing(s3, bases, tmp_path, monkeypatch):
+    upload(tasks.write_photos(tmp_path / "photos", 12), s3("photos"))
+    asked, info = [], Place.info
+    monkeypatch.setattr(Place, "info", lambda place: asked.append(place.name) or info(place))
+
+    def is_cached(run):
+        keys = {"cache_dir": str(tmp_path / "cache")}
+        before = set(tmp_path.glob("cache/*"))
+        tasks.train(tmp_path / run, "image_classification", bases, s3("photos"), keys, max_steps=0)
+        return before == set(tmp_path.glob("cache/*"))
+
+    assert (is_cached("first"), is_cached("second")) == (False, True)
+    one, other = list(Place.of(s3("photos")).sizes())[:2]
+    Place.of(s3(f"photos/{one}")).write_bytes(Place.of(s3(f"photos/{other}")).read_bytes())
+    assert (is_cached("third"), [name for name in asked if name.endswith(".png")]) == (False, [])
+
+
+def test_a_file_too_large_for_arrow_goes_up_in_parts_of_its_own(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(large_upload, "ARROWS_MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(large_upload, "upload_large_file", spy := Mock(wraps=large_upload.upload_large_file))
+    content = os.urandom(9 << 20)  # boto3 sends less in one request
+    Place.of(s3("large")).write_bytes(content)
+    assert (spy.call_count, Place.of(s3("large")).read_bytes() == content) == (1, True)
+    with pytest.raises(OSError, match="NoSuchBucket"):
+        replace(Place.of(s3("large")), path="absent/large").write_bytes(content)
+
+
+def test_parts_in_a_bucket_replace_the_earlier_ones_only_when_all_are_there(s3, trained, files, tmp_path):
+    def predict(*inputs):
+        return invoke("predict", trained.model_dir, *inputs, "-o", s3("scores")).exit_code, list(scores.sizes())
+
+    scores, parts = Place.of(s3("scores")), ["_SUCCESS", "part-00000.parquet", "part-00001.parquet"]
+    assert predict(files["valid"], files["test"]) == (0, parts)
+    pd.read_parquet(files["test"]).assign(price="dear").to_parquet(tmp_path / "bad.parquet")
+    assert predict(files["test"], tmp_path / "bad.parquet") == (2, parts)
+    assert len(pq.read_table(scores.path, filesystem=scores.system)) == 403 + 292
+    (scores / "_SUCCESS").remove()  # as a command leaves it that is killed while it moves its parts
+    (scores / ".parts.0123abcd.partial/open").write_bytes(b"")
+    assert predict(files["test"]) == (0, parts[:2])
+    assert len(pq.read_table(scores.path, filesystem=scores.system)) == 292
 
 
 def test_ray_workers_read_and_write_a_bucket(ray_instance, s3, files, tmp_path):

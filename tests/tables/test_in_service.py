@@ -25,7 +25,7 @@ from scarabs.inference.serving import parsing, scoring
 from scarabs.inference.serving.openapi import described
 from scarabs.inference.serving.scoring import Scorer, Work
 from scarabs.inference.serving.server import serving
-from scarabs.inference.snapshot import Snapshot
+from scarabs.inference.snapshot import snapshot_of
 from tests import language, tasks
 from tests.helpers import ROOT, invoke, job, nearly, snapshot, train, write_job
 
@@ -181,11 +181,11 @@ def test_a_replica_that_starts_late_gets_the_model_of_the_start(kind, files, lla
         train(run, data, "two_tower", task="retrieval", max_steps=1)
     expected = scarabs.load(run).predict(rows, **settings)
     opening = ModelRequest.of(str(run), [])
-    kept = Snapshot.of(opening, opening.task())
-    for file in (tmp_path / "all").rglob("*.safetensors"):
-        file.write_bytes(b"overwritten in place")
-    shutil.rmtree(tmp_path / "all")
-    assert kept.load()[0].predict(rows, **settings) == expected
+    with snapshot_of(opening, opening.task()) as kept:
+        for file in (tmp_path / "all").rglob("*.safetensors"):
+            file.write_bytes(b"overwritten in place")
+        shutil.rmtree(tmp_path / "all")
+        assert kept.load()[0].predict(rows, **settings) == expected
 
 
 def test_predict_replaces_neither_its_models_data_nor_a_run(files, tmp_path):

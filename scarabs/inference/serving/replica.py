@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from scarabs.cluster.own_code import install
 from scarabs.cluster.workarounds import keep_replica_on_loopback
-from scarabs.core.errors import InputError
+from scarabs.core.errors import InputError, TrainingError
 from scarabs.core.machine import threads_for
 from scarabs.inference.serving.openapi import described
 from scarabs.inference.serving.parsing import MOST_BYTES, Answer, Refusal, too_large
@@ -21,22 +21,22 @@ _METHODS = {"/predict": "POST", "/health": "GET", "/openapi.json": "GET"}
 
 
 class Replica:
-    def __init__(self, snapshot: Snapshot, code: bytes, cpus: float, timeout: float) -> None:
+    def __init__(self, snapshot: Snapshot, code: bytes, cpus: float, device: str, timeout: float) -> None:
         import torch
 
         keep_replica_on_loopback()
         install(code)
         torch.set_num_threads(threads_for(cpus))
         self.timeout = timeout
-        self.problem: str | None = None
+        self.problem: Exception | None = None
         try:
-            self.scorer = Scorer(*snapshot.load())
+            self.scorer = Scorer(*snapshot.load(device))
             health = {"status": "ok", "model": str(snapshot.opening.folder), "checksum": snapshot.checksum}
             self.pages = {"/health": json.dumps(health), "/openapi.json": json.dumps(described(self.scorer.task))}
-        except InputError as error:  # for the command to report, without Serve's retries and traceback
-            self.problem = str(error)
+        except (InputError, TrainingError) as error:  # for the command to report, without Serve's retries and traceback
+            self.problem = error.with_traceback(None)
 
-    async def loading_problem(self) -> str | None:
+    async def loading_problem(self) -> Exception | None:
         return self.problem
 
     async def __call__(self, request: Request) -> Response:

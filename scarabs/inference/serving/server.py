@@ -1,10 +1,11 @@
 """`scarabs serve`: starting the replicas, on an embedded Ray or on the cluster at RAY_ADDRESS."""
 
+import math
 import signal
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from scarabs.cluster.backends import Shared
 from scarabs.cluster.on_ray import OnRay
@@ -45,6 +46,12 @@ def _check(opening: ModelRequest, host: str, port: int) -> Task:
     return task
 
 
+def gpu_share(gpus: float, replicas: int) -> float:
+    """Of one GPU, for each replica. A replica cannot span two, so three on two GPUs get a half each."""
+    on_each = math.ceil(replicas / gpus) if gpus else 1
+    return (10_000 // on_each) / 10_000  # Ray counts in these steps
+
+
 @contextmanager
 def serving(opening: ModelRequest, host: str, port: int, replicas: int, timeout: float = 60) -> Iterator[None]:
     task = _check(opening, host, port)
@@ -53,32 +60,32 @@ def serving(opening: ModelRequest, host: str, port: int, replicas: int, timeout:
 
     from scarabs.cluster.own_code import bundle_for_model
     from scarabs.inference.serving.replica import Replica
-    from scarabs.inference.snapshot import Snapshot
+    from scarabs.inference.snapshot import snapshot_of
 
-    with closing(OnRay(opening.cluster.model_copy(update={"workers": 1}))) as cluster:
+    with closing(OnRay(opening.cluster.model_copy(update={"workers": 1}))) as cluster, ExitStack() as stack:
         cluster.start(Shared({}))
         # Serve has one address for a whole cluster, so joining it could publish the model somewhere unasked.
         if serve.status().proxies:
             raise InputError("Ray Serve is already running on this cluster. Stop it, or unset RAY_ADDRESS.")
         cpus = opening.cluster.cpus_per_worker or (machine_cores() / replicas if cluster.is_embedded else 1)
-        gpus = min(ray.cluster_resources().get("GPU", 0) / replicas, 1) if cluster.workers.use_gpu else 0
-        resources = {"num_cpus": int(cpus) or int(cpus * 100) / 100, "num_gpus": int(gpus * 100) / 100}
+        gpus = gpu_share(ray.cluster_resources().get("GPU", 0), replicas) if cluster.workers.use_gpu else 0
+        resources = {"num_cpus": int(cpus) or int(cpus * 100) / 100, "num_gpus": gpus}
         if cluster.is_embedded and resources["num_cpus"] * replicas > machine_cores():
             raise InputError(f"This machine has {machine_cores()} cores. Lower --replicas or cluster.cpus_per_worker.")
-        snapshot = Snapshot.of(opening, task)
+        snapshot, device = stack.enter_context(snapshot_of(opening, task)), opening.cluster.device if gpus else "cpu"
         quiet = {"enable_access_log": False, "log_level": "WARNING"}
         deployment = serve.deployment(
             Replica, num_replicas=replicas, ray_actor_options=resources, max_ongoing_requests=_MOST_OPEN_REQUESTS
         )
         try:
             serve.start("HeadOnly", {"host": host, "port": port, "keep_alive_timeout_s": 75}, logging_config=quiet)
-            model = deployment.bind(snapshot, bundle_for_model(task.model_source.needs_code), cpus, timeout)
+            model = deployment.bind(snapshot, bundle_for_model(task.model_source.needs_code), cpus, device, timeout)
             try:
                 handle = serve.run(model, name=_NAME, logging_config=quiet)
             except RuntimeError as error:
                 raise TrainingError(f"The replicas did not start: {str(error).strip().splitlines()[-1]}") from None
             if problem := handle.loading_problem.remote().result():
-                raise InputError(problem)
+                raise problem
             if not host.startswith(("127.", "::1", "localhost")):
                 warn("The server has no authentication. Anyone who can reach this address can use the model.")
             say(f"Serving {opening.folder} at http://{host}:{port}/predict, with {counted(replicas, 'replica')}.")
