@@ -19,7 +19,7 @@ available_node_types:
     node_config:
       InstanceType: m7i.2xlarge
       ImageId: YOUR_UBUNTU_24_04_AMI
-      IamInstanceProfile: {Name: YOUR_PROFILE}  # may read and write your bucket
+      IamInstanceProfile: {Name: YOUR_HEAD_PROFILE}  # whose role has aws-head-policy.json
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 150, VolumeType: gp3}}
   spot:
@@ -29,7 +29,7 @@ available_node_types:
     node_config:
       InstanceType: c7i.4xlarge
       ImageId: YOUR_UBUNTU_24_04_AMI
-      IamInstanceProfile: {Name: YOUR_PROFILE}  # may read and write your bucket
+      IamInstanceProfile: {Name: YOUR_WORKER_PROFILE}  # whose role may read and write your bucket
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 150, VolumeType: gp3}}
       InstanceMarketOptions: {MarketType: spot}
@@ -41,7 +41,7 @@ rsync_exclude: [.git]
 rsync_filter: [.gitignore]
 
 setup_commands:
-  - sudo apt-get update -qq && sudo apt-get install -y -qq python3-venv rsync
+  - sudo apt-get update -qq && sudo apt-get install -y -qq -o DPkg::Lock::Timeout=600 python3-venv rsync
   - test -d ~/venv || python3 -m venv ~/venv
   - cd ~/scarabs && ~/venv/bin/pip install --quiet --constraint constraints.txt --editable '.[all]'
   - grep -q venv/bin ~/.profile || echo 'export PATH=$HOME/venv/bin:$PATH' >> ~/.profile
@@ -49,11 +49,13 @@ head_setup_commands:
   - ~/venv/bin/pip install --quiet boto3
 
 # Ray starts in the checkout, so that a submitted `python jobs/ctr.py` is found there.
+# With --working-dir, a relative output path goes under SCARABS_OUTPUT_ROOT, which outlives `ray down`.
 # The dashboard stays on loopback: reach it with `ray dashboard`.
 head_start_ray_commands:
   - ~/venv/bin/ray stop
   - >-
-    cd ~/scarabs && ulimit -n 65536 && PATH=$HOME/venv/bin:$PATH ray start --head --port=6379
+    cd ~/scarabs && ulimit -n 65536 && SCARABS_OUTPUT_ROOT=s3://YOUR_BUCKET/scarabs
+    PATH=$HOME/venv/bin:$PATH ray start --head --port=6379
     --dashboard-host=127.0.0.1 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ~/venv/bin/ray stop

@@ -1,4 +1,5 @@
 # Your own hosts, each with ssh, rsync, and Python 3.11 or newer with venv. Fill in each YOUR_ value.
+# Hosts with GPUs also need gcc and Python's headers, since torch compiles some kernels when it first runs them.
 cluster_name: scarabs
 auth_mode: token
 
@@ -21,11 +22,13 @@ setup_commands:
   - grep -q venv/bin ~/.profile || echo 'export PATH=$HOME/venv/bin:$PATH' >> ~/.profile
 
 # Ray starts in the checkout, so that a submitted `python jobs/ctr.py` is found there.
+# With --working-dir, a relative output path goes under SCARABS_OUTPUT_ROOT, which every host must mount.
 # The dashboard stays on loopback: reach it with `ray dashboard`.
 head_start_ray_commands:
   - ~/venv/bin/ray stop
   - >-
-    cd ~/scarabs && ulimit -n 65536 && PATH=$HOME/venv/bin:$PATH ray start --head --port=6379
+    cd ~/scarabs && ulimit -n 65536 && SCARABS_OUTPUT_ROOT=YOUR_SHARED_FOLDER
+    PATH=$HOME/venv/bin:$PATH ray start --head --port=6379
     --dashboard-host=127.0.0.1 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ~/venv/bin/ray stop

@@ -27,8 +27,19 @@ def test_a_launcher_file_fits_rays_schema_and_keeps_the_dashboard_private(path):
     start = config["head_start_ray_commands"][-1]
     assert re.findall(r"--dashboard-host=(\S+)", start) == ["127.0.0.1"]
     assert start.startswith("cd ~/scarabs ")
+    assert re.search(r" SCARABS_OUTPUT_ROOT=(s3://|gs://)?YOUR_\S+ PATH=\S+ ray start ", start)
     assert config["auth_mode"] == "token"
     assert "0.0.0.0" not in path.read_text()
+
+
+def test_an_aws_head_may_start_workers_with_their_role():
+    statements = json.loads((ROOT / "clusters/aws-head-policy.json").read_text())["Statement"]
+    allowed = re.findall(r"\w+:\w+", str([statement["Action"] for statement in statements]))
+    assert {"ec2:RunInstances", "ec2:TerminateInstances", "ec2:CreateTags", "iam:PassRole"} <= set(allowed)
+    for path in ROOT.glob("clusters/aws-*.yaml"):
+        types = load(path)["available_node_types"]
+        profiles = {name: kind["node_config"]["IamInstanceProfile"]["Name"] for name, kind in types.items()}
+        assert (profiles.pop("head"), set(profiles.values())) == ("YOUR_HEAD_PROFILE", {"YOUR_WORKER_PROFILE"})
 
 
 def test_the_rayjob_runs_a_valid_job_on_a_private_cluster_of_this_ray():
