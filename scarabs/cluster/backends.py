@@ -23,6 +23,8 @@ class Shared:
 class Backend:
     """Only `torchrun` has followers: processes that run the user's program too, and wait for the first one's word."""
 
+    can_restart = True
+
     @property
     def is_follower(self) -> bool:
         return False

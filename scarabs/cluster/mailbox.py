@@ -5,10 +5,11 @@
 
 import pickle
 import threading
-from contextlib import suppress
 from typing import Any
 
 import ray
+
+from scarabs.cluster.nodes import on_node
 
 Event = tuple[str, bytes]  # a name and its pickled details, which the mailbox need not understand
 POLL_SECONDS = 0.2
@@ -20,17 +21,15 @@ class Mailbox:
         self.events: list[Event] = []
         self.must_stop = False
         self.ending: bytes | None = None
-        self.controller: Any = None
+        self.placement_group: Any = None
 
-    def introduce(self, stored: list[Any]) -> None:
-        """The controller's handle stays in the object store, since unpacking it imports Ray Train."""
-        (self.controller,) = stored
+    def introduce(self, placement_group: Any) -> None:
+        self.placement_group = placement_group
 
     def abort(self) -> None:
         """Ends Ray Train's workers, and gives their resources back."""
-        with suppress(ray.exceptions.RayError):  # it ends itself too
-            if self.controller:
-                ray.get(ray.get(self.controller, timeout=30).abort.remote(), timeout=30)
+        if self.placement_group:
+            ray.util.remove_placement_group(self.placement_group)
 
     def post(self, events: list[Event]) -> bool:
         self.events += events
@@ -45,6 +44,12 @@ class Mailbox:
         """Note the first error that no restart can cure, and tell whether there is one."""
         self.ending = self.ending or pickled_error
         return self.ending is not None
+
+
+def mailbox_here() -> Any:
+    """On the driver's node, the only one whose loss ends a run anyway."""
+    here = on_node(ray.get_runtime_context().get_node_id())
+    return Mailbox.options(scheduling_strategy=here).remote()  # type: ignore[attr-defined]
 
 
 class MailboxChannel:

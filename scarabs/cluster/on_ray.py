@@ -4,14 +4,20 @@ import os
 import sys
 import tempfile
 from contextlib import ExitStack, chdir
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from scarabs.cluster.backends import Backend, Shared
 from scarabs.cluster.ray_log import RayLog
+from scarabs.core.console import say
 from scarabs.core.job import Cluster
 from scarabs.core.machine import importing, machine_cores
 from scarabs.core.submitted import within_working_copy
 from scarabs.data.splits import Mapper, map_in_threads
 from scarabs.training.plan import Channel, Plan
+
+if TYPE_CHECKING:
+    from scarabs.cluster.resources import Workers
 
 
 class OnRay(Backend):
@@ -28,7 +34,7 @@ class OnRay(Backend):
             import ray
             import ray.data
 
-            from scarabs.cluster import own_code, resources, visibility, workarounds
+            from scarabs.cluster import joining, own_code, visibility, workarounds
 
         self._is_started = True
         own_code.send_by_value()
@@ -40,11 +46,23 @@ class OnRay(Backend):
         if is_embedded:  # Ray would count cores that an affinity, such as a scheduler sets, keeps us from using
             self._stack.enter_context(workarounds.embedded_ray(num_cpus=machine_cores()))
         elif not ray.is_initialized():
-            self._stack.enter_context(workarounds.joined_ray())
-        workarounds.log_session_folder()
+            self._stack.enter_context(joining.joined_ray())
+        joining.log_session_folder()
         self.is_embedded = is_embedded
-        self.workers = resources.plan_workers(self.cluster, is_embedded)
+        self.workers = self._plan_workers()
         visibility.check_visible(shared.read, shared.written)
+
+    def _plan_workers(self) -> "Workers":
+        """A cluster that scales from zero first gets one node, which shows whether its GPUs and the paths will do."""
+        from scarabs.cluster.resources import LEAST_CPUS, live_nodes, plan_workers, room
+        from scarabs.cluster.waiting import wait_for_room
+
+        workers = plan_workers(self.cluster)
+        if room(live_nodes(), min(workers.cpus, LEAST_CPUS), workers.use_gpu):
+            return workers
+        one = self.cluster.model_copy(update={"workers": 1})
+        wait_for_room(one, replace(workers, count=1, most=None), say)
+        return plan_workers(self.cluster)
 
     def mapper(self, shared: Shared, is_small: bool = False) -> Mapper:
         self.start(shared)

@@ -1,4 +1,7 @@
-"""Taking users' registered code to Ray's workers, which may have neither its files nor its notebook."""
+"""Taking users' registered code to Ray's workers, which may have neither its files nor its notebook.
+
+The driver's access to the hub travels with it.
+"""
 
 import pickle
 import sys
@@ -8,6 +11,7 @@ from typing import Any
 
 from ray import cloudpickle
 
+from scarabs.cluster.hub_access import HubAccess
 from scarabs.core import plugins
 from scarabs.core.errors import InputError
 from scarabs.core.job import Job
@@ -35,7 +39,7 @@ def bundle_for_model(needs_code: Collection[str]) -> bytes:
 
 def _pickled(*used: Any) -> bytes:
     try:
-        return cloudpickle.dumps((plugins.IMPORTED, *used))
+        return cloudpickle.dumps((HubAccess(), plugins.IMPORTED, *used))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise InputError(
             f"Your registered code cannot be sent to the workers: {error}. Create that object inside a method."
@@ -43,7 +47,8 @@ def _pickled(*used: Any) -> bytes:
 
 
 def install(bundled: bytes) -> None:
-    files, tasks, models, metrics, callbacks = pickle.loads(bundled)  # from this run's driver, never from a file
+    hub, files, tasks, models, metrics, callbacks = pickle.loads(bundled)  # from this run's driver, never from a file
+    hub.install()
     plugins.IMPORTED.update(files)
     plugins.TASKS.update(tasks)
     plugins.METRICS.update(metrics)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 import ray.data
 
+from scarabs.cluster.hub_access import HubAccess
 from scarabs.core.errors import InputError, TrainingError
 from scarabs.core.machine import keep_freed_memory
 
@@ -19,9 +20,10 @@ def map_on_ray_data(function: Callable[[T], R], items: Sequence[T]) -> Iterator[
     if not items:
         return
     dataset = _ordered(ray.data.range(len(items), override_num_blocks=min(len(items), _most_tasks())))
-    work = _Work(lambda item: [function(item)], items)
+    work, hub = _Work(lambda item: [function(item)], items), HubAccess()
 
     def prepare(batch: pa.Table) -> Iterator[pa.Table]:  # Ray Data runs a function in tasks, and a class in actors
+        hub.install()
         yield from work(batch)
 
     yield from _results(dataset.map_batches(prepare, batch_size=None, batch_format="pyarrow"))

@@ -8,14 +8,15 @@ from typing import Any
 import ray
 
 from scarabs.cluster.mailbox import MailboxChannel
+from scarabs.cluster.outages import outage_behind
 from scarabs.cluster.own_code import install
-from scarabs.core.errors import InputError, TrainingError
+from scarabs.core.errors import InputError, RecoverableError, TrainingError
 from scarabs.core.machine import importing
 from scarabs.core.signals import Interrupted
 
 
 def train_on_worker(config: dict[str, Any]) -> None:
-    """An exception that leaves this function makes Ray Train restart the workers, so only a lost peer's does."""
+    """An exception that leaves this function makes the driver restart the workers, so only a lost peer's does."""
     with importing():
         import torch
         import torch.distributed as dist
@@ -24,6 +25,7 @@ def train_on_worker(config: dict[str, Any]) -> None:
         from scarabs.training.world import World, is_lost_peer
 
     mailbox, workers = config["mailbox"], config["workers"]
+    mailbox.introduce.remote(ray.util.get_current_placement_group())
     try:
         install(config["code"])
         device = torch.device("cpu")
@@ -45,6 +47,8 @@ def train_on_worker(config: dict[str, Any]) -> None:
 
 
 def _pickled(error: Exception) -> bytes:
+    if (outage := outage_behind(error)) and outage not in str(error):  # pickling drops an error's causes
+        error = RecoverableError(f"The object store failed with {outage}. Run the same command to continue.")
     if not isinstance(error, InputError | TrainingError):
         error = RuntimeError(f"A worker failed:\n{''.join(traceback.format_exception(error))}")
     return pickle.dumps(error)

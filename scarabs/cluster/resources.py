@@ -1,19 +1,16 @@
 """How many workers a job gets, and with what. Ray would wait for ever for workers that cannot exist."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-import ray
-
-from scarabs.cluster.workarounds import autoscaler_node_types, free_resources
-from scarabs.core.console import say
+from scarabs.cluster.gpus import with_usable_device
+from scarabs.cluster.nodes import Nodes, free_nodes, live_nodes, possible_nodes
 from scarabs.core.errors import InputError
 from scarabs.core.job import Cluster
 from scarabs.core.machine import threads_for
 
 # Two workers may share a core, which lets a laptop try a job at a cluster's worker count.
 LEAST_CPUS = 0.5
-
-Nodes = list[tuple[dict[str, float], int]]  # the resources of a type of node, and how many there are
 
 
 @dataclass(frozen=True)
@@ -27,12 +24,22 @@ class Workers:
     def threads(self) -> int:
         return threads_for(self.cpus)
 
+    @property
+    def resources(self) -> dict[str, float]:
+        return {"CPU": self.cpus, "GPU": 1} if self.use_gpu else {"CPU": self.cpus}
+
 
 def room(nodes: Nodes, cpus: float, use_gpu: bool) -> int:
     """How many workers fit. A worker cannot span nodes."""
     return sum(
         count * int(min(node.get("CPU", 0) // cpus, node.get("GPU", 0) if use_gpu else 10**9)) for node, count in nodes
     )
+
+
+def _share_of(node: dict[str, float], count: int, use_gpu: bool) -> int:
+    """The most cores for one of `count` workers. Those with GPUs fill a node before they take another."""
+    sharing = int(min(node.get("GPU", 0), count)) if use_gpu else 1
+    return int(node.get("CPU", 0) // sharing) if sharing else 0
 
 
 def choose_workers(cluster: Cluster, live: Nodes, possible: Nodes) -> Workers:
@@ -45,14 +52,12 @@ def choose_workers(cluster: Cluster, live: Nodes, possible: Nodes) -> Workers:
         reachable = max(room(nodes, cluster.cpus_per_worker or 1, use_gpu) for nodes in (live, possible))
         fixed = cluster.model_copy(update={"workers": max(min(most, reachable), fewest)})
         return replace(choose_workers(fixed, live, possible), count=fewest, most=most if most > fewest else None)
-    count = cluster.workers or (max(gpus_now, 1) if use_gpu else 1)
-    # The most whole cores at which all workers fit: on the nodes of today, or else on those to come.
-    for nodes in (live, possible):
-        largest = int(max((node.get("CPU", 0) for node, _ in nodes), default=0))
-        sizes = [cluster.cpus_per_worker] if cluster.cpus_per_worker else range(largest, 0, -1)
-        for cpus in sizes:
-            if room(nodes, cpus, use_gpu) >= count:
-                return Workers(count, cpus, use_gpu)
+    count = cluster.workers or (max(gpus_now, gpus_ever, 1) if use_gpu else 1)
+    # The most whole cores at which all workers fit, on the nodes of today or on those to come.
+    largest = max((_share_of(node, count, use_gpu) for node, _ in (*live, *possible)), default=0)
+    for cpus in [cluster.cpus_per_worker] if cluster.cpus_per_worker else range(largest, 0, -1):
+        if any(room(nodes, cpus, use_gpu) >= count for nodes in (live, possible)):
+            return Workers(count, cpus, use_gpu)
     least = cluster.cpus_per_worker or LEAST_CPUS
     most = max(room(nodes, least, use_gpu) for nodes in (live, possible))
     if most >= count:
@@ -67,22 +72,29 @@ def choose_workers(cluster: Cluster, live: Nodes, possible: Nodes) -> Workers:
     )
 
 
-def live_nodes() -> Nodes:
-    return [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
+def choose_for_unknown_growth(cluster: Cluster, live: Nodes) -> Workers:
+    """Workers for the nodes of today if they fit there. Otherwise the job is taken at its word, and waits."""
+    with suppress(InputError):
+        return choose_workers(cluster, live, [])
+    cpus = cluster.cpus_per_worker or 1
+    use_gpu = cluster.device == "gpu" or (cluster.device == "auto" and room(live, LEAST_CPUS, use_gpu=True) > 0)
+    suitable = (node for node, _ in live if room([(node, 1)], cpus, use_gpu))
+    like = next(suitable, {"CPU": cpus, "GPU": int(use_gpu)})
+    most = cluster.workers[1] if isinstance(cluster.workers, tuple) else cluster.workers or 1
+    return choose_workers(cluster, live, [(like, most)])
 
 
-def plan_workers(cluster: Cluster, is_embedded: bool) -> Workers:
-    live = live_nodes()
-    workers = choose_workers(cluster, live, [] if is_embedded else autoscaler_node_types())
-    if room(live, workers.cpus, workers.use_gpu) < workers.count:
-        say(f"The autoscaler has to add nodes for {workers.count} workers, which may take minutes.")
-    return workers
+def plan_workers(cluster: Cluster) -> Workers:
+    cluster, live, possible = with_usable_device(cluster), live_nodes(), possible_nodes()
+    return choose_for_unknown_growth(cluster, live) if possible is None else choose_workers(cluster, live, possible)
 
 
 def fit_to_what_is_free(cluster: Cluster, workers: Workers) -> Workers:
     """The workers with fewer cores each, if that lets them start now: after a lost node, or beside other jobs."""
+    if room(possible_nodes() or [], workers.cpus, workers.use_gpu) >= workers.count:
+        return workers  # an autoscaler takes minutes, and the run would stay small for good
     same = {"device": "gpu" if workers.use_gpu else "cpu"}
     try:
-        return choose_workers(cluster.model_copy(update=same), [(free, 1) for free in free_resources()], [])
+        return choose_workers(cluster.model_copy(update=same), free_nodes(), [])
     except InputError:
         return workers

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from scarabs.cluster.backends import InProcess, Shared
+from scarabs.cluster.interfaces import bind_gloo_towards
 from scarabs.core.errors import InputError, TrainingError
 from scarabs.core.job import Cluster
 from scarabs.core.machine import machine_cores, threads_for
@@ -21,6 +22,8 @@ from scarabs.training.world import World, is_lost_peer
 
 
 class Torchrun(InProcess):
+    can_restart = False  # its processes end with the first error
+
     def __init__(self, cluster: Cluster) -> None:
         super().__init__(cluster)
         size = int(os.environ["WORLD_SIZE"])
@@ -31,6 +34,8 @@ class Torchrun(InProcess):
         if self.device.type == "cuda":
             self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
             torch.cuda.set_device(self.device)
+        if size > int(os.environ["LOCAL_WORLD_SIZE"]):
+            bind_gloo_towards(os.environ["MASTER_ADDR"])
         if not dist.is_initialized():
             dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo")
         # The followers wait here while the first prepares the data, which may take hours.

@@ -1,15 +1,12 @@
-"""What reaches into Ray's internals, chiefly to keep an embedded Ray on loopback, silent and lean.
+"""What reaches into Ray's internals, to keep an embedded Ray on loopback, silent and lean.
 
 `tests/cluster/test_embedded_ray.py` watches the system calls of a whole run. Run it before allowing a newer Ray.
 """
 
-import json
 import logging
 import os
 import secrets
-import signal
 import subprocess
-import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,11 +16,9 @@ from unittest.mock import patch
 
 import ray
 
-import scarabs
+from scarabs.cluster.joining import connected, is_on_loopback
 from scarabs.cluster.slow_start import waiting_for_ray
-from scarabs.core.errors import InputError, first_line
-from scarabs.core.machine import importing, thread_limit_for_workers
-from scarabs.core.submitted import within_working_copy
+from scarabs.core.machine import thread_limit_for_workers
 
 # A token of its own keeps other users of the machine out, and writes nothing into the home folder.
 _TOKEN = secrets.token_hex(32)
@@ -46,19 +41,6 @@ def _nothing(*_: Any, **__: Any) -> None:
 def _log_instead_of_printing(batch: dict[str, Any], *_: Any, **__: Any) -> None:
     for line in batch["lines"]:
         logging.getLogger("ray").info("(%s) %s", batch.get("actor_name") or batch.get("pid"), line)
-
-
-@contextmanager
-def _connected(**options: Any) -> Iterator[None]:
-    terminate = signal.getsignal(signal.SIGTERM)
-    with patch.object(ray._private.worker, "print_worker_logs", _log_instead_of_printing):
-        try:
-            ray.init(**options)
-            if threading.current_thread() is threading.main_thread() and terminate is not None:
-                signal.signal(signal.SIGTERM, terminate)  # Ray's own handler would exit without a checkpoint
-            yield
-        finally:
-            ray.shutdown()
 
 
 class _OneMachine:
@@ -109,98 +91,43 @@ def embedded_ray(**options: Any) -> Iterator[None]:
         in_group = partial(services.ConsolePopen, process_group=guard.pid)
         stack.enter_context(patch.object(services, "ConsolePopen", in_group))
         stack.enter_context(waiting_for_ray())
-        stack.enter_context(_connected(address="local", include_dashboard=False, **options))
+        stack.enter_context(patch.object(ray._private.worker, "print_worker_logs", _log_instead_of_printing))
+        stack.enter_context(connected(address="local", include_dashboard=False, **options))
         yield
 
 
-def _runtime_environment() -> dict[str, Any]:
-    """Workers get the driver's own copy of scarabs, whichever they have installed, unless the job ships it itself."""
-    package = os.path.dirname(scarabs.__file__)
-    submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
-    environment: dict[str, Any] = {}
-    if "py_modules" not in submitted and within_working_copy(package) != "scarabs":
-        environment["py_modules"] = [package]
-    if variables := thread_limit_for_workers():
-        environment["env_vars"] = variables
-    return environment
-
-
-@contextmanager
-def joined_ray() -> Iterator[None]:
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(_connected(runtime_env=_runtime_environment() or None))
-        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
-            raise InputError(
-                f"Cannot join the Ray cluster at RAY_ADDRESS={os.environ['RAY_ADDRESS']}: {first_line(error)}. "
-                "Start it, or unset RAY_ADDRESS to train on this machine."
-            ) from None
-        yield
-
-
-def log_session_folder() -> None:
-    folder = ray._private.worker.global_worker.node.get_logs_dir_path()
-    logging.getLogger("ray").warning("The logs of Ray's own processes are in %s", folder)
-
-
-def is_on_loopback() -> bool:
-    return ray.util.get_node_ip_address() in ("127.0.0.1", "::1")
+def is_embedded() -> bool:
+    return bool(os.environ.get(_IS_EMBEDDED))
 
 
 def keep_replica_on_loopback() -> None:
     """Once it is built, a replica of Ray Serve opens a port for other replicas on every interface."""
-    from ray.serve._private import replica
-
     if is_on_loopback():
+        from ray.serve._private import replica
+
         add_port = replica.add_port_to_grpc_server
         replica.add_port_to_grpc_server = lambda server, address: add_port(server, "127.0.0.1:0")
 
 
-def free_resources() -> list[dict[str, float]]:
-    return list(ray._private.state.available_resources_per_node().values())
-
-
-def autoscaler_node_types() -> list[tuple[dict[str, float], int]]:
-    """The resources of each type of node that an autoscaler may add, and how many of them."""
-    config = ray._private.state.state.get_cluster_config()
-    groups = config.node_group_configs if config else []
-    return [(dict(group.resources), group.max_count if group.max_count >= 0 else 10**6) for group in groups]
-
-
-def torch_trainer(*arguments: Any, mailbox: Any, **options: Any) -> Any:
-    """A `TorchTrainer`. Where Ray is on loopback, its workers meet through a file instead of an open port.
-
-    Its controller leaves its handle in the mailbox, since nothing else can end a run whose workers are stuck.
-    """
-    with importing():
-        from ray.train.torch import TorchTrainer
-    from ray.train.v2._internal.execution.callback import ControllerCallback
+def lean_trainer() -> type:
+    """A `TorchTrainer` without the actors that an embedded Ray has no use for."""
+    from ray.train.torch import TorchTrainer
     from ray.train.v2._internal.execution.scaling_policy import FixedScalingPolicy
-
-    from scarabs.cluster.rendezvous import FileRendezvous
-
-    class Introduction(ControllerCallback):
-        def after_controller_start(self, *_: Any) -> None:
-            mailbox.introduce.remote([ray.put(ray.get_runtime_context().current_actor)])
 
     # Workers read the cache themselves, so the actor that would deal out Ray Datasets only costs its start.
     # The cleaner needs the API server, and delays the end of a run while it waits for one.
-    has_server = ray._private.services.get_webui_url_from_internal_kv()
-    unwanted = {"DatasetsCallback", *([] if has_server else ["PlacementGroupCleanerCallback"])}
+    unwanted = {"DatasetsCallback", "PlacementGroupCleanerCallback"}
 
     class AskingNoAutoscaler(FixedScalingPolicy):
         _send_resource_request = _maybe_send_resource_request = _cancel_resource_request = _nothing
 
     class Trainer(TorchTrainer):
         def _initialize_and_run_controller(self, **keys: Any) -> Any:
-            if os.environ.get(_IS_EMBEDDED) and isinstance(keys["scaling_policy"], FixedScalingPolicy):
+            if isinstance(keys["scaling_policy"], FixedScalingPolicy):
                 keys["scaling_policy"] = AskingNoAutoscaler(self.scaling_config)
             return super()._initialize_and_run_controller(**keys)
 
         def _create_default_callbacks(self) -> list[Any]:
-            callbacks = super()._create_default_callbacks()
-            return [*(callback for callback in callbacks if type(callback).__name__ not in unwanted), Introduction()]
+            return [one for one in super()._create_default_callbacks() if type(one).__name__ not in unwanted]
 
-    if is_on_loopback():
-        options["torch_config"] = FileRendezvous()
-    return Trainer(*arguments, **options)
+    return Trainer

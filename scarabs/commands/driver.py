@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from scarabs.cluster.backends import Backend
+from scarabs.cluster.outages import outlasting_outages
 from scarabs.cluster.selection import backend_for
 from scarabs.commands.display import Display, show_data, show_summary
 from scarabs.commands.planning import Inputs, forget_rows, open_inputs, plan_run, shared_places
@@ -46,7 +47,10 @@ def train(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Result:
             check_validation_is_there(inputs.job)  # data.train may have brought a validation split
             folder = RunFolder(Place.of(str(inputs.job.output_dir)))
             with disk_errors(folder), folder.claimed():
-                report = run_in(folder, inputs, backend, stop, Display(stop))
+                restarts = job.cluster.max_restarts if backend.can_restart else 0
+                report = outlasting_outages(
+                    lambda: run_in(folder, inputs, backend, stop, Display(stop)), restarts, stop
+                )
         except Exception as error:
             backend.announce(error)
             raise

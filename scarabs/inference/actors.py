@@ -5,9 +5,10 @@ from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from scarabs.cluster.nodes import Nodes, live_nodes
 from scarabs.cluster.own_code import install
 from scarabs.cluster.ray_data import stream_on_actors
-from scarabs.cluster.resources import LEAST_CPUS, Nodes, live_nodes, room
+from scarabs.cluster.resources import LEAST_CPUS, room
 from scarabs.core.console import console, say
 from scarabs.core.errors import counted
 from scarabs.core.job import Cluster

@@ -14,7 +14,7 @@ from ray import tune as ray_tune
 
 from scarabs.cluster import own_code
 from scarabs.cluster.backends import InProcess
-from scarabs.cluster.mailbox import Mailbox
+from scarabs.cluster.mailbox import mailbox_here
 from scarabs.cluster.on_ray import OnRay
 from scarabs.cluster.tune_state import without_tune_state
 from scarabs.commands import planning
@@ -188,7 +188,7 @@ class _Sweep:
         planning.plan_run(planning.open_inputs(job), folder, InProcess(job.cluster))
 
     def _search(self, proposer: Proposer, scheduler: Any, concurrent: int) -> None:
-        switch = Mailbox.remote()  # type: ignore[attr-defined]
+        switch = mailbox_here()
         watch = Watch(proposer, self.stop, self.options.minutes, switch)
         scratch = self.ledger.place / partial_name("tune")
         trainable = ray_tune.with_parameters(TrialRun, job=self.job, code=own_code.bundle(self.job), switch=switch)

@@ -11,6 +11,7 @@ from ray.tune.schedulers import ASHAScheduler, FIFOScheduler, PopulationBasedTra
 from ray.tune.search import BasicVariantGenerator, Searcher
 
 from scarabs.cluster import resources
+from scarabs.cluster.nodes import live_nodes, possible_nodes
 from scarabs.commands.sweep.ledger import Ledger, Trial
 from scarabs.commands.sweep.space import Settings, Space, draws, grid_size, is_drawn, plain, with_settings
 from scarabs.commands.sweep.trainable import Order, is_small
@@ -84,10 +85,16 @@ def chosen_scheduler(given: Any, evaluations: float) -> TrialScheduler:
 
 
 def plan_trial_resources(job: Job, total: int, is_embedded: bool) -> tuple[Job, int]:
-    """The job with the cores of each worker settled, and how many trials run at once."""
-    nodes, cluster = resources.live_nodes(), job.cluster
-    one = resources.plan_workers(cluster.model_copy(update={"workers": 1}) if is_small(job) else cluster, is_embedded)
+    """The job with the cores of each worker settled, and how many trials run at once.
+
+    With an autoscaler, that is as many as the cluster can ever hold. The trials that wait make it grow.
+    """
+    cluster, possible = job.cluster, possible_nodes()
+    one = resources.plan_workers(cluster.model_copy(update={"workers": 1}) if is_small(job) else cluster)
     share, each = job.tune.gpus_per_trial if is_small(job) else 1, one.most or one.count
+    nodes = max(
+        live_nodes(), possible or [], key=lambda nodes: resources.room(nodes, resources.LEAST_CPUS, one.use_gpu)
+    )
     nodes = [(node | {"GPU": node.get("GPU", 0) / share}, count) for node, count in nodes]
     fitting = resources.room(nodes, cluster.cpus_per_worker or min(one.cpus, 1), one.use_gpu) // each
     concurrent = min(job.tune.concurrent or max(fitting, 1), total)

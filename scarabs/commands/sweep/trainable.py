@@ -9,6 +9,7 @@ import traceback
 from collections import deque
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ray
@@ -17,6 +18,7 @@ from ray import tune
 from scarabs.cluster import own_code
 from scarabs.cluster.backends import InProcess
 from scarabs.cluster.on_ray import OnRay
+from scarabs.cluster.outages import outlasting_outages
 from scarabs.commands.display import Display
 from scarabs.commands.driver import run_in
 from scarabs.commands.planning import open_inputs, prepared_once
@@ -122,7 +124,8 @@ class TrialRun(tune.Trainable):
             with closing(backend), disk_errors(folder), folder.claimed():
                 prepared_once(inputs, map_in_threads)  # Ray Data would wait for the cores that trials hold
                 watcher = _Watcher(self.request, self.results)
-                report = run_in(folder, inputs, backend, self.request, watcher, is_trial=True, in_sweep=True)
+                run = partial(run_in, folder, inputs, backend, self.request, watcher, is_trial=True, in_sweep=True)
+                report = outlasting_outages(run, job.cluster.max_restarts, self.request)
             ending["report"] = report
         except (Interrupted, InUse):
             pass

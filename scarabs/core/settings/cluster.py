@@ -16,7 +16,7 @@ class Cluster(Settings):
     cpus_per_worker: Positive | None = None
     """Each worker's cores and threads. Unset: an equal share."""
     max_restarts: Whole = 10
-    """How many times [lost workers](clusters.md#lost-workers) are replaced."""
+    """How many times [lost workers](clusters.md#lost-workers) are replaced, and an object store is tried again."""
 
     @field_validator("workers")
     @classmethod
