@@ -161,7 +161,13 @@ def keeping_all_freed_memory() -> Iterator[None]:
     finally:
         libc.mallopt(_MOST_MAPPINGS, 1 << 16)
         keep_freed_memory()
-        libc.malloc_trim(0)
+        return_freed_memory()
+
+
+def return_freed_memory() -> None:
+    """Once something large is gone for good."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _in_words(size: float) -> str:

@@ -100,7 +100,8 @@ def tuned(device: torch.device, threads: int) -> Iterator[None]:
         with (
             torch.random.fork_rng([device] if device.type == "cuda" else []),
             torch.enable_grad(),
-            keeping_all_freed_memory(),
+            # Beside a GPU, the host's large blocks are copies of the weights, which no step needs again.
+            keeping_all_freed_memory() if device.type == "cpu" else nullcontext(),
         ):
             yield
     finally:

@@ -13,6 +13,7 @@ import torch
 from scarabs.core.errors import InputError, RecoverableError, TrainingError
 from scarabs.core.storage import Place
 from scarabs.training.engines.engine import Engine
+from scarabs.training.engines.freeing import free_model
 from scarabs.training.plan import Outcome, Plan
 from scarabs.training.preparation.sample import examples_from
 from scarabs.training.scoring import load_for_scoring
@@ -51,6 +52,7 @@ def prove(plan: Plan, folder: Place, outcome: Outcome, device: torch.device) -> 
     task = task.with_options({"skip_bad_rows": plan.job.data.skip_bad_rows})
     model = load_for_scoring(task, folder, device)
     found = _figures(task.objective, model, examples_from(task.encoder, plan.sample.raw), device)
+    free_model(model)
     tolerance = _TOLERANCE if outcome.is_exact else _HALF_PRECISION_TOLERANCE
     floor = task.objective.rounding_scale
     for name, expected in outcome.sample.items():

@@ -5,16 +5,17 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
-import torch
-
 from scarabs.core import checksums
 from scarabs.core.errors import InputError, RecoverableError, TrainingError, disk_errors, not_shared
+from scarabs.core.machine import return_freed_memory
+from scarabs.core.node_copies import keeping_copies
 from scarabs.core.signals import Interrupted
 from scarabs.core.task_registry import new_task
 from scarabs.data.cache import DamagedCache
 from scarabs.training import hardware
 from scarabs.training.checkpoints import Checkpoints
 from scarabs.training.engines.choice import choose_engine
+from scarabs.training.engines.freeing import free_engine, free_model
 from scarabs.training.loop import Loop
 from scarabs.training.plan import Channel, Outcome, Plan
 from scarabs.training.progress import Progress
@@ -25,13 +26,12 @@ from scarabs.training.tasks.abilities import PreparesRun
 from scarabs.training.tasks.task import Task
 from scarabs.training.world import World
 
-_LARGE_MODEL = 20_000_000  # weights
-
 
 def run_worker(plan: Plan, world: World, threads: int, channel: Channel) -> None:
     with (
         hardware.tuned(world.device, threads),
         disk_errors(plan.folder),
+        keeping_copies(),
         hardware.memory_errors(new_task(plan.job.task).encoder.reads),
     ):
         plan = _with_precision(plan, world, channel)
@@ -65,6 +65,7 @@ def _train(plan: Plan, world: World, threads: int, channel: Channel) -> Outcome:
         engine = warm_started_engine(plan, task, world, plan.origin, channel)
     else:
         engine = new_engine(plan, task, world)
+    return_freed_memory()  # the weights as they were loaded, before they were sharded or went to a GPU
     recorder, resumed_from = Recorder(), progress.step
     if world.is_first:
         _take_over_folder(plan)
@@ -144,10 +145,9 @@ def _outcome(loop: Loop, task: Task, resumed_from: int) -> Outcome:
         sample = sample or loop.score_sample(model)
         if plan.scores_test:
             report["test"] = loop.score(model, "test")
-        _release(model)
+        free_model(model)
     is_exact, is_sharded = scores_exactly(loop.objective, loop.engine), loop.engine.may_shard
-    loop.engine.close()
-    _release(loop.engine.model)
+    free_engine(loop.engine)
     return Outcome(
         report,
         loop.train.precision,
@@ -159,20 +159,11 @@ def _outcome(loop: Loop, task: Task, resumed_from: int) -> Outcome:
     )
 
 
-def _release(model: torch.nn.Module) -> None:
-    """Hooks keep a model alive long after its last use, and no run is to hold two large ones."""
-    parameters = list(model.parameters())
-    if sum(parameter.numel() for parameter in parameters) > _LARGE_MODEL:
-        for parameter in parameters:
-            parameter.data, parameter.grad = parameter.data.new_empty(0), None
-
-
 def _best_model(loop: Loop, task: Task, step: int) -> Any:
     plan = loop.plan
     if step == loop.progress.step:
         return loop.engine.model
-    loop.engine.close()
-    _release(loop.engine.model)
+    free_engine(loop.engine)
     if damaged := checksums.damaged_file(plan.folder.best(step)):
         raise RecoverableError(f"{checksums.problem_with(damaged)}. Run the same command again.")
     with plan.folder.best(step).on_disk() as checkpoint:

@@ -1,7 +1,6 @@
 """What the first model makes of each example. It is computed once and cached, so no second model stays in memory."""
 
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +10,7 @@ from scarabs.core.checksums import checksum
 from scarabs.core.storage import Place
 from scarabs.data.cache import Split
 from scarabs.training.engines.engine import Engine
+from scarabs.training.engines.freeing import free_engine
 from scarabs.training.plan import Channel, Plan
 from scarabs.training.scoring import observe_split
 from scarabs.training.tasks.objective import Objective
@@ -36,11 +36,14 @@ def with_reference(
     if not all(world.gather(len(found) == len(splits))):
         if world.is_first:
             channel.send("noted", message="Scoring every pair with the reference model, once.")
-        with closing(first_engine()) as engine:
+        engine = first_engine()
+        try:
             model = engine.model.eval()
             found = {
                 name: observe_split(objective, objective.probe, model, engine, plan, name)["scores"] for name in splits
             }
+        finally:
+            free_engine(engine)
         if world.is_first:
             for name, file in files.items():
                 content = found[name].astype("<f4").tobytes()

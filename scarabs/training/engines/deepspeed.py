@@ -174,5 +174,9 @@ class DeepSpeedEngine(Engine):
             return parameter.clone()
 
     def close(self) -> None:
+        """DeepSpeed's optimizer keeps its flat buffers when it is destroyed, and hooks keep it alive."""
         self._engine.destroy()
         super().close()
+        self._engine.optimizer, self._shards = None, []
+        self.optimizer.param_groups.clear()
+        vars(self._zero).clear()
