@@ -42,20 +42,22 @@ def write_log(distinct: int, file: Path) -> None:
 def watched(*command: object) -> list[str]:
     """The values kept, the seconds, and the peak resident memory of the driver and of any Ray Data worker."""
     with tempfile.TemporaryFile("w+") as output:
-        started, peaks = time.perf_counter(), Counter[str]()
+        started, peaks, used = time.perf_counter(), Counter[str](), dict[int, float]()
         driver = psutil.Popen([sys.executable, *map(str, command)], stdout=output, stderr=subprocess.DEVNULL)
         while driver.poll() is None:
             for process in [driver, *driver.children(recursive=True)]:
                 with suppress(psutil.Error):
                     role = "driver" if process is driver else "worker" if process.name().startswith("ray::") else ""
                     peaks[role] = max(peaks[role], process.memory_info().rss)
+                    used[process.pid] = sum(process.cpu_times()[:2])
             time.sleep(0.2)
         if driver.returncode:
             sys.exit(f"This failed: {command}")
         seconds = time.perf_counter() - started
         output.seek(0)
         kept = int(output.read().split()[-1]) - 1
-    return [f"{kept:,}", f"{seconds:.0f}", *(f"{peaks[role] / 1e6:,.0f}" for role in ("driver", "worker"))]
+    megabytes = [f"{peaks[role] / 1e6:,.0f}" for role in ("driver", "worker")]
+    return [f"{kept:,}", f"{seconds:.0f}", f"{sum(used.values()):.0f}", *megabytes]
 
 
 if __name__ == "__main__":
@@ -73,4 +75,6 @@ if __name__ == "__main__":
                 rows.append([f"{distinct:,}", f"scarabs, min_count {least}", *found])
             if options.group_by:
                 rows.append([f"{distinct:,}", "groupby, min_count 5", *watched("-c", GROUP_BY, file)])
-    report(["Distinct ids", "Counted by", "Kept", "Seconds", "Driver, MB", "A Ray Data worker, MB"], rows)
+    report(
+        ["Distinct ids", "Counted by", "Kept", "Seconds", "CPU seconds", "Driver, MB", "A Ray Data worker, MB"], rows
+    )

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import json
+import mmap
 import os
 import platform
 from collections.abc import Iterator, Mapping
@@ -144,6 +145,11 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
         mallopt(_TRIM_THRESHOLD, 1 << 30)
+
+
+def release_mapped_pages(address: int, size: int) -> None:
+    """Of a file that is mapped for reading. They stay in the page cache, but no longer count as this process's."""
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 @contextmanager

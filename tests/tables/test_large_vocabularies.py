@@ -1,10 +1,12 @@
 """Vocabularies that no process holds are those that one process would build. Every limit is made tiny here."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -259,6 +261,15 @@ def test_stored_parts_give_the_recorded_rows(stored):
     texts = pa.array([*(f"v{number}" for number in range(12)), "other"], pa.large_string())
     assert vocabulary.lookup(texts).tolist() == [*range(12, 0, -1), 0]
     assert entries(vocabulary) == [(f"v{number}", number + 1) for number in reversed(range(12))]
+
+
+@pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="only Linux tells")
+def test_a_lookup_leaves_nothing_of_the_index_resident(stored):
+    vocabulary, texts = load_vocabulary(Place.of(stored)), pa.array([f"v{number}" for number in range(12)])
+    in_a_task = cloudpickle.loads(cloudpickle.dumps(vocabulary))
+    assert vocabulary.lookup(texts).tolist() == in_a_task.lookup(texts).tolist() == [*range(12, 0, -1)]
+    mappings = re.findall(rf"(?s){re.escape(str(stored))}/_index.*?Rss: *(\d+)", Path("/proc/self/smaps").read_text())
+    assert mappings == ["0"] * 3
 
 
 def test_damaged_parts_and_a_newer_format_are_refused(stored):

@@ -345,6 +345,13 @@ def test_the_limited_split_is_the_same_however_the_file_is_cut(log, tmp_path, mo
     assert held_out_rows(tmp_path / "log.csv", split_by=False) == held_out_rows(log, split_by=False)
 
 
+def test_a_small_file_is_not_read_just_to_count_its_rows(log, tmp_path, monkeypatch):
+    monkeypatch.setattr("scarabs.core.settings.data.DEFAULT_MAX_VALID_ROWS", 2000)
+    monkeypatch.delattr("scarabs.data.source.Piece.chunks")
+    log.to_csv(tmp_path / "log.csv", index=False)
+    assert held_out_by(tmp_path / "log.csv", split_by=False) is None
+
+
 def test_a_run_from_before_the_limit_keeps_its_split(log, tmp_path, monkeypatch):
     data = {"train": log, "labels": ["y"], "split_by": False}
     train(tmp_path, data, max_steps=1)

@@ -50,6 +50,9 @@ class Sentences(Source):
     def size(self) -> int:
         return self.words.size()
 
+    def most_rows(self) -> float:
+        return self.words.most_rows()
+
     def stored_classes(self, own_name: str) -> list[str]:
         return self.words.own_classes(own_name)
 

@@ -192,7 +192,8 @@ class TextFile(File):
             tried = 0 if cut else min(len(pending), LONGEST_RECORD - len(pending))
 
     def most_rows(self) -> float:
-        return super().most_rows() if self.text.compression else self.size()
+        shortest_row = len(self.header if self.is_delimited else "{}\n")
+        return (super().most_rows() if self.text.compression else self.size()) / max(shortest_row, 1)
 
     def spans(self) -> list[Span]:
         if not self.is_cut:

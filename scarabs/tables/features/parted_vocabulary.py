@@ -10,7 +10,7 @@ node share those.
 
 import tempfile
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 
 from scarabs.core import checksums
 from scarabs.core.hashing import hash_text
+from scarabs.core.machine import release_mapped_pages
 from scarabs.core.storage import Place
 from scarabs.data.source import column_of
 from scarabs.data.splits import map_in_threads
@@ -66,6 +67,11 @@ def rows_in_index(index: pa.Table, texts: pa.Array, hashes: np.ndarray) -> np.nd
     return rows
 
 
+class _Mapped(NamedTuple):
+    content: pa.Buffer
+    table: pa.Table
+
+
 class PartedVocabulary:
     """It gives the same rows and the same digest as a `Vocabulary` of its values."""
 
@@ -73,7 +79,7 @@ class PartedVocabulary:
         self.folder, self.sizes, self._digest = folder, sizes, digest
         self.rows = sum(sizes) + 1
         self._edges = hash_edges(len(sizes))
-        self._mapped: dict[int, pa.Table] = {}
+        self._mapped: dict[int, _Mapped] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A task gets only the folder's name, and maps what it needs."""
@@ -91,20 +97,22 @@ class PartedVocabulary:
         order = np.argsort(hashes)
         for number, own in enumerate(np.split(order, np.searchsorted(hashes[order], self._edges))):
             if len(own):
-                rows[own] = rows_in_index(self._index(number), texts.take(own), hashes[own])
+                content, index = self._mapped.get(number) or self._map(number, keeps=not self.folder.is_local)
+                rows[own] = rows_in_index(index, texts.take(own), hashes[own])
+                release_mapped_pages(content.address, content.size)  # or the whole index would come to be resident
         return rows
 
-    def _index(self, number: int) -> pa.Table:
-        if number not in self._mapped:
-            file = self.folder / _index_file(number)
-            try:
-                table = _mapped(file)
-            except (OSError, pa.ArrowException):
-                raise checksums.refusal(file) from None
-            if (table.schema.metadata or {}).get(_DIGEST) != self._digest.encode():
-                raise checksums.refusal(file)
-            self._mapped[number] = table
-        return self._mapped[number]
+    def _map(self, number: int, keeps: bool) -> _Mapped:
+        file = self.folder / _index_file(number)
+        try:
+            mapped = _mapped(file)
+        except (OSError, pa.ArrowException):
+            raise checksums.refusal(file) from None
+        if (mapped.table.schema.metadata or {}).get(_DIGEST) != self._digest.encode():
+            raise checksums.refusal(file)
+        if keeps:
+            self._mapped[number] = mapped
+        return mapped
 
     def save(self, place: Place) -> None:
         names = [file(number) for file in (part_file, _index_file) for number in range(len(self.sizes))]
@@ -119,17 +127,18 @@ class PartedVocabulary:
         vocabulary = PartedVocabulary(folder, record["sizes"], record["digest"])
         if folder.is_local:  # a mapping outlasts its file, and a later run may replace the model while it is served
             for number in range(len(vocabulary.sizes)):
-                vocabulary._index(number)
+                vocabulary._map(number, keeps=True)
         return vocabulary
 
 
-def _mapped(file: Place) -> pa.Table:
+def _mapped(file: Place) -> _Mapped:
     if not file.is_local:
         with tempfile.TemporaryDirectory() as folder:
             file.copy_to(copy := Place.of(folder) / file.name)
             return _mapped(copy)
-    with pa.memory_map(file.path) as content:
-        return pa.ipc.open_file(content).read_all()
+    with pa.memory_map(file.path) as mapping:
+        content = mapping.read_buffer()
+    return _Mapped(content, pa.ipc.open_file(content).read_all())
 
 
 AnyVocabulary = Vocabulary | PartedVocabulary
