@@ -18,12 +18,14 @@ SPEED = {
     "start_up": [],
     "saving": ["data"],
     "text_speed": ["data"],
+    "zero_memory": [],
+    "batch_memory": [],
 }
 OTHERS = (
     "quality leaderboard movielens next_period old_program language_quality task_quality tuning in_service kills "
     "faults incremental"
 )
-NEED_RAY = {"scale", "vocabularies", "tuning", "in_service"}
+NEED_RAY = {"batch_memory", "scale", "vocabularies", "tuning", "in_service"}
 
 if __name__ == "__main__":
     parser = arguments(__doc__, data=True, peers=True)
