@@ -3,6 +3,7 @@
 from typing import Literal
 
 from torch import Tensor, nn
+from transformers import initialization
 
 from scarabs.core.zoo.entry import SHALLOW, Entry
 from scarabs.core.zoo.needs import two_fields
@@ -32,6 +33,11 @@ class FwFM(TabularModel):
         elif config.first_order == "feature":
             self.total = Total(config.embedding_size, self.outputs)
         self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if module is self.pairs:  # it starts as a plain FM. A weight drawn near 0 would hide its pair from the gradient
+            initialization.ones_(self.pairs.weight)
 
     def score(self, vectors: Tensor) -> Tensor:
         if self.config.first_order == "weight":  # equation 7
