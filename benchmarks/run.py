@@ -15,6 +15,7 @@ SPEED = {
     "scale": ["data"],
     "vocabularies": [],
     "large_tables": [],
+    "sharding": [],
     "start_up": [],
     "saving": ["data"],
     "text_speed": ["data"],

@@ -2,6 +2,8 @@ import json
 import os
 import subprocess
 import sys
+from collections import defaultdict
+from itertools import zip_longest
 from pathlib import Path
 
 import pyarrow as pa
@@ -89,8 +91,21 @@ def last_checkpoint(folder):
     return max((Path(folder) / "checkpoints").glob("step-*"), key=lambda path: int(path.name[5:]))
 
 
+def tensors_in(checkpoint, kind):
+    """Those of the `model` or the `optimizer`. Where several files have a tensor, they have taken its rows in turn."""
+    parts = defaultdict(list)
+    for file in sorted(Path(checkpoint).glob(f"*{kind}*.safetensors")):
+        for name, tensor in load_file(file).items():
+            parts[name].append(tensor)
+    whole = {}
+    for name, (first, *others) in parts.items():
+        rows = (row for turn in zip_longest(first, *others) for row in turn if row is not None) if others else None
+        whole[name] = torch.stack(list(rows)) if others else first
+    return whole
+
+
 def weights(folder):
-    return load_file(next(last_checkpoint(folder).glob("*model.safetensors")))
+    return tensors_in(last_checkpoint(folder), "model")
 
 
 def assert_same_weights(first, second, tolerance=0.0):

@@ -74,7 +74,7 @@ def follow(page, run=run_here, stand_ins=None):
     return printed
 
 
-def test_the_examples_run(tmp_path, monkeypatch, bases, registry, ray_instance):
+def test_the_examples_run(tmp_path, monkeypatch, bases, registry, ray_instance, run_trials_here):
     monkeypatch.setattr("scarabs.pretrained.text.text_classification.SMALL_ENCODER", str(bases / "bert"))
     monkeypatch.setattr("scarabs.pretrained.images.image_classification.DEFAULT_MODEL", str(bases / "vit"))
     monkeypatch.chdir(tmp_path)

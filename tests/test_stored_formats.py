@@ -13,7 +13,7 @@ from scarabs import InputError
 from scarabs.core.job_file import load_job
 from scarabs.core.zoo import ZOO
 from scarabs.models import MODELS
-from tests.helpers import ROOT, losses, nearly
+from tests.helpers import ROOT, last_checkpoint, losses, nearly, tensors_in, train
 from tests.toy import IDS, VALUES
 
 
@@ -81,3 +81,13 @@ def test_the_stored_weights_of_each_model_score_as_recorded(name):
         model = MODELS[name](MODELS[name].config_class.from_dict(recorded["config"])).eval()
         model.load_state_dict({key.partition("/")[2]: x for key, x in tensors.items() if key.startswith(f"{name}/")})
         torch.testing.assert_close(model(IDS, VALUES).logits, torch.tensor(recorded["logits"]), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("tests/fixtures/shards-*.json")), ids=lambda path: path.stem)
+def test_a_stored_checkpoint_in_shards_predicts_and_hands_on_its_optimizer(file, files, tmp_path):
+    checkpoint, recorded = file.with_suffix(""), json.loads(file.read_text())
+    found = [row["probability"] for row in scarabs.load(checkpoint).predict(recorded["rows"])]
+    assert found == pytest.approx(recorded["probabilities"], abs=1e-6)
+    train(tmp_path, files, str(checkpoint), max_steps=0)
+    before, after = (tensors_in(folder, "optimizer") for folder in (checkpoint, last_checkpoint(tmp_path)))
+    torch.testing.assert_close({name: after[name] for name in before}, before, rtol=0, atol=0)

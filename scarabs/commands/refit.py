@@ -5,7 +5,7 @@ from dataclasses import replace
 from scarabs.cluster.backends import Backend
 from scarabs.commands.planning import Inputs, make_plan, prepared_for
 from scarabs.core.errors import InputError
-from scarabs.training.model_folder import OPTIMIZER_FILE, STATE_FILE, copy_if_other, publish_model
+from scarabs.training.model_folder import STATE_FILE, copy_if_other, copy_model, optimizer_files
 from scarabs.training.plan import Outcome, Plan, Replay
 from scarabs.training.preparation.origin import Origin, open_model
 from scarabs.training.run_folder import RunFolder
@@ -36,8 +36,8 @@ def _origin(inputs: Inputs, folder: RunFolder) -> Origin | None:
         return None
     if origin.stands_in_for:
         return open_model(inputs.job, find_model(str(copy)))
-    publish_model(origin.folder, copy)
-    for name in (OPTIMIZER_FILE, STATE_FILE):
+    copy_model(origin.folder, copy)
+    for name in {STATE_FILE, *(file.name for file in (*optimizer_files(origin.folder), *optimizer_files(copy)))}:
         if (origin.folder / name).exists():
             copy_if_other(origin.folder / name, copy / name)
         else:

@@ -55,7 +55,10 @@ def _record_checksum(record: Mapping[str, Any]) -> str:
 
 def write_checksums(folder: Place, names: Iterable[str], **facts: Any) -> None:
     """Note the checksums of these files of a model's folder, and any `facts` about where it came from."""
-    files = {name: file_checksum(folder / name) for name in names}
+    note_checksums(folder, {name: file_checksum(folder / name) for name in names}, **facts)
+
+
+def note_checksums(folder: Place, files: Mapping[str, str], **facts: Any) -> None:
     write_record(folder / CHECKSUMS_FILE, {"format_version": FORMAT_VERSION, **facts, "files": files})
 
 

@@ -125,10 +125,11 @@ class Place:
             os.makedirs(self.path, exist_ok=True)
 
     @contextmanager
-    def writing(self) -> Iterator[pa.NativeFile]:
+    def writing(self, is_synced: bool = False) -> Iterator[pa.NativeFile]:
         """A stream whose file appears whole or not at all, as it does in an object store.
 
         As with a plain `open`, a file that is there keeps its permissions, and a link stays and is written through.
+        With `is_synced`, it is on the disk before it appears.
         """
         if not self.is_local:
             # Closing a stream publishes it, even after an error, so the upload waits until the file is whole.
@@ -150,15 +151,15 @@ class Place:
             with pa.OSFile(partial, "wb") as stream:
                 _copy_permissions(target.path, partial)
                 yield stream
+                if is_synced:
+                    os.fsync(stream.fileno())
             os.replace(partial, target.path)
         finally:
             Path(partial).unlink(missing_ok=True)
 
     def write_bytes(self, content: bytes | pa.Buffer) -> None:
-        with self.writing() as stream:
+        with self.writing(is_synced=True) as stream:
             stream.write(content)
-            if self.is_local:
-                os.fsync(stream.fileno())
 
     def write_json(self, value: Any) -> None:
         self.write_bytes(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
@@ -168,10 +169,8 @@ class Place:
         if self.is_local and not target.is_local:
             self._upload(target)
             return
-        with self.open() as source, target.writing() as stream:
+        with self.open() as source, target.writing(is_synced=True) as stream:
             shutil.copyfileobj(source, stream, _BLOCK_BYTES)
-            if target.is_local:
-                os.fsync(stream.fileno())
 
     def _upload(self, target: "Place") -> None:
         if isinstance(target.system, fs.S3FileSystem) and os.path.getsize(self.path) > large_upload.ARROWS_MOST_BYTES:

@@ -1,16 +1,13 @@
 """Our own models. Importing this package lets transformers' Auto classes load their folders."""
 
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM
 
-from scarabs.core.errors import InputError
 from scarabs.core.zoo import BUILT_IN, MODEL_TYPE_PREFIX, ZOO
 from scarabs.models.base import TabularConfig, TabularModel
 from scarabs.models.extractor import SpanExtractor
-from scarabs.models.loading import load_whole
 from scarabs.models.transformer import Seq2SeqTransformer
 
 MODELS: dict[str, type[TabularModel]] = {}
@@ -39,10 +36,3 @@ _EXPORTED: list[Any] = [*MODELS.values(), SpanExtractor, Seq2SeqTransformer]
 _CLASSES = {kind.__name__: kind for model in _EXPORTED for kind in (model, model.config_class)}
 globals().update(_CLASSES)
 __all__ = sorted([*_CLASSES, "TabularModel"])
-
-
-def load_tabular(folder: Path, layout: dict[str, Any]) -> TabularModel:
-    model = load_whole(AutoModel, folder)
-    if any(getattr(model.config, key, None) != value for key, value in layout.items()):
-        raise InputError(f"In {folder}, the weights and the vocabularies are of different models. Copy it whole again.")
-    return model

@@ -14,6 +14,7 @@ from scarabs.models.layers import MLP, FieldEmbedding, Intercept, Layer, Logit
 from scarabs.models.losses import label_losses
 
 FORMAT_VERSION = 1
+TABLE = "embedding.table.weight"
 
 
 class TabularConfig(PreTrainedConfig):
@@ -53,7 +54,7 @@ class TabularModel(PreTrainedModel):
     is_funnel: ClassVar[bool] = False  # whether the second label can only follow the first
     scores_whole_batch: ClassVar[bool] = False  # whether each row's loss scores every row of its batch
     # Parameters and buffers with a row for each row of the fused table. They follow it when it grows.
-    row_tensors: ClassVar[tuple[str, ...]] = ("embedding.table.weight",)
+    row_tensors: ClassVar[tuple[str, ...]] = (TABLE,)
     row_firmness: Tensor | None = None  # how well an earlier model knew each row, as a run from it starts
 
     def __init__(

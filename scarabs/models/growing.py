@@ -1,31 +1,29 @@
 """A trained tabular model with other rows in its tables."""
 
 import copy
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from scarabs.models.base import TabularModel
 
 
+class RowOrigins(NamedTuple):
+    """Row `i` of a new table starts as the old row `rows[i]`."""
+
+    rows: np.ndarray
+    is_new: np.ndarray  # whether it is only a copy of that, and so has no optimizer's state yet
+
+
 def with_new_rows(
-    old: TabularModel, changes: dict[str, Any], origins: np.ndarray, is_new: np.ndarray, firmness: np.ndarray
-) -> tuple[TabularModel, Callable[[str, Tensor], Tensor]]:
-    """Row `i` starts as the old row `origins[i]`. The function returned does the same for an optimizer's moments."""
+    old: TabularModel, changes: dict[str, Any], origins: RowOrigins, firmness: np.ndarray
+) -> TabularModel:
     config = copy.deepcopy(old.config)
     config.update(changes)
-    model, rows = type(old)(config), torch.from_numpy(origins)
+    model, rows = type(old)(config), torch.from_numpy(origins.rows)
     tables = old.row_tensors
     model.load_state_dict({name: held[rows] if name in tables else held for name, held in old.state_dict().items()})
-    model.note_new_rows(torch.from_numpy(is_new))
-    model.row_firmness = torch.from_numpy(np.where(is_new, 1, firmness[origins]))
-
-    def carry(name: str, moment: Tensor) -> Tensor:
-        if name not in tables or not moment.ndim:
-            return moment
-        return moment[rows].masked_fill_(torch.from_numpy(is_new)[:, None], 0)
-
-    return model, carry
+    model.note_new_rows(torch.from_numpy(origins.is_new))
+    model.row_firmness = torch.from_numpy(np.where(origins.is_new, 1, firmness[origins.rows]))
+    return model

@@ -1,6 +1,7 @@
 """Saving and loading any transformers model, strictly and without its progress bars."""
 
 import errno
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +11,12 @@ from unittest.mock import patch
 
 import torch
 from safetensors import SafetensorError
-from transformers import PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel
 from transformers.utils import logging
 
 from scarabs.core.errors import InputError, RecoverableError, TrainingError, first_line, listed
 from scarabs.models.custom.weights import WEIGHTS_FILE, declare_shared, mismatched_weights, read_weights, write_weights
+from scarabs.models.tensor_files import TensorFile
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|allocate memory|bad_alloc")
 _PEERS = re.compile(r"\bnccl\b|\bgloo\b")
@@ -61,7 +63,9 @@ def save_model(model: PreTrainedModel, folder: Path, weights: dict[str, Any] | N
     is_adapter = hasattr(model, "peft_config")
     if isinstance(model, PreTrainedModel) and not type(model).__module__.startswith(("transformers.", "scarabs.")):
         declare_shared(model)
-    keys = ({"state_dict": weights} if weights else {}) | ({"save_embedding_layers": False} if is_adapter else {})
+    keys = ({} if weights is None else {"state_dict": weights}) | (
+        {"save_embedding_layers": False} if is_adapter else {}
+    )
     # To look for a wrapper, which is never there, transformers would import DeepSpeed wherever that is installed.
     with quietly(), patch("transformers.modeling_utils.unwrap_model", lambda model: model):
         model.save_pretrained(folder, **keys)
@@ -71,13 +75,38 @@ def save_model(model: PreTrainedModel, folder: Path, weights: dict[str, Any] | N
             settings.to_json_file(folder / "generation_config.json")
 
 
-def load_whole(auto_class: Any, folder: Path) -> PreTrainedModel:
-    """transformers fills a missing weight with noise and carries on, which must not pass for a trained model."""
+def save_all_but_weights(model: Any, folder: Path, weights: dict[str, Any] | None) -> dict[str, TensorFile]:
+    """As `save_model`, but the files of weights that transformers would write are returned, by their names.
+
+    Those that others write, as peft does an adapter's, are written at once.
+    """
+    files = {}
+
+    def keep(tensors: dict[str, Any], file: str, metadata: Any = None) -> None:
+        files[os.path.relpath(file, folder)] = TensorFile(dict(tensors))
+
+    on_any_worker = patch.object(PreTrainedModel, "should_save_on_this_rank", lambda *_: True, create=True)
+    with patch("transformers.modeling_utils.safe_save_file", keep), on_any_worker:
+        save_model(model, folder, weights)
+    return files
+
+
+def load_whole(auto_class: Any, folder: Path, weights: dict[str, Any] | None = None) -> PreTrainedModel:
+    """transformers fills a missing weight with noise and carries on, which must not pass for a trained model.
+
+    `weights` stand in for those in the folder.
+    """
     try:
         with quietly():
-            model, report = auto_class.from_pretrained(
-                folder, output_loading_info=True, use_safetensors=True, trust_remote_code=False
-            )
+            if weights is None:
+                model, report = auto_class.from_pretrained(
+                    folder, output_loading_info=True, use_safetensors=True, trust_remote_code=False
+                )
+            else:
+                config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+                model, report = auto_class._model_mapping[type(config)].from_pretrained(
+                    None, config=config, state_dict=weights, output_loading_info=True
+                )
     except InputError:
         raise
     except (OSError, ValueError, RuntimeError, MemoryError, SafetensorError) as error:

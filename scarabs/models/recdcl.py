@@ -70,7 +70,7 @@ class RecDCL(TowerModel):
         size, units = self.output_size, config.projector_units
         self.projector = Tower(size, units) if units else nn.Identity()
         self.predictor = nn.Linear(size, size)
-        self.register_buffer("earlier", torch.zeros(len(self.embedding.table.weight), size))
+        self.register_buffer("earlier", torch.zeros(self.embedding.starts[-1], size))
         self.post_init()
 
     @torch.no_grad()

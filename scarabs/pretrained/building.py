@@ -20,12 +20,13 @@ from scarabs.core.job import Lora
 from scarabs.core.node_copies import keeping_copies
 from scarabs.core.storage import Place
 from scarabs.models.loading import with_cloned_weights
+from scarabs.models.tensor_files import StoredTensors
 from scarabs.pretrained.heads import CAUSAL, Head
 from scarabs.pretrained.multimodal import freeze_all_but_text, is_multimodal, text_layers
 from scarabs.pretrained.named import ADAPTER_FILE, ADAPTER_WEIGHTS, GENERATION_FILE, Named, explained
 from scarabs.pretrained.outputs import added_parts, with_outputs
 from scarabs.pretrained.tying import is_target, tied_layers, token_layers, untie, untie_for_adapter
-from scarabs.training.model_folder import OPTIMIZER_FILE
+from scarabs.training.model_folder import optimizer_files
 
 
 def _keys(config: Any, trusted: bool) -> dict[str, Any]:
@@ -70,9 +71,8 @@ def loaded_for_use(named: Named) -> Any:
 def loaded_to_continue(checkpoint: Named) -> Any:
     """A whole model. It goes on training every weight that its optimizer has a state for."""
     model = loaded(checkpoint, {}, is_verified=True)
-    if is_multimodal(model.config) and (optimizer := checkpoint.file(OPTIMIZER_FILE)):
-        with explained(str(optimizer)), safe_open(optimizer.path, "pt") as state:
-            trained = {key.rpartition("/")[0] for key in state.keys()}  # noqa: SIM118
+    if is_multimodal(model.config) and checkpoint.folder:
+        trained = {key.rpartition("/")[0] for key in StoredTensors(optimizer_files(checkpoint.folder)).names}
         for name, parameter in model.named_parameters():
             parameter.requires_grad |= name in trained
     return model

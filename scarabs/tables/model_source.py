@@ -24,14 +24,16 @@ from scarabs.training.tasks.model_source import ModelSource, Reasons
 from scarabs.training.tasks.task import Task
 
 if TYPE_CHECKING:
-    from scarabs.training.tasks.abilities import Carry
+    from scarabs.models.growing import RowOrigins
 
 
 # From about here, updating every row in every step costs more than sorting out the rows in use.
 LAZY_FROM_ROWS = 200_000
+# A smaller table and its optimizer's state take less memory than a worker's libraries do.
+SHARDED_FROM_WEIGHTS = 32_000_000
 # A model that has taken fewer has learnt too little to be protected from a later run.
 FEW_STEPS = 20
-FULL_BATCH_RATES = {"adamw": 3e-3, "adagrad": 3e-2, "sgd": 0.3, "lion": 9e-4}
+FULL_BATCH_RATES = {"adamw": 3e-3, "adagrad": 3e-2, "rowwise_adagrad": 3e-2, "sgd": 0.3, "lion": 9e-4}
 
 
 class Zoo(ModelSource):
@@ -55,14 +57,16 @@ class Zoo(ModelSource):
         self.encoder.check_model(job, name)
         if check := ZOO[name].check:
             check(name, config, layout["fields"], self.encoder.heads())
-        update = "lazy" if sum(table["rows"] for table in layout["tables"]) >= LAZY_FROM_ROWS else "dense"
+        rows = sum(table["rows"] for table in layout["tables"])
+        update = "lazy" if rows >= LAZY_FROM_ROWS else "dense"
+        sharding = "rows" if rows * config.get("embedding_size", 1) >= SHARDED_FROM_WEIGHTS else "replicated"
         defaults = {**self._defaults(job, examples, ZOO[name]), **defaults}
         longest = max(field.get("length", 1) for field in layout["fields"])
         if ZOO[name].group == "sequence" and longest > SHORT_LIST:  # attention's memory grows with the square
             defaults["micro_batch_size"] = max(self.full_batch * SHORT_LIST**2 // longest**2, 32)
         return job.updated(
             model={"name": job.zoo_model, "config": config},
-            train=job.train.unset_among(defaults | {"embedding_update": update}),
+            train=job.train.unset_among(defaults | {"embedding_update": update, "embedding_sharding": sharding}),
         )
 
     def _defaults(self, job: Job, examples: int, entry: Entry) -> dict[str, Any]:
@@ -93,17 +97,25 @@ class Zoo(ModelSource):
         return model
 
     def load_model(self, folder: Path) -> Any:
-        from scarabs.models import load_tabular
+        from scarabs.models.tabular_loading import load_tabular
+
+        return load_tabular(folder, self.encoder.features.layout(), may_map=True)
+
+    def continue_model(self, job: Job, folder: Path) -> Any:
+        from scarabs.models.tabular_loading import load_tabular
 
         return load_tabular(folder, self.encoder.features.layout())
 
-    def inherit_model(self, job: Job, earlier: Task, folder: Path) -> tuple[Any, Carry]:
-        from scarabs.models.growing import with_new_rows
+    def loads_in_shards(self, job: Job, continues: bool) -> bool:
+        return True
+
+    def inherit_model(self, job: Job, earlier: Task, folder: Path) -> tuple[Any, RowOrigins]:
+        from scarabs.models.growing import RowOrigins, with_new_rows
 
         assert isinstance(earlier.encoder, FeatureEncoder)
         features, earlier_features = self.encoder.features, earlier.encoder.features
-        origins, is_new = growth.row_origins(earlier_features, features)
-        old = earlier.model_source.load_model(folder)
+        origins = RowOrigins(*growth.row_origins(earlier_features, features))
+        old = earlier.model_source.continue_model(job, folder)
         examples = self.encoder.seen.training_rows or 1
         before = max(earlier.encoder.seen.training_rows or 0, growth.examples_in(earlier_features)) or examples
         rate, firmness = growth.shared_rate(examples, before), growth.row_firmness(earlier_features, before)
@@ -112,7 +124,7 @@ class Zoo(ModelSource):
         if is_young or any(column.feature.kind == "nova" for column in features.columns):
             rate, firmness = 1.0, np.ones_like(firmness)
         changes = features.layout() | job.model.config | {"shared_rate": rate}
-        return with_new_rows(old, changes, origins, is_new, firmness)
+        return with_new_rows(old, changes, origins, firmness), origins
 
 
 def architecture(job: Job, origin: Origin | None) -> str:

@@ -21,7 +21,8 @@ class Callbacks:
         for name, callback in self.callbacks.items():
             state = progress.callbacks.setdefault(name, {})
             run = plugins.Run(progress.step, self.engine.model, world.is_first, self.output_dir, state)
-            getattr(callback, event)(run, *map(dict, details))
+            with self.engine.running_model():
+                getattr(callback, event)(run, *map(dict, details))
             try:
                 progress.callbacks[name] = json.loads(json.dumps(run.state))  # as a continued run would find it
             except (TypeError, ValueError) as error:

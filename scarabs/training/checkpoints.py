@@ -1,10 +1,8 @@
 """Checkpoints: a model folder, the optimizer's tensors and `state.json`, which lists the other files."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from scarabs.core import checksums
@@ -12,19 +10,21 @@ from scarabs.core.checksums import CHECKSUMS_FILE
 from scarabs.core.errors import InputError
 from scarabs.core.storage import Place
 from scarabs.data.cache import DamagedCache
+from scarabs.models.tensor_files import Written
 from scarabs.training.engines.engine import Engine
 from scarabs.training.model_folder import (
     OPTIMIZER_FILE,
     PREPROCESSING_FILE,
     STATE_FILE,
     facts_of,
+    is_optimizer_file,
     publish_model,
     remove_model,
 )
 from scarabs.training.plan import Plan
 from scarabs.training.preparation.prepare import PREPROCESSING
 from scarabs.training.progress import Progress
-from scarabs.training.world import World
+from scarabs.training.saving import Saver
 
 FORMAT_VERSION = 2
 
@@ -33,28 +33,35 @@ class Checkpoints:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.folder = plan, plan.folder
 
-    def save(self, engine: Engine, progress: Progress) -> None:
-        """All workers call this together. The engine writes its files, and the first worker completes the folder."""
-        world = engine.world
+    def save(self, saver: Saver, engine: Engine, progress: Progress) -> None:
+        """All workers call this together."""
         progress.loss_scaler = engine.loss_scaler_state()
-        with _publishing(self.folder.checkpoint(progress.step), STATE_FILE, world) as staging:
-            engine.save(staging)
-            world.run_on_first(partial(self._complete_checkpoint, Place.of(staging), progress))
-        world.run_on_first(partial(self._prune, progress.step))
+        saver.save(
+            engine,
+            self.folder.checkpoint(progress.step),
+            last=STATE_FILE,
+            with_optimizer=True,
+            complete=partial(self._complete_checkpoint, asdict(progress)),
+            afterwards=partial(self._prune, progress.step),
+        )
 
-    def save_start(self, engine: Engine) -> None:
+    def save_start(self, saver: Saver, engine: Engine) -> None:
         """The model that the run starts from. All workers call this together."""
-        with _publishing(self.folder.start, PREPROCESSING_FILE, engine.world) as staging:
-            engine.save(staging, with_optimizer=False)
-            engine.world.run_on_first(partial(self._complete_model, Place.of(staging), 0))
+        complete = partial(self._complete_model, 0)
+        saver.save(engine, self.folder.start, last=PREPROCESSING_FILE, with_optimizer=False, complete=complete)
 
-    def _complete_checkpoint(self, new: Place, progress: Progress) -> None:
-        self._complete_model(new, progress.step)
-        state = {"progress": asdict(progress), "files": new.sizes()}
-        state["checksums"] = {name: checksums.file_checksum(new / name) for name in (OPTIMIZER_FILE, CHECKSUMS_FILE)}
-        checksums.write_record(new / STATE_FILE, {"format_version": FORMAT_VERSION, **state})
+    def _complete_checkpoint(self, progress: dict[str, Any], new: Place, written: Mapping[str, Written]) -> None:
+        self._complete_model(progress["step"], new, written)
+        sums = {name: file.checksum for name, file in written.items() if is_optimizer_file(name)}
+        state = {
+            "format_version": FORMAT_VERSION,
+            "progress": progress,
+            "files": new.sizes() | {name: file.size for name, file in written.items()},
+            "checksums": sums | {CHECKSUMS_FILE: checksums.file_checksum(new / CHECKSUMS_FILE)},
+        }
+        checksums.write_record(new / STATE_FILE, state)
 
-    def _complete_model(self, new: Place, step: int) -> None:
+    def _complete_model(self, step: int, new: Place, written: Mapping[str, Written]) -> None:
         """Add the preprocessing, and the checksums of the model's files."""
         prepared = self.plan.prepared
         # Damage to the cache must not be copied and then vouched for.
@@ -67,8 +74,11 @@ class Checkpoints:
                 if not (new / name).exists() or checksums.file_checksum(new / name) != expected:
                     raise DamagedCache(source)
         beside = {name: listed["files"][name] for name in prepared.private_files}
-        model_files = [name for name in new.sizes() if name != OPTIMIZER_FILE]
-        checksums.write_checksums(new, model_files, step=step, inputs=list(self.plan.inputs), beside=beside)
+        sums = {name: checksums.file_checksum(new / name) for name in new.sizes() if name not in written}
+        sums |= {name: file.checksum for name, file in written.items() if not is_optimizer_file(name)}
+        checksums.note_checksums(
+            new, dict(sorted(sums.items())), step=step, inputs=list(self.plan.inputs), beside=beside
+        )
 
     def _prune(self, current: int) -> None:
         """Later checkpoints were passed over as damaged. They stay until the run has left them behind."""
@@ -128,9 +138,9 @@ class Checkpoints:
         publish_model(model, self.folder.start if step == 0 else best)
         return None
 
-    def export(self, step: int, is_final: bool) -> None:
+    def export(self, step: int, is_final: bool, merged: Place | None = None) -> None:
         """Make one checkpoint the run's model. Short of the end it replaces no model that may be a better one."""
-        plan, source = self.plan, self.folder.best(step)
+        plan, source = self.plan, merged or self.folder.best(step)
         if not is_final:
             is_refitted = facts_of(self.folder.model).get("is_refitted")
             if plan.replay or (self.folder.has_model() and (plan.began.keeps_older_model or is_refitted)):
@@ -141,14 +151,6 @@ class Checkpoints:
             publish_model(source, plan.replay.model, **facts, is_refitted=True)
         else:
             publish_model(source, self.folder.model, **facts)
-
-
-@contextmanager
-def _publishing(place: Place, last: str, world: World) -> Iterator[Path]:
-    """`Place.publishing` by the first worker, which tells all the path. For an object store, only its node has it."""
-    with ExitStack() as stack:
-        yield world.run_on_first(lambda: stack.enter_context(place.publishing(last)))
-        world.run_on_first(stack.close)
 
 
 def read_state(checkpoint: Place) -> dict[str, Any] | None:
@@ -176,11 +178,12 @@ def damage_in_weights(checkpoint: Place) -> Place | None:
 
 def damage_in_state(checkpoint: Place) -> Place | None:
     """The same for what a run needs beside the model to continue."""
-    state, optimizer = read_state(checkpoint), checkpoint / OPTIMIZER_FILE
+    state = read_state(checkpoint)
     if not state or "progress" not in state:
         return checkpoint / STATE_FILE
-    if not optimizer.exists() or optimizer.info().size != state["files"].get(OPTIMIZER_FILE):
-        return optimizer
+    for name in [name for name in state["files"] if is_optimizer_file(name)] or [OPTIMIZER_FILE]:
+        if not (checkpoint / name).exists() or (checkpoint / name).info().size != state["files"].get(name):
+            return checkpoint / name
     for name, expected in state.get("checksums", {}).items():
         if (checkpoint / name).exists() and checksums.file_checksum(checkpoint / name) != expected:
             return checkpoint / name

@@ -26,6 +26,7 @@ from scarabs.training.plan import Channel, Plan
 from scarabs.training.progress import Progress
 from scarabs.training.proof import own_figures
 from scarabs.training.recorder import Recorder
+from scarabs.training.saving import Saver
 from scarabs.training.schedules import learning_rate
 from scarabs.training.scoring import Observed, metrics_of, observe_split
 from scarabs.training.tasks.abilities import Calibrates, GroupsByLength, PreparesBatches
@@ -34,7 +35,7 @@ from scarabs.training.world import Agreement, on_device
 
 # Reading a loss makes the host wait for its device and for the other workers, so several are read at once.
 LOSSES_READ_TOGETHER = 10
-# Whatever `train.save_every` says, a kill costs a minute's work. Where saves are slow, they take 2% of the time.
+# Whatever `train.save_every` says, a kill costs a minute's work. Slow saves hold up the steps for 2% of the time.
 SAVE_SECONDS, WORK_PER_SAVE = 60, 50
 
 
@@ -51,7 +52,7 @@ class Loop:
         self.plan, self.objective, self.engine, self.progress = plan, objective, engine, progress
         self.recorder, self.channel, self.checkpoints = recorder, channel, Checkpoints(plan)
         self.train, self.order, self.total_steps = plan.job.train, plan.order, plan.total_steps
-        self.world = engine.world
+        self.world, self.saver = engine.world, Saver(engine.world)
         self.collate = objective.training_collator(plan.job)
         self._preparer = objective if isinstance(objective, PreparesBatches) and objective.prepares_batches() else None
         self._calibrated = objective if isinstance(objective, Calibrates) else None
@@ -112,7 +113,7 @@ class Loop:
         """A trained model that the run starts from competes with every later one."""
         self.progress.start = self._evaluate(is_regular=False)
         if not self.finished:
-            self.checkpoints.save_start(self.engine)
+            self.checkpoints.save_start(self.saver, self.engine)
 
     def learning_rate(self) -> float:
         step, replay = self.progress.step, self.plan.replay
@@ -135,7 +136,7 @@ class Loop:
             tokens=0 if examples.is_dummy else self.objective.token_count(examples),
             passes=len(parts),
             wants_stop=self.channel.stop_requested(),
-            wants_save=world.is_first and time.monotonic() > self._next_save,
+            wants_save=world.is_first and time.monotonic() > self._next_save and not self.saver.is_busy,
         )
         if self.engine.in_lockstep:
             parts = pad_with_dummies(parts, examples, agreed.most_passes)
@@ -256,7 +257,7 @@ class Loop:
         started = time.monotonic()
         self.world.run_on_first(self.recorder.upload)  # first, so that the curves never stop short of a checkpoint
         try:
-            self.checkpoints.save(self.engine, self.progress)
+            self.checkpoints.save(self.saver, self.engine, self.progress)
         except NonFiniteWeights:  # the loss is taken before the update, so it cannot vouch for the newest weights
             raise self._diverged(f"The weights became NaN at step {self.progress.step}") from None
         now = time.monotonic()

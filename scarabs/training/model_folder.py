@@ -4,7 +4,9 @@ import ctypes
 import os
 import re
 import shutil
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from scarabs.core import checksums
@@ -13,6 +15,8 @@ from scarabs.core.storage import Place, partial_name
 from scarabs.data.own_files import PREPROCESSING_FILE
 
 STATE_FILE, OPTIMIZER_FILE = "state.json", "optimizer.safetensors"  # what a checkpoint has beside its model
+WEIGHTS_INDEX = "model.safetensors.index.json"
+_OPTIMIZER_FILE = re.compile(r"optimizer(-shard-\d+-of-\d+)?\.safetensors")
 # What makes an encoder a model of sentence-transformers.
 SENTENCE_FILE = re.compile(
     r"(modules|config_sentence_transformers|sentence_[\w-]+_config)\.json"
@@ -24,11 +28,40 @@ TOKENIZER_FILE = re.compile(
     rf"|(tokenizer|spiece|sentencepiece\.bpe)\.model|(source|target)\.spm|{SENTENCE_FILE.pattern}"
 )
 _MODEL_FILE = re.compile(
-    r"(adapter_|generation_|preprocessor_)?config\.json|(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+    r"(adapter_|generation_|preprocessor_)?config\.json|(adapter_)?model((-rows)?(-shard)?-\d+-of-\d+)?\.safetensors(\.index\.json)?"
     rf"|(preprocessing|checksums)\.json|(catalogue|choices|vocabularies/\d+)\.parquet|{TOKENIZER_FILE.pattern}"
     r"|vocabularies/\d+\.parquet/(\d+\.parquet|_index-\d+\.arrow|_parts\.json)"
 )
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def shard_name(kind: str, rank: int, workers: int) -> str:
+    """The file with one worker's part of the `model`, the `model-rows` or the `optimizer`."""
+    return f"{kind}-shard-{rank + 1:05d}-of-{workers:05d}.safetensors"
+
+
+def is_weights_shard(name: str) -> bool:
+    return name.startswith("model-shard-") or is_rows_shard(name)
+
+
+def is_rows_shard(name: str) -> bool:
+    """Whether it has a worker's rows of a table."""
+    return name.startswith("model-rows-shard-")
+
+
+def is_optimizer_file(name: str) -> bool:
+    return bool(_OPTIMIZER_FILE.fullmatch(name))
+
+
+def optimizer_files(checkpoint: Place) -> list[Place]:
+    return [file for file in checkpoint.children() if is_optimizer_file(file.name)]
+
+
+def write_index(folder: Place, sizes: Mapping[str, Mapping[str, int]]) -> None:
+    """Tell transformers which file has which weight. `sizes` has the bytes of each file's tensors."""
+    total = sum(size for tensors in sizes.values() for size in tensors.values())
+    files = {name: file for file, tensors in sizes.items() for name in tensors}
+    (folder / WEIGHTS_INDEX).write_json({"metadata": {"total_size": total}, "weight_map": files})
 
 
 def own_files(folder: Place) -> list[str]:
@@ -62,6 +95,38 @@ def copy_if_other(source: Place, target: Place) -> None:
 
 def publish_model(source: Place, target: Place, **facts: Any) -> None:
     """Make `target` the model in `source`. Its old model stays until the new one is whole. Users' files stay."""
+    with merged_model(source, target.parent) as whole:
+        copy_model(whole, target, **facts)
+
+
+@contextmanager
+def merged_model(source: Place, near: Place) -> Iterator[Place]:
+    """The model of a checkpoint as transformers would save it. Shards are merged in a scratch folder, in `near`."""
+    if not any(is_weights_shard(file.name) for file in source.children()):
+        yield source
+        return
+    from scarabs.models.tensor_files import merge_weights  # the driver imports torch only if it must
+
+    checksums.verify(source)
+    scratch = (near if near.is_local else Place.of(tempfile.gettempdir())) / partial_name("model")
+    whole, facts = scratch / "model", facts_of(source)
+    try:
+        for name in own_files(source):
+            if not is_weights_shard(name) and name not in (WEIGHTS_INDEX, CHECKSUMS_FILE):
+                (source / name).copy_to(whole / name)
+        for name in facts.get("beside", ()):
+            if found := find_beside(source, name):
+                found.copy_to(scratch / name)
+        if len(sizes := merge_weights(source, whole)) > 1:
+            write_index(whole, sizes)
+        checksums.write_checksums(whole, whole.sizes(), **facts)
+        yield whole
+    finally:
+        scratch.remove()
+
+
+def copy_model(source: Place, target: Place, **facts: Any) -> None:
+    """As `publish_model`, but shards stay shards."""
     listed = checksums.read_checksums(source)
     files = listed["files"] if listed else {name: checksums.file_checksum(source / name) for name in own_files(source)}
     files.pop(CHECKSUMS_FILE, None)
@@ -116,7 +181,7 @@ def _replace_files(source: Place, target: Place, record: Mapping[str, Any]) -> N
 
 def remove_model(folder: Place) -> None:
     """A model or a checkpoint goes, and whatever the user put into its folder stays."""
-    own = {*own_files(folder), STATE_FILE, OPTIMIZER_FILE}
+    own = {*own_files(folder), STATE_FILE, *(file.name for file in optimizer_files(folder))}
     if own.issuperset(folder.sizes()):
         folder.withdraw(last=STATE_FILE)
         return

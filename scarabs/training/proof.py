@@ -36,7 +36,7 @@ def scores_exactly(objective: Objective, engine: Engine) -> bool:
 
 def own_figures(objective: Objective, model: Any, engine: Engine, examples: pa.Table) -> Figures:
     """Of the model in training. All workers call this together."""
-    with nullcontext() if scores_exactly(objective, engine) else engine.as_in_training(model):
+    with nullcontext() if scores_exactly(objective, engine) else engine.as_in_training(model), engine.running_model():
         return _figures(objective, model, examples, engine.world.device)
 
 

@@ -63,7 +63,8 @@ def observe_split(
             if not (world.is_true_anywhere(has_rows) if engine.in_lockstep else has_rows):
                 break
             table = rows.take(np.zeros(1, int)) if examples is None else examples.table
-            observed = look(model, on_device(objective.collate(table), world.device))
+            with engine.running_model():
+                observed = look(model, on_device(objective.collate(table), world.device))
             if has_rows:
                 parts.append(observed)
     return joined([part for own in world.gather(parts) for part in own])

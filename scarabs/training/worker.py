@@ -17,11 +17,12 @@ from scarabs.training.checkpoints import Checkpoints
 from scarabs.training.engines.choice import choose_engine
 from scarabs.training.engines.freeing import free_engine, free_model
 from scarabs.training.loop import Loop
+from scarabs.training.model_folder import merged_model
 from scarabs.training.plan import Channel, Outcome, Plan
 from scarabs.training.progress import Progress
 from scarabs.training.proof import prove, scores_exactly
 from scarabs.training.recorder import Recorder, WritingRecorder
-from scarabs.training.startup import build_engine, new_engine, resumed_engine, warm_started_engine
+from scarabs.training.startup import engine_from, new_engine, resumed_engine, warm_started_engine
 from scarabs.training.tasks.abilities import PreparesRun
 from scarabs.training.tasks.task import Task
 from scarabs.training.world import World
@@ -39,7 +40,7 @@ def run_worker(plan: Plan, world: World, threads: int, channel: Channel) -> None
             if not file.exists():  # on a node that joined after the driver's own check
                 raise not_shared(folder, f"The node {os.uname().nodename}")
         try:
-            if damaged := checksums.damaged_file(plan.prepared.folder):
+            if damaged := world.for_saving().run_on_first(lambda: checksums.damaged_file(plan.prepared.folder)):
                 raise DamagedCache(damaged)
             with choose_engine(plan.job, world).environment(world):
                 outcome = _train(plan, world, threads, channel)
@@ -48,14 +49,15 @@ def run_worker(plan: Plan, world: World, threads: int, channel: Channel) -> None
             raise
         if world.is_first:  # outside the engine's environment, the proof loads a model as any other program would
             step = outcome.report["best_step"]
-            prove(plan, plan.folder.best(step), outcome, world.device)
-            Checkpoints(plan).export(step, is_final=not plan.awaits_refit)
+            with merged_model(plan.folder.best(step), plan.folder.place) as model:
+                prove(plan, model, outcome, world.device)
+                Checkpoints(plan).export(step, not plan.awaits_refit, model)
             channel.send("finished", outcome=outcome)
 
 
 def _train(plan: Plan, world: World, threads: int, channel: Channel) -> Outcome:
     task, checkpoints = plan.prepared.task(), Checkpoints(plan)
-    saved = world.run_on_first(partial(_find_progress, plan, checkpoints, channel))
+    saved = world.for_saving().run_on_first(partial(_find_progress, plan, checkpoints, channel))
     progress = saved or Progress()
     if isinstance(task.objective, PreparesRun):
         plan = task.objective.prepare_run(plan, world, partial(new_engine, plan, task, world), channel)
@@ -76,9 +78,10 @@ def _train(plan: Plan, world: World, threads: int, channel: Channel) -> Outcome:
     loop = Loop(plan, task.objective, engine, progress, recorder, channel)
     with closing(recorder):
         try:
-            if "valid" in plan.prepared.splits and not plan.replay:
-                _score_baselines(loop, is_new=not saved)
-            loop.run()
+            with loop.saver:
+                if "valid" in plan.prepared.splits and not plan.replay:
+                    _score_baselines(loop, is_new=not saved)
+                loop.run()
         except (Interrupted, TrainingError):
             step = progress.best_step
             if world.is_first and step is not None and plan.folder.best(step).exists():
@@ -164,13 +167,12 @@ def _best_model(loop: Loop, task: Task, step: int) -> Any:
     if step == loop.progress.step:
         return loop.engine.model
     free_engine(loop.engine)
-    if damaged := checksums.damaged_file(plan.folder.best(step)):
+    if damaged := loop.saver.world.run_on_first(lambda: checksums.damaged_file(plan.folder.best(step))):
         raise RecoverableError(f"{checksums.problem_with(damaged)}. Run the same command again.")
+    if loop.engine.may_shard:
+        loop.engine = engine_from(plan, task, loop.world, plan.folder.best(step))
+        return loop.engine.model
     with plan.folder.best(step).on_disk() as checkpoint:
-        load = partial(task.continue_model, plan.job, checkpoint)
-        if loop.engine.may_shard:
-            loop.engine = build_engine(plan, task, loop.world, load)
-            return loop.engine.model
-        model = load().to(loop.world.device)
+        model = task.continue_model(plan.job, checkpoint).to(loop.world.device)
         task.configure(model, None)
     return model

@@ -1,6 +1,8 @@
 """The workers of a run, and what they exchange. Every worker must reach each of these calls."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
+from datetime import timedelta
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -27,8 +29,8 @@ def on_device(batch: dict[str, Any], device: torch.device) -> dict[str, Any]:
     with torch.cuda.stream(copying):
         copies = {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in tensors.items()}
     computing.wait_stream(copying)
-    for copy in copies.values():
-        copy.record_stream(computing)  # or its memory could go to a later batch while it is still being read
+    for tensor in copies.values():
+        tensor.record_stream(computing)  # or its memory could go to a later batch while it is still being read
     return batch | copies
 
 
@@ -124,16 +126,45 @@ class World:
         if self.size > 1:
             dist.broadcast(tensor, 0)
 
-    def run_on_first(self, action: Callable[[], T]) -> T:
-        """The others wait, and get its result or raise its error, such as a full disk. It must exchange nothing."""
+    def exchange_counts(self, counts: Sequence[int]) -> list[int]:
+        """Send one number to each worker, and get one from each."""
+        sent = torch.tensor(counts)
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=self._hosts)
+        return received.tolist()
+
+    def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Send each worker its run of `rows`, and get a run from each. The lists have the runs' lengths."""
+        found = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(found, rows.contiguous(), received, sent)
+        return found
+
+    def run_on_each(self, action: Callable[[], T]) -> T:
+        """If it fails on one worker, as on a full disk, all raise that error. It must exchange nothing."""
         result: Any = None
         error = None
-        if self.is_first:
-            try:
-                result = action()
-            except (OSError, InputError, TrainingError) as caught:
-                error = caught
-        result, error = self.gather((result, error))[0]
-        if error:
-            raise error
+        try:
+            result = action()
+        except (OSError, InputError, TrainingError) as caught:
+            error = caught
+        for found in self.gather(error):
+            if found:
+                raise found
         return result
+
+    def run_on_first(self, action: Callable[[], T]) -> T:
+        """The others wait, and get its result or raise its error."""
+        result: Any = self.run_on_each(action if self.is_first else lambda: None)
+        return self.gather(result)[0]
+
+    def for_saving(self) -> "World":
+        """The same workers on a connection of their own, which one thread may use beside training, and for hours."""
+        world = copy(self)
+        if self.size > 1:
+            world._hosts = _patient_group(dist.group.WORLD)
+        return world
+
+
+@cache
+def _patient_group(workers: dist.ProcessGroup) -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=timedelta(days=1))

@@ -13,20 +13,21 @@ os.write(1, f"{steps[0]} {'ray' in sys.modules}\\n".encode())
 """
 FULL_DISK = """
 import json, os, sys, scarabs
-from scarabs.training.engines import engine
+from scarabs.models import tensor_files
+from scarabs.training.saving import Saver
 
-real_save, real_write, saves = engine.Engine.save, engine.save_file, []
+real_save, real_write, saves = Saver.save, tensor_files.write_streams, []
 
-def save(self, folder):
-    saves.append(folder)
-    real_save(self, folder)
+def save(*arguments, **keys):
+    saves.append(arguments)
+    real_save(*arguments, **keys)
 
 def write(*arguments):
     if len(saves) == 2:
         raise OSError(28, "No space left on device")
-    real_write(*arguments)
+    return real_write(*arguments)
 
-engine.Engine.save, engine.save_file = save, write
+Saver.save, tensor_files.write_streams = save, write
 try:
     scarabs.train(json.loads(sys.argv[1]))
 except scarabs.TrainingError as error:

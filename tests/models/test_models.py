@@ -14,7 +14,7 @@ import scarabs.models
 from scarabs import InputError
 from scarabs.core.zoo import BUILT_IN, ZOO
 from scarabs.core.zoo.entry import read_entry
-from scarabs.models import load_tabular
+from scarabs.models.tabular_loading import load_tabular
 from scarabs.training.hardware import emulation
 from tests.toy import IDS, LAYOUT, MIXED, VALUES, build
 

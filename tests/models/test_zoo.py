@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,7 @@ from scarabs import InputError
 from scarabs.cli import app
 from scarabs.core.settings.features import KINDS
 from scarabs.core.zoo import ZOO
-from tests.helpers import labelled, losses, selected, train, weights
+from tests.helpers import labelled, last_checkpoint, losses, selected, train, weights
 from tests.processes import torchrun
 
 USER = ["user_id", "item_history", "time", "position", "device"]
@@ -30,6 +31,7 @@ FEATURES = {
     "title": "text",
     "about": "object",
 }
+SHARDINGS = ("replicated", "rows")
 every_model = pytest.mark.parametrize("name", ZOO)
 
 
@@ -86,7 +88,10 @@ def shared(folder, alone, request):
     names = selected(request, "name")
     for name in names:  # these fill the cache
         alone(name)
-    jobs = [job_for(name, folder, "shared") | {"cluster": {"device": "cpu", "cpus_per_worker": 1}} for name in names]
+    jobs = []
+    for name, sharding in product(names, SHARDINGS):
+        jobs.append(job_for(name, folder, f"shared/{sharding}") | {"cluster": {"device": "cpu", "cpus_per_worker": 1}})
+        jobs[-1]["train"] |= {"embedding_sharding": sharding, "report": False}
     (folder / "jobs.json").write_text(json.dumps(jobs))
     (folder / "all.py").write_text(
         "import json, sys, scarabs\nfor job in json.load(open(sys.argv[1])): scarabs.train(job)"
@@ -103,7 +108,10 @@ def test_the_rows_hold_every_kind_of_feature(alone):
 
 
 @every_model
-def test_two_workers_learn_what_one_does(name, alone, shared):
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_two_workers_learn_what_one_does(name, sharding, alone, shared):
+    shared = shared / sharding
+    assert bool(list(last_checkpoint(shared / name).glob("model-rows-*"))) == (sharding == "rows")
     one, two = weights(alone(name).output_dir), weights(shared / name)
     assert len(losses(shared / name)) == 4
     if any("running_mean" in key for key in one):  # batch statistics follow each worker's own rows

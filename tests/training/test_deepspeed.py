@@ -8,11 +8,10 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import scarabs
-from tests.helpers import assert_same_weights, last_checkpoint, losses, weights
+from tests.helpers import assert_same_weights, last_checkpoint, losses, tensors_in, weights
 from tests.language import CONFIGS, GROUPED, chats, job, pairs, save_base, story, write_rows
 from tests.pretrained.causal import test_experts
 from tests.processes import torchrun
@@ -102,7 +101,7 @@ def launched(jobs):
     (folder / "jobs.json").write_text(json.dumps(shared))
     (folder / "all.py").write_text(PROGRAM)
     done = torchrun(2, folder / "all.py", folder / "jobs.json")
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stderr[-5000:]
     return done.stdout
 
 
@@ -113,7 +112,7 @@ def test_two_workers_learn_what_one_plain_worker_does(case, jobs, launched):
     expected = scarabs.train(make(plain, case, 0))
     np.testing.assert_allclose(losses(folder / case), losses(folder / plain), rtol=0, atol=tolerance)
     assert_same_weights(folder / case, folder / plain, tolerance)
-    ours, theirs = (load_file(last_checkpoint(folder / name) / "optimizer.safetensors") for name in (case, plain))
+    ours, theirs = (tensors_in(last_checkpoint(folder / name), "optimizer") for name in (case, plain))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
     report = json.loads((folder / case / "result.json").read_text())
     assert report["test"] == pytest.approx(expected.metrics["test"], rel=10 * tolerance, abs=tolerance)
@@ -128,6 +127,19 @@ def test_under_zero_3_no_worker_trains_on_the_whole_model(launched, llama):
     held = {name: int(size) for name, size in re.findall(r"(\S+) holds (\d+)", launched)}
     assert held["zero-2"] == AutoModelForCausalLM.from_pretrained(llama).num_parameters()
     assert held["zero-3"] == held["continued"] == 0
+
+
+@pytest.mark.parametrize("case", ["zero-1", "zero-2", "zero-3", "experts"])
+def test_each_worker_saves_a_part_that_transformers_loads_with_the_others(case, jobs, launched):
+    best_step = json.loads((jobs[0] / case / "result.json").read_text())["best_step"]
+    checkpoint = jobs[0] / case / f"checkpoints/step-{best_step}"
+    for kind in "model", "optimizer":
+        sizes = [file.stat().st_size for file in checkpoint.glob(f"{kind}-shard-*-of-00002.safetensors")]
+        assert (len(sizes), min(sizes) > 0.25 * sum(sizes)) == (2, True)
+    model, report = AutoModelForCausalLM.from_pretrained(checkpoint, output_loading_info=True)
+    assert not any(report.values())
+    whole = AutoModelForCausalLM.from_pretrained(jobs[0] / case / "model")
+    torch.testing.assert_close(model.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
 def test_a_run_moves_between_engines_and_worker_counts(jobs, launched):

@@ -42,7 +42,22 @@ class PaperLion(torch.optim.Optimizer):
                 self.state[p]["m"] = 0.99 * m + 0.01 * p.grad
 
 
+class PlainRowWiseAdagrad(torch.optim.Optimizer):
+    def __init__(self, groups, lr):
+        super().__init__(groups, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                g = p.grad + group["weight_decay"] * p
+                squares = torch.stack([row @ row / len(row) for row in g])[:, None] if group["is_table"] else g * g
+                self.state[p]["s"] = self.state[p].get("s", 0) + squares
+                p -= group["lr"] * g / (self.state[p]["s"].sqrt() + 1e-10)
+
+
 REFERENCES = {
+    "rowwise_adagrad": PlainRowWiseAdagrad,
     "adamw": torch.optim.AdamW,
     "adagrad": torch.optim.Adagrad,
     "sgd": lambda groups, lr: torch.optim.SGD(groups, lr, momentum=0.9),
@@ -55,7 +70,8 @@ def test_steps_match_a_plain_pytorch_loop(optimizer):
     model = build("deepfm").train()
     plain = copy.deepcopy(model)
     engine = engine_for(model, optimizer, weight_decay=DECAY, embedding_l2=L2, max_grad_norm=LIMIT)
-    groups = [{"params": [p], "weight_decay": DECAY * (p.ndim > 1)} for p in plain.parameters()]
+    table = plain.embedding.table.weight
+    groups = [{"params": [p], "weight_decay": DECAY * (p.ndim > 1), "is_table": p is table} for p in plain.parameters()]
     reference = REFERENCES[optimizer](groups, lr=RATE)
     for rows in (slice(0, 2), slice(2, 3), slice(0, 3), slice(1, 2)):
         loss = plain(IDS[rows], VALUES[rows], LABELS[rows]).loss + L2 / 2 * plain.embedding.table.weight.square().sum()

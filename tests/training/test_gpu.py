@@ -21,7 +21,7 @@ def train_on(device, folder, data, **keys):
 
 
 @pytest.mark.parametrize("update", ["dense", "lazy"])
-@pytest.mark.parametrize("optimizer", ["adamw", "adagrad", "sgd", "lion"])
+@pytest.mark.parametrize("optimizer", ["adamw", "adagrad", "rowwise_adagrad", "sgd", "lion"])
 def test_a_gpu_learns_what_a_cpu_does(files, tmp_path, optimizer, update):
     for device in ("cpu", "gpu"):
         train_on(device, tmp_path / device, files, optimizer=optimizer, embedding_update=update, max_steps=10)

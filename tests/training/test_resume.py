@@ -73,7 +73,7 @@ STEP, KILL = "scarabs.training.loop:Loop.step", "os.kill(os.getpid(), signal.SIG
     [
         (STEP, 3),
         (STEP, 34),
-        ("scarabs.training.engines.engine:save_file", 5),  # the weights are written, and the optimizer not yet
+        ("scarabs.models.tensor_files:write_streams", 10),  # the weights are written, and the optimizer not yet
         ("scarabs.training.checkpoints:Checkpoints.export", 1),
     ],
 )

@@ -102,7 +102,8 @@ def test_rows_are_seeded_where_the_latest_could_not_validate(log):
 
 def train_on(folder, log, **keys):
     data = {"train": log, "labels": ["y"], "ignore": ["timestamp"], "test": log[:200]}
-    return train(folder, data, **{"epochs": 4, "learning_rate": 0.03, "save_every": 5} | keys)
+    # Under the default penalty, how much one epoch learns of an item with few rows varies twofold with the seed.
+    return train(folder, data, **{"epochs": 4, "learning_rate": 0.03, "save_every": 5, "embedding_l2": 0.005} | keys)
 
 
 @pytest.fixture(scope="module")

@@ -22,8 +22,9 @@ class Train(Settings):
     micro_batch_size: Annotated[Count | None, MAY_CHANGE] = None
     """Examples per forward pass, for gradient accumulation. Unset: a worker's share of the batch, up to 4,096 tokens
     for language models and 8,192 for text."""
-    optimizer: Literal["adamw", "adagrad", "sgd", "lion"] = "adamw"
-    """The optimizer. The default learning rate depends on it, except in a task of your own."""
+    optimizer: Literal["adamw", "adagrad", "rowwise_adagrad", "sgd", "lion"] = "adamw"
+    """The optimizer. The default learning rate depends on it, except in a task of your own. `rowwise_adagrad`, for
+    tables and retrieval, is Adagrad with one number of state for each embedding."""
     learning_rate: NonNegative | None = None
     """The learning rate after warm-up. Unset: the task's default."""
     betas: tuple[Rate, Rate] | None = None
@@ -76,6 +77,10 @@ class Train(Settings):
     rows](training.md#defaults)."""
     embedding_update: Annotated[Literal["auto", "dense", "lazy"], Key(used_by="features")] = "auto"
     """[Whether a step updates every embedding, or only those in its batch](training.md#large-tables)."""
+    embedding_sharding: Annotated[Literal["auto", "replicated", "rows"], Key(used_by="features", may_change=True)] = (
+        "auto"
+    )
+    """[Whether each worker holds the whole embedding table, or a share of its rows](training.md#large-tables)."""
     id_dropout: Annotated[Rate | None, Key(used_by="features")] = None
     """The base probability of [replacing an id with *unknown*](features.md#unknown-values). 0 turns all replacement
     off. Unset: 0.01."""

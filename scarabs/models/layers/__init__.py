@@ -3,7 +3,7 @@
 from scarabs.models.layers.attention import SelfAttention
 from scarabs.models.layers.crosses import CIN, CrossNetwork, LowRankMixture, VectorCross
 from scarabs.models.layers.dropout import Dropout
-from scarabs.models.layers.embedding import FieldEmbedding, Table
+from scarabs.models.layers.embedding import FieldEmbedding
 from scarabs.models.layers.experts import Gate, LabelTowers
 from scarabs.models.layers.field_mlp import FieldMLP
 from scarabs.models.layers.layer import Layer
@@ -19,6 +19,7 @@ from scarabs.models.layers.pairs import (
     pick,
     symmetric_polynomials,
 )
+from scarabs.models.layers.table import Table
 
 __all__ = [
     "CIN",

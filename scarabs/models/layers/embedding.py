@@ -1,6 +1,5 @@
 """Every field's vector from one lookup in one table."""
 
-from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -9,32 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import initialization
 
-
-class Table(nn.Module):
-    """Embedding rows. The trainer finds these to penalise them and to update them sparsely."""
-
-    def __init__(self, rows: int, width: int, penalties: Sequence[tuple[slice, float]] = ()) -> None:
-        """`penalties` gives runs of rows a factor on `train.embedding_l2`."""
-        super().__init__()
-        self.penalties = penalties
-        self.weight = nn.Parameter(torch.empty(rows, width))
-        self.sparse = False  # dense gradients suit every optimizer of a user's own loop
-
-    def penalty_factors(self) -> Tensor | None:
-        """(rows, 1), unless all are 1."""
-        if not self.penalties:
-            return None
-        factors = self.weight.new_ones(len(self.weight), 1)
-        for rows, factor in self.penalties:
-            factors[rows] = factor
-        return factors
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return F.embedding(rows, self.weight, sparse=self.sparse)
-
-    def sums(self, rows: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:
-        """Weighted sums over runs of rows, without storing a vector for each."""
-        return F.embedding_bag(rows, self.weight, starts, mode="sum", per_sample_weights=weights, sparse=self.sparse)
+from scarabs.models.layers.table import ShardedTable, Table, tables_are_sharded
 
 
 def table_starts(tables: list[dict[str, Any]]) -> list[int]:
@@ -46,9 +20,10 @@ class FieldEmbedding(nn.Module):
     """Maps `ids` (batch, slots) and `values` (batch, dense) to (batch, fields, width).
 
     A field's vector sums one row from each of its tables, or pools a sequence, and adds a linear map of its
-    dense values. Ids count from 0 within each table, and -1 is padding. Sharding would go here.
+    dense values. Ids count from 0 within each table, and -1 is padding.
     """
 
+    table: Table | ShardedTable
     offsets: Tensor
     slot_fields: Tensor
     field_starts: Tensor
@@ -64,7 +39,7 @@ class FieldEmbedding(nn.Module):
             for table, start in zip(tables, self.starts, strict=False)
             if "penalty" in table
         ]
-        self.table = Table(self.starts[-1], width, penalties)
+        self.table = (ShardedTable if tables_are_sharded() else Table)(self.starts[-1], width, penalties)
         self.has_padding = any("length" in field for field in fields)
         # Where each field starts among a row's ids, and where the last ends.
         self.slots = list(accumulate((len(field["tables"]) * field.get("length", 1) for field in fields), initial=0))
@@ -86,7 +61,7 @@ class FieldEmbedding(nn.Module):
         }
 
     def reset(self, deviation: float) -> None:
-        initialization.normal_(self.table.weight, std=deviation)
+        self.table.reset(torch.initial_seed(), deviation)
         if self.dense is not None:
             initialization.normal_(self.dense, std=deviation)
         # `from_pretrained` builds the model without memory, and leaves these to be filled again.
@@ -125,7 +100,7 @@ class FieldEmbedding(nn.Module):
             return torch.addmm(vectors.flatten(1), values.to(blocks.dtype), blocks.flatten(1)).view_as(vectors)
 
     def _without_padding(self, rows: Tensor, present: Tensor, slot_fields: Tensor) -> tuple[Tensor, Tensor]:
-        weights = present.to(self.table.weight.dtype)
+        weights = present.to(self.table.dtype)
         if torch.compiler.is_exporting():
             counts = weights @ F.one_hot(slot_fields, len(self.fields)).to(weights.dtype)
         else:

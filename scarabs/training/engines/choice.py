@@ -6,6 +6,7 @@ from scarabs.core.job import Job
 from scarabs.training.engines.ddp import DdpEngine
 from scarabs.training.engines.deepspeed_settings import uses_deepspeed
 from scarabs.training.engines.engine import Engine
+from scarabs.training.engines.sharded_table import ShardedTableEngine
 from scarabs.training.world import World
 
 
@@ -16,4 +17,6 @@ def choose_engine(job: Job, world: World) -> type[Engine]:
         from scarabs.training.engines.deepspeed import DeepSpeedEngine
 
         return DeepSpeedEngine
+    if job.train.embedding_sharding == "rows" and world.size > 1:
+        return ShardedTableEngine
     return DdpEngine

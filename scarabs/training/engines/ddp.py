@@ -1,21 +1,24 @@
 """Gradients and updates, on one worker or across several with DDP."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from scarabs.core.job import Train
-from scarabs.models.base import TabularModel
+from scarabs.models.base import TABLE, TabularModel
+from scarabs.models.growing import RowOrigins
 from scarabs.models.layers import Table
+from scarabs.models.tensor_files import StoredTensors, TensorFile
 from scarabs.training import hardware
-from scarabs.training.engines.embedding_updates import DenseUpdate, LazyUpdate, Prior
-from scarabs.training.engines.engine import Engine, FullState
-from scarabs.training.engines.optimizers import build_optimizer, moment_names
+from scarabs.training.engines.embedding_updates import DenseUpdate, LazyUpdate, Prior, ReplicatedGradients, RowGradients
+from scarabs.training.engines.engine import Engine, Shard
+from scarabs.training.engines.optimizers import build_optimizer, new_moments
 from scarabs.training.engines.rounding import Rounding
 from scarabs.training.world import World
 
@@ -42,16 +45,11 @@ class DdpEngine(Engine):
         self._is_incremental = isinstance(model, TabularModel) and model.is_incremental
         # A run that starts brings its priors with the model. One that continues finds them with the optimizer's state.
         self._loads_priors = self._is_incremental and getattr(model, "row_firmness", None) is None
-        trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        self.tables = {
-            f"{name}.weight": self._update_of(module)
-            for name, module in model.named_modules()
-            if isinstance(module, Table) and f"{name}.weight" in trained
-        }
+        self.tables = self._table_updates()
         self.parameters: dict[str, Tensor] = {
-            name: self.tables[name].parameter if name in self.tables else parameter
-            for name, parameter in trained.items()
+            name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad
         }
+        self.parameters |= {name: table.parameter for name, table in self.tables.items()}
         if self._is_incremental:
             for name in self.parameters.keys() - self.tables.keys():
                 self.parameters[name].rate_factor = model.config.shared_rate  # type: ignore[attr-defined, union-attr]
@@ -61,19 +59,38 @@ class DdpEngine(Engine):
         self._ddp = self._wrap(model) if world.size > 1 else None
         self._statistics = _statistics_in(model) if world.size > 1 else []
 
-    def _update_of(self, table: Table) -> DenseUpdate:
-        ahead, prior = hardware.host_runs_ahead(self.world.device), None
+    def _replicated_tables(self) -> dict[str, Table]:
+        modules = self.model.named_modules()
+        return {
+            f"{name}.weight": part for name, part in modules if isinstance(part, Table) and part.weight.requires_grad
+        }
+
+    def _table_updates(self) -> dict[str, DenseUpdate]:
+        ahead = hardware.host_runs_ahead(self.world.device)
+        return {
+            name: self._update_of(name, table, ReplicatedGradients(table, self.world, ahead), ahead)
+            for name, table in self._replicated_tables().items()
+        }
+
+    def _update_of(self, name: str, table: Table, gradients: RowGradients, runs_ahead: bool) -> DenseUpdate:
+        prior, weight = None, table.weight.detach()
         if self._is_incremental:
-            prior = Prior(table.weight.detach().clone(), table.weight.new_ones(len(table.weight), 1))
-            if not self._loads_priors and table is self.model.get_submodule("embedding.table"):
-                prior.firmness[:, 0] = self.model.row_firmness  # type: ignore[assignment]
+            prior = Prior(weight.clone(), weight.new_ones(len(weight), 1))
+            if not self._loads_priors and name == TABLE:
+                rows, firmness = self._own_rows(name), self.model.row_firmness
+                prior.firmness[:, 0] = firmness if rows is None else firmness[rows]  # type: ignore[assignment, index]
         if self.train.embedding_update == "lazy":
-            return LazyUpdate(table, ahead, prior, moment_names(self.train))
-        return DenseUpdate(table, ahead, prior)
+            return LazyUpdate(table, gradients, runs_ahead, prior, new_moments(weight, self.train, is_table=True))
+        return DenseUpdate(table, gradients, runs_ahead, prior)
+
+    def _own_rows(self, name: str) -> np.ndarray | None:
+        """Of a parameter, unless this worker holds it whole."""
+        return None
 
     def _wrap(self, model: nn.Module) -> DistributedDataParallel:
-        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, list(self.tables))
-        for table in self.tables.values():  # a seed gives other numbers on another type of CPU
+        tables = self._replicated_tables()
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, list(tables))
+        for table in tables.values():  # a seed gives other numbers on another type of CPU
             self.world.copy_from_first(table.weight.detach())
         warnings.filterwarnings("ignore", ".*find_unused_parameters=True was specified.*")
         # Looking for unused parameters also keeps DDP from regrouping its buckets after the first step,
@@ -87,19 +104,19 @@ class DdpEngine(Engine):
         self.begin_step()
         products = hardware.fast_products(self.train.precision, self.world.device)
         with self._ddp.no_sync() if self._ddp and not is_last else nullcontext(), products:
-            with self.autocast():
+            with self.autocast(), self.running_model():
                 loss = loss_of(self._ddp or self.model)
             self.scaler.scale(loss).backward()
         for table in self.tables.values():
-            table.collect()
+            table.gradients.collect()
         return loss.detach()
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> Tensor:
         self._rounding.restore()
         for table in self.tables.values():
-            table.before_step(self.world, self.optimizer.state[table.parameter])
-        self.scaler.unscale_(self.optimizer)
+            table.before_step(self.optimizer.state[table.parameter])
+        self._unscale()
         if self.train.embedding_l2:
             for table in self.tables.values():
                 table.penalise(self.train.embedding_l2)
@@ -115,14 +132,20 @@ class DdpEngine(Engine):
             self._sync_statistics()
         return norm
 
+    def _unscale(self) -> None:
+        self.scaler.unscale_(self.optimizer)
+
+    def _norm(self, gradients: dict[str, Tensor]) -> Tensor:
+        return nn.utils.get_total_norm(gradients.values(), foreach=True)
+
     def _clip(self) -> Tensor:
         parameters, limit = list(self.parameters.values()), self.train.max_grad_norm
-        gradients = [
-            self.tables[name].each_row_once(parameter.grad) if name in self.tables else parameter.grad
+        gradients = {
+            name: self.tables[name].each_row_once(parameter.grad) if name in self.tables else parameter.grad
             for name, parameter in self.parameters.items()
             if parameter.grad is not None
-        ]
-        norm = nn.utils.get_total_norm(gradients, foreach=True)
+        }
+        norm = self._norm(gradients)
         # On a GPU, reading the norm would cost more than scaling by one.
         if limit and (hardware.host_runs_ahead(norm.device) or norm > limit):
             nn.utils.clip_grads_with_norm_(parameters, limit, norm, foreach=True)
@@ -148,22 +171,39 @@ class DdpEngine(Engine):
                 tensors |= {f"{name}{_PRIOR}{key}": tensor for key, tensor in table.prior._asdict().items()}
         return tensors
 
-    def _load_optimizer(self, stored: Mapping[str, Callable[[], Tensor]]) -> bool:
-        tensors = self.optimizer_tensors()
+    @torch.no_grad()
+    def load_optimizer(self, stored: StoredTensors, origins: RowOrigins | None = None) -> bool:
+        tensors, names = self.optimizer_tensors(), stored.names
         if not self._loads_priors:  # stored ones are those of the earlier model's own run
             tensors = {name: tensor for name, tensor in tensors.items() if _PRIOR not in name}
-            stored = {name: read for name, read in stored.items() if _PRIOR not in name}
-        if stored.keys() != tensors.keys():
+            names = {name for name in names if _PRIOR not in name}
+        if names != tensors.keys():
             return False
         for name, tensor in tensors.items():
-            tensor.copy_(stored[name]())
+            parameter = name.rpartition("/")[0]
+            rows = self._own_rows(parameter)
+            if tensor.ndim and origins and parameter in getattr(self.model, "row_tensors", ()):
+                own = slice(None) if rows is None else rows
+                stored.read_rows(name, origins.rows[own], into=tensor)
+                tensor[origins.is_new[own]] = 0
+            elif tensor.ndim:
+                stored.read_rows(name, np.arange(len(tensor)) if rows is None else rows, into=tensor)
+            else:
+                tensor.copy_(stored.whole(name))
         return True
 
     @torch.no_grad()
-    def _full_state(self) -> FullState:
-        trained = (parameter for parameter in self.model.parameters() if parameter.requires_grad)
-        is_finite = all(torch.stack(parameter.aminmax()).isfinite().all() for parameter in trained)
-        return FullState(None, self.optimizer_tensors(), is_finite)
+    def shard(self) -> Shard:
+        trained = (self.tables[name].weight if name in self.tables else held for name, held in self.parameters.items())
+        is_finite = all(torch.stack(weight.aminmax()).isfinite().all() for weight in trained if weight.numel())
+        return Shard(TensorFile(self.optimizer_tensors()), is_finite)
+
+    def close(self) -> None:
+        super().close()
+        self._ddp = None  # with its buckets of gradients
+        self.tables.clear()
+        self.parameters.clear()
+        self.optimizer.param_groups.clear()
 
     def loss_scaler_state(self) -> dict[str, Any]:
         return self.scaler.state_dict()

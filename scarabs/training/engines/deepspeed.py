@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
@@ -13,11 +14,13 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 
 from scarabs.core.errors import InputError, optional
 from scarabs.core.job import Train
+from scarabs.models.growing import RowOrigins
+from scarabs.models.tensor_files import StoredTensors, TensorFile
 from scarabs.training import hardware
 from scarabs.training.engines.deepspeed_settings import deepspeed_settings
-from scarabs.training.engines.engine import Engine, FullState
+from scarabs.training.engines.engine import Engine, Shard
 from scarabs.training.engines.optimizers import allocate_state, empty_optimizer, moment_names
-from scarabs.training.engines.rounding import Rounding
+from scarabs.training.engines.rounding import Rounding, is_from_transformers
 from scarabs.training.world import World
 
 
@@ -125,44 +128,71 @@ class DeepSpeedEngine(Engine):
         self._engine.step()
         return torch.as_tensor(self._engine.get_global_grad_norm() or 0.0)
 
-    def _load_optimizer(self, stored: Mapping[str, Callable[[], Tensor]]) -> bool:
+    @torch.no_grad()
+    def load_optimizer(self, stored: StoredTensors, origins: RowOrigins | None = None) -> bool:
         moments, counts_steps = moment_names(self.train), "step" in self.optimizer.state[self._shards[0]]
         keys = [*moments, "step"] if counts_steps else moments
-        if stored.keys() != {f"{name}/{key}" for name in self.parameters for key in keys}:
+        if stored.names != {f"{name}/{key}" for name in self.parameters for key in keys}:
             return False
         for name, parameter in self.parameters.items():
             for key in moments:
-                self._deepspeed.utils.safe_set_full_optimizer_state(parameter, stored[f"{name}/{key}"](), key)
+                self._deepspeed.utils.safe_set_full_optimizer_state(parameter, stored.whole(f"{name}/{key}"), key)
         if counts_steps:
-            step = stored[f"{next(iter(self.parameters))}/step"]()  # the same for every parameter
+            step = stored.whole(f"{next(iter(self.parameters))}/step")  # the same for every parameter
             for shard in self._shards:
                 self.optimizer.state[shard]["step"].copy_(step)
         return True
 
+    def _savers(self) -> dict[int, int]:
+        """The worker that saves each parameter, by its `id`. Each gets about as many bytes.
+
+        A block such as a layer's attention stays together, since transformers may store its weights as one tensor.
+        """
+        blocks = defaultdict[str, list[nn.Parameter]](list)
+        for name, parameter in self.model.named_parameters():
+            blocks[name.rsplit(".", 2)[0]].append(parameter)
+        savers, loads = dict[int, int](), [0] * self.world.size
+        for parameters in blocks.values():
+            saver = loads.index(min(loads))
+            loads[saver] += sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in parameters)
+            savers |= dict.fromkeys(map(id, parameters), saver)
+        return savers
+
     @torch.no_grad()
-    def _full_state(self) -> FullState:
-        """One tensor at a time is gathered, and only the first worker keeps them, in its host's memory."""
+    def shard(self) -> Shard:
+        """One tensor at a time is gathered, and one worker keeps it in its host's memory."""
         self._release_gathered()
-        gathered, is_finite = dict[int, Tensor](), True
+        rank, savers = self.world.rank, self._savers()
         is_adapter = hasattr(self.model, "peft_config")
+        # Only transformers' own loader reads weights from several files.
+        spreads_weights = self.world.size > 1 and is_from_transformers(self.model)
+        kept, is_finite = dict[int, Tensor](), True
         for parameter in self.model.parameters():
             if parameter.requires_grad or not is_adapter:
                 weight = self._full_weight(parameter)
                 is_finite = is_finite and bool(weight.isfinite().all())
-                if self.world.is_first:
-                    gathered[id(parameter)] = weight.to("cpu", parameter.dtype, copy=True)
-        held = self.model.state_dict(keep_vars=True)
-        weights = {name: gathered.get(id(tensor), tensor.detach()) for name, tensor in held.items()}
-        return FullState(weights, self._full_optimizer_state(), is_finite)
+                if rank == (savers[id(parameter)] if spreads_weights else 0):
+                    kept[id(parameter)] = weight.to("cpu", parameter.dtype, copy=True)
+        weights = {}
+        for name, held in self.model.state_dict(keep_vars=True).items():
+            if id(held) in kept:
+                weights[name] = kept[id(held)]
+            elif self.world.is_first and id(held) not in savers:  # a buffer
+                weights[name] = held.detach().to("cpu", copy=True)
+            elif self.world.is_first and is_adapter:  # frozen, and so never written
+                weights[name] = held.detach()
+        optimizer = TensorFile(self._optimizer_tensors(savers))
+        return Shard(optimizer, is_finite, weights, None, spreads_weights, self.world.size > 1, is_a_copy=True)
 
-    def _full_optimizer_state(self) -> dict[str, Tensor]:
+    def _optimizer_tensors(self, savers: Mapping[int, int]) -> dict[str, Tensor]:
         tensors, step = {}, self.optimizer.state[self._shards[0]].get("step")
         for name, parameter in self.parameters.items():
+            is_own = savers[id(parameter)] == self.world.rank
             for key in moment_names(self.train):
                 moment = self._deepspeed.utils.safe_get_full_optimizer_state(parameter, key)
-                if self.world.is_first:
+                if is_own:
                     tensors[f"{name}/{key}"] = moment.to("cpu", copy=True)
-            if step is not None:
+            if is_own and step is not None:
                 tensors[f"{name}/step"] = step.to("cpu", copy=True)
         return tensors
 

@@ -4,7 +4,7 @@ The number of distinct rows is known only to the device. Where the host runs ahe
 make it wait in every step, so there a row stays as often as the batch names it.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -30,38 +30,53 @@ class Prior(NamedTuple):
     firmness: Tensor
 
 
-class DenseUpdate:
-    """Every row is updated and penalised in every step. With a prior, only those that the run has met so far."""
+class RowGradients(Protocol):
+    def collect(self) -> None:
+        """Take the gradient of one backward pass."""
 
-    def __init__(self, table: Table, runs_ahead: bool, prior: Prior | None) -> None:
+    def of_the_step(self) -> tuple[Tensor, Tensor]:
+        """The rows that this worker is to update, and their gradients from all workers."""
+
+
+class ReplicatedGradients:
+    """Of a table that every worker holds whole, and so updates for the whole batch."""
+
+    def __init__(self, table: Table, world: World, runs_ahead: bool) -> None:
         table.sparse = True
-        self.weight, self.runs_ahead, self.prior = table.weight, runs_ahead, prior
-        self.penalty_factors = table.penalty_factors()
-        # What the optimizer holds. The table's own `grad` is left to autograd.
-        self.parameter = nn.Parameter(table.weight.detach())
+        self.weight, self.world, self.runs_ahead = table.weight, world, runs_ahead
         self._pieces: list[tuple[Tensor, Tensor]] = []
 
     def collect(self) -> None:
-        """Take the gradient of one backward pass."""
         if (gradient := self.weight.grad) is not None:
             if not gradient.is_sparse:  # a user's model has read the weight itself
                 gradient = gradient.to_sparse(1)
             self._pieces.append((gradient._indices()[0], gradient._values()))
             self.weight.grad = None
 
-    def _of_all_workers(self, world: World) -> tuple[Tensor, Tensor]:
+    def of_the_step(self) -> tuple[Tensor, Tensor]:
         pieces, self._pieces = self._pieces, []
         pieces = pieces or [(self.weight.new_zeros(0, dtype=torch.long), self.weight[:0])]  # no pass used the table
         rows, gradients = pieces[0] if len(pieces) == 1 else map(torch.cat, zip(*pieces, strict=True))
         if not self.runs_ahead:
             rows, gradients = sum_by_row(rows, gradients)
-        if world.size == 1:
+        if self.world.size == 1:
             return rows, gradients
-        rows, gradients = world.join(rows, gradients)
+        rows, gradients = self.world.join(rows, gradients)
         return (rows, gradients) if self.runs_ahead else sum_by_row(rows, gradients)
 
-    def before_step(self, world: World, state: dict[str, Tensor]) -> None:
-        self._rows, gradients = self._of_all_workers(world)
+
+class DenseUpdate:
+    """Every row is updated and penalised in every step. With a prior, only those that the run has met so far."""
+
+    def __init__(self, table: Table, gradients: RowGradients, runs_ahead: bool, prior: Prior | None) -> None:
+        self.weight, self.gradients, self.runs_ahead, self.prior = table.weight, gradients, runs_ahead, prior
+        self.penalty_factors = table.penalty_factors()
+        # What the optimizer holds. The table's own `grad` is left to autograd.
+        self.parameter = nn.Parameter(table.weight.detach())
+        self.parameter.is_table = True  # type: ignore[attr-defined]
+
+    def before_step(self, state: dict[str, Tensor]) -> None:
+        self._rows, gradients = self.gradients.of_the_step()
         self.parameter.grad = add_at(torch.zeros_like(self.parameter), self._rows, gradients)
         if self.prior:
             self._before = self.weight.clone()
@@ -98,13 +113,14 @@ class LazyUpdate(DenseUpdate):
     They are copied out with their moments, updated by the same optimizer as every other parameter, and copied back.
     """
 
-    def __init__(self, table: Table, runs_ahead: bool, prior: Prior | None, moment_names: list[str]) -> None:
-        super().__init__(table, runs_ahead, prior)
-        self.parameter = nn.Parameter(table.weight.detach()[:1].clone())
-        self.moments = {name: torch.zeros_like(table.weight) for name in moment_names}
+    def __init__(
+        self, table: Table, gradients: RowGradients, runs_ahead: bool, prior: Prior | None, moments: dict[str, Tensor]
+    ) -> None:
+        super().__init__(table, gradients, runs_ahead, prior)
+        self.parameter.data, self.moments = table.weight.detach()[:1].clone(), moments
 
-    def before_step(self, world: World, state: dict[str, Tensor]) -> None:
-        self._rows, gradients = self._of_all_workers(world)
+    def before_step(self, state: dict[str, Tensor]) -> None:
+        self._rows, gradients = self.gradients.of_the_step()
         if self.runs_ahead:  # each copy of a row gets the whole sum, so all write back the same
             self._rows, order = self._rows.sort(stable=True)
             firsts = torch.searchsorted(self._rows, self._rows)

@@ -1,39 +1,36 @@
 """What the loop asks of an engine: gradients, updates, and saving and loading what it trains."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from scarabs.core.errors import InputError, TrainingError
+from scarabs.core.errors import TrainingError
 from scarabs.core.job import Train
-from scarabs.models.loading import save_model
+from scarabs.models.growing import RowOrigins
+from scarabs.models.tensor_files import StoredTensors, TensorFile
 from scarabs.training import hardware
 from scarabs.training.engines.rounding import Rounding
-from scarabs.training.model_folder import OPTIMIZER_FILE
 from scarabs.training.world import World
-
-if TYPE_CHECKING:
-    from scarabs.training.tasks.abilities import Carry
 
 
 class NonFiniteWeights(TrainingError):
     """Every worker raises this instead of saving a model that has diverged."""
 
 
-class FullState(NamedTuple):
-    """In the same form under every engine and at any worker count, so that any of them can continue a run."""
+class Shard(NamedTuple):
+    """What one worker saves. Tensors have the same names under every engine, so that any can continue a run."""
 
-    weights: dict[str, Tensor] | None  # `None` if the model holds them in full
-    optimizer: dict[str, Tensor]  # by `parameter/name`
-    is_finite: bool
+    optimizer: TensorFile  # by `parameter/name`
+    is_finite: bool  # on all workers
+    weights: dict[str, Tensor] | None = None  # in place of the model's own
+    rows: TensorFile | None = None  # this worker's share of weights that the model does not hold
+    spreads_weights: bool = False  # whether each worker has a part, and not the first all
+    spreads_optimizer: bool = False
+    is_a_copy: bool = False  # whether further steps leave these tensors as they are
 
 
 class Engine(ABC):
@@ -56,7 +53,7 @@ class Engine(ABC):
 
     @staticmethod
     def sharded_loading(train: Train, world: World) -> AbstractContextManager[None]:
-        """A transformers model that is loaded within it may be spread over the workers, layer by layer."""
+        """A model that is built or loaded within it may be spread over the workers from the start."""
         return nullcontext()
 
     @abstractmethod
@@ -93,44 +90,16 @@ class Engine(ABC):
             if not is_within_step:
                 rounding.restore()
 
-    def save(self, folder: Path, with_optimizer: bool = True) -> None:
-        """Write the model and the optimizer's state. If a file cannot be written, every worker raises the error."""
-        state = self._full_state()
-        if not state.is_finite:
-            raise NonFiniteWeights("The model has weights that are NaN or infinite, so it is not saved.")
-
-        def write() -> None:
-            try:
-                save_model(self.model, folder, state.weights)
-                if with_optimizer:
-                    save_file(state.optimizer, folder / OPTIMIZER_FILE)
-            except SafetensorError as error:
-                raise OSError(str(error)) from None
-
-        self.world.run_on_first(write)
-
-    @torch.no_grad()
-    def load(self, folder: Path, carry: "Carry" = lambda name, tensor: tensor) -> bool:
-        """Restore the optimizer's state; False if it is another optimizer's. The weights came with the model."""
-        try:
-            with safe_open(folder / OPTIMIZER_FILE, "pt") as file:
-
-                def read(name: str) -> Tensor:
-                    return carry(name.rpartition("/")[0], file.get_tensor(name))
-
-                return self._load_optimizer({name: partial(read, name) for name in file.keys()})  # noqa: SIM118
-        except SafetensorError as error:
-            raise InputError(
-                f"{folder / OPTIMIZER_FILE} is damaged: {error}. Remove or restore that checkpoint."
-            ) from None
+    def running_model(self) -> AbstractContextManager[None]:
+        """Any worker's forward passes lie within it, and all workers enter it together."""
+        return nullcontext()
 
     @abstractmethod
-    def _full_state(self) -> FullState:
-        """Only the first worker's need hold the tensors."""
+    def shard(self) -> Shard: ...
 
     @abstractmethod
-    def _load_optimizer(self, stored: Mapping[str, Callable[[], Tensor]]) -> bool:
-        """`stored` reads each tensor when it is called, so that they are never all in memory."""
+    def load_optimizer(self, stored: StoredTensors, origins: RowOrigins | None = None) -> bool:
+        """False if the state is another optimizer's. With `origins`, it is that of a model with other rows."""
 
     def loss_scaler_state(self) -> dict[str, Any]:
         """Of fp16 training. A checkpoint keeps it as JSON, with the run's progress."""

@@ -27,12 +27,38 @@ class Lion(torch.optim.Optimizer):
                     average.lerp_(parameter.grad, 1 - memory_beta)
 
 
+class RowWiseAdagrad(torch.optim.Optimizer):
+    """Adagrad, in which a table's row has one sum: that of its gradients' mean squares."""
+
+    def __init__(self, groups: Iterable[dict[str, Any]], lr: float) -> None:
+        super().__init__(groups, {"lr": lr, "weight_decay": 0.0})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    gradient = parameter.grad.add(parameter, alpha=group["weight_decay"])
+                    sums, squares = self.state[parameter]["square_sum"], gradient.square()
+                    sums.add_(squares if sums.shape == squares.shape else squares.mean(1, keepdim=True))
+                    parameter.addcdiv_(gradient, sums.sqrt() + 1e-10, value=-group["lr"])
+
+
 def moment_names(train: Train) -> list[str]:
-    """The optimizer's tensors that have the shape of their parameter."""
-    momentum = ["momentum_buffer"] if train.momentum else []
-    return {"adamw": ["exp_avg", "exp_avg_sq"], "adagrad": ["sum"], "sgd": momentum, "lion": ["exp_avg"]}[
-        train.optimizer
-    ]
+    """The optimizer's tensors that have values for each row of their parameter."""
+    names = {
+        "adamw": ["exp_avg", "exp_avg_sq"],
+        "adagrad": ["sum"],
+        "rowwise_adagrad": ["square_sum"],
+        "sgd": ["momentum_buffer"] if train.momentum else [],
+        "lion": ["exp_avg"],
+    }
+    return names[train.optimizer]
+
+
+def new_moments(weight: Tensor, train: Train, is_table: bool) -> dict[str, Tensor]:
+    like = weight[:, :1] if is_table and train.optimizer == "rowwise_adagrad" else weight
+    return {name: torch.zeros_like(like) for name in moment_names(train)}
 
 
 def build_optimizer(parameters: list[Tensor], train: Train) -> torch.optim.Optimizer:
@@ -62,6 +88,8 @@ def empty_optimizer(parameters: list[Tensor], train: Train, device: torch.device
         return torch.optim.AdamW(groups, rate, betas, fused=True)
     if train.optimizer == "adagrad":
         return torch.optim.Adagrad(groups, rate, fused=device.type == "cpu" or None)  # `False` forbids foreach
+    if train.optimizer == "rowwise_adagrad":
+        return RowWiseAdagrad(groups, rate)
     if train.optimizer == "sgd":
         return torch.optim.SGD(groups, rate, train.momentum, fused=True)
     return Lion(groups, rate, betas)
@@ -70,6 +98,6 @@ def empty_optimizer(parameters: list[Tensor], train: Train, device: torch.device
 def allocate_state(optimizer: torch.optim.Optimizer, parameters: list[Tensor], train: Train) -> None:
     for parameter in parameters:
         state = optimizer.state[parameter]
-        state.update({name: torch.zeros_like(parameter) for name in moment_names(train)})
+        state.update(new_moments(parameter, train, getattr(parameter, "is_table", False)))
         if train.optimizer in ("adamw", "adagrad"):
             state.setdefault("step", torch.zeros((), device=parameter.device if train.optimizer == "adamw" else "cpu"))

@@ -27,14 +27,14 @@ def _threshold_pool(precision: str, device: torch.device) -> Tensor:
     return period.repeat(2).to(device)
 
 
-def _is_from_transformers(module: nn.Module) -> bool:
+def is_from_transformers(module: nn.Module) -> bool:
     """A hub model's own code lies in `transformers_modules`."""
     return isinstance(module, PreTrainedModel) and type(module).__module__.startswith("transformers")
 
 
 def _published_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     """The trained matrices of transformers' models, with their biases. Autocast leaves norms and embeddings in fp32."""
-    layers = [layer for part in filter(_is_from_transformers, model.modules()) for layer in part.modules()]
+    layers = [layer for part in filter(is_from_transformers, model.modules()) for layer in part.modules()]
     cast = set[int]()
     for layer in layers:
         own = list(layer.parameters(recurse=False))

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from scarabs.core.storage import Place
     from scarabs.data.cache import Split
     from scarabs.data.splits import Mapper, Share
+    from scarabs.models.growing import RowOrigins
     from scarabs.training.engines.engine import Engine
     from scarabs.training.plan import Channel, Plan
     from scarabs.training.tasks.encoder import Findings
@@ -24,8 +25,6 @@ if TYPE_CHECKING:
     from scarabs.training.tasks.task import Task
     from scarabs.training.world import World
 
-    # From a parameter's name and one of the optimizer's tensors for it, to that tensor for the new model.
-    Carry = Callable[[str, Tensor], Tensor]
     # From a model, what it made of the validation rows and any calibration of an earlier run to build on: the same
     # observations once the model is calibrated, and its calibration as JSON values.
     Calibrator = Callable[[Any, dict[str, np.ndarray], Any], tuple[dict[str, np.ndarray], Any]]
@@ -83,8 +82,8 @@ class ListsOwnRows(Protocol):
 
 @runtime_checkable
 class Inherits(Protocol):
-    def inherit_model(self, job: Job, earlier: Task, folder: Path) -> tuple[Any, Carry]:
-        """The model in `folder`, fitted to this task's encoder; and how its optimizer's state follows."""
+    def inherit_model(self, job: Job, earlier: Task, folder: Path) -> tuple[Any, RowOrigins]:
+        """The model in `folder`, fitted to this task's encoder; and where the rows of its table come from."""
 
 
 # Of objectives

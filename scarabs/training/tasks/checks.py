@@ -23,6 +23,8 @@ def check_keys(job: Job, key_groups: Collection[str], roles: Collection[str]) ->
         raise InputError(f"data.columns has the key {quoted(unknown[0])}. For {job.task} it takes {listed(roles)}.")
     if job.train.engine == "deepspeed" and "deepspeed" not in key_groups:
         raise InputError("train.engine is deepspeed, which trains language models and tasks of your own. Use ddp.")
+    if job.train.optimizer == "rowwise_adagrad" and "features" not in key_groups:
+        raise InputError("train.optimizer is rowwise_adagrad, which trains models for tables. Use adagrad.")
     check_deepspeed_keys(job.train)
     plugins.require(job.train.callbacks, plugins.CALLBACKS, "train.callbacks")
 

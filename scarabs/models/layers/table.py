@@ -1,0 +1,130 @@
+"""A table of embeddings: whole in this process, or with its rows spread over the workers."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from scarabs.core.errors import InputError
+from scarabs.core.hashing import seeded
+from scarabs.models.tensor_files import RowShare
+
+Penalties = Sequence[tuple[slice, float]]  # runs of rows, each with its factor on `train.embedding_l2`
+_DRAWN_AT_ONCE = 1 << 16  # numbers, which then stay in the processor's cache
+_ARE_SHARDED = ContextVar("tables_are_sharded", default=False)
+
+
+@torch.no_grad()
+def draw_rows(weight: Tensor, share: RowShare, seed: int, deviation: float) -> None:
+    """Normal values that depend on the seed and the row alone, so that a worker can draw its rows and no others."""
+    width = weight.shape[1]
+    words_in_a_row, size = math.ceil(width / 2), max(_DRAWN_AT_ONCE // width, 1)
+    for start in range(0, len(weight), size):
+        block = weight[start : start + size]
+        rows = share.first + share.step * np.arange(start, start + len(block))
+        words = seeded(rows[:, None] * words_in_a_row + np.arange(words_in_a_row), seed, width)
+        # Odd multiples of 2^-23 are exact in fp32, and never reach -1 or 1.
+        uniform = torch.from_numpy((words.view(np.int32)[:, :width] >> 8) | 1) / 2**23
+        block.copy_(uniform.erfinv_().mul_(math.sqrt(2) * deviation))
+
+
+class Table(nn.Module):
+    """Embedding rows. The trainer finds these to penalise them and to update them sparsely."""
+
+    def __init__(self, rows: int, width: int, penalties: Penalties = ()) -> None:
+        super().__init__()
+        self.penalties = penalties
+        self.weight = nn.Parameter(torch.empty(rows, width))
+        self.sparse = False  # dense gradients suit every optimizer of a user's own loop
+
+    @staticmethod
+    def holding(weight: Tensor, penalties: Penalties) -> "Table":
+        table = Table(0, 0, penalties)
+        table.weight = nn.Parameter(weight)
+        return table
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.weight.dtype
+
+    def reset(self, seed: int, deviation: float) -> None:
+        # transformers calls this after loading too, and marks what it has loaded.
+        if not (self.weight.is_meta or getattr(self.weight, "_is_hf_initialized", False)):
+            draw_rows(self.weight, RowShare(0, 1, len(self.weight)), seed, deviation)
+
+    def penalty_factors(self) -> Tensor | None:
+        """(rows, 1), unless all are 1."""
+        if not self.penalties:
+            return None
+        factors = self.weight.new_ones(len(self.weight), 1)
+        for rows, factor in self.penalties:
+            factors[rows] = factor
+        return factors
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return F.embedding(rows, self.weight, sparse=self.sparse)
+
+    def sums(self, rows: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:
+        """Weighted sums over runs of rows, without storing a vector for each."""
+        return F.embedding_bag(rows, self.weight, starts, mode="sum", per_sample_weights=weights, sparse=self.sparse)
+
+
+class ShardedTable(nn.Module):
+    """Stands in a model for a `Table`, and holds no rows. An engine connects it to the workers that do."""
+
+    dtype = torch.float32
+    # From rows, to the vectors of the distinct ones among them and each row's place among those.
+    fetch: Callable[[Tensor], tuple[Tensor, Tensor]]
+    # The weights of a share of the rows, as training is to start.
+    first_weights: Callable[[RowShare], Tensor]
+
+    def __init__(self, rows: int, width: int, penalties: Penalties = ()) -> None:
+        super().__init__()
+        self.rows, self.width, self.penalties = rows, width, penalties
+
+    @property
+    def weight(self) -> Tensor:
+        raise InputError(
+            "Your code reads embedding.table.weight, but the table's rows are spread over the workers. Look rows up "
+            "with embedding.table(rows), or set train.embedding_sharding=replicated."
+        )
+
+    def reset(self, seed: int, deviation: float) -> None:
+        def drawn(share: RowShare) -> Tensor:
+            weight = torch.empty(share.size, self.width)
+            draw_rows(weight, share, seed, deviation)
+            return weight
+
+        self.first_weights = drawn
+
+    def shard(self, share: RowShare, device: torch.device) -> Table:
+        """A table of those rows alone."""
+        penalties = [(slice(*map(share.position, (run.start, run.stop))), factor) for run, factor in self.penalties]
+        return Table.holding(self.first_weights(share).to(device), penalties)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        vectors, places = self.fetch(rows)
+        return F.embedding(places, vectors, sparse=True)
+
+    def sums(self, rows: Tensor, starts: Tensor, weights: Tensor | None) -> Tensor:
+        vectors, places = self.fetch(rows)
+        return F.embedding_bag(places, vectors, starts, mode="sum", per_sample_weights=weights, sparse=True)
+
+
+@contextmanager
+def sharded_tables() -> Iterator[None]:
+    """A model that is built within it gets a `ShardedTable` for its fields."""
+    token = _ARE_SHARDED.set(True)
+    try:
+        yield
+    finally:
+        _ARE_SHARDED.reset(token)
+
+
+def tables_are_sharded() -> bool:
+    return _ARE_SHARDED.get()

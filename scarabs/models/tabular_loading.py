@@ -1,0 +1,63 @@
+"""Loading a tabular model, whose table may be too large for this process, or lie in several workers' files."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers import AutoModel
+
+from scarabs.core.errors import InputError
+from scarabs.core.storage import Place
+from scarabs.models.base import TABLE, TabularModel
+from scarabs.models.growing import RowOrigins
+from scarabs.models.layers.table import ShardedTable, Table, sharded_tables, tables_are_sharded
+from scarabs.models.loading import load_whole
+from scarabs.models.tensor_files import RowShare, StoredTensors, stored_weights
+
+LARGE_FROM_WEIGHTS = 32_000_000  # in a table
+
+
+def load_tabular(folder: Path, layout: dict[str, Any], may_map: bool = False) -> TabularModel:
+    """With `may_map`, a large table stays in its file. Within `sharded_tables`, the table is not read at all."""
+    stored = stored_weights(Place.of(folder))
+    is_large = TABLE in stored.names and math.prod(stored.shape(TABLE)) >= LARGE_FROM_WEIGHTS
+    if tables_are_sharded():
+        model = _without_table(folder, stored)
+    elif is_large or stored.is_split(TABLE):
+        model = _without_table(folder, stored)
+        empty = _checked_table(model, stored, folder)
+        weight = stored.mapped(TABLE) if may_map and not stored.is_split(TABLE) else stored.whole(TABLE)
+        model.embedding.table = Table.holding(weight, empty.penalties)
+    else:
+        model = load_whole(AutoModel, folder)
+    if any(getattr(model.config, key, None) != value for key, value in layout.items()):
+        raise InputError(f"In {folder}, the weights and the vocabularies are of different models. Copy it whole again.")
+    return model
+
+
+def _without_table(folder: Path, stored: StoredTensors) -> TabularModel:
+    with sharded_tables():
+        return load_whole(AutoModel, folder, {name: stored.whole(name) for name in stored.names - {TABLE}})
+
+
+def _checked_table(model: TabularModel, stored: StoredTensors, folder: object) -> ShardedTable:
+    table = model.embedding.table
+    assert isinstance(table, ShardedTable)
+    if TABLE not in stored.names or stored.shape(TABLE) != (table.rows, table.width):
+        raise InputError(f"The weights in {folder} do not fit its config.json: {TABLE}. Copy it again.")
+    return table
+
+
+def with_rows_from(model: Any, folder: Place, origins: RowOrigins | None = None) -> Any:
+    """If the model has a sharded table, each worker's rows are to start as those in the folder."""
+    if not (isinstance(model, TabularModel) and isinstance(model.embedding.table, ShardedTable)):
+        return model
+    stored = stored_weights(folder)
+
+    def read(share: RowShare) -> Tensor:
+        return stored.rows(TABLE, origins.rows[share.numbers()] if origins else share.numbers())
+
+    table = model.embedding.table if origins else _checked_table(model, stored, folder)
+    table.first_weights = read
+    return model
