@@ -64,8 +64,8 @@ class TableJob:
 
 
 def zero_peak_bytes(weights: float, stage: int, workers: int) -> float:
-    """Of a worker with AdamW, without activations."""
-    return weights * (4 + 20 / workers if stage == 2 else 24 / workers)
+    """Of a worker with AdamW in a step, without activations. Stage 3 keeps two bytes more for rounding."""
+    return weights * (4 + 16 / workers if stage == 2 else 18 / workers)
 
 
 def zero_sent_bytes(weights: float, stage: int, workers: int, bytes_each: int = 2) -> float:
@@ -84,7 +84,7 @@ def show(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def comparison() -> Iterable[Sequence[str]]:
-    """The measured figures are those of sharding.py and scale.py, in docs/benchmarks.md."""
+    """The measured figures are those of sharding.py, scale.py and zero_memory.py, in docs/benchmarks.md."""
     large, small = (TableJob([10**9] * 26, 16, 26 * 16 * 64, 4096, rows // 26) for rows in (20_000_000, 1_000_000))
     found = [
         (f"Peak GB of a worker, of {workers} (fitted)", (WORKER_OVERHEAD + 2 * large.state_bytes(workers)) / 1e9, peak)
@@ -96,6 +96,8 @@ def comparison() -> Iterable[Sequence[str]]:
     for workers, sent in (2, 118), (4, 177):
         estimate = zero_sent_bytes(16.8e6, 3, workers, bytes_each=4) / 1e6
         found.append((f"MB sent under ZeRO-3 by a worker, of {workers} (fitted)", estimate, sent))
+    for stage, measured in (2, 12.1), (3, 9.3):
+        found.append((f"Bytes a weight under ZeRO-{stage}, on 2 workers", zero_peak_bytes(1, stage, 2), measured))
     return ([what, f"{estimate / measured:.2f}"] for what, estimate, measured in found)
 
 
@@ -125,5 +127,5 @@ if __name__ == "__main__":
     show(["Figure", "Estimate over measurement"], comparison())
     traffic = ["Rows updated in a step", "MB sent in a step", "Seconds sending in an epoch"]
     show(["GPUs", "Table and optimizer, GB", *traffic, "Seconds writing a checkpoint"], criteo())
-    seconds = ["Seconds computing a pass", "Seconds sending", "GB saved", "Seconds gathering them"]
+    seconds = ["Seconds computing a pass", "Seconds sending", "GB that a worker saves", "Seconds gathering them"]
     show(["Model", "GPUs", "ZeRO stage", "Peak GB", *seconds], fine_tunes())
