@@ -201,14 +201,15 @@ def test_zero_3_waits_for_the_autoscaler_outlives_a_failed_start_and_gets_the_to
 STEADY = {"max_steps": 150, "log_every": 1, "save_every": 10, "eval_every": 1000, "learning_rate": 1e-4}
 
 
-def assert_learnt_as_alone(folder, files, least_step):
+def assert_learnt_as_alone(folder, files, least_step, **keys):
     assert json.loads((folder / "run/result.json").read_text())["resumed_from_step"] >= least_step
-    train(folder / "alone", files, **STEADY)
+    train(folder / "alone", files, **STEADY, **keys)
     np.testing.assert_allclose(losses(folder / "run"), losses(folder / "alone"), rtol=0, atol=1e-4)
 
 
 def test_an_elastic_run_outlives_a_host_that_is_cut_off_and_takes_a_new_one(cluster, files, callbacks, tmp_path):
-    keys = job(tmp_path / "run", files, workers=[1, 2], callbacks=["held"], **STEADY) | {"code": callbacks}
+    sharded = {"embedding_sharding": "rows", "embedding_update": "lazy"}
+    keys = job(tmp_path / "run", files, workers=[1, 2], callbacks=["held"], **STEADY, **sharded) | {"code": callbacks}
     overrides = [f"{key}={json.dumps(value)}" for key, value in keys.items()]
     with cluster.node() as host, cluster.submit("--", "python", "jobs/ctr.py", *overrides) as run:
         run.wait_for((tmp_path / "step-25-on-2").exists)
@@ -218,7 +219,7 @@ def test_an_elastic_run_outlives_a_host_that_is_cut_off_and_takes_a_new_one(clus
         with cluster.node():
             output = finished(run)
     assert worker_counts(output)[-3:] == [2, 1, 2], output  # Ray may tell it of the second host only after the start
-    assert_learnt_as_alone(tmp_path, files, 40)
+    assert_learnt_as_alone(tmp_path, files, 40, embedding_update="lazy")
 
 
 def test_a_run_of_a_fixed_size_outlives_a_killed_host(cluster, files, tmp_path):
