@@ -123,3 +123,24 @@ def save(tmp_path):
         return tmp_path / name
 
     return write
+
+
+@pytest.fixture(scope="module")
+def switch(ray_instance):
+    from scarabs.cluster.mailbox import Mailbox
+
+    return Mailbox.remote()
+
+
+@pytest.fixture
+def run_trials_here(switch, monkeypatch):
+    """From when it is called, sweeps start no actor."""
+    from scarabs.commands.sweep import driver
+    from scarabs.core.console import console
+    from tests.trials import search_here
+
+    def replace_tune():
+        monkeypatch.setattr(driver._Sweep, "_search", lambda sweep, proposer, *_: search_here(sweep, proposer, switch))
+
+    monkeypatch.setattr(console, "quiet", console.quiet)  # a trial silences it
+    return replace_tune

@@ -78,6 +78,7 @@ def test_the_examples_run(tmp_path, monkeypatch, bases, registry, ray_instance, 
     monkeypatch.setattr("scarabs.pretrained.text.text_classification.SMALL_ENCODER", str(bases / "bert"))
     monkeypatch.setattr("scarabs.pretrained.images.image_classification.DEFAULT_MODEL", str(bases / "vit"))
     monkeypatch.chdir(tmp_path)
+    run_trials_here()
     follow(EXAMPLE_DATA)
     follow(README, run_in_a_process)
     for page in PAGES:

@@ -14,11 +14,8 @@ from ray.tune.schedulers import ASHAScheduler, HyperBandScheduler, PopulationBas
 
 import scarabs
 from scarabs import InputError, TrainingError
-from scarabs.cluster.mailbox import Mailbox
-from scarabs.commands.sweep import driver
 from scarabs.commands.sweep import space as spaces
 from scarabs.commands.sweep.ledger import Ledger
-from scarabs.core.console import console
 from scarabs.core.job_file import load_job
 from scarabs.core.storage import Place
 from scarabs.core.task_registry import TASKS
@@ -26,25 +23,8 @@ from tests import tasks
 from tests.helpers import ROOT, assert_same_weights, command, job, logged, snapshot, write_job
 from tests.pretrained.test_own_code import code, own_task  # noqa: F401
 from tests.processes import assert_nothing_is_left, running
-from tests.trials import search_here
 
 RATES = {"train.learning_rate": tune.grid_search([1e-2, 1e-6, 1e-7])}
-
-
-@pytest.fixture(scope="module")
-def switch(ray_instance):
-    return Mailbox.remote()
-
-
-@pytest.fixture
-def run_trials_here(switch, monkeypatch):
-    """From when it is called, sweeps start no actor."""
-
-    def replace_tune():
-        monkeypatch.setattr(driver._Sweep, "_search", lambda sweep, proposer, *_: search_here(sweep, proposer, switch))
-
-    monkeypatch.setattr(console, "quiet", console.quiet)  # a trial silences it
-    return replace_tune
 
 
 @pytest.mark.parametrize("task", [*TASKS, "ceiling"])
