@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: benchmarks check demo gpu-check test lint format docs peers
+.PHONY: benchmarks check demo gpu-check test test-all lint format docs peers
 
 demo: $(VENV)/installed
 	$(BIN)/python jobs/ctr.py
@@ -19,7 +19,10 @@ gpu-check:
 
 test: lint
 	$(BIN)/python -m compileall -q scarabs  # for the many processes that the tests start
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder -m 'not slow'
+
+test-all: test
+	$(BIN)/pytest -m slow
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

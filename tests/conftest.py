@@ -24,6 +24,7 @@ LONGEST = ["ray", "test_real_cluster", "test_embedded_ray", "test_deepspeed"]
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "processes: starts other processes, so `make check` leaves it out")
+    config.addinivalue_line("markers", "slow: a long variant of another test, which only `make test-all` runs")
     config.addinivalue_line("markers", "public_data: trains on a whole public set, so `make check` leaves it out")
 
 

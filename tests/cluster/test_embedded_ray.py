@@ -151,6 +151,7 @@ def test_a_run_on_ray_survives_a_killed_worker_a_killed_driver_and_sigterm(files
     assert logged(tmp_path / "run") == logged(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_zero_3_on_ray_survives_a_killed_worker(llama, tmp_path):
     rows, keys = language.write_rows(tmp_path / "rows.jsonl", language.chats(29)), {"max_steps": 60, "save_every": 5}
     path = write_job(

@@ -222,6 +222,7 @@ def test_an_elastic_run_outlives_a_host_that_is_cut_off_and_takes_a_new_one(clus
     assert_learnt_as_alone(tmp_path, files, 40, embedding_update="lazy")
 
 
+@pytest.mark.slow
 def test_a_run_of_a_fixed_size_outlives_a_killed_host(cluster, files, tmp_path):
     with cluster.node() as host, cluster.driver(tmp_path, job(tmp_path / "run", files, workers=2, **STEADY)) as run:
         run.wait_for(lambda: list(tmp_path.glob("run/checkpoints/step-*")))
