@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -65,6 +66,16 @@ def run_timed(*command: object) -> tuple[float, Any]:
     if done.returncode:
         sys.exit(done.stderr)
     return time.perf_counter() - started, json.loads(done.stdout.splitlines()[-1])
+
+
+def run_workers(script: str, workers: int, jobs: list[dict[str, Any]]) -> None:
+    """Start `script --work JOBS` under torchrun, on this machine's loopback interface."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={workers}"]
+    command = [*torchrun, "--master-addr=127.0.0.1", f"--master-port={port}", script, "--work", json.dumps(jobs)]
+    subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True)
 
 
 def run_peer(python: str, script: str, job: dict[str, Any]) -> tuple[float, Any] | None:

@@ -7,9 +7,6 @@ import json
 import math
 import os
 import resource
-import socket
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -20,7 +17,7 @@ import numpy as np
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
-from common import arguments, report
+from common import arguments, report, run_workers
 
 import scarabs
 from scarabs.core.console import console
@@ -72,12 +69,7 @@ def work(jobs: list[dict[str, Any]]) -> None:
 
 def launch(workers: int, jobs: list[dict[str, Any]]) -> list[list[dict[str, float]]]:
     """For each job, each worker's figures."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={workers}"]
-    command = [*torchrun, "--master-addr=127.0.0.1", f"--master-port={port}", __file__, "--work", json.dumps(jobs)]
-    subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True)
+    run_workers(__file__, workers, jobs)
     files = ([Path(f"{job['output_dir']}.{rank}.json") for rank in range(workers)] for job in jobs)
     return [[json.loads(file.read_text()) for file in own] for own in files]
 

@@ -7,9 +7,6 @@ out. The sequences are short, so activations do too. It reads glibc's allocator,
 import ctypes
 import json
 import os
-import socket
-import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -18,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import arguments, report
+from common import arguments, report, run_workers
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -95,22 +92,13 @@ def job_for(base: Path, output: Path, stage: int, precision: str) -> dict[str, A
     }
 
 
-def launch(workers: int, jobs: list[dict[str, Any]]) -> None:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={workers}"]
-    command = [*torchrun, "--master-addr=127.0.0.1", f"--master-port={port}", __file__, "--work", json.dumps(jobs)]
-    subprocess.run(command, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, check=True)
-
-
 def measure(folder: Path, workers: int, precisions: list[str]) -> None:
     save_base(folder / "base-1", 1)
     shallow, deep = (save_base(folder / f"base-{depth}", depth) for depth in DEPTHS)
     settings = [(stage, precision) for stage in (2, 3) for precision in precisions]
     # The first job imports what the others need.
     runs = [(1, *settings[0]), *((depth, *setting) for setting in settings for depth in DEPTHS)]
-    launch(workers, [job_for(folder / f"base-{run[0]}", folder / str(run), *run[1:]) for run in runs])
+    run_workers(__file__, workers, [job_for(folder / f"base-{run[0]}", folder / str(run), *run[1:]) for run in runs])
 
     def peak(phase: str, *run: object) -> int:
         return max(json.loads((folder / f"{run}.{rank}.json").read_text())[phase] for rank in range(workers))

@@ -172,6 +172,11 @@ class Place:
         with self.open() as source, target.writing(is_synced=True) as stream:
             shutil.copyfileobj(source, stream, _BLOCK_BYTES)
 
+    def copy_files_to(self, target: "Place", last: str) -> None:
+        """All that lie below this folder. The file `last` arrives after the others."""
+        for name in sorted(self.sizes(), key=lambda name: name == last):
+            (self / name).copy_to(target / name)
+
     def _upload(self, target: "Place") -> None:
         if isinstance(target.system, fs.S3FileSystem) and os.path.getsize(self.path) > large_upload.ARROWS_MOST_BYTES:
             large_upload.upload_large_file(self.path, target.system, target.path)
@@ -214,8 +219,7 @@ class Place:
             with tempfile.TemporaryDirectory() as staging:
                 yield Path(staging)
                 self.withdraw(last)
-                for name in sorted(Place.of(staging).sizes(), key=lambda name: name == last):
-                    (Place.of(staging) / name).copy_to(self / name)
+                Place.of(staging).copy_files_to(self, last)
             return
         target = self.resolved()
         new, old = target.parent / partial_name(target.name), target.parent / partial_name(target.name)

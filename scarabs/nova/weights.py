@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from scarabs.models.base import TABLE
 from scarabs.nova.features import are_of_first_release, keys_by_row
 
 Weights = dict[str, Tensor]
-TABLE = "embedding.table.weight"
 OLD_TABLE = re.compile(r"(.+?)\.(feature_embedding|feature_w)\.(.+)\._embedding\.weight")
 _UNUSED = re.compile(r"triu_index|item_tower_embs|[ui]_target_his|bn\..*")
 

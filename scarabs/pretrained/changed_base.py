@@ -16,7 +16,8 @@ from scarabs.core import checksums
 from scarabs.core.storage import Place
 from scarabs.models.loading import save_model
 from scarabs.pretrained.kept import link_or_copy
-from scarabs.pretrained.named import WEIGHTS_INDEX, Named
+from scarabs.pretrained.named import Named
+from scarabs.training.model_folder import WEIGHTS_INDEX
 
 
 def write_changed_base(model: Any, same_weights: Named | None, folder: Place, add: Callable[[Place], object]) -> None:

@@ -17,13 +17,13 @@ from scarabs.core.node_copies import kept
 from scarabs.core.storage import Place
 from scarabs.pretrained.heads import CAUSAL, SEQ2SEQ, Head
 from scarabs.pretrained.multimodal import multimodal_class
-from scarabs.training.model_folder import PREPROCESSING_FILE, TOKENIZER_FILE
+from scarabs.training.model_folder import PREPROCESSING_FILE, TOKENIZER_FILE, WEIGHTS_INDEX
 
 ADAPTER_FILE, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 KEPT_FOLDER = "base"  # in a run's folder, for the models that its own cannot do without
 LOCAL_IDENTITY = re.compile(r"[0-9a-f]{16}")
 CHANGED_BASE = re.compile(r"changed-[0-9a-f]{16}")  # beside the kept models
-WEIGHTS_INDEX, GENERATION_FILE = "model.safetensors.index.json", "generation_config.json"
+GENERATION_FILE = "generation_config.json"
 OWN_TYPES = {"transformer": "scarabs_transformer"}
 _OTHER_WEIGHTS = re.compile(r"(?!training_args).*\.(bin|pth?|ckpt|gguf|h5|msgpack|onnx|incomplete|index\.json)")
 # What transformers reads beside the weights. The folder may hold anything else too, such as data.

@@ -82,13 +82,12 @@ class Saver:
             publishing = stack.pop_all()
         # For an object store, only the first worker's node has the staging folder.
         target = Place.of(staging) if place.is_local else place
-        needs_index = shard.spreads_weights
 
         def finish() -> None:
             with publishing:
                 own = world.run_on_each(lambda: {name: file.write(target / name) for name, file in files.items()})
                 written = {name: file for part in world.gather(own) for name, file in part.items()}
-                if needs_index:
+                if shard.spreads_weights:
                     _index(files, Place.of(staging), world)
                 world.run_on_first(lambda: complete(Place.of(staging), written))
                 world.run_on_first(publishing.close)
@@ -176,5 +175,4 @@ def _publishing(place: Place, last: str) -> Iterator[Path]:
     place.withdraw(last)
     with tempfile.TemporaryDirectory() as scratch:
         yield Path(scratch)
-        for name in sorted(Place.of(scratch).sizes(), key=lambda name: name == last):
-            (Place.of(scratch) / name).copy_to(place / name)
+        Place.of(scratch).copy_files_to(place, last)
