@@ -122,14 +122,16 @@ def sees_ahead(model: Any) -> bool:
     return bool((first[:2] - second[:2]).std() > 1e-4 * first.std())
 
 
-def keeps_packed_examples_apart(model: Any) -> bool:
-    """Whether, under the attention that the model has now, what follows a restart of the positions is as if alone.
-
-    A recurrent layer would carry its state over, and chunked attention counts its chunks from the row's start.
-    """
+def has_only_attention(model: Any) -> bool:
+    """A recurrent layer carries its state along a row, and chunked attention counts its chunks from the row's start."""
     kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return _ATTENTION.issuperset(kinds) and not any(isinstance(layer, nn.Conv1d) for layer in model.modules())
+
+
+def keeps_packed_examples_apart(model: Any) -> bool:
+    """Whether, under the attention that the model has now, what follows a restart of the positions is as if alone."""
     # New weights may pass on too little for the trial to see, and training would then make it more.
-    if not _ATTENTION.issuperset(kinds) or any(isinstance(layer, nn.Conv1d) for layer in model.modules()):
+    if not has_only_attention(model):
         return False
     rows = 1 if uses_flash(model) else 2  # as training has one, or several
     alone = _logits(model, [[5, 6, 7]], [0, 1, 2])
