@@ -11,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from scarabs.core.machine import importing
+from scarabs.pretrained.libraries import import_bitsandbytes
 from scarabs.simulate import click_log
 from tests.helpers import train
 from tests.in_process import starts_processes
@@ -37,6 +38,7 @@ def pytest_configure(config):
 def pytest_collection():
     """The libraries make a million objects that last. Each full search for garbage would spend a second on them."""
     with importing():
+        import_bitsandbytes()  # before a test's own use of peft does so, with a download
         collected = yield
         gc.freeze()
     return collected

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import scarabs
-from scarabs.core.errors import InputError, listed, optional, quoted
+from scarabs.core.errors import InputError, listed, quoted
 from scarabs.core.job import Generation, Reading
 from scarabs.core.job_paths import located
 from scarabs.core.settings.base import parse
@@ -25,6 +25,7 @@ from scarabs.nova.training import Training, open_task
 from scarabs.pretrained.building import loaded
 from scarabs.pretrained.causal.chats.turns import ChatWriter
 from scarabs.pretrained.causal.prompts import Prompter
+from scarabs.pretrained.libraries import import_peft
 from scarabs.pretrained.named import ADAPTER_FILE, ADAPTER_WEIGHTS, CHANGED_BASE, Named, explained, longest_sequence
 from scarabs.training.hardware import choose_device
 
@@ -129,7 +130,7 @@ class TaskFactoryWithLLM:
             if not (adapter.has_weights and adapter.file(ADAPTER_WEIGHTS)):  # peft would fall back to a pickle
                 raise InputError(f"{adapter.name} has no adapter_model.safetensors. Name the folder of an adapter.")
             with adapter.located(with_weights=True) as location, explained(f"the adapter {adapter.name}"):
-                self.model = optional("peft").PeftModel.from_pretrained(self.model, location)
+                self.model = import_peft().PeftModel.from_pretrained(self.model, location)
         self.device = choose_device(self.args.device_kind if self.args else "auto")
         self.model.to(self.device).eval()
 
@@ -201,7 +202,7 @@ class LanguageTraining(Training):
 
 
 def _lora(config: Any, model_type: str) -> dict[str, Any]:
-    peft = optional("peft")
+    peft = import_peft()
     if not isinstance(config, peft.LoraConfig):
         raise InputError(f"peft_config is {quoted(type(config))}. Pass a LoraConfig.")
     usual, targets = peft.LoraConfig(), config.target_modules

@@ -22,6 +22,7 @@ from scarabs.core.storage import Place
 from scarabs.models.loading import with_cloned_weights
 from scarabs.models.tensor_files import StoredTensors
 from scarabs.pretrained.heads import CAUSAL, Head
+from scarabs.pretrained.libraries import import_peft
 from scarabs.pretrained.multimodal import freeze_all_but_text, is_multimodal, text_layers
 from scarabs.pretrained.named import ADAPTER_FILE, ADAPTER_WEIGHTS, GENERATION_FILE, Named, explained
 from scarabs.pretrained.outputs import added_parts, with_outputs
@@ -165,7 +166,7 @@ def _is_for_text_only(adapter: Named, settings: dict[str, Any]) -> bool:
 
 def with_stored_adapter(model: Any, adapter: Named, is_trainable: bool) -> Any:
     with adapter.located(with_weights=True) as location, explained(f"the adapter {adapter.name}"):
-        return optional("peft").PeftModel.from_pretrained(model, location, is_trainable=is_trainable)
+        return import_peft().PeftModel.from_pretrained(model, location, is_trainable=is_trainable)
 
 
 def name_base(adapted: Any, location: str, revision: str | None) -> None:
@@ -175,7 +176,7 @@ def name_base(adapted: Any, location: str, revision: str | None) -> None:
 
 
 def _merged(adapted: Any) -> Any:
-    model, lora_layer = adapted.get_base_model(), optional("peft").tuners.lora.LoraLayer
+    model, lora_layer = adapted.get_base_model(), import_peft().tuners.lora.LoraLayer
     inner = {layer.get_base_layer() for layer in model.modules() if isinstance(layer, lora_layer)}
     if inner.intersection(tied_layers(model).values()):
         untie(model)
@@ -254,7 +255,7 @@ def _trained_rows(model: Any, lora: Lora, tokens: Sequence[int]) -> dict[str, li
 
 def with_adapter(model: Any, head: Head, lora: Lora, new_tokens: Sequence[int]) -> Any:
     """The model has been through `check_targets` and `untie_for_adapter`."""
-    peft = optional("peft")
+    peft = import_peft()
     whole = added_parts(model) if head.is_added else []
     config = peft.LoraConfig(
         # Without a task, peft notes the model's class, and its auto classes then load a multimodal base whole.

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from scarabs.core.errors import InputError, optional, quoted, suggestion
+from scarabs.core.errors import InputError, quoted, suggestion
 from scarabs.core.job import Lora
 from scarabs.models.custom.weights import write_weights
+from scarabs.pretrained.libraries import import_peft
 from scarabs.pretrained.named import explained
 
 
@@ -33,7 +34,7 @@ class Adapted(nn.Module):
     def save_pretrained(self, folder: Path, state_dict: dict[str, Tensor] | None = None) -> None:
         """The adapter is also written on its own, for peft."""
         write_weights(self, folder, state_dict)
-        if isinstance(self.adapted, optional("peft").PeftModel):
+        if isinstance(self.adapted, import_peft().PeftModel):
             inner = {name.removeprefix("adapted."): tensor for name, tensor in (state_dict or {}).items()}
             self.adapted.save_pretrained(folder, state_dict=inner or None, save_embedding_layers=False)
             (folder / "README.md").unlink(missing_ok=True)  # peft's blank form
@@ -50,7 +51,7 @@ def with_own_adapter(model: nn.Module, lora: Lora | None, task: str) -> nn.Modul
 
 
 def _with_lora(model: nn.Module, lora: Lora) -> nn.Module:
-    peft, new = optional("peft"), _new_parameters(model)
+    peft, new = import_peft(), _new_parameters(model)
     layers = dict(model.named_modules())
     targets = _named_layers(layers, lora.targets) if lora.targets else _default_layers(model, new)
     new -= {parameter for name in targets for parameter in layers[name].parameters()}
