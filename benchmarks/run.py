@@ -29,7 +29,7 @@ SPEED = {
 OTHERS = (
     "added_column explanations "
     "quality leaderboard movielens next_period old_program language_quality task_quality tuning in_service kills "
-    "faults incremental long_histories event_features next_items tables"
+    "faults incremental long_histories event_features next_items tables llama_cpp"
 )
 NEED_RAY = {"batch_memory", "scale", "vocabularies", "past_scale", "tuning", "in_service"}
 TOLD = {"faults": [], "long_histories": [], "tables": ["data", "peers"]}  # the rest of the others take the data

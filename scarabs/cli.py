@@ -261,14 +261,23 @@ def tokenizer(
 def export(
     model: Model,
     format: Annotated[
-        Literal["onnx", "llama2c", "merged"],
+        Literal["onnx", "gguf", "llama2c", "merged"],
         typer.Option(
-            help="onnx: for tables, classifiers and own tasks. llama2c: for llama2.c. merged: adapter folded in."
+            help="onnx: for tables, classifiers and own tasks. gguf: for llama.cpp. llama2c: for llama2.c. "
+            "merged: for transformers, with any adapter folded in."
         ),
     ],
-    output: OutputFolder,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder; for gguf also FILE.gguf.")
+    ],
     settings: Annotated[
         list[str] | None, typer.Argument(metavar="[code=FILE]", help="The code of your own model or task.")
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TYPE", help="f32, f16 or bf16, or for gguf q8_0. Unset: f16 for gguf, the base's own for merged."
+        ),
     ] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let the model's own code run.")
@@ -279,6 +288,7 @@ def export(
     from scarabs.core.job_file import apply_overrides
     from scarabs.core.plugins import import_code
     from scarabs.core.submitted import earlier_output, persistent_output
+    from scarabs.inference.exporting import checked_dtype
     from scarabs.inference.llama2c import export_llama2c
     from scarabs.inference.merged import export_merged
 
@@ -288,13 +298,18 @@ def export(
         if keys:
             raise InputError(f"export has no setting {next(iter(keys))!r}. It takes only code=FILE.")
         model, output = earlier_output(model), persistent_output(output, "--output")
+        if dtype and format in ("onnx", "llama2c"):
+            checked_dtype(dtype, format, ["f32"])
         if format == "onnx":
             from scarabs.inference.onnx import export_onnx
 
             say(f"Wrote {export_onnx(model, output, trust_remote_code)}, with its preprocessing beside it.")
+        elif format == "gguf":
+            from scarabs.inference.gguf import export_gguf
+
+            say(f"Wrote {export_gguf(model, output, trust_remote_code, dtype)}.")
         elif format == "merged":
-            export_merged(model, output, trust_remote_code)
-            say(f"Wrote {output}.")
+            say(f"Wrote {output}, in {export_merged(model, output, trust_remote_code, dtype)}.")
         else:
             export_llama2c(model, output)
             say(f"Wrote {output}. With llama2.c, in that folder: run model.bin -z tokenizer.bin")
