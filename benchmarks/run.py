@@ -21,6 +21,7 @@ SPEED = {
     "saving": ["data"],
     "text_speed": ["data"],
     "zero_memory": [],
+    "frozen_bases": ["data"],
     "batch_memory": [],
     "by_id": [],
     "large_catalogue": [],

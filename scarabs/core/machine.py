@@ -155,7 +155,18 @@ def keep_freed_memory() -> None:
 
 def release_mapped_pages(address: int, size: int) -> None:
     """Of a file that is mapped for reading. They stay in the page cache, but no longer count as this process's."""
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+    before = address % mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(address - before), ctypes.c_size_t(size + before), mmap.MADV_DONTNEED)
+
+
+def is_mapped_from_file(address: int, size: int) -> bool:
+    """Whether these bytes lie in a safetensors file. False where the system does not say."""
+    for line in _text(_PROC / "self/maps").splitlines():
+        if " /" in line and ("safetensors" in line or "/blobs/" in line):  # the latter is the hub's cache
+            start, end = (int(edge, 16) for edge in line.split()[0].split("-"))
+            if start <= address and address + size <= end:
+                return True
+    return False
 
 
 @contextmanager

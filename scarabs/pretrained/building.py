@@ -17,10 +17,21 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from scarabs.core.console import warn
 from scarabs.core.errors import InputError, listed, optional, quoted, suggestion
 from scarabs.core.job import Lora
+from scarabs.core.machine import memory_at_hand
 from scarabs.core.node_copies import keeping_copies
 from scarabs.core.storage import Place
 from scarabs.models.loading import with_cloned_weights
 from scarabs.models.tensor_files import StoredTensors
+from scarabs.pretrained.frozen import (
+    Frozen,
+    add_update,
+    as_draft,
+    can_add_update,
+    compact,
+    expand,
+    matrices_as_stored,
+    token_table,
+)
 from scarabs.pretrained.heads import CAUSAL, Head
 from scarabs.pretrained.libraries import import_peft
 from scarabs.pretrained.multimodal import freeze_all_but_text, is_multimodal, text_layers
@@ -47,22 +58,56 @@ def drawn(named: Named, overrides: dict[str, Any]) -> Any:
 
 
 @keeping_copies()
-def loaded(named: Named, overrides: dict[str, Any], is_verified: bool = False, text_only: bool = False) -> Any:
-    """In fp32, with any adapter folded in. `text_only` leaves out the other parts of a multimodal model."""
+def loaded(
+    named: Named,
+    overrides: dict[str, Any],
+    is_verified: bool = False,
+    text_only: bool = False,
+    frozen: Frozen | None = None,
+) -> Any:
+    """With any adapter folded in. `text_only` leaves out the other parts of a multimodal model.
+
+    It is in fp32 and can be trained, unless `frozen` says how to store it, as in `Frozen(torch.bfloat16)`.
+    """
     if not is_verified:
         named.verify()
+    if frozen:
+        return compact(drafted(named, overrides, text_only, frozen), frozen.dtype).requires_grad_(False).eval()
+    if named.has_quantized_base():
+        return expand(drafted(named, overrides, text_only, Frozen()))
+    return _assembled(named, overrides, text_only, None)
+
+
+@keeping_copies()
+def drafted(named: Named, overrides: dict[str, Any], text_only: bool, frozen: Frozen) -> Any:
+    """A verified model as a draft, for `compact` or `expand` to finish."""
+    return _assembled(named, overrides, text_only, frozen)
+
+
+def _assembled(named: Named, overrides: dict[str, Any], text_only: bool, frozen: Frozen | None) -> Any:
     if named.has_weights and named.adapted():
-        model = _merged(with_stored_adapter(beneath(named, overrides, text_only), named, is_trainable=False))
+        model = _merged(with_stored_adapter(beneath(named, overrides, text_only, frozen), named, is_trainable=False))
     else:
-        model = _from_files(named, overrides, text_only)
+        model = _from_files(named, overrides, text_only, frozen)
     if named.head == CAUSAL:
         freeze_all_but_text(model)
     return model
 
 
-def loaded_for_use(named: Named) -> Any:
+def storage_for_use(named: Named) -> Frozen | None:
+    """fp32 is fastest, since a compact matrix is expanded for every token. Both give the same scores."""
+    if named.head == CAUSAL and named.has_quantized_base():
+        return Frozen()
+    room = memory_at_hand()
+    if torch.cuda.is_available():
+        room = min(room, torch.cuda.get_device_properties().total_memory)
+    # fp32 doubles a file in half precision, and loading it and running it take as much again.
+    return Frozen() if 4 * named.bytes_of_weights() > room else None
+
+
+def loaded_for_use(named: Named, frozen: Frozen | None = None) -> Any:
     """A finished model whose folder has been verified."""
-    model = loaded(named, {}, is_verified=True)
+    model = loaded(named, {}, is_verified=True, frozen=frozen or storage_for_use(named))
     if named.head == CAUSAL and named.record().get("format_version") == 1:
         # A model stored in that format answers greedily, whatever settings it took over from its base.
         model.generation_config = GenerationConfig(eos_token_id=model.generation_config.eos_token_id)
@@ -77,10 +122,11 @@ def unfreeze_trained(model: Any, checkpoint: Place) -> None:
             parameter.requires_grad |= name in trained
 
 
-def _from_files(named: Named, overrides: dict[str, Any], text_only: bool) -> Any:
+def _from_files(named: Named, overrides: dict[str, Any], text_only: bool, frozen: Frozen | None) -> Any:
     config = named.config(overrides)
     whole = None if text_only and named.head.fits(config) else named.multimodal_class(config)
-    with named.located(with_weights=True) as location, explained(f"the model {named.name}"):
+    reading = matrices_as_stored() if frozen else nullcontext()
+    with named.located(with_weights=True) as location, explained(f"the model {named.name}"), reading:
         model, report = (whole or named.head.auto_class).from_pretrained(
             location,
             config=config,
@@ -97,11 +143,12 @@ def _from_files(named: Named, overrides: dict[str, Any], text_only: bool) -> Any
         raise InputError(f"{named.name} lacks the weights {listed(missing, 3)}. Check model.config, or copy it again.")
     if unused := sorted(report["unexpected_keys"]) if overrides and not named.head.is_added else []:
         warn(f"With this model.config, the weights {listed(unused, 3)} of {named.name} are left out.")
-    if not is_deepspeed_zero3_enabled():
-        return with_cloned_weights(model)
-    # On saving, transformers would also undo the renamings that it never made, and so garble Qwen3.5's names.
-    model._weight_conversions = [one for one in getattr(model, "_weight_conversions", None) or () if one.was_used()]
-    return model
+    if is_deepspeed_zero3_enabled():
+        # On saving, transformers would also undo the renamings that it never made, and so garble Qwen3.5's names.
+        model._weight_conversions = [one for one in getattr(model, "_weight_conversions", None) or () if one.was_used()]
+    if frozen:
+        return as_draft(model, added_parts(model) if named.head.is_added else (), frozen.quantize)
+    return model if is_deepspeed_zero3_enabled() else with_cloned_weights(model)
 
 
 def _carry_unused(model: Any, files: Iterable[Place], unexpected: Collection[str]) -> None:
@@ -132,24 +179,47 @@ def _add_to_state(
     state.update({prefix + key: tensor for key, tensor in unused.items()})
 
 
-def beneath(adapter: Named, overrides: dict[str, Any], text_only: bool = False) -> Any:
-    """The model that a stored adapter was trained on: its base, with what its job changed in that."""
+def beneath(adapter: Named, overrides: dict[str, Any], text_only: bool = False, frozen: Frozen | None = None) -> Any:
+    """The model that a stored adapter was trained on: its base, with what its job changed in that.
+
+    With `frozen`, it is a draft.
+    """
     base, record = adapter.adapted(), adapter.record()
     assert base and adapter.folder
     settings = (adapter.folder / ADAPTER_FILE).read_json()
     text_only = text_only or _is_for_text_only(adapter, settings)
-    model = loaded(base, adapter.over_base(overrides), is_verified=True, text_only=text_only)
+    if frozen:
+        frozen = replace(frozen, quantize=frozen.quantize or bool(record.get("quantize")))
+        model = drafted(base, adapter.over_base(overrides), text_only, frozen)
+    else:
+        model = loaded(base, adapter.over_base(overrides), is_verified=True, text_only=text_only)
     model = with_outputs(model, record.get("outputs", {}))
     if record.get("new_tokens"):
         add_rows(model, record["new_tokens"])
     if adapter.has_tokenizer:
         make_room(model, len(adapter.tokenizer()))
+    trains_rows = bool(settings.get("trainable_token_indices"))
+    if frozen:
+        expand_changed_layers(model, settings.get("target_modules"), trains_rows, settings.get("modules_to_save"))
     if record:  # another program's adapter may rely on the tie
-        untie_for_adapter(model, settings["target_modules"], bool(settings.get("trainable_token_indices")))
+        untie_for_adapter(model, settings["target_modules"], trains_rows)
     if adapter.head == CAUSAL and adapter.file(GENERATION_FILE):
         with adapter.located() as location, explained(f"{GENERATION_FILE} of {adapter.name}"):
             model.generation_config = GenerationConfig.from_pretrained(location)
     return model
+
+
+def expand_changed_layers(
+    model: Any, targets: Collection[str] | None, trains_rows: bool, whole: Collection[str] | None = None
+) -> None:
+    """Those of a draft whose weights peft copies or merges in their own type, which must therefore be fp32."""
+    for name, layer in model.named_modules():
+        if name.endswith(tuple(whole or ())):
+            expand(layer)
+    if token_table(model) is not None:
+        for name, layer in token_layers(model).items():
+            if trains_rows or is_target(name, targets):
+                expand(layer)
 
 
 def _is_for_text_only(adapter: Named, settings: dict[str, Any]) -> bool:
@@ -176,8 +246,19 @@ def name_base(adapted: Any, location: str, revision: str | None) -> None:
 
 
 def _merged(adapted: Any) -> Any:
-    model, lora_layer = adapted.get_base_model(), import_peft().tuners.lora.LoraLayer
-    inner = {layer.get_base_layer() for layer in model.modules() if isinstance(layer, lora_layer)}
+    model, tuners = adapted.get_base_model(), import_peft().tuners
+    tied = set(tied_layers(model).values())
+    for name, layer in list(model.named_modules()):
+        if not isinstance(layer, tuners.tuners_utils.BaseTunerLayer):
+            continue
+        base = layer.get_base_layer()
+        is_plain = type(layer) is tuners.lora.Linear and not (layer.lora_variant or layer.lora_bias["default"])
+        if is_plain and can_add_update(base) and base not in tied:  # a draft's matrix stays where it is
+            add_update(base, layer.lora_B["default"].weight * layer.scaling["default"], layer.lora_A["default"].weight)
+            model.set_submodule(name, base)
+        else:
+            expand(base)
+    inner = {layer.get_base_layer() for layer in model.modules() if isinstance(layer, tuners.lora.LoraLayer)}
     if inner.intersection(tied_layers(model).values()):
         untie(model)
     model = adapted.merge_and_unload().requires_grad_(True)
@@ -201,6 +282,8 @@ def make_room(model: Any, tokens: int) -> None:
 @torch.no_grad()
 def add_rows(model: Any, new: Sequence[int]) -> None:
     """Each starts as the mean of the old rows, which leaves the other tokens' odds as they were (Hewitt 2021)."""
+    for end in token_layers(model).values():
+        expand(end)
     make_room(model, max(new) + 1)
     tables = {id(table): table for end in token_layers(model).values() for table in end.parameters()}
     for table in tables.values():

@@ -15,13 +15,19 @@ from torch import Tensor
 from scarabs.core import checksums
 from scarabs.core.storage import Place
 from scarabs.models.loading import save_model
+from scarabs.pretrained.frozen import with_updates
 from scarabs.pretrained.kept import link_or_copy
 from scarabs.pretrained.named import Named
 from scarabs.training.model_folder import WEIGHTS_INDEX
 
 
-def write_changed_base(model: Any, same_weights: Named | None, folder: Place, add: Callable[[Place], object]) -> None:
-    """`same_weights` has the model's weights, if they are unchanged. `add` writes the tokenizer and the like."""
+def write_changed_base(
+    model: Any, same_weights: Named | None, folder: Place, add: Callable[[Place], object], dtype: torch.dtype | None
+) -> None:
+    """`same_weights` has the model's weights, if they are unchanged. `add` writes the tokenizer and the like.
+
+    A draft's matrices are rounded to any `dtype` where an earlier adapter changes them.
+    """
     is_first_worker = not torch.distributed.is_initialized() or torch.distributed.get_rank() == 0
     is_whole = (folder / checksums.CHECKSUMS_FILE).exists() and not checksums.damaged_file(folder, with_weights=False)
     if is_whole or not is_first_worker:
@@ -31,7 +37,7 @@ def write_changed_base(model: Any, same_weights: Named | None, folder: Place, ad
         if same_weights:
             _save_with_links(model, same_weights, staging)
         else:
-            save_model(model, staging, _compact_weights(model))
+            save_model(model, staging, _compact_weights(model, dtype))
         add(new)
         checksums.write_checksums(new, new.sizes())
 
@@ -46,11 +52,11 @@ def _save_with_links(model: Any, source: Named, folder: Path) -> None:
     model.generation_config.save_pretrained(folder)
 
 
-def _compact_weights(model: Any) -> dict[str, Tensor]:
+def _compact_weights(model: Any, dtype: torch.dtype | None) -> dict[str, Tensor]:
     """In bf16 wherever that loses nothing, as in most of a base that was published so. Tied weights stay one."""
     state, compact = model.state_dict(keep_vars=True), dict[int, Tensor]()
     for tensor in state.values():
-        values = tensor.detach()
+        values = with_updates(tensor, dtype)
         is_exact = values.dtype == torch.float32 and torch.equal(values.bfloat16().float(), values)
         compact[id(tensor)] = values.bfloat16() if is_exact else values
     return {name: compact[id(tensor)] for name, tensor in state.items()}

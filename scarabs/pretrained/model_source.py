@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 from scarabs.core import checksums, plugins
 from scarabs.core.console import warn
-from scarabs.core.errors import InputError
+from scarabs.core.errors import InputError, optional
 from scarabs.core.hashing import fingerprint
 from scarabs.core.job import Job, is_path
 from scarabs.core.node_copies import keeping_copies
@@ -18,10 +19,14 @@ from scarabs.pretrained.heads import CAUSAL, IMAGES, TEXTS, TOKENS, Head, kept_r
 from scarabs.pretrained.kept import as_kept, earlier_record, keep, kept_folder
 from scarabs.pretrained.named import Named
 from scarabs.pretrained.unused_config import idle_entries
+from scarabs.training.engines.deepspeed_settings import deepspeed_settings, uses_deepspeed
 from scarabs.training.preparation.origin import Origin, refuse_as_output
 from scarabs.training.tasks import rows as row_reading
 from scarabs.training.tasks.encoder import Findings, restore_values, stored_values
 from scarabs.training.tasks.model_source import ModelSource, Reasons
+
+if TYPE_CHECKING:
+    from scarabs.pretrained.frozen import Frozen
 
 _OPTIMIZER_FACTORS = {"adamw": 1, "lion": 0.2, "adagrad": 10, "sgd": 100}
 LARGE_FROM, LARGE_RATE = 6 * 768**2, 3e-5  # beyond DistilBERT's layers and width
@@ -68,9 +73,11 @@ class Transformers(ModelSource):
     is_trained: bool = True  # whether that had weights
     is_large: bool = False
     overrides: Mapping[str, Any] = field(default_factory=dict)  # of its config, which an adapter has no place for
+    quantize: str | None = None  # of an adapter's base
 
     stored_in: Place | None = None
     is_trusted: bool = False  # whether a saved model's own code may run
+    _job_to_prove: Job | None = field(default=None, init=False, repr=False)
 
     # The model that the job names
 
@@ -114,6 +121,24 @@ class Transformers(ModelSource):
 
     # Checking and fitting
 
+    def check_job(self, job: Job) -> None:
+        if job.model.quantize and not job.model.lora:
+            raise InputError("model.quantize freezes the weights, so only an adapter can learn. Add model.lora={}.")
+
+    def _check_quantizing(self, job: Job, named: Named) -> None:
+        if find_spec("bitsandbytes") is None:
+            optional("bitsandbytes")
+        if uses_deepspeed(job.train) and deepspeed_settings(job.train, workers=1)["zero_optimization"]["stage"] == 3:
+            raise InputError(
+                "ZeRO stage 3 spreads the weights over the workers, and cannot split the 4-bit ones of model.quantize. "
+                "Use train.zero_stage=2, without train.offload=all."
+            )
+        if named.record().get("quantize") and not named.adapted():
+            raise InputError(
+                f"{named.name} is an adapter merged into its 4-bit base, and quantising it again would round most of "
+                "the adapter away. Name the adapter's own run, or remove model.quantize."
+            )
+
     def check_input(self, job: Job, origin: Origin | None) -> None:
         if origin:
             return
@@ -134,6 +159,8 @@ class Transformers(ModelSource):
             )
         if job.model.lora and not named.has_weights:
             raise InputError(f"model.lora adapts trained weights, and {named.name} has none. Remove it.")
+        if job.model.quantize or (job.model.lora and named.has_quantized_base()):
+            self._check_quantizing(job, named)
         self.encoder.check_config(job, self.config_of(job))
 
     def ineffective_keys(self, job: Job, origin: Origin | None, filled: Job | None) -> Reasons:
@@ -160,6 +187,7 @@ class Transformers(ModelSource):
         self.revision, self.commits = job.model.revision, named.revisions
         self.start_name = name if self.needs_start(job) else None
         self.overrides = overrides if self.is_trained else {}
+        self.quantize = job.model.quantize
         config = self.start_config(job).get_text_config()
         self.is_large = getattr(config, "num_hidden_layers", 0) * getattr(config, "hidden_size", 0) ** 2 > LARGE_FROM
         findings.add_columns({"Model": name, "Weights": "trained" if self.is_trained else "new"})
@@ -228,6 +256,19 @@ class Transformers(ModelSource):
         """Those whose rows an adapter trains too."""
         return self.encoder.new_tokens()
 
+    def base_storage(self, job: Job) -> "Frozen | None":
+        """How an adapter's base is held in a run. `None` stands for fp32.
+
+        It is not rounded, since validation here is in fp32 and must give what the base in its files gives.
+        """
+        from scarabs.pretrained.frozen import Frozen
+
+        is_compact = job.model.lora and (job.model.quantize or job.train.precision != "fp32")
+        return Frozen(quantize=bool(job.model.quantize)) if is_compact else None
+
+    def store_as_in_run(self, job: Job) -> None:
+        self._job_to_prove = job
+
     def new_model(self, job: Job, adjust: Callable[[Any, Job], None]) -> Any:
         from scarabs.pretrained import building
         from scarabs.pretrained.outputs import with_outputs
@@ -236,21 +277,29 @@ class Transformers(ModelSource):
         named, overrides = self.start(job), self.model_of(job)[1]
         if not named.has_weights:
             model = building.drawn(named, self.encoder.config_keys(named.config(overrides)) | overrides)
+        elif frozen := self.base_storage(job):
+            model = building.drafted(named, overrides, False, frozen)
         else:
             model = building.loaded(named, overrides, is_verified=self.needs_start(job))
-            if self.encoder.new_tokens():
-                building.add_rows(model, self.encoder.new_tokens())
+        if named.has_weights and self.encoder.new_tokens():
+            building.add_rows(model, self.encoder.new_tokens())
         model = with_outputs(model, self.outputs())
         adjust(model, job)
         building.accept_generation_config(model)
         if not job.model.lora:
             return self._with_head_rate(model, job)
         building.check_targets(model, self.head, job.model.lora)
+        building.expand_changed_layers(model, job.model.lora.targets, bool(self.tokens_to_train()))
         untie_for_adapter(model, job.model.lora.targets, bool(self.tokens_to_train()))
         base = self._base_for_peft(model, job)
         model = building.with_adapter(model, self.head, job.model.lora, self.tokens_to_train())
         building.name_base(model, base, named.revision)
-        return self._with_head_rate(model, job)
+        return self._with_head_rate(self._with_compact_base(model, job), job)
+
+    def _with_compact_base(self, model: Any, job: Job) -> Any:
+        from scarabs.pretrained.frozen import compact
+
+        return compact(model, frozen.dtype) if (frozen := self.base_storage(job)) else model
 
     def _base_for_peft(self, model: Any, job: Job) -> str:
         """Where peft finds `model`, which is about to get its adapter. It is written out if the job has changed it."""
@@ -269,7 +318,8 @@ class Transformers(ModelSource):
         ]
         folder = kept_folder(Place.of(str(job.output_dir)), f"changed-{fingerprint(changes)[:16]}")
         can_link = self.head == CAUSAL and not has_other_weights
-        write_changed_base(model, named if can_link else None, folder, self.encoder.describe)
+        dtype = frozen.dtype if (frozen := self.base_storage(job)) else None
+        write_changed_base(model, named if can_link else None, folder, self.encoder.describe, dtype)
         return str(folder)
 
     def _has_other_rows(self, model: Any, job: Job) -> bool:
@@ -294,7 +344,7 @@ class Transformers(ModelSource):
             named = replace(named, downloaded_from=self.stored_in)
         if base := named.adapted():  # whoever opens the folder verifies the folder itself
             base.verify()
-        return building.loaded_for_use(named)
+        return building.loaded_for_use(named, self.base_storage(self._job_to_prove) if self._job_to_prove else None)
 
     def continue_model(self, job: Job, folder: Path) -> Any:
         from scarabs.pretrained import building
@@ -303,11 +353,11 @@ class Transformers(ModelSource):
         named = replace(start, name=str(folder.resolve()), base=start.location if job.model.lora else None)
         if not job.model.lora:
             return self._with_head_rate(building.loaded(named, {}, is_verified=True), job)
-        model = building.beneath(named, {})
+        model = building.beneath(named, {}, frozen=self.base_storage(job))
         base = self._base_for_peft(model, job)
         model = building.with_stored_adapter(model, named, is_trainable=True)
         building.name_base(model, base, start.revision)
-        return self._with_head_rate(model, job)
+        return self._with_head_rate(self._with_compact_base(model, job), job)
 
     def unfreeze_trained(self, model: Any, job: Job, checkpoint: Place) -> None:
         from scarabs.pretrained import building
@@ -343,13 +393,14 @@ class Transformers(ModelSource):
     def describe(self) -> dict[str, Any]:
         start = {"base": self.base, "is_trained": self.is_trained, "config": dict(self.overrides)}
         start |= {"start": self.start_name, "revision": self.revision, "commits": dict(self.commits)}
+        start |= {"quantize": self.quantize} if self.quantize else {}
         return start | {"head": self.head.auto_name, "outputs": self.outputs()} | stored_values(self)
 
     def restore(self, described: Mapping[str, Any], folder: Place) -> None:
         self.start_name, self.stored_in = described.get("start"), folder
         self.revision, self.commits = described.get("revision"), described.get("commits", {})
         self.base, self.overrides = described["base"], described["config"]
-        self.is_trained = described.get("is_trained", True)
+        self.is_trained, self.quantize = described.get("is_trained", True), described.get("quantize")
         restore_values(self, described)
 
 

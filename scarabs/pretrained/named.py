@@ -257,6 +257,19 @@ class Named:
             f"Restore that, or put the path of a copy or of its checkpoint in {ADAPTER_FILE}."
         )
 
+    def has_quantized_base(self) -> bool:
+        """Whether it is an adapter that was trained on a 4-bit base, and has learnt to make up for its errors."""
+        base = self.adapted()
+        return bool(base and (self.record().get("quantize") or base.has_quantized_base()))
+
+    def bytes_of_weights(self) -> int:
+        """Of its files, or of those of an adapter's base."""
+        if base := self.adapted():
+            return base.bytes_of_weights()
+        if self.folder:
+            return sum(self.weight_files().values())
+        return sum(os.path.getsize(file.path) for file in self.shards())
+
     def find_base(self, identity: str | None, names: Sequence[str]) -> "Named | None":
         """The model with this identity: as the run that this folder lies in keeps it, or else under one of `names`."""
         folder = self.downloaded_from or self.folder

@@ -13,7 +13,7 @@ from scarabs.pretrained.named import Named
 
 _FROM_THE_LABELS = "the model's outputs follow the task and its labels"
 _NEVER_READ = {
-    **dict.fromkeys(("dtype", "torch_dtype"), "weights are kept in fp32, and train.precision sets that of the passes"),
+    **dict.fromkeys(("dtype", "torch_dtype"), "train.precision and model.quantize set the types of passes and weights"),
     **dict.fromkeys(("num_labels", "id2label", "label2id", "problem_type"), _FROM_THE_LABELS),
     **dict.fromkeys(("architectures", "model_type"), "the model's class follows model.name and the task"),
     **dict.fromkeys(("transformers_version", "_name_or_path"), "transformers writes it when the model is saved"),

@@ -87,6 +87,7 @@ def _prove_alone(plan: Plan, sample: Sample, folder: Place, outcome: Outcome, de
 
 def _reopened_task(plan: Plan, folder: Place) -> Task:
     task = load_task(folder).with_options({"trust_remote_code": plan.job.model.trust_remote_code})
+    task.model_source.store_as_in_run(plan.job)
     return task.with_options({"skip_bad_rows": plan.job.data.skip_bad_rows})
 
 

@@ -201,6 +201,7 @@ CHANGES = {
     "model.chat_template": ("sft", "model.chat_template=template.jinja"),
     "model.add_tokens": ("sft", "model.add_tokens=[Say_]"),
     "model.lora": ("sft", "model.lora={}"),
+    "model.quantize": ("adapter", "model.quantize=nf4"),
     "model.lora.rank": ("adapter", "model.lora.rank=3"),
     "model.lora.alpha": ("adapter", "model.lora.alpha=1"),
     "model.lora.dropout": ("adapter", "model.lora.dropout=0.5"),

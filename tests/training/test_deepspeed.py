@@ -44,6 +44,9 @@ CASES = {
         {"zero_stage": 3},
     ),
     "new-rows": ("sft", LORA | {"add_tokens": ["<new>"]}, {"max_steps": 3}, {"deepspeed": OWN}),
+    "bf16-lora": ("sft", LORA, BF16 | {"max_steps": 3}, {"deepspeed": OWN}),
+    "nf4": ("sft", LORA | {"quantize": "nf4"}, {"max_steps": 3}, {"zero_stage": 2}),
+    "nf4-ddp": ("sft", LORA | {"quantize": "nf4"}, {"max_steps": 3}, {"engine": "ddp"}),
     "dpo-lora": ("dpo", LORA, {"max_steps": 6}, {"deepspeed": OWN}),
 }
 PROGRAM = """

@@ -42,6 +42,8 @@ class Model(Settings):
     """Tokens to add to the vocabulary. Their embeddings start as the mean of the existing ones."""
     lora: Annotated[Lora | None, Key(used_by="large models")] = None
     """Trains [a LoRA adapter](#modellora), along with any new head and added tokens. `{}` uses the defaults."""
+    quantize: Annotated[Literal["nf4"] | None, Key(used_by="transformers")] = None
+    """Holds the base of `model.lora` [in 4 bits](language-models.md#large-bases), as QLoRA does."""
     two_towers: Annotated[bool | None, Key(used_by="text_matching")] = None
     """Trains [a bi-encoder](text.md#matching) instead of a cross-encoder. Setting `model.pooling` or `train.loss`
     implies it."""

@@ -92,9 +92,11 @@ class Preferences(NextTokens):
         """Only `evaluate` needs it, on rows that training has not scored."""
         from scarabs.pretrained import building
         from scarabs.pretrained.causal.head import Scoring
+        from scarabs.pretrained.frozen import Frozen
 
         if self._reference_model is None:
-            first = building.loaded(self._find_reference(), dict(self.model_source.overrides))
+            frozen = Frozen(quantize=bool(self.model_source.quantize))
+            first = building.loaded(self._find_reference(), dict(self.model_source.overrides), frozen=frozen)
             if self.encoder.tokens.new:
                 building.add_rows(first, self.encoder.tokens.new)
             Scoring(first.to(model.device).eval())

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from scarabs.pretrained.causal.attention import boundaries, uses_flash
 from scarabs.pretrained.causal.loss import Squash, chunk_rows, log_probabilities
+from scarabs.pretrained.compact_layers import plain_matrix
 from scarabs.training.world import on_device
 
 _ATTENTION = {"full_attention", "sliding_attention"}
@@ -86,8 +87,8 @@ class Scoring:
 
     def _in_head(self, plain: Callable[[Tensor], Tensor], squash: Squash, wanted: Wanted, hidden: Tensor) -> Tensor:
         head, hidden = self.head, hidden.flatten(0, 1).index_select(0, wanted.places)
-        if type(head) is nn.Linear:
-            return log_probabilities(hidden, head.weight, head.bias, wanted.targets, squash, wanted.summed)[None, None]
+        if (weight := plain_matrix(head)) is not None:
+            return log_probabilities(hidden, weight, head.bias, wanted.targets, squash, wanted.summed)[None, None]
 
         def of_chunk(states: Tensor, targets: Tensor) -> Tensor:  # a head that peft has wrapped
             return _picked(squash(plain(states).float()), targets)
@@ -118,7 +119,8 @@ def _logits(model: Any, tokens: list[list[int]], positions: list[int]) -> Tensor
 
 def sees_ahead(model: Any) -> bool:
     """transformers gives encoders such as BERT a language model's head too."""
-    first, second = (_logits(model, [[5, 6, last]], [0, 1, 2])[0] for last in (7, 8))
+    # In one pass, since under ZeRO-3 the first may round the weights otherwise than the next.
+    first, second = _logits(model, [[5, 6, 7], [5, 6, 8]], [0, 1, 2])
     return bool((first[:2] - second[:2]).std() > 1e-4 * first.std())
 
 

@@ -47,7 +47,9 @@ def _tiles(
     tiles, wanted = [], hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
     size = TILE if hidden.device.type == "cpu" else len(weight)
     for tokens in (slice(start, start + size) for start in range(0, len(weight), size)):
-        logits = torch.nn.functional.linear(hidden, weight[tokens], None if bias is None else bias[tokens])
+        logits = torch.nn.functional.linear(
+            hidden, weight[tokens].to(hidden.dtype), None if bias is None else bias[tokens]
+        )
         # bf16 has fp32's range, so its terms lose no more than its logits have.
         if squash != Squash() or logits.dtype == torch.float16:
             logits = squash(logits.float())
@@ -59,7 +61,7 @@ def _tiles(
         totals = powers.scatter_(1, inside, powers.gather(1, inside) * (places != inside)).sum(1, keepdim=True)
         if keep and squash != Squash():
             powers.mul_(slope)
-        tiles.append(_Tile(tokens, peaks.float(), totals.float(), powers.to(weight.dtype) if keep else None))
+        tiles.append(_Tile(tokens, peaks.float(), totals.float(), powers.to(hidden.dtype) if keep else None))
     return tiles, wanted
 
 
@@ -77,7 +79,8 @@ def _sweep(
     inputs, found = (hidden, weight, bias), hidden.new_empty(len(hidden), dtype=torch.float32)
     gradients = [torch.zeros_like(x) if x is not None and need else None for x, need in zip(inputs, needs, strict=True)]
     to_hidden, to_weight, to_bias = gradients
-    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    # A frozen head in half precision is widened a tile at a time.
+    weight, bias = weight if dtype == torch.float32 else weight.to(dtype), None if bias is None else bias.to(dtype)
     size, shares = chunk_rows(len(weight), hidden.device), torch.ones_like(found) if shares is None else shares
     with torch.autocast(hidden.device.type, enabled=False):
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
@@ -91,7 +94,7 @@ def _sweep(
                     break
                 factors = -share * (peaks - normaliser).exp()
                 if to_hidden is not None:
-                    to_hidden[rows].addcmul_(powers @ weight[tokens], factors)
+                    to_hidden[rows].addcmul_(powers @ weight[tokens].to(dtype), factors)
                 if to_weight is not None:
                     to_weight[tokens] += powers.T @ (own * factors).to(dtype)
                 if to_bias is not None:
@@ -144,7 +147,7 @@ def log_probabilities(
 ) -> Tensor:
     """Of `targets` under the head, for (tokens, width) states: (tokens,), or if `summed` (1,)."""
     device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     if summed and torch.is_grad_enabled():
         return _Sum.apply(hidden, weight, bias, targets, squash, dtype)
     found = _Each.apply(hidden, weight, bias, targets, squash, dtype)

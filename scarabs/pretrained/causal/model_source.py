@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from scarabs.core.errors import InputError
 from scarabs.core.job import Job
@@ -12,6 +12,9 @@ from scarabs.pretrained.model_source import Transformers, prepare_for_training
 from scarabs.pretrained.tying import says_tied
 from scarabs.training.preparation.origin import Origin
 from scarabs.training.tasks.model_source import Reasons
+
+if TYPE_CHECKING:
+    from scarabs.pretrained.frozen import Frozen
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Its norm and its rotary base are those that llama2.c has built in.
@@ -66,6 +69,11 @@ class CausalModel(Transformers):
 
     def tokens_to_train(self) -> list[int]:
         return sorted({*self.encoder.new_tokens(), *self.encoder.untrained_markers})
+
+    def base_storage(self, job: Job) -> "Frozen | None":
+        """Rounded as autocast would round it, since validation too is in training's precision."""
+        frozen = super().base_storage(job)
+        return frozen and frozen.for_passes_in(job.train.precision, frozen.quantize)
 
     def loads_in_shards(self, job: Job, continues: bool) -> bool:
         """A new model is drawn whole, to start alike on any engine. peft needs whole weights to fold or add rows."""

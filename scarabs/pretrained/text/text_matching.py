@@ -52,6 +52,7 @@ class CrossEncoder(Transformers):
     key_groups = Transformers.key_groups | {"losses"}
 
     def check_job(self, job: Job) -> None:
+        super().check_job(job)
         model, train = job.model, job.train
         if train.loss not in (None, "pairwise", "in_batch"):
             raise InputError(f"train.loss is {train.loss}, which text_matching lacks. Choose pairwise or in_batch.")

@@ -84,6 +84,10 @@ class ModelSource(ABC):
     def load_model(self, folder: Path) -> Any:
         """For scoring."""
 
+    def store_as_in_run(self, job: Job) -> None:
+        """Have `load_model` hold frozen weights as the job's run did, so that its proof needs no more memory."""
+        return
+
     def continue_model(self, job: Job, folder: Path) -> Any:
         """A checkpoint of this job's own run, to be trained further."""
         return self.load_model(folder)
