@@ -8,9 +8,10 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,32 @@ def run_timed(*command: object) -> tuple[float, Any]:
     if done.returncode:
         sys.exit(done.stderr)
     return time.perf_counter() - started, json.loads(done.stdout.splitlines()[-1])
+
+
+@contextmanager
+def server(model: str, *arguments: object) -> Iterator[tuple[str, psutil.Process]]:
+    """`scarabs serve` with its address, once it answers."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    command = [sys.executable, "-m", "scarabs", "serve", model, "--port", str(port), *map(str, arguments)]
+    with subprocess.Popen(command, env=os.environ | {"SCARABS_API_KEY": ""}) as process:
+        try:
+            while process.poll() is None:
+                with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
+                    break
+                time.sleep(0.5)
+            yield f"http://127.0.0.1:{port}", psutil.Process(process.pid)
+        finally:
+            process.terminate()
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    """With that of its living children."""
+    total = 0.0
+    for each in (process, *process.children(recursive=True)):
+        with suppress(psutil.Error):
+            total += sum(each.cpu_times()[:2])
+    return total
 
 
 def watched(*arguments: object) -> tuple[str, list[str]]:

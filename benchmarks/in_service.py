@@ -5,14 +5,10 @@
 
 import asyncio
 import json
-import socket
-import subprocess
-import sys
 import tempfile
 import time
-import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +16,7 @@ import aiohttp
 import numpy as np
 import pandas as pd
 import psutil
-from common import HERE, arguments, data_section, report, run_timed
+from common import HERE, arguments, cpu_seconds, data_section, report, run_timed, server
 from sklearn.metrics import roc_auc_score
 
 import scarabs
@@ -38,21 +34,6 @@ def one_row_milliseconds(model: Any, rows: list[dict[str, Any]]) -> float:
         model.predict([row])
         times.append(time.perf_counter() - began)
     return 1000 * float(np.median(times))
-
-
-@contextmanager
-def server(model: str) -> Iterator[tuple[str, psutil.Process]]:
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
-    with subprocess.Popen([sys.executable, "-m", "scarabs", "serve", model, "--port", str(port)]) as process:
-        try:
-            while process.poll() is None:
-                with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
-                    break
-                time.sleep(0.5)
-            yield f"http://127.0.0.1:{port}/predict", psutil.Process(process.pid)
-        finally:
-            process.terminate()
 
 
 def megabytes(process: psutil.Process) -> float:
@@ -85,14 +66,20 @@ async def loaded(
             await asyncio.sleep(seconds / 4 - 0.3)
             memory.append(await asyncio.to_thread(megabytes, process))
 
+    server_before, own_before = cpu_seconds(process), time.process_time()
     async with aiohttp.ClientSession() as session:
         await asyncio.gather(watch(), *(client(session, first) for first in range(CLIENTS)))
+    in_server, in_clients = cpu_seconds(process) - server_before, time.process_time() - own_before
     median, slowest = 1000 * np.percentile(times, [50, 99])
     return [
         ["`serve` against `predict`, largest gap in probability", f"{max(gaps):.1e}"],
         [
             f"{CLIENTS} clients for {seconds:.0f} s: requests a second; errors",
             f"{len(times) / seconds:,.0f}; {len(errors)}",
+        ],
+        [
+            "CPU ms a request: server; clients",
+            f"{1000 * in_server / len(times):.2f}; {1000 * in_clients / len(times):.2f}",
         ],
         ["Latency: median; 99th percentile", f"{median:.0f} ms; {slowest:.0f} ms"],
         ["Memory of all its processes after each quarter, MB", ", ".join(f"{size:,.0f}" for size in memory)],
@@ -120,7 +107,7 @@ def measured(frappe: Path, folder: Path, old_python: str, seconds: float) -> Ite
     yield ["One row: now; in 0.1.2; ratio", f"{new:.2f} ms; {old:.2f} ms; {new / old:.2f}"]
     if seconds:
         with server(result.model_dir) as (url, process):
-            yield from asyncio.run(loaded(url, process, rows, found.probability.to_numpy(), seconds))
+            yield from asyncio.run(loaded(f"{url}/predict", process, rows, found.probability.to_numpy(), seconds))
 
 
 if __name__ == "__main__":

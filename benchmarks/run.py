@@ -24,6 +24,7 @@ SPEED = {
     "frozen_bases": ["data"],
     "batch_memory": [],
     "by_id": [],
+    "chat_server": [],
     "large_catalogue": [],
     "comparing": [],
 }
@@ -32,7 +33,7 @@ OTHERS = (
     "quality leaderboard movielens next_period old_program language_quality task_quality tuning in_service kills "
     "faults incremental long_histories event_features next_items tables llama_cpp"
 )
-NEED_RAY = {"batch_memory", "scale", "vocabularies", "past_scale", "tuning", "in_service"}
+NEED_RAY = {"batch_memory", "scale", "vocabularies", "past_scale", "tuning", "in_service", "chat_server"}
 TOLD = {"faults": [], "long_histories": [], "tables": ["data", "peers"]}  # the rest of the others take the data
 
 if __name__ == "__main__":

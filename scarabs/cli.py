@@ -212,7 +212,9 @@ def serve(
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="The task's own, such as top_k or beams.")
     ] = None,
     port: Annotated[int, typer.Option(metavar="N", min=1, max=65535)] = 8000,
-    host: Annotated[str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in, and needs a key.")
+    ] = "127.0.0.1",
     replicas: Annotated[int, typer.Option(metavar="N", min=1, help="Copies of the model.")] = 1,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", min=0.001, help="The most for one request.")] = 60,
     ranker: Annotated[
@@ -221,14 +223,30 @@ def serve(
     candidates: Annotated[
         int | None, typer.Option(metavar="N", min=1, max=10_000, help="How many items the ranker gets: 200.")
     ] = None,
+    max_length: Annotated[
+        int | None, typer.Option(metavar="N", min=2, help="The most tokens of a prompt and its answer, under /v1.")
+    ] = None,
+    api_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", envvar="SCARABS_API_KEY", help="What clients must send. Or set SCARABS_API_KEY."),
+    ] = None,
+    no_api_key: Annotated[bool, typer.Option("--no-api-key", help="Let other machines in without a key.")] = False,
 ) -> None:
-    """Answer POST /predict, and for recommenders /recommend and /rank, until stopped."""
-    from scarabs.inference.opening import ModelRequest
-    from scarabs.inference.serving.server import serve_until_stopped
+    """Answer POST /predict until stopped. Recommenders add /recommend and /rank, and language models OpenAI's /v1."""
+    from scarabs.core.location import as_location
+    from scarabs.inference.serving.access import checked_key
+    from scarabs.inference.serving.options import ServerOptions
 
     with plain_errors():
+        host = host.strip("[]")
+        key = checked_key(api_key, host, no_api_key)
+        from scarabs.inference.opening import ModelRequest
+        from scarabs.inference.serving.server import serve_until_stopped
+
         opening, ranking = ModelRequest.of(model, settings or []), ModelRequest.of(ranker, []) if ranker else None
-        serve_until_stopped(opening, host, port, replicas, timeout, ranking, candidates)
+        name = as_location(model).rstrip("/")
+        options = ServerOptions(host, port, replicas, timeout, candidates, max_length, key, name)
+        serve_until_stopped(opening, options, ranking)
 
 
 @app.command()
@@ -318,7 +336,9 @@ def export(
 @app.command()
 def generate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A language model's folder, or a hub id.")],
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="Text, or a conversation as JSON.")],
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="Text, or messages as JSON. None: hold a conversation.")
+    ] = None,
     settings: Annotated[
         list[str] | None,
         typer.Argument(
@@ -327,7 +347,7 @@ def generate(
         ),
     ] = None,
 ) -> None:
-    """Write a language model's answer as it comes."""
+    """Write a language model's answer as it comes, or without a prompt answer each line of the input."""
     from scarabs.inference.generate import generate
 
     with plain_errors():

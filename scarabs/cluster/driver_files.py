@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,6 +50,22 @@ class DriverFiles:
         removal = ray.remote(remove_copy)
         if asked := [removal.options(**_on_node(node)).remote(self.key) for node in others]:
             ray.wait(asked, num_returns=len(asked), timeout=_PATIENCE_SECONDS)
+
+
+@dataclass(frozen=True)
+class LocalFiles:
+    """For a command that starts no Ray."""
+
+    folder: Path
+
+    def on_disk(self) -> AbstractContextManager[Path]:
+        return nullcontext(self.folder)
+
+
+@contextmanager
+def local_files(names: Sequence[str], write: Callable[[str, Path], object]) -> Iterator[LocalFiles]:
+    with node_copy(uuid.uuid4().hex, names, write) as folder:
+        yield LocalFiles(folder)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import secrets
 import subprocess
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -107,6 +107,11 @@ def keep_replica_on_loopback() -> None:
 
         add_port = replica.add_port_to_grpc_server
         replica.add_port_to_grpc_server = lambda server, address: add_port(server, "127.0.0.1:0")
+
+
+def hiding_arguments(shown: str) -> AbstractContextManager[object]:
+    """Ray records the command line of a program that connects, for its logs and its dashboard. It may hold a key."""
+    return patch.object(ray._private.utils, "get_entrypoint_name", lambda: shown)
 
 
 def lean_trainer() -> type:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import xxhash
 
-from scarabs.cluster.driver_files import BLOCK_BYTES, DriverFiles, driver_files
+from scarabs.cluster.driver_files import BLOCK_BYTES, DriverFiles, LocalFiles, driver_files, local_files
 from scarabs.core.checksums import checksum, read_checksums
 from scarabs.core.errors import InputError, disk_errors
 from scarabs.core.storage import Place
@@ -27,7 +27,7 @@ _Originals = dict[str, tuple[Place, str | None]]  # by its name in a run's folde
 @dataclass(frozen=True)
 class Snapshot:
     opening: ModelRequest
-    files: DriverFiles
+    files: DriverFiles | LocalFiles
     checksum: str  # tells this model from any other that has lain in the folder
 
     def load(self, device: str = "auto") -> tuple[Predictor, Task]:
@@ -45,8 +45,10 @@ class Snapshot:
 
 
 @contextmanager
-def snapshot_of(opening: ModelRequest, task: Task, with_reference: bool = False) -> Iterator[Snapshot]:
-    """Ray must be running. `with_reference` adds the model that DPO's rewards are measured against."""
+def snapshot_of(
+    opening: ModelRequest, task: Task, with_reference: bool = False, for_ray: bool = True
+) -> Iterator[Snapshot]:
+    """`with_reference` adds the model that DPO's rewards are measured against. `for_ray` needs a running Ray."""
     checksums: dict[str, str] = {}
 
     def copy(name: str, target: Path) -> None:
@@ -58,7 +60,11 @@ def snapshot_of(opening: ModelRequest, task: Task, with_reference: bool = False)
     with ExitStack() as stack:
         with disk_errors(f"{opening.folder} or its copy in the temporary folder"):
             originals = _originals(opening.folder, task, with_reference)
-            files = stack.enter_context(driver_files(list(originals), copy))
+            files: DriverFiles | LocalFiles
+            if for_ray:
+                files = stack.enter_context(driver_files(list(originals), copy))
+            else:
+                files = stack.enter_context(local_files(list(originals), copy))
         yield Snapshot(opening, files, checksum(" ".join(checksums[name] for name in originals).encode()))
 
 

@@ -62,9 +62,10 @@ def test_the_watch_notices_an_open_port(tmp_path):
 TRAIN_AND_SERVE = """
 import ray, sys, scarabs, scarabs.commands.driver, urllib.request
 from scarabs.inference.opening import ModelRequest
+from scarabs.inference.serving.options import ServerOptions
 from scarabs.inference.serving.server import serving
 scarabs.commands.driver.Inputs.are_small = lambda inputs: False
-with serving(ModelRequest.of(scarabs.train(sys.argv[1]).model_dir, []), "127.0.0.1", 8000, 1):
+with serving(ModelRequest.of(scarabs.train(sys.argv[1]).model_dir, []), ServerOptions(replicas=2)):
     urllib.request.build_opener(urllib.request.ProxyHandler({})).open("http://127.0.0.1:8000/health")
 assert not ray.is_initialized()
 """

@@ -22,7 +22,9 @@ from scarabs.inference import batch
 from scarabs.inference.opening import ModelRequest
 from scarabs.inference.predictor import Predictor
 from scarabs.inference.serving import parsing, scoring
+from scarabs.inference.serving.access import checked_key
 from scarabs.inference.serving.openapi import described
+from scarabs.inference.serving.options import ServerOptions
 from scarabs.inference.serving.scoring import Scorer, Work
 from scarabs.inference.serving.server import serving
 from scarabs.inference.snapshot import snapshot_of
@@ -221,12 +223,14 @@ def test_an_output_keeps_its_mode_and_its_link(name, mode, trained, files, tmp_p
     assert (link.is_symlink(), real.stat().st_mode & 0o777, len(rows)) == (True, mode, 292)
 
 
-def test_the_server_batches_good_requests_with_bad_ones(trained, files, ray_instance):
+@pytest.mark.parametrize("replicas", [1, 2], ids=["in this process", "on Ray Serve"])
+def test_the_server_batches_good_requests_with_bad_ones(replicas, trained, files, ray_instance):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert "Cannot listen" in invoke("serve", trained.model_dir, "--port", port).stderr
 
-    def ask(route, body=None, **headers):
+    def ask(route, body=None, key="sesame", **headers):
+        headers["Authorization"] = f"Bearer {key}"
         body = json.dumps(body).encode() if isinstance(body, dict) else body
         try:
             answer = urllib.request.urlopen(urllib.request.Request(f"http://127.0.0.1:{port}{route}", body, headers))
@@ -239,7 +243,10 @@ def test_the_server_batches_good_requests_with_bad_ones(trained, files, ray_inst
     bodies = [
         {"rows": [rows[0], row | ([{}, {"price": "dear"}, {"price": [1]}][at % 3])]} for at, row in enumerate(rows)
     ]
-    with serving(ModelRequest.of(trained.model_dir, []), "127.0.0.1", port, 2), ThreadPoolExecutor(16) as pool:
+    options = ServerOptions(port=port, replicas=replicas, key=checked_key("sesame", "127.0.0.1", False))
+    with serving(ModelRequest.of(trained.model_dir, []), options), ThreadPoolExecutor(16) as pool:
+        assert [ask("/predict", bodies[0], "sesam")[0], ask("/openapi.json", key="")[0]] == [401, 401]
+        assert ask("/health", key="") == (200, {"status": "ok"})
         for at, (status, answer) in enumerate(pool.map(lambda body: ask("/predict", body), bodies)):
             if at % 3:
                 assert (status, "row 2, column 'price'" in answer["error"]) == (422, True)

@@ -1,1 +1,1 @@
-"""A model behind HTTP, on Ray Serve."""
+"""A model behind HTTP."""

@@ -7,7 +7,9 @@ import scarabs
 from scarabs.core.errors import listed
 from scarabs.inference.by_id.fields import MOST_ITEMS, MOST_LISTED
 from scarabs.inference.by_id.recommender import Recommender, can_recommend
+from scarabs.inference.serving.completions.requests import CHAT, MODELS, TEXT
 from scarabs.inference.serving.parsing import FORMS, MOST_ROWS
+from scarabs.pretrained.causal.encoder import prompter_of
 from scarabs.tables.encoder import FeatureEncoder
 from scarabs.tables.tabular import TabularObjective
 from scarabs.training.tasks.task import Task
@@ -90,7 +92,13 @@ def _by_id(recommender: Recommender) -> dict[str, Any]:
     return paths
 
 
-def described(task: Task, recommender: Recommender | None = None) -> dict[str, Any]:
+def _of_openai() -> dict[str, Any]:
+    answers = {"responses": {"200": {"description": "As in OpenAI's API"}}}
+    body = {"requestBody": {"required": True} | _with_json("As in OpenAI's API")}
+    return {CHAT: {"post": body | answers}, TEXT: {"post": body | answers}, MODELS: {"get": answers}}
+
+
+def described(task: Task, recommender: Recommender | None = None, needs_key: bool = False) -> dict[str, Any]:
     known = {"rows": _list(_row(task), MOST_ROWS)}
     if isinstance(task.encoder, FeatureEncoder) and task.encoder.events and task.encoder.events.keeps_events:
         known["events"] = _list({"type": "object"}, MOST_ITEMS) | {"description": "Newer rows of the log"}
@@ -103,8 +111,14 @@ def described(task: Task, recommender: Recommender | None = None) -> dict[str, A
             known["threshold"] = {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}
     predictions = _with_json("One for each row, in order", predictions={"type": "array", "items": {"type": "object"}})
     health = {"/health": {"get": {"responses": {"200": _with_json("The model is loaded", status=_TEXT)}}}}
+    paths = _post("/predict", known, predictions) | (_by_id(recommender) if recommender else {})
+    bearer = {
+        "components": {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "security": [{"key": []}],
+    }
     return {
         "openapi": "3.1.0",
         "info": {"title": f"scarabs: {task.name}", "version": scarabs.__version__},
-        "paths": _post("/predict", known, predictions) | (_by_id(recommender) if recommender else {}) | health,
+        "paths": paths | (_of_openai() if prompter_of(task) else {}) | health,
+        **(bearer if needs_key else {}),
     }

@@ -26,8 +26,10 @@ Rows = list[dict[str, Any]]
 
 
 class Refusal(Exception):
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        """OpenAI's routes also give the `param` at fault, and a `code` that clients know."""
         super().__init__(message)
+        self.status, self.param, self.code = status, param, code
         self.answer: Answer = status, json.dumps({"error": message})
 
 
@@ -35,9 +37,8 @@ def too_large() -> Refusal:
     return Refusal(413, f"A request may hold {MOST_BYTES >> 20} MB and {MOST_ROWS:,} rows. Send several.")
 
 
-def request_in(body: bytes, route: str) -> dict[str, Any]:
-    """With the fields that the route needs, and no others than it takes."""
-    required, optional, form = FORMS[route]
+def object_in(body: bytes, form: str) -> dict[str, Any]:
+    """`form` says what to send instead."""
     if len(body) > 2 * MOST_NESTING and deepest(body) > MOST_NESTING:
         raise Refusal(400, f"The body has over {MOST_NESTING} levels. {form}")
     if body.count(b"{") + body.count(b"[") > _MOST_VALUES:  # each would take a hundred times its bytes
@@ -48,6 +49,13 @@ def request_in(body: bytes, route: str) -> dict[str, Any]:
         raise Refusal(400, f"The body is not JSON: {error}. {form}") from None
     if not isinstance(request, dict):
         raise Refusal(422, f"The body is not an object. {form}")
+    return request
+
+
+def request_in(body: bytes, route: str) -> dict[str, Any]:
+    """With the fields that the route needs, and no others than it takes."""
+    required, optional, form = FORMS[route]
+    request = object_in(body, form)
     if others := [key for key in request if key not in (*required, *optional)]:
         hint = suggestion(others[0][:200], [*required, *optional], "keys")
         raise Refusal(422, f"Unknown key {quoted(others[0])}. {hint} {form}")

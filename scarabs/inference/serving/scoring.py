@@ -78,7 +78,7 @@ class Scorer:
                 else:  # their limits keep these as short as a slice
                     work.answer = 200, self.by_id.answer(work.route, work.body)
             except Exception as error:
-                work.answer = _failure(error, "read")
+                work.answer = failure(error, "read")
         # A request is read to its end first, so that a bad last row is refused before the model has run.
         ready = [work for work in works if not (work.answer or work.unread or work.is_abandoned)]
         self._score_slices([work for work in ready if work.unscored and not work.predictor])
@@ -153,7 +153,7 @@ class Scorer:
                 for work in works:
                     self._score_slices([work])
             elif not works[0].is_abandoned:
-                works[0].answer = _failure(error, "scored")
+                works[0].answer = failure(error, "scored")
             return
         finally:
             self._in_the_model = ()
@@ -176,10 +176,14 @@ def _items_asked_for(row: dict[str, Any]) -> float:
         return 0
 
 
-def _failure(error: Exception, doing: str) -> Answer:
+def log_failure(what: str, error: Exception) -> None:
+    logging.getLogger("ray.serve").error("A request could not be %s", what, exc_info=error)
+
+
+def failure(error: Exception, doing: str) -> Answer:
     if isinstance(error, Refusal):
         return error.answer
     if isinstance(error, InputError):
         return Refusal(413 if isinstance(error, TooLarge) else 422, str(error)).answer
-    logging.getLogger("ray.serve").error("A request could not be %s", doing, exc_info=error)
+    log_failure(doing, error)
     return Refusal(422 if doing == "read" else 500, f"The rows could not be {doing}: {type(error).__name__}.").answer

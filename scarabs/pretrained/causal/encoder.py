@@ -27,6 +27,7 @@ from scarabs.pretrained.tokens import Tokens
 from scarabs.training.preparation.origin import Origin
 from scarabs.training.tasks.checks import check_one_role_each
 from scarabs.training.tasks.encoder import Encoder, Findings, Use
+from scarabs.training.tasks.task import Task
 
 DEFAULT_LENGTH = 1024
 _TOKENS_IN_A_WINDOW = 1 << 25
@@ -154,3 +155,9 @@ class CausalEncoder(Encoder):
     def restore(self, described: Mapping[str, Any], folder: Place) -> None:
         self.names = described["columns"]
         self.use_tokenizer(Tokens.load(folder, described["new_tokens"]), described["max_length"], described["is_chat"])
+
+
+def prompter_of(task: Task) -> Prompter | None:
+    """`None` for a task whose model writes no text."""
+    writes_text = task.pipeline_tag == "text-generation"
+    return task.encoder.prompter if writes_text and isinstance(task.encoder, CausalEncoder) else None

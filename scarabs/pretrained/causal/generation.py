@@ -1,6 +1,7 @@
 """Continuing prompts, up to a token that ends the answer."""
 
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from transformers import GenerationConfig
 from scarabs.core.job import Generation
 from scarabs.pretrained.named import longest_sequence
 
+SEEDS = 1 << 64  # that torch takes
 # What is followed of a model's generation_config. The rest concerns caches, lengths and the form of the output.
 _OF_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 _OF_BEAMS = ("num_beams", "length_penalty", "early_stopping")
@@ -25,40 +27,57 @@ _OF_ANY_SEARCH = (
 )
 
 
+class AnswerText:
+    """An answer's text, token by token. Each is decoded after those before it, since some tokenizers drop a space
+    that stands first."""
+
+    def __init__(self, tokenizer: Any, prompt: Sequence[int]) -> None:
+        self.backend = tokenizer.backend_tokenizer
+        self._go_on_from(prompt)
+
+    def add(self, token: int) -> str:
+        """The text that is new. It is empty while some of a letter's bytes are missing."""
+        self.waiting.append(token)
+        if (text := self.rest()).endswith("\ufffd"):
+            return ""
+        self._go_on_from(self.context + self.waiting)
+        return text
+
+    def rest(self) -> str:
+        """What `add` has held back."""
+        return self._decoded(self.context + self.waiting)[len(self._decoded(self.context)) :]
+
+    def _go_on_from(self, tokens: Sequence[int]) -> None:
+        self.context, self.waiting = list(tokens[-8:]), list[int]()
+        while self._decoded(self.context).startswith("\ufffd"):  # the end of a letter's bytes
+            self.context.pop(0)
+
+    def _decoded(self, tokens: list[int]) -> str:
+        return self.backend.decode(tokens, False)
+
+
 class _Stream:
     """What `generate` calls with the prompt, and then with each new token."""
 
-    def __init__(self, decoder: "_Decoder", write: Callable[[str], object]) -> None:
-        self.decoder, self.write, self.written = decoder, write, 0
-        self.tokens: list[int] | None = None
+    def __init__(self, text: AnswerText, stops: Sequence[int], write: Callable[[str], object]) -> None:
+        self.text, self.stops, self.write, self.has_prompt = text, stops, write, False
 
     def put(self, tokens: torch.Tensor) -> None:
-        self.tokens = [] if self.tokens is None else self.tokens + tokens.flatten().tolist()
-        self._catch_up(self.decoder.decode(self.tokens).rstrip("\ufffd"))  # a letter's bytes may not all be there yet
+        if self.has_prompt and (token := int(tokens)) not in self.stops:
+            self.write(self.text.add(token))
+        self.has_prompt = True
 
     def end(self) -> None:
-        self._catch_up(self.decoder.decode(self.tokens or []))
-
-    def _catch_up(self, text: str) -> None:
-        self.write(text[self.written :])
-        self.written = max(self.written, len(text))
+        self.write(self.text.rest())
 
 
-class _Decoder:
-    """Decodes after the prompt's last tokens, since some tokenizers drop a space that stands first."""
-
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], stops: Sequence[int]) -> None:
-        self.backend, self.stops, self.context = tokenizer.backend_tokenizer, stops, list(prompt[-8:])
-        while self.backend.decode(self.context, False).startswith("\ufffd"):  # the end of a letter's bytes
-            self.context.pop(0)
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        end = next((at for at, token in enumerate(tokens) if token in self.stops), len(tokens))
-        before, after = (self.backend.decode(self.context + list(tokens[:at]), False) for at in (0, end))
-        return after[len(before) :]
+def answer_text(tokenizer: Any, prompt: Sequence[int], tokens: Sequence[int], stops: Sequence[int]) -> str:
+    """Up to the first of the `stops`."""
+    text = AnswerText(tokenizer, prompt)
+    return "".join(map(text.add, takewhile(lambda token: token not in stops, tokens))) + text.rest()
 
 
-def _search_keys(own: GenerationConfig, settings: Generation) -> dict[str, Any]:
+def search_keys(own: GenerationConfig, settings: Generation) -> dict[str, Any]:
     """How each token is chosen: by the model's own settings, with the stated ones laid over them."""
     names = (*_OF_SAMPLING, *_OF_BEAMS, *_OF_ANY_SEARCH)
     keys = {name: value for name in names if (value := getattr(own, name, None)) is not None}
@@ -85,7 +104,7 @@ def continued(
     """`write` is given the text of a single prompt's answer as it comes."""
     width = max(map(len, prompts))
     limit = longest_sequence(model.config) or width + settings.max_new_tokens
-    search = _search_keys(model.generation_config, settings)
+    search = search_keys(model.generation_config, settings)
     # Alone, each prompt gets all the room that it has, and no padding counts as an n-gram.
     if len(prompts) > 1 and (width + settings.max_new_tokens > limit or search.get("no_repeat_ngram_size")):
         return [continued(model, tokenizer, [prompt], stops, settings)[0] for prompt in prompts]
@@ -93,14 +112,13 @@ def continued(
     inputs = torch.tensor([[prompt[0]] * (width - len(prompt)) + list(prompt) for prompt in prompts])
     mask = torch.arange(width) >= torch.tensor([[width - len(prompt)] for prompt in prompts])
     can_stream = search.get("num_beams", 1) == 1
-    decoders = [_Decoder(tokenizer, prompt, stops) for prompt in prompts]
     # transformers would fill in the rest of the model's own settings.
     own, model.generation_config = model.generation_config, GenerationConfig()
     devices = [model.device] if model.device.type == "cuda" else []
     try:
         with torch.random.fork_rng(devices, enabled=settings.seed is not None):
             if settings.seed is not None:
-                torch.manual_seed(settings.seed)
+                torch.manual_seed(settings.seed % SEEDS)
             tokens = model.generate(
                 input_ids=inputs.to(model.device),
                 attention_mask=mask.long().to(model.device),
@@ -108,12 +126,13 @@ def continued(
                 eos_token_id=stops,
                 pad_token_id=stops[0],
                 use_cache=True,
-                streamer=_Stream(decoders[0], write) if write and can_stream else None,
+                streamer=_Stream(AnswerText(tokenizer, prompts[0]), stops, write) if write and can_stream else None,
                 **search,
             )
     finally:
         model.generation_config = own
-    answers = [decoder.decode(row) for decoder, row in zip(decoders, tokens[:, width:].tolist(), strict=True)]
+    rows = zip(prompts, tokens[:, width:].tolist(), strict=True)
+    answers = [answer_text(tokenizer, prompt, row, stops) for prompt, row in rows]
     if write and not can_stream:
         write(answers[0])
     return answers

@@ -28,22 +28,30 @@ class Prompter:
     def tokenizer(self) -> Any:
         return self.writer.tokenizer
 
+    @property
+    def uses_template(self) -> bool:
+        """For a prompt in plain text."""
+        return self.is_chat if self.settings.chat is None else self.settings.chat
+
     def encode(self, table: pa.Table, columns: Mapping[str, str], ignored: Collection[str] = ()) -> list[np.ndarray]:
         return [self._prompt(row) for row in Reader(table, "predict", columns, ignored)]
 
     def _prompt(self, row: Row) -> np.ndarray:
-        role, tokenizer = next(role for role in PROMPT_ROLES if role in row.layout), self.tokenizer
-        is_chat = self.is_chat if self.settings.chat is None else self.settings.chat
-        if isinstance(row.get(role), str | None) and not is_chat:
-            text = row.prompt_text() if role == "prompt" else row.get(role) or ""
-            tokens = ids_of(encoded(tokenizer, [Segment(text, False)], is_plain=True)).tolist()
-            tokens = tokens[:-1] if tokens[-1:] == [tokenizer.eos_token_id] else tokens
+        role = next(role for role in PROMPT_ROLES if role in row.layout)
+        if isinstance(row.get(role), str | None) and not self.uses_template:
+            tokens = self.tokens_of(row.prompt_text() if role == "prompt" else row.get(role) or "", is_plain=True)
         else:
-            tokens = ids_of(encoded(tokenizer, [Segment(self._asking(row, role), False)], is_plain=False)).tolist()
+            tokens = self.tokens_of(self._asking(row, role), is_plain=False)
         if self.limit and len(tokens) >= self.limit:
             problem = f"the prompt has {len(tokens):,} tokens, and the model takes {self.limit:,}. Shorten it."
             raise BadValue(row.number, problem, row.layout[role])
-        return np.array(tokens or [tokenizer.eos_token_id], np.int32)
+        return np.array(tokens, np.int32)
+
+    def tokens_of(self, text: str, is_plain: bool) -> list[int]:
+        """Of a text to continue, or else of what the template wrote."""
+        tokens = ids_of(encoded(self.tokenizer, [Segment(text, False)], is_plain)).tolist()
+        end = [self.tokenizer.eos_token_id]
+        return (tokens[:-1] if is_plain and tokens[-1:] == end else tokens) or end
 
     def _asking(self, row: Row, role: str) -> str:
         messages = row.messages(role, "user") if role != "prompt" and row.get(role) else row.asked()
