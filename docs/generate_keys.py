@@ -43,7 +43,8 @@ The defaults are explained for [tables and retrieval](training.md#defaults),
 [language models](language-models.md#defaults), [text](text.md#defaults) and [images](images.md#defaults).
 
 Where *Tasks* is filled in, only those tasks accept the key. *tables* means [the tasks that predict a table's
-labels](labels.md), *language* means `pretrain`, `sft` and `dpo`, and *text* means [the tasks on text](text.md).
+labels](labels.md), *language* means `pretrain`, `sft` and [the tasks of post-training](post-training.md), and *text*
+means [the tasks on text](text.md).
 
 ## The top level
 

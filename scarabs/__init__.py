@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from scarabs.commands.sweep.driver import tune
     from scarabs.core.errors import InputError, TrainingError
     from scarabs.core.job import Job
-    from scarabs.core.plugins import Callback, Task, register_callback, register_metric, register_task
+    from scarabs.core.plugins import Callback, Task, register_callback, register_metric, register_reward, register_task
     from scarabs.core.result import Result
     from scarabs.estimators import Classifier, Regressor
     from scarabs.inference.comparison.driver import compare
@@ -32,6 +32,7 @@ __all__ = [
     "register_callback",
     "register_metric",
     "register_model",
+    "register_reward",
     "register_task",
     "train",
     "tune",
@@ -52,7 +53,8 @@ _HOMES = {
     "tune": "scarabs.commands.sweep.driver",
     "register_model": "scarabs.models.custom.registration",
     **dict.fromkeys(
-        ["Callback", "Task", "register_callback", "register_metric", "register_task"], "scarabs.core.plugins"
+        ["Callback", "Task", "register_callback", "register_metric", "register_reward", "register_task"],
+        "scarabs.core.plugins",
     ),
 }
 

@@ -183,3 +183,15 @@ def questions(count: int, seed: int = 0) -> list[dict[str, list[dict[str, str]]]
         }
         found.append({key: [{"role": role, "content": text}] for key, (role, text) in turns.items()})
     return found
+
+
+def sums(count: int, seed: int = 0) -> list[dict[str, str]]:
+    """A `prompt` that asks how many animals there are, and the number as its `answer`. No two are the same."""
+    rows = []
+    for number in np.random.default_rng(seed).permutation(len(_ANIMALS) * len(_PLACES) * 64)[:count].tolist():
+        number, first = divmod(number, 8)
+        number, second = divmod(number, 8)
+        animal, place = _ANIMALS[number % len(_ANIMALS)], _PLACES[number // len(_ANIMALS)]
+        prompt = f"{first + 2} {animal}s are by the {place}, and {second + 2} more come. How many are there now?"
+        rows.append({"prompt": prompt, "answer": str(first + second + 4)})
+    return rows

@@ -115,7 +115,7 @@ def registry(monkeypatch):
 
     monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(plugins, "IMPORTED", {})
-    own = plugins.TASKS, plugins.MODELS, plugins.METRICS, plugins.CALLBACKS, plugins._OWNERS
+    own = plugins.TASKS, plugins.MODELS, plugins.METRICS, plugins.REWARDS, plugins.CALLBACKS, plugins._OWNERS
     with ExitStack() as stack:
         for entries in (*own, ZOO, MODELS, CONFIG_MAPPING._extra_content):
             stack.enter_context(patch.dict(entries))

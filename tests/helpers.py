@@ -78,9 +78,12 @@ def read(path, **options):
     return [row for piece in pieces for chunk in piece.chunks(skip_blank_rows=True) for row in chunk.table.to_pylist()]
 
 
+def log_lines(folder):
+    return list(map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines()))
+
+
 def logged(folder, key="loss"):
-    lines = map(json.loads, (Path(folder) / "metrics.jsonl").read_text().splitlines())
-    return [(line["step"], line[key]) for line in lines if key in line]
+    return [(line["step"], line[key]) for line in log_lines(folder) if key in line]
 
 
 def losses(folder):

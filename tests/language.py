@@ -36,6 +36,7 @@ CONFIGS = {
     "phi": GROUPED,  # its head has a bias
     "lfm2": GROUPED | {"layer_types": ["conv", "full_attention"]},  # its convolution sees across packed examples
 }
+SAMPLING = {"rewards": ["pattern_match"], "pattern": "[a-e]", "generations": 3, "max_new_tokens": 5}
 
 
 def story(seed, sentences=12):
@@ -64,6 +65,14 @@ def pairs(count):
             "rejected": row["completion"],
         }
         for row in chats(count)
+    ]
+
+
+def verdicts(count):
+    judged = [(row, number % 2 == 0) for number, row in enumerate(pairs(count))]
+    return [
+        {"prompt": row["prompt"], "completion": row["chosen" if is_good else "rejected"], "label": is_good}
+        for row, is_good in judged
     ]
 
 
@@ -106,6 +115,7 @@ def job(folder, task, base, rows, data=None, model=None, workers=0, **train):
         "schedule": "constant",
         "warmup_steps": 0,
         "report": False,
+        **(SAMPLING if task == "grpo" else {}),
         **train,
     }
     return {

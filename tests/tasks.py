@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast, ViTImageProcessorPil
 
 import scarabs
-from scarabs.core.task_registry import IMAGE_TASKS, TABULAR_TASKS
+from scarabs.core.task_registry import IMAGE_TASKS, LANGUAGE_TASKS, TABULAR_TASKS
 from scarabs.simulate import click_log, findings, shapes
 from tests import helpers, language
 
@@ -81,9 +81,12 @@ def train(*arguments, **keys):
 
 
 def rows_of(task, count, seed=0):
-    if task in ("pretrain", "sft", "dpo"):
-        stories = [{"text": language.story(seed + row, 4)} for row in range(count)]
-        return {"pretrain": stories, "sft": language.chats(count), "dpo": language.pairs(count)}[task]
+    if task == "pretrain":
+        return [{"text": language.story(seed + row, 4)} for row in range(count)]
+    if task in LANGUAGE_TASKS:
+        return {"dpo": language.pairs, "reward": language.pairs, "kto": language.verdicts}.get(task, language.chats)(
+            count
+        )
     if task in (*TEXT_TASKS, "seq2seq"):
         return findings(count, seed)
     if task in IMAGE_TASKS:

@@ -26,15 +26,16 @@ def bundle(job: Job) -> bytes:
     return _pickled(
         {name: task for name, task in plugins.TASKS.items() if name == job.task},
         plugins.MODELS if job.needs_code or job.starts_from_folder else {},
-        {name: plugins.METRICS[name] for name in job.train.metrics},
+        plugins.metrics_among(job.train.metrics),
+        {name: reward for name, reward in plugins.REWARDS.items() if name in job.train.rewards},
         {name: plugins.CALLBACKS[name] for name in job.train.callbacks},
     )
 
 
-def bundle_for_model(needs_code: Collection[str]) -> bytes:
+def bundle_for_model(needs_code: Collection[str], rewards: Collection[str] = ()) -> bytes:
     send_by_value()
     used = ({name: own[name] for name in needs_code if name in own} for own in (plugins.TASKS, plugins.MODELS))
-    return _pickled(*used, {}, {})
+    return _pickled(*used, {}, {name: plugins.REWARDS[name] for name in rewards if name in plugins.REWARDS}, {})
 
 
 def _pickled(*used: Any) -> bytes:
@@ -47,11 +48,12 @@ def _pickled(*used: Any) -> bytes:
 
 
 def install(bundled: bytes) -> None:
-    hub, files, tasks, models, metrics, callbacks = pickle.loads(bundled)  # from this run's driver, never from a file
+    hub, files, tasks, models, metrics, rewards, callbacks = pickle.loads(bundled)  # from the driver, never a file
     hub.install()
     plugins.IMPORTED.update(files)
     plugins.TASKS.update(tasks)
     plugins.METRICS.update(metrics)
+    plugins.REWARDS.update(rewards)
     plugins.CALLBACKS.update(callbacks)
     for name, (model, settings) in models.items():
         from scarabs.models.custom.registration import register_model

@@ -145,12 +145,12 @@ class Display:
             self._bar.start()
         self.stop.can_wait = True
 
-    def _stepped(self, step: int, loss: float, rate: float) -> None:
+    def _stepped(self, step: int, shown: tuple[str, float], rate: float) -> None:
         now = time.monotonic()
         left = (now - self._started_at) / max(step - self._first_step, 1) * max(self._total - step, 0)
         parts = [f"step {step:,}/{self._total:,}"]
-        if not math.isnan(loss):
-            parts.append(f"loss {loss:.4f}")
+        if not math.isnan(shown[1]):
+            parts.append(f"{shown[0]} {shown[1]:.4f}")
         parts.append(f"{rate:,.0f} examples/s")
         parts.append(f"{'at most ' if self._may_stop_early else ''}{timedelta(seconds=round(left))} left")
         self._bar.update(self._line, completed=step, description="  ".join(parts))

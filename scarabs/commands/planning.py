@@ -16,7 +16,7 @@ from scarabs.commands.reporting.tracker import imported_mlflow
 from scarabs.core import checksums, plugins
 from scarabs.core.errors import InputError
 from scarabs.core.hashing import fingerprint
-from scarabs.core.job import IN_MEMORY, SPLITS, Job
+from scarabs.core.job import IN_MEMORY, SPLITS, Job, is_path
 from scarabs.core.lock import in_turn
 from scarabs.core.storage import Place, refuse_file_as_folder
 from scarabs.core.submitted import earlier_output, persistent_output, within_working_copy
@@ -154,6 +154,9 @@ def shared_places(inputs: Inputs, folder: RunFolder) -> Shared:
         read["data.join"] = files
     if inputs.job.starts_from_folder and (origin or Place.of(str(inputs.job.model.name)).exists()):
         read["model.name"] = [origin.folder / "config.json" if origin else Place.of(str(inputs.job.model.name))]
+    for key, names in ("model.teacher", [inputs.job.model.teacher or ""]), ("train.rewards", inputs.job.train.rewards):
+        if models := [Place.of(name) for name in names if is_path(name)]:
+            read[key] = models
     written = {"output_dir": folder.place} | ({"data.cache_dir": Place.of(cache)} if cache else {})
     return Shared(read, written)
 

@@ -90,8 +90,8 @@ class Job(Settings):
 
     task: str
     """[`ctr`, `tabular_classification`, `tabular_regression`](labels.md), [`retrieval`](retrieval.md), [`pretrain`,
-    `sft`, `dpo`](language-models.md), [a task on text](text.md), [`image_classification`](images.md), or [your
-    own](extending.md)."""
+    `sft`](language-models.md), [`dpo`, `kto`, `reward`, `grpo`](post-training.md), [a task on text](text.md),
+    [`image_classification`](images.md), or [your own](extending.md)."""
     output_dir: Annotated[Path | None, Key(may_change=True, location="path")] = None
     """[The run's folder](jobs.md#a-runs-folder). Unset: `runs/TASK-HASH`, which is the same each time for the same
     job."""

@@ -149,6 +149,8 @@ def parse_override(argument: str) -> tuple[list[str], Any]:
     if path[:2] == ["data", "features"] and len(path) > 3:  # a column's own name may hold dots
         last = -1 if not (text.startswith("{") or text in KINDS) or path[-1] == "kind" else len(path)
         path = [*path[:2], ".".join(path[2:last]), *path[last:]]
+    if path[-1] == "pattern" and path[0] != "data" and text != "null":  # `[a-z]` is no list there
+        return path, text
     # Only lists, mappings, quoted text and bare words go to YAML: `*.csv` and `|` mean themselves.
     if not re.fullmatch(r"[\[{\"'].*|[\w.+~-]*", text, re.DOTALL) or text == "-":
         return path, text

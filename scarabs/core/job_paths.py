@@ -76,8 +76,8 @@ def anchored_value(key: str, value: Any, task: Any, folder: str) -> Any:
         return {name: anchored_value(f"{key}.{name}", path, task, folder) for name, path in value.items()}
     if key.startswith("data.vectors.") and isinstance(value, str) and value:
         return absolute(value, folder)
-    if key in _PATHS and isinstance(value, list):
-        return [anchored_value(key, item, task, folder) if isinstance(item, str) else item for item in value]
+    if key in (*_PATHS, *_PATHS_OR_NAMES) and isinstance(value, list):
+        return [item if isinstance(item, list) else anchored_value(key, item, task, folder) for item in value]
     if not (isinstance(value, str) and value):
         return value
     if key == "train.mlflow":
@@ -159,6 +159,8 @@ def _names_a_path(name: str, key: str, task: Any, folder: str) -> bool:
     path = absolute(name, folder)
     if key == "model.chat_template":
         return "{" not in name
+    if key == "train.rewards" and "/" not in name:  # a function's name, whatever folders there are
+        return False
     if task not in PRETRAINED_TASKS:
         return name not in ZOO and ("/" in name or os.path.isdir(path))
     # A hub id is `owner/name`. It is taken for a path if that exists, or the folder `owner` does.

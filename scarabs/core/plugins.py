@@ -1,4 +1,4 @@
-"""Users' own tasks, models, metrics and callbacks: what they are written against, and the registry."""
+"""Users' own tasks, models, metrics, rewards and callbacks: what they are written against, and the registry."""
 
 import hashlib
 import importlib.util
@@ -111,6 +111,9 @@ class Metric:
 TASKS: dict[str, type[Task]] = {}
 MODELS: dict[str, tuple[type, dict[str, Any]]] = {}
 METRICS: dict[str, Metric] = {}
+REWARDS: dict[str, Callable[..., float]] = {}
+BUILT_IN_REWARDS = ("exact_match", "number_match", "pattern_match")
+_BESIDE_REWARDS = ("rows", "loss", "perplexity", "reward", "answer_length", "unfinished", "no_signal", "kl")  # metrics
 CALLBACKS: dict[str, type[Callback]] = {}
 IMPORTED: dict[str, bytes] = {}  # each file's content when it was run
 _OWNERS: dict[tuple[str, str], Any] = {}
@@ -152,6 +155,29 @@ def register_metric(name: str, goal: Goal = "max") -> Callable[[T], T]:
             raise InputError(f"The goal of the metric {name} is {quoted(goal)}. It is 'max' or 'min'.")
         claim("metric", name, function, ["rows", "loss"])
         METRICS[name] = Metric(function, SIGNS[goal])
+        return function
+
+    return register
+
+
+def metrics_among(names: Iterable[str]) -> dict[str, Metric]:
+    """The user's own, without those that a task computes itself when it is asked to."""
+    return {name: METRICS[name] for name in names if name in METRICS}
+
+
+def signs_of(names: Iterable[str]) -> dict[str, int]:
+    return {name: metric.sign for name, metric in metrics_among(names).items()}
+
+
+def register_reward(name: str) -> Callable[[T], T]:
+    """Makes a function of `completion`, and of any of a row's columns by name, one of a job's `train.rewards`."""
+
+    def register(function: Any) -> Any:
+        arguments = inspect.signature(function).parameters
+        if "completion" not in arguments:
+            raise InputError(f"The reward {name} needs the argument completion, which gets one answer as text.")
+        claim("reward", name, function, [*BUILT_IN_REWARDS, *_BESIDE_REWARDS])
+        REWARDS[name] = function
         return function
 
     return register

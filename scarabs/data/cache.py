@@ -24,6 +24,8 @@ from scarabs.core.storage import Place
 # The least that a worker can read. Small, so that workers seldom need the same batch.
 BATCH_BYTES = 16 << 10
 REQUESTS_AT_ONCE = 32
+# Starts the name of a column that may come, go or change without making the rows other rows, as their file's name may.
+NOTE = "_"
 _WORD = 1 << 64
 _BASE = 0x2545F4914F6CDD1D
 
@@ -79,6 +81,8 @@ def _digest(table: pa.Table) -> int:
     """A polynomial in the rows' hashes, so that parts add up to the same digest however the rows were cut."""
     rows = np.zeros(len(table), np.uint64)
     for name in table.column_names:
+        if name.startswith(NOTE):
+            continue
         if isinstance(table[name].type, pa.LargeListType):
             rows = mix(rows + _list_hashes(table[name].combine_chunks()))
             continue

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -232,10 +232,13 @@ class Piece:
         return sum(map(len, self.chunks(self.source.columns[:1], skip_blank_rows=True))) if known is None else known
 
     def locate(self, row: int) -> str:
-        """Name a row of this piece. Reads the file up to here, which only an error pays for."""
+        return self.source.name_row(self.rows_before + row)
+
+    @cached_property
+    def rows_before(self) -> int:
+        """This may read the file up to here."""
         start = self.span[0]
-        before = sum(map(len, self.source.read((0, start), self.source.header[:1]))) if start else 0
-        return self.source.name_row(before + row)
+        return sum(map(len, self.source.read((0, start), self.source.header[:1]))) if start else 0
 
 
 @dataclass(frozen=True)

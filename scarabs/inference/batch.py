@@ -25,6 +25,7 @@ from scarabs.inference.output import Encoded, Output, PartWriter
 from scarabs.inference.predictor import Observation, Predictor, metrics_from, warn_about_input
 from scarabs.inference.reading import open_input, own_rows
 from scarabs.tables.events.store import Events
+from scarabs.training.tasks.abilities import GradesAnswers
 from scarabs.training.tasks.checks import check_own_metrics
 from scarabs.training.tasks.task import Task
 
@@ -91,7 +92,10 @@ def scorers_for(
         from scarabs.inference.snapshot import snapshot_of
 
         snapshot = stack.enter_context(snapshot_of(opening, task, with_reference))
-        yield ActorPool(snapshot, bundle_for_model(task.model_source.needs_code), backend.workers.use_gpu, mapper)
+        rewards = task.objective.rewards() if with_reference and isinstance(task.objective, GradesAnswers) else ()
+        yield ActorPool(
+            snapshot, bundle_for_model(task.model_source.needs_code, rewards), backend.workers.use_gpu, mapper
+        )
 
 
 def _temporary_folder(sources: Sequence[Source]) -> Place | None:
@@ -135,11 +139,11 @@ def evaluate(opening: ModelRequest) -> dict[str, Any]:
     own = opening.options.pop("metrics", [])
     own = [own] if isinstance(own, str) else own
     task, sources = open_input(opening.bare_task(), opening.paths, dict(opening.options), True, "data")
-    scoring_task = task_for_rows(task, sources)
+    scoring_task = task_for_rows(task, sources, own)
     check_own_metrics(scoring_task, own, "metrics")
     with (
         scorers_for(opening, task, sources, with_reference=True) as scorers,
-        scorers.score(_Observe(sources, task.encoder.events), cut_into_pieces(sources)) as results,
+        scorers.score(_Observe(sources, task.encoder.events, own), cut_into_pieces(sources)) as results,
     ):
         return metrics_from(scoring_task, results, own, sources)
 
@@ -148,8 +152,9 @@ def evaluate(opening: ModelRequest) -> dict[str, Any]:
 class _Observe:
     sources: Sequence[Source]
     events: Events | None  # with the rows that are scored
+    metrics: Sequence[str]
     predictor: Predictor | None = None  # as it scores these sources
 
     def __call__(self, predictor: Predictor, piece: Piece) -> Iterator[Observation]:
-        self.predictor = self.predictor or predictor.with_events(self.events).for_rows(self.sources)
+        self.predictor = self.predictor or predictor.with_events(self.events).for_rows(self.sources, self.metrics)
         return self.predictor.observed_piece(piece)

@@ -13,7 +13,7 @@ from scarabs.data.labels.number import NumberLabel
 from scarabs.data.labels.sets import SetLabel
 from scarabs.data.source import Source
 from scarabs.pretrained import classifier
-from scarabs.pretrained.causal.chat_encoder import ChatEncoder
+from scarabs.pretrained.causal.chat_encoder import WITHOUT_A_LIMIT, ChatEncoder
 from scarabs.pretrained.causal.chats.formats import all_names, is_chat_format, layouts_in
 from scarabs.pretrained.causal.chats.template import INSTRUCTION_TEMPLATE
 from scarabs.pretrained.causal.encoder import DEFAULT_LENGTH
@@ -24,9 +24,8 @@ from scarabs.pretrained.model_source import Transformers
 from scarabs.pretrained.named import Named, longest_sequence, settled_length
 from scarabs.pretrained.text.text_classification import ClassifierEncoder, text_classification
 from scarabs.pretrained.tokens import Tokens
+from scarabs.training.tasks.abilities import GradesAnswers
 from scarabs.training.tasks.task import Task
-
-_WITHOUT_A_LIMIT = 1 << 20  # tokens, for a model that states none
 
 
 class _Options(Settings):
@@ -41,7 +40,7 @@ def foreign_language_model(named: Named) -> Task:
     task = replace(sft(), model_source=ForeignLanguageModel(CAUSAL, named.name))
     assert isinstance(task.encoder, ChatEncoder)
     limit, tokenizer = longest_sequence(named.config({})), named.tokenizer()
-    task.encoder.use_tokenizer(Tokens(tokenizer, []), limit or _WITHOUT_A_LIMIT, bool(tokenizer.chat_template))
+    task.encoder.use_tokenizer(Tokens(tokenizer, []), limit or WITHOUT_A_LIMIT, bool(tokenizer.chat_template))
     task.encoder.prompter.limit = limit
     return task
 
@@ -58,7 +57,15 @@ class ForeignLanguageModel(Transformers):
         encoder.max_length = settled_length(self.stated_length, encoder.prompter.limit, encoder.max_length, "the model")
 
 
-def task_for_rows(task: Task, sources: Sequence[Source]) -> Task:
+def task_for_rows(task: Task, sources: Sequence[Source], metrics: Sequence[str] = ()) -> Task:
+    """The task by which these labelled rows are scored, with these further `metrics`."""
+    task = _suited_to_rows(task, sources)
+    if isinstance((task := task.copy()).objective, GradesAnswers):
+        task.objective.ask_for_metrics(metrics)
+    return task
+
+
+def _suited_to_rows(task: Task, sources: Sequence[Source]) -> Task:
     """Another's language model was trained for no task of ours, so the rows decide how it is scored."""
     if not isinstance(task.model_source, ForeignLanguageModel):
         return task

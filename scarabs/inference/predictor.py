@@ -152,7 +152,8 @@ class Predictor:
     def evaluate(self, rows: Any, metrics: Sequence[str] = (), **options: Any) -> dict[str, Any]:
         """The task's metrics over labelled rows, any registered ones that `metrics` names, and the number of rows."""
         task, sources = open_input(self._task, rows, options, labelled=True)
-        scorer, own = self.with_task(task).for_rows(sources), [metrics] if isinstance(metrics, str) else metrics
+        own = [metrics] if isinstance(metrics, str) else metrics
+        scorer = self.with_task(task).for_rows(sources, own)
         check_own_metrics(scorer._task, own, "metrics")
         observations = (one for piece in cut_into_pieces(sources) for one in scorer.observed_piece(piece))
         return metrics_from(scorer._task, observations, own, sources)
@@ -173,11 +174,11 @@ class Predictor:
         own = self._task.encoder.events
         return self.with_task(self._task.with_events(own.with_recent(events))) if own else self
 
-    def for_rows(self, sources: Sequence[Source]) -> "Predictor":
+    def for_rows(self, sources: Sequence[Source], metrics: Sequence[str] = ()) -> "Predictor":
         """The loaded model, with the task by which these labelled rows are scored."""
         from scarabs.inference.foreign_tasks import task_for_rows
 
-        return self.with_task(task_for_rows(self._task, sources))
+        return self.with_task(task_for_rows(self._task, sources, metrics))
 
     def observed_piece(self, piece: Piece) -> Iterator[Observation]:
         encoder = self._task.encoder

@@ -1,4 +1,4 @@
-"""The models that a run needs for good: an adapter's base, and DPO's reference.
+"""The models that a run needs for good: an adapter's base, and the reference of a loss.
 
 Each lies in the run's folder as `base/IDENTITY`, so that it outlasts the folder that it came from. Its weights are
 hard links where they can be. scarabs replaces a file by renaming another, which leaves a link's content alone. A
@@ -80,7 +80,7 @@ def keep_start_of(model: Place, run: Place) -> None:
 def _start_of(model: Named) -> str | None:
     """The identity of the local model that this one cannot do without."""
     record = model.record()
-    is_needed = "reference" in record or (model.folder and (model.folder / ADAPTER_FILE).exists())
+    is_needed = record.get("reference") or (model.folder and (model.folder / ADAPTER_FILE).exists())
     return record["base"] if is_needed and LOCAL_IDENTITY.fullmatch(record.get("base", "")) else None
 
 

@@ -34,6 +34,7 @@ from scarabs.training.tasks.abilities import (
     ChoosesThresholds,
     GroupsByLength,
     PreparesBatches,
+    PreparesExamples,
     TrimsOutliers,
 )
 from scarabs.training.tasks.objective import Objective
@@ -73,6 +74,7 @@ class Loop:
         self.world, self.saver = engine.world, Saver(engine.world)
         self.collate = objective.training_collator(plan.job)
         self._preparer = objective if isinstance(objective, PreparesBatches) and objective.prepares_batches() else None
+        self._prepares_examples = isinstance(objective, PreparesExamples) and objective.prepares_examples()
         self._calibrated = objective if isinstance(objective, Calibrates) else None
         self.callbacks = Callbacks(self.train.callbacks, engine, progress, str(plan.folder))
         self._unread: list[tuple[Tensor, int]] = []  # each step's share of the mean loss, and the batch's terms
@@ -101,7 +103,7 @@ class Loop:
                 rate = self.learning_rate()
                 gradient_norm, agreed = self.step(next(batches), rate)
                 self.callbacks.call("on_step")
-                is_last, logs = self.finished, self.is_due(train.log_every)
+                is_last, logs = self.finished, self.is_due(train.log_every or 1)
                 # A replay's validation rows are among its training rows.
                 validates = self.is_due(train.eval_every or "epoch") and not self.plan.replay
                 saves = self.is_due(train.save_every) or agreed.must_save or agreed.must_stop
@@ -149,6 +151,7 @@ class Loop:
         examples = replace(examples, step=progress.step, epoch=progress.step // self.order.steps_per_epoch)
         if self._calibrated:
             self._calibrated.drop_calibration(self.engine.model)
+        examples = self._prepared(examples)
         parts = self.objective.passes(examples, self.train.micro_batch_size)
         agreed = world.agree(
             terms=0 if examples.is_dummy else self.objective.loss_terms(examples),
@@ -161,16 +164,35 @@ class Loop:
             parts = pad_with_dummies(parts, examples, agreed.most_passes)
         self._seed_step()
         loss = torch.zeros((), device=world.device)
-        for number, (part, batch) in enumerate(zip(parts, self._batches(parts, agreed.terms), strict=True), 1):
-            weight = 0.0 if part.is_dummy else 1 / max(agreed.terms, 1)
-            loss += self.engine.backward(partial(self._weighted_loss, batch, weight), is_last=number == len(parts))
-        gradient_norm = self.engine.step(rate)
+        for _ in range(self.train.iterations):
+            loss += self._backward(parts, agreed.terms) / self.train.iterations
+            gradient_norm = self.engine.step(rate)
         progress.tokens += agreed.tokens
         self._unread.append((loss, agreed.terms))
         progress.examples += self.order.size_of(progress.step)
         progress.step += 1
         self.engine.update_average(progress.step)
         return gradient_norm, agreed
+
+    def _prepared(self, examples: Examples) -> Examples:
+        objective, progress, model = self.objective, self.progress, self.engine.model
+        if not (self._prepares_examples and isinstance(objective, PreparesExamples)):
+            return examples
+        self.engine.begin_step()
+        with self.engine.as_in_training(model):
+            examples, figures = objective.prepare_examples(model.eval(), examples, self.world)
+        model.train()
+        progress.figure_sums = {name: progress.figure_sums.get(name, 0.0) + value for name, value in figures.items()}
+        progress.figure_steps += 1
+        return examples
+
+    def _backward(self, parts: Sequence[Examples], terms: int) -> Tensor:
+        """Adds up the gradients of the passes, and returns this worker's share of the mean loss."""
+        loss = torch.zeros((), device=self.world.device)
+        for number, (part, batch) in enumerate(zip(parts, self._batches(parts, terms), strict=True), 1):
+            weight = 0.0 if part.is_dummy else 1 / max(terms, 1)
+            loss += self.engine.backward(partial(self._weighted_loss, batch, weight), is_last=number == len(parts))
+        return loss
 
     def _batches(self, parts: Sequence[Examples], terms: int) -> Iterable[dict[str, Any]]:
         """Each micro-batch's tensors, made only as they are needed unless the objective must see them all first."""
@@ -218,10 +240,11 @@ class Loop:
             "grad_norm": float(gradient_norm),
             "examples_per_second": (progress.examples - examples) / (progress.train_seconds - seconds),
             **self.objective.training_metrics(),
+            **{name: total / progress.figure_steps for name, total in progress.figure_sums.items()},
         }
         if progress.tokens:
             line["tokens_per_second"] = (progress.tokens - tokens) / (progress.train_seconds - seconds)
-        progress.loss_sum, progress.loss_terms = 0.0, 0
+        progress.loss_sum, progress.loss_terms, progress.figure_sums, progress.figure_steps = 0.0, 0, {}, 0
         self._logged = progress.examples, progress.tokens, progress.train_seconds
         self.recorder.log(progress, line)
         self.callbacks.call("on_log", line)
@@ -263,7 +286,7 @@ class Loop:
             observed, thresholds = self.objective.choose_thresholds(model, observed, replay and replay.thresholds)
         metrics = self._metrics(observed, "valid")
         # A metric that the set leaves undefined, as AUC with one class, gives way to the next.
-        signs = {**self.objective.metric_signs, **{name: plugins.METRICS[name].sign for name in own}}
+        signs = {**self.objective.metric_signs, **plugins.signs_of(own)}
         name = next(name for name in (self.train.metric, *signs) if name and metrics[name] is not None)
         allowance, start_replicates = 0.0, progress.start_replicates
         if self.plan.origin and self.plan.job.data.holds_out and not replay:

@@ -144,6 +144,7 @@ def with_loop_defaults(
         "schedule": "plateau" if has_validation else "constant",
         "plateau_patience": patience,
         "eval_every": "epoch",
+        "log_every": 50,
         "metric": next(iter(task.objective.metric_signs)),
         "refit": True if prepared.account.latest_by and task.encoder.reads == "tables" else None,
         "calibrate": True if calibrates else None,

@@ -23,6 +23,8 @@ class Progress:
     # Since the last logged line.
     loss_sum: float = 0.0
     loss_terms: int = 0
+    figure_sums: dict[str, float] = field(default_factory=dict)  # over the steps, of what `PreparesExamples` reports
+    figure_steps: int = 0
 
     best_step: int | None = None
     best_score: float | None = None

@@ -30,15 +30,20 @@ class WritingRecorder(Recorder):
         self.channel, self.steps_per_epoch = channel, plan.order.steps_per_epoch
         self.history = History(plan.folder, from_step)
         self._loss, self._shown_at = float("nan"), 0.0
+        self._reward: float | None = None
 
     def stepped(self, progress: Progress) -> None:
         if time.monotonic() - self._shown_at > 0.1:
             self._shown_at = time.monotonic()
             loss = progress.loss_sum / progress.loss_terms if progress.loss_terms else self._loss
-            self.channel.send("stepped", step=progress.step, loss=loss, rate=progress.examples / progress.train_seconds)
+            # Where answers are sampled, the loss is near zero whatever the model has learnt.
+            shown = ("loss", loss) if self._reward is None else ("reward", self._reward)
+            self.channel.send(
+                "stepped", step=progress.step, shown=shown, rate=progress.examples / progress.train_seconds
+            )
 
     def log(self, progress: Progress, line: dict[str, float]) -> None:
-        self._loss = line["loss"]
+        self._loss, self._reward = line["loss"], line.get("reward")
         self.history.add(progress.step, progress.step / self.steps_per_epoch, "train", line)
 
     def validated(self, progress: Progress, metrics: dict[str, Any]) -> None:

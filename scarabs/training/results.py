@@ -20,8 +20,7 @@ def full_report(plan: Plan, outcome: Outcome, refit: Plan | None, refitted: Outc
 
 def _remarks(plan: Plan, report: dict[str, Any]) -> list[str]:
     train, valid, remarks = plan.job.train, report.get("valid", {}), []
-    own_signs = {name: plugins.METRICS[name].sign for name in train.metrics}
-    signs = {**plan.prepared.task().objective.metric_signs, **own_signs}
+    signs = {**plan.prepared.task().objective.metric_signs, **plugins.signs_of(train.metrics)}
     for key, rival in ("baseline", "its baseline"), ("start", "the model that it started from"):
         other = report.get(key, {})
         comparable = (name for name in (train.metric, *signs) if None not in (valid.get(name), other.get(name)))
@@ -39,6 +38,13 @@ def _remarks(plan: Plan, report: dict[str, Any]) -> list[str]:
                 " So few held-out rows cannot tell the two apart, and the one that has learnt the new rows is kept."
             )
         remarks.append(remark)
+    sampled = [line for line in plan.folder.read_metrics() if "no_signal" in line] if train.rewards else []
+    if sampled and all(line["no_signal"] == 1 for line in sampled):
+        unfinished = sum(line["unfinished"] for line in sampled) / len(sampled)
+        remarks.append(
+            f"The answers to each prompt all got the same reward, so nothing was learnt. {unfinished:.0%} were cut off "
+            "by train.max_new_tokens. Check the rewards, add one that is easier to earn, or train with sft first."
+        )
     for goal, least in train.threshold.items() if isinstance(train.threshold, dict) else ():
         for name, reached in valid.items():
             if f"_{name}".endswith(f"_{goal}") and reached is not None and reached < least - 1e-9:

@@ -87,6 +87,8 @@ class Record:
             splits = ["train"] if "preprocessing" in differing else [key for key in differing if key in SPLITS]
             if "origin" in differing:
                 changes.insert(0, "the model that model.name names has changed")
+            elif models := [key for key in differing if "." in key]:
+                changes.insert(0, f"the model that {models[0]} names has changed")
             elif splits:
                 named = " and ".join(f"data.{split}" for split in splits)
                 if keys.get("data.join") or "data.past.history" in keys:  # all of them are in the store

@@ -78,12 +78,12 @@ def observe_split(
 
 def metrics_of(objective: Objective, observed: Observed, own: Sequence[str]) -> dict[str, float | None]:
     """The objective's metrics, and those of the user's that `own` names."""
-    if not own:
+    if not (registered := plugins.metrics_among(own)):
         return objective.metrics(observed)
     table, columns = objective.predictions(observed), objective.truths(observed)
     for name, column in zip(table.column_names, table.columns, strict=True):
         columns[name] = column.to_pylist() if pa.types.is_nested(column.type) else column.to_numpy()
-    return objective.metrics(observed) | {name: plugins.METRICS[name].of(columns) for name in own}
+    return objective.metrics(observed) | {name: metric.of(columns) for name, metric in registered.items()}
 
 
 def joined(parts: Sequence[Observed]) -> Observed:

@@ -42,7 +42,8 @@ def test_every_task_can_be_swept(task, run_trials_here, bases, files, code, regi
     model = scarabs.load(result.model_dir)
     best = min if headline.endswith(("loss", "rmse")) else max  # not asked of the task, whose sign is under test
     assert score == best(trial[headline] for trial in result.trials)
-    assert model.predict(keys["data"]["valid"], **{"max_new_tokens": 1} if task in ("pretrain", "sft", "dpo") else {})
+    short = {"max_new_tokens": 1} if model.task.pipeline_tag == "text-generation" else {}
+    assert model.predict(keys["data"]["valid"], **short)
 
 
 def test_a_search_with_failures_stops_losers_and_leaves_a_reproducible_winner(ray_instance, files, tmp_path):

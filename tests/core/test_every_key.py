@@ -75,6 +75,7 @@ SCENES = {
     "sft": ("sft", ""),
     "adapter": ("sft", "model.lora.rank=2"),
     "dpo": ("dpo", ""),
+    "grpo": ("grpo", ""),
     "text": ("text_classification", ""),
     "pairs": ("text_matching", ""),
     "seq2seq": ("seq2seq", "data.max_target_length=6 data.beams=1"),
@@ -248,6 +249,16 @@ CHANGES = {
     "train.keep_checkpoints": ("no validation", "train.keep_checkpoints=3", "train.save_every=1"),
     "train.report": ("no validation", "train.report=true"),
     "train.beta": ("dpo", "train.beta=0.9"),
+    "train.simpo_gamma": ("dpo", "train.simpo_gamma=2", "train.loss=simpo"),
+    "train.rewards": ("grpo", "train.rewards=[pattern_match,exact_match]"),
+    "train.reward_weights": ("grpo", "train.reward_weights=[-1]"),
+    "train.pattern": ("grpo", "train.pattern=[f-z]"),
+    "train.max_new_tokens": ("grpo", "train.max_new_tokens=3"),
+    "train.generations": ("grpo", "train.generations=2"),
+    "train.iterations": ("grpo", "train.iterations=2"),
+    "train.temperature": ("grpo", "train.temperature=0.5"),
+    "model.teacher": ("sft", "model.teacher=bases/llama"),
+    "train.teacher_weight": ("sft", "train.teacher_weight=0.5", "model.teacher=bases/llama"),
 }
 
 _NO_IDS = "data.train=numbers.parquet data.valid=null"

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import scarabs
 from tests.helpers import assert_same_weights, last_checkpoint, losses, tensors_in, weights
-from tests.language import CONFIGS, GROUPED, chats, job, pairs, save_base, story, write_rows
+from tests.language import CONFIGS, GROUPED, chats, job, pairs, save_base, story, verdicts, write_rows
 from tests.pretrained.causal import test_experts
 
 LORA = {"lora": {"rank": 2}}
@@ -48,6 +48,16 @@ CASES = {
     "nf4": ("sft", LORA | {"quantize": "nf4"}, {"max_steps": 3}, {"zero_stage": 2}),
     "nf4-ddp": ("sft", LORA | {"quantize": "nf4"}, {"max_steps": 3}, {"engine": "ddp"}),
     "dpo-lora": ("dpo", LORA, {"max_steps": 6}, {"deepspeed": OWN}),
+    # The workers' answers end after different numbers of passes.
+    "grpo": ("grpo", LORA, {"max_steps": 5, "beta": 0.1, "optimizer": "sgd"}, {"deepspeed": OWN}),
+    "kto": ("kto", {}, {"max_steps": 5, "optimizer": "sgd"}, {"zero_stage": 3}),
+    "reward": ("reward", {}, {"max_steps": 2, "optimizer": "sgd"}, {"zero_stage": 3}),
+    "taught": (
+        "sft",
+        {"teacher": "mixtral"},
+        {"max_steps": 2, "metrics": ["exact_match"], "max_new_tokens": 3},
+        {"deepspeed": OWN},
+    ),
 }
 PROGRAM = """
 import json, os, sys, scarabs
@@ -79,6 +89,7 @@ def jobs(llama, tmp_path_factory):
     with patch.dict(CONFIGS, mixtral=test_experts.CONFIGS["mixtral"]):
         mixtral = save_base(folder / "mixtral", "mixtral")
     rows = {"sft": chats(29), "dpo": pairs(29), "pretrain": [{"text": story(seed, 30)} for seed in range(9)]}
+    rows |= {"grpo": rows["sft"], "reward": rows["dpo"], "kto": verdicts(29)}
 
     def make(name, case, workers, **changes):
         task, model, train, shared = CASES[case]
@@ -94,7 +105,7 @@ def jobs(llama, tmp_path_factory):
         keys |= train | (shared if workers is None else {}) | changes
         paths = [write_rows(folder / f"{task}-{size}.jsonl", rows[task][:size]) for size in (29, 7)]
         model = model | ({"tokenizer": llama} if task == "pretrain" else {})
-        model = model | ({"name": mixtral} if model.get("name") == "mixtral" else {})
+        model = {key: mixtral if value == "mixtral" else value for key, value in model.items()}
         return job(folder / name, task, llama, paths[0], {"valid": paths[1], "test": paths[1]}, model, workers, **keys)
 
     return folder, make

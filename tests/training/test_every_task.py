@@ -31,6 +31,8 @@ CASES = {task: (task, {}, {}, {}) for task in TASKS} | {
         {},
         {"loss": "in_batch", "micro_batch_size": None},
     ),
+    "orpo": ("dpo", {}, {}, {"loss": "orpo", "metrics": ["exact_match"], "max_new_tokens": 3}),
+    "grpo-kl": ("grpo", {}, {"lora": {"rank": 2}}, {"beta": 0.5, "iterations": 2, "temperature": 0.8}),
     "windows": ("question_answering", {"max_length": 20}, {}, {"gradient_checkpointing": True}),
     "transformer": (
         "seq2seq",
@@ -79,14 +81,14 @@ def test_it_trains_alike_on_two_workers_resumes_reloads_and_predicts(case, bases
 
     model, rows = scarabs.load(result.model_dir), keys["data"]["valid"]
     assert model.evaluate(rows) == pytest.approx(result.metrics["valid"], rel=1e-4, abs=1e-6)
-    short = {"max_new_tokens": 2} if keys["task"] in LANGUAGE_TASKS else {}
+    short = {"max_new_tokens": 2} if model.task.pipeline_tag == "text-generation" else {}
     together, alone = model.predict(rows, **short), model.predict(rows[3], **short)[0]
     assert all(found.items() >= row.items() for found, row in zip(together, rows, strict=True))
     assert alone == nearly(together[3])
     assert "prediction" in alone
 
 
-@pytest.mark.parametrize("case", [*SUPERVISED, "score", "pairwise"])
+@pytest.mark.parametrize("case", [*SUPERVISED, "reward", "score", "pairwise"])
 def test_an_adapter_continues_and_folds_in(case, bases, tmp_path):
     def train(name, steps):
         keys = make(tmp_path / name, bases, case, max_steps=steps, optimizer="adamw", momentum=0, eval_every=4)
@@ -103,7 +105,7 @@ def test_an_adapter_continues_and_folds_in(case, bases, tmp_path):
         assert scarabs.load(folder).evaluate(rows) == pytest.approx(result.metrics["valid"], rel=1e-3, abs=1e-5)
 
 
-@pytest.mark.parametrize("case", [*SUPERVISED, "transformer", "pairwise"])
+@pytest.mark.parametrize("case", [*SUPERVISED, "reward", "transformer", "pairwise"])
 def test_the_saved_folder_is_whole_for_transformers(case, bases, tmp_path):
     folder = scarabs.train(make(tmp_path, bases, case, max_steps=1, precision="bf16")).model_dir
     auto_class = getattr(transformers, json.loads((tmp_path / "model/preprocessing.json").read_text())["head"])
@@ -132,10 +134,11 @@ def test_dropout_batch_norm_and_augmentation_resume_exactly(bases, tmp_path):
     assert_same_weights(tmp_path / "broken", tmp_path / "whole")
 
 
-@pytest.mark.parametrize("task", SUPERVISED)
+@pytest.mark.parametrize("task", [*SUPERVISED, "kto", "reward", "grpo"])
 def test_each_demo_runs(task, bases, tmp_path, monkeypatch):
     base = job(tmp_path, task, bases, rows_of(task, 1))["model"]["name"]
     keys = ["cluster.workers=0", "cluster.cpus_per_worker=1", "train.max_steps=1", f"output_dir={tmp_path}"]
+    keys += ["train.max_new_tokens=3"] if task == "grpo" else []
     monkeypatch.setattr(sys, "argv", ["demo", *keys, f"model.name={base}"])
     monkeypatch.setattr(sys, "path", sys.path.copy())
     runpy.run_path(str(ROOT / f"jobs/{task}.py"), run_name="__main__")

@@ -9,9 +9,12 @@ import pyarrow as pa
 
 from scarabs.core.hashing import shuffled
 from scarabs.data.cache import Split
-from scarabs.data.source import Piece, Source
+from scarabs.data.source import Chunk, Piece, Source
 from scarabs.inference.predictor import Predictor
 from scarabs.inference.schema import as_json
+from scarabs.pretrained.causal.answering import Answering
+from scarabs.pretrained.causal.grading import questions_in
+from scarabs.pretrained.causal.other_models import is_reward_model
 from scarabs.pretrained.causal.pretrain import DocumentEncoder
 from scarabs.training.scoring import Observed, joined, observe
 from scarabs.training.tasks.task import Task
@@ -49,23 +52,43 @@ def samples_note(task: Task, split: str) -> str:
     note = f"The first rows of data.{split}."
     if isinstance(task.encoder, DocumentEncoder):
         note += f" A prompt is the first {_PROMPT_LETTERS} characters of a text."
-    if task.encoder.reads == "documents":
+    if task.pipeline_tag == "text-generation" and not _shows_rewards(task):
         note += f" An answer is stopped after {_SAMPLE_TOKENS} tokens."
     return note
 
 
 def samples(task: Task, predictor: Predictor, source: Source) -> list[list[str]]:
     """A few raw rows with their predictions, header first."""
-    table = next(Piece(source).chunks(skip_blank_rows=True)).table.slice(0, _SAMPLES)
+    chunk = next(next(Piece(source).chunks(skip_blank_rows=True)).cut(_SAMPLES))
+    if _shows_rewards(task):
+        return _graded_samples(task, predictor, chunk)
+    table = chunk.table
     names = [name for name in task.encoder.labelled_columns(source) if name in table.column_names]
     rows, options = table.select(names).to_pylist(), {}
-    if task.encoder.reads == "documents":
+    if task.pipeline_tag == "text-generation":
         options["max_new_tokens"] = _SAMPLE_TOKENS
     if isinstance(task.encoder, DocumentEncoder):
         rows = [{name: str(cell or "")[:_PROMPT_LETTERS] for name, cell in row.items()} for row in rows]
     found = predictor.predict(rows, **options)
     header = [*names, "prediction"] if "prediction" in found[0] and "prediction" not in names else list(found[0])
     return [header, *([_brief(row[name]) for name in header] for row in found)]
+
+
+def _shows_rewards(task: Task) -> bool:
+    """A reward model may be too large for the driver."""
+    grading = task.encoder.grading if isinstance(task.objective, Answering) else None
+    return bool(grading and grading.score_names and not any(map(is_reward_model, grading.rewards)))
+
+
+def _graded_samples(task: Task, predictor: Predictor, chunk: Chunk) -> list[list[str]]:
+    objective = task.objective
+    assert isinstance(objective, Answering) and objective.encoder.grading
+    header = ["prompt", "expected", "answer", *objective.encoder.grading.score_names]
+    examples = task.encoder.encode(chunk, "score")
+    questions = [question for question in questions_in(examples) if question] if len(examples) else []
+    found = objective.observe_answers(predictor.model, questions)
+    rows = zip(questions, found["texts"], found["scores"].round(4).tolist(), strict=True)
+    return [header, *(list(map(_brief, [one.prompt, one.answer or "", text, *scores])) for one, text, scores in rows)]
 
 
 def _brief(value: Any) -> str:

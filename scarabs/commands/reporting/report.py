@@ -111,6 +111,9 @@ def _curves(plan: Plan, best_step: int, unit: str) -> Iterator[Section]:
     wanted = [
         ("Loss", {"train": points("loss"), "valid": points("valid_loss") or points("valid_log_loss")}, None),
         (f"Validation {metric}", {"valid": points(f"valid_{metric}")}, best_step),
+        ("Reward of the sampled answers", {"train": points("reward")}, None),
+        ("Tokens in an answer", {"train": points("answer_length"), "valid": points("valid_answer_length")}, None),
+        ("Groups with no signal", {"train": points("no_signal")}, None),
         (f"{unit.title()} a second", {"train": points(f"{unit}_per_second")}, None),
     ]
     if figures := [charts.curves(title, lines, mark) for title, lines, mark in wanted if any(lines.values())]:

@@ -11,7 +11,7 @@ from scarabs.core.settings.base import section_of
 
 @dataclass(frozen=True)
 class Key:
-    """As in `beta: Annotated[Positive | None, Key(used_by="dpo")] = None`."""
+    """As in `iterations: Annotated[Count, Key(used_by="grpo")] = 1`."""
 
     # The tasks that take it: a task's name, or one of the `key_groups` that a task's parts have. Unset: every task.
     used_by: str | None = None

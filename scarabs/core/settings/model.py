@@ -44,6 +44,9 @@ class Model(Settings):
     """Trains [a LoRA adapter](#modellora), along with any new head and added tokens. `{}` uses the defaults."""
     quantize: Annotated[Literal["nf4"] | None, Key(used_by="transformers")] = None
     """Holds the base of `model.lora` [in 4 bits](language-models.md#large-bases), as QLoRA does."""
+    teacher: Annotated[Path | None, Key(used_by="teacher", location="path or name")] = None
+    """The folder or Hub id of a model with the same tokenizer, whose probabilities [are
+    learnt](post-training.md#distillation)."""
     two_towers: Annotated[bool | None, Key(used_by="text_matching")] = None
     """Trains [a bi-encoder](text.md#matching) instead of a cross-encoder. Setting `model.pooling` or `train.loss`
     implies it."""

@@ -14,6 +14,7 @@ Probability = Annotated[float, Field(gt=0, lt=1)]
 Goal = Annotated[
     dict[Literal["precision", "recall"], Annotated[Positive, Field(le=1)]], Field(min_length=1, max_length=1)
 ]
+Loss = Literal["squared", "quantile", "poisson", "tweedie", "pairwise", "in_batch", "sigmoid", "ipo", "simpo", "orpo"]
 NUMBER_LOSSES = ("squared", "quantile", "poisson", "tweedie")
 
 
@@ -30,6 +31,8 @@ Quantiles = Annotated[
     BeforeValidator(lambda given: [given] if isinstance(given, float) else as_list(given)),
     AfterValidator(lambda given: sorted(set(given))),
 ]
+Rewards = Annotated[list[Path], BeforeValidator(as_list)]
+Weights = Annotated[list[float], BeforeValidator(lambda given: [given] if isinstance(given, int | float) else given)]
 ClassWeights = Annotated[dict[str, NonNegative], BeforeValidator(_with_flags_as_text)]
 
 
@@ -86,21 +89,23 @@ class Train(Settings):
     calibrate: bool | None = None
     """[Calibrates a binary label's probabilities](validation.md#calibration) on the validation set. Unset: on."""
     metrics: Annotated[Names, MAY_CHANGE] = Field(default_factory=list)
-    """[Your own metrics](extending.md#a-metric-and-a-callback), by name. Not for language models or `retrieval`."""
+    """[Your own metrics](extending.md#a-metric-and-a-callback), by name. In a task on chats they score [generated
+    answers](post-training.md#scoring-generated-answers), as do `exact_match` and `number_match`. Not for `pretrain`,
+    `reward` or `retrieval`."""
     callbacks: Annotated[Names, MAY_CHANGE] = Field(default_factory=list)
     """[Your own callbacks](extending.md#a-metric-and-a-callback), by name."""
-    loss: Annotated[
-        Literal["squared", "quantile", "poisson", "tweedie", "pairwise", "in_batch"] | None, Key(used_by="losses")
-    ] = None
-    """The first four are [for a table's numeric labels](labels.md#losses-for-numbers), and the others [for two
-    towers](text.md#matching). Unset: `squared`; `pairwise`, or `in_batch` for rows without a label."""
+    loss: Annotated[Loss | None, Key(used_by="losses")] = None
+    """The first four are [for a table's numeric labels](labels.md#losses-for-numbers), the next two [for two
+    towers](text.md#matching), and the rest [for `dpo`](post-training.md#pairs-of-answers). Unset: `squared`;
+    `pairwise`, or `in_batch` for rows without a label; `sigmoid`."""
     quantiles: Annotated[Quantiles, Key(used_by="table labels")] = Field([0.5])
     """Those that `train.loss=quantile` predicts."""
     tweedie_power: Annotated[Annotated[float, Field(gt=1, le=2)], Key(used_by="table labels")] = 1.5
     """For `train.loss=tweedie`: the variance grows as the mean to this power. 2 is the gamma distribution."""
     class_weights: Annotated[Literal["balanced"] | ClassWeights | None, Key(used_by="classifier")] = None
-    """Each class's weight in the loss, as in `{spam: 5}`, for [tables](labels.md#class-weights) and for [texts and
-    images](text.md#classification). Not for numbers or two towers."""
+    """Each class's weight in the loss, as in `{spam: 5}`, for [tables](labels.md#class-weights), for [texts and
+    images](text.md#classification) and for [`kto`](post-training.md#good-and-bad-answers). Not for numbers or two
+    towers."""
     threshold: Annotated[
         Probability | Literal["f1", "accuracy", "balanced_accuracy"] | Goal | None, Key(used_by="table labels")
     ] = None
@@ -125,8 +130,8 @@ class Train(Settings):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """[The precision of the forward and backward passes](training.md#precision). `auto` is bf16 where the hardware has
     it, else fp32."""
-    log_every: Annotated[Interval, MAY_CHANGE] = 50
-    """Steps between logged lines. The last step is always logged, evaluated and saved."""
+    log_every: Annotated[Interval | None, MAY_CHANGE] = None
+    """Steps between logged lines. The last step is always logged, evaluated and saved. Unset: 50, or 1 for `grpo`."""
     eval_every: Annotated[Interval | None, MAY_CHANGE] = None
     """Steps between evaluations. Unset: `epoch`, and less often for a next-item model with many validation rows."""
     save_every: Annotated[Interval, MAY_CHANGE] = "epoch"
@@ -138,8 +143,28 @@ class Train(Settings):
     """Writes [`report.html`](reports.md#the-report)."""
     mlflow: Annotated[bool | Annotated[str, Field(min_length=1)], Key(may_change=True, location="uri")] = False
     """[A tracking URI](reports.md#tensorboard-and-mlflow), or `true` for MLflow's own settings."""
-    beta: Annotated[Positive | None, Key(used_by="dpo")] = None
-    """DPO's β. A higher value keeps the model closer to the reference. Unset: 0.1."""
+    beta: Annotated[NonNegative | None, Key(used_by="beta")] = None
+    """The β of [the loss](post-training.md). Where that has a reference, a higher value keeps the model closer to it.
+    Unset: 0.1; 2 for `simpo`; 0 for `grpo`, which then has no KL term."""
+    simpo_gamma: Annotated[NonNegative, Key(used_by="dpo")] = 0.5
+    """The margin by which `train.loss=simpo` wants the chosen answer to lead."""
+    rewards: Annotated[Rewards, Key(used_by="answers", location="path or name")] = Field(default_factory=list)
+    """[The rewards](post-training.md#rewards) that `grpo` learns from, and that score generated answers in validation:
+    `exact_match`, `number_match`, `pattern_match`, the names of your own, or reward models' folders or Hub ids."""
+    reward_weights: Annotated[Weights, Key(used_by="answers")] = Field(default_factory=list)
+    """Each reward's weight in their sum, in the same order. Unset: 1 each."""
+    pattern: Annotated[Annotated[str, Field(min_length=1)] | None, Key(used_by="answers")] = None
+    """The regular expression that the reward `pattern_match` looks for in an answer."""
+    max_new_tokens: Annotated[Count | None, Key(used_by="answers")] = None
+    """The maximum length of an answer that is generated in training or validation. Unset: 256."""
+    generations: Annotated[Annotated[Count, Field(ge=2, le=1024)], Key(used_by="grpo")] = 8
+    """How many answers are sampled for each prompt. `train.batch_size` counts the prompts."""
+    iterations: Annotated[Count, Key(used_by="grpo")] = 1
+    """Updates on each step's sampled answers. From the second on, the probability ratio is clipped to 0.8 and 1.2."""
+    temperature: Annotated[Positive, Key(used_by="temperature")] = 1.0
+    """Divides the logits: those that `grpo` samples from, or both models' under `model.teacher`."""
+    teacher_weight: Annotated[Annotated[Positive, Field(le=1)], Key(used_by="teacher")] = 1.0
+    """The share of the loss that follows `model.teacher`. The rest is the usual loss on the text's own tokens."""
     gradient_checkpointing: Annotated[bool, Key(used_by="large models", may_change=True)] = False
     """Recomputes each layer in the backward pass instead of keeping its activations."""
     engine: Annotated[Literal["auto", "ddp", "deepspeed"], MAY_CHANGE] = "auto"

@@ -25,6 +25,7 @@ from scarabs.inference.foreign import find_any_model
 from scarabs.inference.opening import ModelRequest
 from scarabs.inference.predictor import Predictor
 from scarabs.inference.reading import open_input
+from scarabs.pretrained.causal.grading import MATCHES
 from scarabs.training.tasks.checks import check_own_metrics
 from scarabs.training.tasks.task import Task
 
@@ -111,17 +112,22 @@ class _Entry:
     model: ModelRequest | Predictor
     task: Task
     sources: list[Source]
+    metrics: Sequence[str]  # that the comparison asks for
 
     @staticmethod
-    def of(model: ModelRequest | Predictor, rows: Any, options: Mapping[str, Any], at: str) -> "_Entry":
+    def of(
+        model: ModelRequest | Predictor, rows: Any, options: Mapping[str, Any], question: Question, at: str
+    ) -> "_Entry":
         task = model.task if isinstance(model, Predictor) else model.bare_task()
         task, sources = open_input(task, rows, dict(options), True, at)
-        return _Entry(model, task, sources)
+        return _Entry(
+            model, task, sources, [*question.metrics, *([question.metric] if question.metric in MATCHES else [])]
+        )
 
     def scoring_task(self) -> Task:
         from scarabs.inference.foreign_tasks import task_for_rows
 
-        return task_for_rows(self.task, self.sources)
+        return task_for_rows(self.task, self.sources, self.metrics)
 
     def score(self, name: str) -> Scores:
         from scarabs.inference.batch import InProcess, scorers_for
@@ -130,7 +136,9 @@ class _Entry:
             nullcontext(InProcess(self.model.with_task(self.task)))
             if isinstance(self.model, Predictor)
             else scorers_for(self.model, self.task, self.sources, with_reference=True) as scorers,
-            scorers.score(ObserveRows(self.sources, self.task.encoder.events), cut_into_pieces(self.sources)) as parts,
+            scorers.score(
+                ObserveRows(self.sources, self.task.encoder.events, self.metrics), cut_into_pieces(self.sources)
+            ) as parts,
         ):
             return scores_from(name, self.scoring_task(), parts)
 
@@ -143,7 +151,7 @@ def _compare(
     entries = {}
     for name, model in models.items():
         with _blaming(name):
-            entries[name] = _Entry.of(model, rows, options, at)
+            entries[name] = _Entry.of(model, rows, options, question, at)
     tasks, reference = {name: entry.scoring_task() for name, entry in entries.items()}, next(iter(entries.values()))
     fairness.check_alike(tasks)
     for task in tasks.values():

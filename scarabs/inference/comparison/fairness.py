@@ -192,7 +192,7 @@ def shared_metrics(scores: Sequence[Scores], own_metrics: Sequence[str], notes: 
         if dropped:
             reasons.append(f"Not compared: {', '.join(dropped)}, since {reason}.")
             signs = {name: sign for name, sign in signs.items() if name not in dropped}
-    signs |= {name: plugins.METRICS[name].sign for name in own_metrics}
+    signs |= plugins.signs_of(own_metrics)
     if not signs:
         raise InputError(" ".join(["These models have no metric that means the same for all.", *reasons]))
     notes.extend(reasons)

@@ -47,10 +47,11 @@ class ObserveRows:
 
     sources: Sequence[Source]
     events: Any  # with the rows that are scored
+    metrics: Sequence[str]
     predictor: Predictor | None = None  # as it scores these sources
 
     def __call__(self, predictor: Predictor, piece: Piece) -> Iterator[Part]:
-        self.predictor = self.predictor or predictor.with_events(self.events).for_rows(self.sources)
+        self.predictor = self.predictor or predictor.with_events(self.events).for_rows(self.sources, self.metrics)
         encoder = self.predictor.task.encoder
         for chunk in chunks_to_score(encoder, piece):
             encoded = encoder.encode(chunk, "score")

@@ -23,7 +23,9 @@ def _edges(mask: Tensor | None) -> list[int]:
     if mask is None or mask.dtype != torch.bool or not mask.is_cpu or mask.shape[:3] != (1, 1, mask.shape[3]):
         return []
     sees = mask[0, 0]
-    edges = [0, *((~sees.diagonal(-1)).nonzero()[:, 0] + 1).tolist(), len(sees)]
+    breaks = (~sees.diagonal(-1)).nonzero()[:, 0] + 1
+    # An answer that shares its prompt does not see the token before it either, but is no example of its own.
+    edges = [0, *breaks[sees[breaks].count_nonzero(1) <= 1].tolist(), len(sees)]
     return [] if len(edges) == 2 or any(sees[end - 1, :start].any() for start, end in pairwise(edges)) else edges
 
 
@@ -62,6 +64,13 @@ def attend_with_flash(model: Any) -> None:
     suits = model._supports_flash_attn and _FLASH in (model._compatible_flash_implementations or [_FLASH])
     if is_ampere and suits and is_flash_attn_2_available():
         model.set_attn_implementation(_FLASH)
+
+
+def attend_like(model: Any, other: Any) -> None:
+    """So that it takes the other's batches as quickly."""
+    if uses_flash(other):
+        attend_with_flash(model)
+    attend_by_example(model)
 
 
 def boundaries(positions: np.ndarray) -> dict[str, Any]:

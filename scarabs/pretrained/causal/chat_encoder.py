@@ -1,6 +1,8 @@
-"""The encoder of `sft` and `dpo`: prompts, answers and conversations in any format, through the chat template."""
+"""The encoder of the tasks on chats: prompts, answers and conversations in any format, through the chat template."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,17 +11,19 @@ import pyarrow as pa
 from scarabs.core.errors import InputError
 from scarabs.core.job import Job
 from scarabs.core.storage import Place
-from scarabs.data.source import Source
+from scarabs.data.source import BadValue, Chunk, Source
 from scarabs.data.splits import Mapper, Share
 from scarabs.pretrained.causal.chats.examples import Answers, length_needed, notes_of, warnings_of
 from scarabs.pretrained.causal.chats.formats import Layout, Reader, Row, all_names, is_chat_format, layouts_in
 from scarabs.pretrained.causal.chats.template import INSTRUCTION_TEMPLATE
 from scarabs.pretrained.causal.encoder import DEFAULT_LENGTH, CausalEncoder
-from scarabs.pretrained.causal.packing import token_column
+from scarabs.pretrained.causal.grading import Grading, Questions
+from scarabs.pretrained.causal.packing import split_answer, token_column
 from scarabs.pretrained.named import Named, longest_sequence
-from scarabs.training.tasks.encoder import Findings, Roles, Tallies, with_tally
+from scarabs.training.preparation.origin import Origin
+from scarabs.training.tasks.encoder import Findings, Roles, Tallies, Use, with_tally
 
-_WITHOUT_A_LIMIT = 1 << 20  # tokens, for a model that states none
+WITHOUT_A_LIMIT = 1 << 20  # tokens, for a model that states none
 _ANSWER_COLUMNS = ("output", "response", "answer")  # the other names of a `completion`
 
 # The examples that a row gives. Each has a sequence of tokens for each of the encoder's `token_columns`.
@@ -32,19 +36,22 @@ class ChatRoles(Roles):
         return dict(job.data.columns)
 
     def label_columns(self, job: Job, source: Source) -> list[str]:
-        first = self.labels[0]
+        first = self.labels[0] if self.labels else "answer"
         names = [job.data.columns.get(first, first), *(_ANSWER_COLUMNS if first == "completion" else ())]
         return [name for name in names if not source.lacks([name])]
 
 
 class ChatEncoder(CausalEncoder):
     key_groups = (*CausalEncoder.key_groups, "chats", "ignore")
+    answers_class = Answers
     is_all_chat = False  # whether prompts and answers in plain text go through the template too
+    grading: Grading | None = None  # of generated answers, if any are to be scored
+    stated_answer_length: int | None = None  # by a call, in place of the grading's
     _first_layout: Mapping[str, str] = {}  # of the training files
     _fits_length = False  # whether `max_length` is still the model's limit, and is to be lowered to the data's
 
     def __init__(self, formats: str, roles: ChatRoles, token_columns: Sequence[str], row_examples: RowExamples) -> None:
-        """`formats` names those of `chats.formats` that are read: "sft" or "dpo"."""
+        """`formats` names those of `chats.formats` that are read, as "sft"."""
         self.formats, self.roles, self.token_columns, self.row_examples = formats, roles, token_columns, row_examples
 
     # Fitting
@@ -70,7 +77,14 @@ class ChatEncoder(CausalEncoder):
         return layouts
 
     def columns_in(self, source: Source, names: Mapping[str, str], ignored: Sequence[str]) -> list[str]:
-        return list(dict.fromkeys(name for layout in self._layouts(source, names, ignored) for name in layout.values()))
+        read = [name for layout in self._layouts(source, names, ignored) for name in layout.values()]
+        return list(dict.fromkeys([*read, *(self.grading.columns_in(source, ignored) if self.grading else ())]))
+
+    def check_input(self, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
+        super().check_input(job, sources, origin)
+        if grading := Grading.of(job):
+            for source in chain.from_iterable(sources.values()):
+                grading.columns_in(source, job.data.ignore)
 
     def fit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
         self.fit_tokenizer(job, shares, mapper, findings)
@@ -78,14 +92,13 @@ class ChatEncoder(CausalEncoder):
             findings.warnings.append(
                 f"{self.model_source.start(job).name} has no weights, so this run starts from random ones."
             )
-        self.ignored = job.data.ignore
+        self.ignored, self.grading = job.data.ignore, Grading.of(job)
         sources = {id(share.piece.source): share.piece.source for share in shares}.values()
         layouts = [layout for source in sources for layout in self._layouts(source, self.names, self.ignored)]
         self._first_layout = layouts[0]
         has_chats = any(map(is_chat_format, layouts))
         if job.data.chat is None:
-            is_chat_model = bool(self.model_source.start(job).record().get("is_chat"))  # as scarabs trained it
-            self.is_all_chat = has_chats or is_chat_model or any(mapper(self._has_messages, shares))
+            self.is_all_chat = has_chats or self.is_chat_model(job) or any(mapper(self._has_messages, shares))
         else:
             self.is_all_chat = job.data.chat
         tokenizer, are_texts = self.tokens.tokenizer, not any("messages" in layout for layout in layouts)
@@ -95,8 +108,12 @@ class ChatEncoder(CausalEncoder):
         if job.model.lora:
             self.untrained_markers = self._untrained_markers(self.model_source.start(job))
         if job.data.max_length is None:
-            self.max_length = longest_sequence(self.model_source.start_config(job)) or _WITHOUT_A_LIMIT
+            self.max_length = longest_sequence(self.model_source.start_config(job)) or WITHOUT_A_LIMIT
             self._fits_length = True
+
+    def is_chat_model(self, job: Job) -> bool:
+        """Whether plain text should go through the template of the job's model: here, if scarabs trained it so."""
+        return bool(self.model_source.start(job).record().get("is_chat"))
 
     def _has_messages(self, share: Share) -> bool:
         for _, chunk in share.chunks(self.labelled_columns(share.piece.source)):
@@ -119,13 +136,49 @@ class ChatEncoder(CausalEncoder):
 
     # Encoding
 
-    def encode_examples(self, table: pa.Table) -> pa.Table:
-        answers = Answers(self.prompter.writer, self.max_length, self.is_all_chat)
-        by_row = [self.row_examples(answers, row) for row in Reader(table, self.formats, self.names, self.ignored)]
+    def encode_examples(self, chunk: Chunk, use: Use) -> pa.Table:
+        answers = self.answers_class(self.prompter.writer, self.max_length, self.is_all_chat)
+        rows = list(Reader(chunk.table, self.formats, self.names, self.ignored))
+        by_row = [self.row_examples(answers, row) for row in rows]
         kept = [example for examples in by_row for example in examples]
-        columns = {name: token_column([example[at] for example in kept]) for at, name in enumerate(self.token_columns)}
+        columns = self.example_columns(kept, answers)
+        if self.grading and use == "score":
+            questions = Questions(self.grading, chunk, self.ignored)
+            for row, examples in zip(rows, by_row, strict=True):
+                self._ask(questions, answers, row, examples)
+            columns |= questions.columns()
         tally = {**answers.tally, "kept": len(kept), "rows_skipped": sum(not examples for examples in by_row)}
         return with_tally(pa.table(columns), tally)
+
+    def example_columns(self, examples: Sequence[Sequence[np.ndarray]], answers: Answers) -> dict[str, pa.Array]:
+        return {name: token_column([one[at] for one in examples]) for at, name in enumerate(self.token_columns)}
+
+    def _ask(self, questions: Questions, answers: Answers, row: Row, examples: list[Sequence[np.ndarray]]) -> None:
+        """A row is asked once, for its last answer, and only if that is one to learn."""
+        is_asked = bool(examples) and (self.formats != "kto" or "label" not in row.layout or row.is_good())
+        if not is_asked:
+            return questions.skip(len(examples))
+        questions.skip(len(examples) - 1)
+        if "text" in row.layout and isinstance(row.get("text"), str):
+            problem = "a whole text has no prompt to generate an answer for. Give prompts and answers, or messages."
+            raise BadValue(row.number, problem, row.layout["text"])
+        question, learnt = answers.question(row), examples[0 if "chosen" in row.layout else -1][0]
+        thinks = answers.has_reasoning(row)
+        with row.blame(next(iter(row.layout))):
+            prompt = self.prompter.question_tokens(question, thinks)
+        questions.add(row, prompt, question, self._last_answer(learnt))
+
+    def _last_answer(self, tokens: np.ndarray) -> str:
+        """As the model should write it, without its stop token."""
+        answer = self.tokens.tokenizer.backend_tokenizer.decode(split_answer(tokens)[1].tolist(), False)
+        return answer.removesuffix(next((stop for stop in self.prompter.writer.stops if answer.endswith(stop)), ""))
+
+    def take_options(self, options: dict[str, Any]) -> None:
+        self.grading = Grading.with_options(self.grading, options)
+        is_length_stated = "max_new_tokens" in options
+        super().take_options(options)
+        if is_length_stated:
+            self.stated_answer_length = self.prompter.settings.max_new_tokens
 
     def review_tallies(self, tallies: Tallies, findings: Findings) -> None:
         findings.warnings.extend(problems := warnings_of(tallies, self.max_length))
@@ -153,7 +206,12 @@ class ChatEncoder(CausalEncoder):
         own = {"is_all_chat": self.is_all_chat, "thinks": self.prompter.thinks, "ignored": list(self.ignored)}
         return super().fitted() | own | {"untrained_markers": list(self.untrained_markers)}
 
+    def describe(self, folder: Place) -> dict[str, Any]:
+        """The grading is no part of the identity, since a run may continue with other metrics."""
+        return super().describe(folder) | ({"grading": asdict(self.grading)} if self.grading else {})
+
     def restore(self, described: Mapping[str, Any], folder: Place) -> None:
         super().restore(described, folder)
+        self.grading = Grading(**described["grading"]) if "grading" in described else None
         self.is_all_chat, self.prompter.thinks = described.get("is_all_chat", False), described.get("thinks", False)
         self.ignored, self.untrained_markers = described.get("ignored", ()), described.get("untrained_markers", ())

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from scarabs.pretrained.causal.head import has_only_attention
+from scarabs.pretrained.causal.head import has_only_attention, windows_of
 
 _NAME = "within_groups"
 _PROMPT = -1  # in place of an answer's number
@@ -116,13 +116,6 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *
 AttentionInterface.register(_NAME, _attend)
 
 
-def windows_of(config: Any) -> list[int | None]:
-    """For each layer, how many tokens it looks back over, if not all."""
-    window = getattr(config, "sliding_window", None) or None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    return [window if kind == "sliding_attention" else None for kind in kinds]
-
-
 class Decoder:
     """It changes the model's attention during a pass, so no other thread may use the model meanwhile."""
 
@@ -172,8 +165,8 @@ class Decoder:
                 kept = [numbers.index(number) if number in numbers else 0 for number in group.running]
                 cache.reorder_cache(torch.tensor(kept, device=self.model.device))
         inputs = torch.tensor(rows, device=self.model.device)
-        output = self.model(input_ids=inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        group.cache = getattr(output, "past_key_values", None), group.running[: len(rows)]
+        output = self.model(input_ids=inputs, cache=cache, use_cache=True, logits_to_keep=1)
+        group.cache = getattr(output, "cache", None), group.running[: len(rows)]
         return output.logits[:, -1]
 
     def _may_share_passes(self) -> bool:

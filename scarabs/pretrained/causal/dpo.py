@@ -1,139 +1,170 @@
-"""Direct preference optimisation (Rafailov et al. 2023): of two answers, the chosen should gain on the rejected."""
+"""Of two answers, the chosen should gain on the rejected.
+
+The losses are those of DPO (Rafailov et al. 2023), IPO (Azar et al. 2023), SimPO (Meng et al. 2024) and ORPO (Hong et
+al. 2024). All but the first take an answer's mean log-probability, and the last two need no reference.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from scarabs.core.errors import InputError
+from scarabs.core.errors import InputError, listed
 from scarabs.core.job import Job
 from scarabs.data.cache import Split
 from scarabs.data.loader import Examples
 from scarabs.pretrained.causal.chat_encoder import ChatEncoder, ChatRoles
+from scarabs.pretrained.causal.chats.encoding import ids_of
 from scarabs.pretrained.causal.chats.examples import Answers
 from scarabs.pretrained.causal.model_source import CausalModel
-from scarabs.pretrained.causal.objective import NextTokens
-from scarabs.pretrained.named import KEPT_FOLDER, Named
+from scarabs.pretrained.causal.objective import sums_by_sequence
+from scarabs.pretrained.causal.packing import sequences_in, token_column
+from scarabs.pretrained.causal.preferring import Preferring
 from scarabs.training.tasks.objective import Batch, Metrics, Observed
 from scarabs.training.tasks.task import Task
 
 if TYPE_CHECKING:
-    import torch
+    from torch import Tensor
 
-    from scarabs.training.engines.engine import Engine
-    from scarabs.training.plan import Channel, Plan
     from scarabs.training.world import World
 
-
-DEFAULT_BETA = 0.1
-ROLES = ChatRoles(labels=["chosen", "rejected"], optional=["prompt", "input", "system", "history", "tools"])
+LOSSES = ("sigmoid", "ipo", "simpo", "orpo")
+PAIR_ROLES = ChatRoles(labels=["chosen", "rejected"], optional=["prompt", "input", "system", "history", "tools"])
+PAIR_SIGNS = {"reward_accuracy": 1, "loss": -1, "reward_margin": 1}
 
 
 def dpo() -> Task:
-    encoder = ChatEncoder("dpo", ROLES, token_columns=["chosen", "rejected"], row_examples=Answers.pairs)
-    return Task("dpo", encoder, CausalModel(has_reference=True), Preferences(), "text-generation")
+    encoder = ChatEncoder("dpo", PAIR_ROLES, token_columns=["chosen", "rejected"], row_examples=Answers.pairs)
+    source = CausalModel(compares=True, has_reference=lambda job: job.train.loss not in ("simpo", "orpo"))
+    return Task("dpo", encoder, source, Preferences(), "text-generation")
 
 
-class Preferences(NextTokens):
-    metric_signs: Mapping[str, int] = {"reward_accuracy": 1, "loss": -1, "reward_margin": 1}
-    defaults: Mapping[str, Any] = {"batch_size": 16, "learning_rate": 5e-6, "epochs": 1, "beta": DEFAULT_BETA}
-    stored = ("beta", "reference")
-    rounding_scale = 30  # a margin is the small difference of two sums over many tokens, and has the errors of both
-    beta: float
-    reference: str  # names the model that training started from
-    _reference_model: Any = None
+def pair_metrics(margins: np.ndarray, losses: np.ndarray) -> Metrics:
+    """A tie counts half, so a model without a preference scores as chance does."""
+    terms = {"reward_accuracy": np.heaviside(margins, 0.5), "loss": losses, "reward_margin": margins}
+    return {name: float(np.mean(own, dtype=np.float64)) for name, own in terms.items()}
+
+
+class _Scores(NamedTuple):
+    """For each pair."""
+
+    chosen: Tensor  # the answer's log-probability, summed or as the mean of its tokens'
+    rejected: Tensor
+    nats: Tensor  # of all the targets of the chosen sequence
+
+
+class Preferences(Preferring):
+    key_groups = (*Preferring.key_groups, "losses")
+    usual_signs = PAIR_SIGNS
+    stored = (*Preferring.stored, "loss_name", "simpo_gamma")
+    loss_name, simpo_gamma = "sigmoid", 0.0
+
+    def beta_of(self, job: Job) -> float:
+        return job.train.beta or (2.0 if job.train.loss == "simpo" else 0.1)
+
+    def check_job(self, job: Job) -> None:
+        super().check_job(job)
+        if job.train.loss not in (None, *LOSSES):
+            raise InputError(f"train.loss is {job.train.loss}, which dpo lacks. Choose from {listed(LOSSES)}.")
+        if job.train.loss != "simpo" and not job.is_default("train.simpo_gamma"):
+            raise InputError("train.simpo_gamma has no effect: it belongs to train.loss=simpo. Remove it.")
 
     def cache_settings(self, job: Job) -> Any:
-        return job.train.beta or DEFAULT_BETA
+        return [super().cache_settings(job), job.train.loss, job.train.simpo_gamma]
 
     def fit(self, job: Job) -> None:
-        self.beta, self.reference = job.train.beta or DEFAULT_BETA, self.model_source.model_of(job)[0]
-
-    def train_defaults(self, job: Job) -> Mapping[str, Any]:
-        """At the usual rate a small model hardly moves."""
-        is_small = getattr(self.model_source.start_config(job).get_text_config(), "hidden_size", 1024) < 1024
-        return {**self.defaults, "learning_rate": 5e-5} if is_small else self.defaults
-
-    def prepare_run(self, plan: Plan, world: World, first_engine: Callable[[], Engine], channel: Channel) -> Plan:
-        from scarabs.pretrained.causal.reference import with_reference
-
-        return with_reference(plan, self, world, first_engine, channel)
-
-    def loss_terms(self, examples: Examples) -> int:
-        return len(examples)
-
-    def _odds(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
-        return _odds_from(self.log_probabilities(model, batch), batch)
+        super().fit(job)
+        self.loss_name, self.simpo_gamma = job.train.loss or "sigmoid", job.train.simpo_gamma
 
     def collate(self, table: pa.Table, reads_last_tokens: bool = False) -> Batch:
-        if "chosen" in table.column_names:
-            table = table.append_column("pairs", pa.array(np.arange(len(table))))
-        return super().collate(table, reads_last_tokens)
+        import torch
+
+        if "chosen" not in table.column_names:
+            return super().collate(table, reads_last_tokens)
+        chosen, rejected = sequences_in(table, "chosen"), sequences_in(table, "rejected")
+        if self.loss_name == "orpo":  # as in its authors' code, the language model's loss covers the prompt too
+            is_answer = [tokens[1:] >= 0 for tokens in chosen]
+            table = table.set_column(table.column_names.index("chosen"), "chosen", token_column([*map(ids_of, chosen)]))
+        else:
+            is_answer = [np.ones(np.count_nonzero(tokens[1:] >= 0), bool) for tokens in chosen]
+        is_answer += [np.ones(np.count_nonzero(tokens[1:] >= 0), bool) for tokens in rejected]
+        own = {"pairs": len(table), "is_answer": torch.tensor(np.concatenate(is_answer))}
+        return super().collate(table, reads_last_tokens) | own
+
+    def prepares_examples(self) -> bool:
+        return self.loss_name == "orpo"
+
+    def prepare_examples(self, model: Any, examples: Examples, world: World) -> tuple[Examples, dict[str, float]]:
+        """ORPO's loss has a mean over the batch's tokens beside that over its pairs."""
+        tokens = pc.sum(pc.list_value_length(examples.table["chosen"])).as_py() - len(examples)
+        pairs, tokens = world.add_counts([0, 0] if examples.is_dummy else [len(examples), tokens])
+        shares = pa.array(np.full(len(examples), pairs / tokens))
+        return replace(examples, table=examples.table.append_column("token_share", shares)), {}
+
+    def _scores(self, found: Tensor, batch: Batch) -> _Scores:
+        pairs, is_answer = batch["pairs"], batch["is_answer"]
+        sums = sums_by_sequence(found * is_answer, batch, 2 * pairs)
+        if self.loss_name != "sigmoid":
+            sums = sums / sums_by_sequence(is_answer, batch, 2 * pairs)
+        return _Scores(sums[:pairs], sums[pairs:], -sums_by_sequence(found, batch, 2 * pairs)[:pairs])
+
+    def _losses(self, scores: _Scores, reference: Tensor | float) -> tuple[Tensor, Tensor]:
+        """Each pair's loss, without ORPO's term for the language model; and its margin."""
+        from torch.nn.functional import logsigmoid
+
+        gains = (scores.chosen - scores.rejected).float() - reference
+        margins = self.beta * gains
+        if self.loss_name == "ipo":
+            return (gains - 1 / (2 * self.beta)).square(), margins
+        if self.loss_name == "orpo":
+            return -self.beta * logsigmoid(_log_odds(scores.chosen) - _log_odds(scores.rejected)).float(), margins
+        return -logsigmoid(margins - (self.simpo_gamma if self.loss_name == "simpo" else 0)), margins
+
+    def _odds(self, model: Callable[..., Any], batch: Batch) -> Tensor:
+        scores = self._scores(self.log_probabilities(model, batch), batch)
+        return (scores.chosen - scores.rejected).float()
 
     def probe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         """The model's own odds for the chosen answers. Unlike `observe`, this needs no reference."""
         return {"scores": self._odds(model, batch).cpu().numpy()}
 
-    def loss(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
-        import torch
-
+    def loss(self, model: Callable[..., Any], batch: Batch) -> Tensor:
         found, auxiliary = self.training_pass(model, batch, summed=False)
-        margins = self.beta * (_odds_from(found, batch) - batch["reference"])
-        return auxiliary - torch.nn.functional.logsigmoid(margins).sum()
+        scores = self._scores(found, batch)
+        losses, _ = self._losses(scores, batch.get("reference", 0.0))
+        if self.loss_name == "orpo":
+            losses = losses + (scores.nats * batch["token_share"]).float()
+        return auxiliary + losses.sum()
 
     def observe_examples(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
-        reference = batch["reference"] if "reference" in batch else self._odds(self._first_model(model), batch)
-        return {"margins": (self.beta * (self._odds(model, batch) - reference)).cpu().numpy()}
+        reference = batch.get("reference", 0.0)
+        if self.reference and "reference" not in batch:
+            reference = self._odds(self.first_model(model), batch)
+        scores = self._scores(self.log_probabilities(model, batch), batch)
+        observed = dict(zip(("losses", "margins"), self._losses(scores, reference), strict=True))
+        if self.loss_name == "orpo":
+            observed |= {"nats": scores.nats, "tokens": batch["owners"].bincount()[: batch["pairs"]]}
+        return {name: values.cpu().numpy() for name, values in observed.items()}
 
-    def _first_model(self, model: Any) -> Any:
-        """Only `evaluate` needs it, on rows that training has not scored."""
-        from scarabs.pretrained import building
-        from scarabs.pretrained.causal.head import Scoring
-        from scarabs.pretrained.frozen import Frozen
-
-        if self._reference_model is None:
-            frozen = Frozen(quantize=bool(self.model_source.quantize))
-            first = building.loaded(self._find_reference(), dict(self.model_source.overrides), frozen=frozen)
-            if self.encoder.tokens.new:
-                building.add_rows(first, self.encoder.tokens.new)
-            Scoring(first.to(model.device).eval())
-            self._reference_model = first
-        return self._reference_model
-
-    def _find_reference(self) -> Named:
-        start, folder = self.model_source, self.model_source.stored_in
-        assert folder
-        own = Named(str(folder), start.is_trusted, revisions=start.commits)
-        reference = own.adapted() or own.find_base(start.base, [folder.beside(self.reference)])
-        if reference is None:
-            raise InputError(
-                f"Rewards are measured against {self.reference}, which has changed or is gone. Restore it, or put "
-                f"the folder {KEPT_FOLDER} of this model's run beside {folder}."
-            )
-        return reference
-
-    def metrics(self, observed: Observed) -> Metrics:
-        """A tie counts half, so the model that training starts from scores as chance does."""
-        margins = observed["margins"].astype(np.float64)
-        means = {
-            "reward_accuracy": np.heaviside(margins, 0.5),
-            "loss": np.logaddexp(0, -margins),
-            "reward_margin": margins,
-        }
-        return {name: float(terms.mean()) for name, terms in means.items()}
+    def usual_metrics(self, observed: Observed) -> Metrics:
+        of_language = observed["nats"].sum() / observed["tokens"].sum() if "nats" in observed else 0.0
+        return pair_metrics(observed["margins"], observed["losses"] + of_language)
 
     def baseline(self, train: Split, valid: Split) -> Metrics:
-        """No preference between the two answers."""
-        return self.metrics({"margins": np.zeros(1)})
+        """No preference between the two answers. ORPO's loss also depends on how likely they are."""
+        import torch
+
+        even = torch.tensor([-1.0])
+        losses, margins = self._losses(_Scores(even, even, even), 0.0)
+        return pair_metrics(margins.numpy(), losses.numpy()) | ({"loss": None} if self.loss_name == "orpo" else {})
 
 
-def _odds_from(log_probabilities: torch.Tensor, batch: Batch) -> torch.Tensor:
-    """For each pair, the log-probability of the chosen answer less that of the rejected."""
-    from scarabs.models.layers.sums import add_at
-
-    found, pairs = log_probabilities.double(), len(batch["pairs"])
-    sums = add_at(found.new_zeros(2 * pairs), batch["owners"], found)
-    return (sums[:pairs] - sums[pairs:]).float()
+def _log_odds(log_probability: Tensor) -> Tensor:
+    """An answer that is learnt perfectly would have infinite ones."""
+    log_probability = log_probability.clamp(max=-1e-8)
+    return log_probability - (-log_probability.expm1()).log()

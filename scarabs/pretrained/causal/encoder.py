@@ -1,4 +1,4 @@
-"""What the encoders of `pretrain`, `sft` and `dpo` share: a tokenizer, and the prompts that `predict` answers."""
+"""What the encoders of the language models share: a tokenizer, and the prompts that `predict` answers."""
 
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -21,6 +21,7 @@ from scarabs.pretrained.causal.chats.formats import layouts_in
 from scarabs.pretrained.causal.chats.turns import ChatWriter
 from scarabs.pretrained.causal.packing import sequences_in, token_column
 from scarabs.pretrained.causal.prompts import PROMPT_ROLES, Prompter
+from scarabs.pretrained.heads import CAUSAL
 from scarabs.pretrained.model_source import Transformers
 from scarabs.pretrained.named import longest_sequence, settled_length
 from scarabs.pretrained.tokens import Tokens
@@ -75,7 +76,9 @@ class CausalEncoder(Encoder):
     ) -> None:
         """A new tokenizer learns from the columns `texts`."""
         named, config = self.model_source.start(job), self.model_source.start_config(job)
-        tokens, notes, warnings = Tokens.of_job(job, named, config, shares, texts, mapper)
+        if job.model.teacher and not (job.model.tokenizer or named.has_tokenizer):
+            job = job.updated(model={"tokenizer": job.model.teacher})
+        tokens, notes, warnings = Tokens.of_job(job, replace(named, head=CAUSAL), config, shares, texts, mapper)
         self.use_tokenizer(tokens, self._max_length(job, config), is_chat=False)
         findings.notes.extend(notes)
         findings.warnings.extend(warnings)
@@ -107,10 +110,10 @@ class CausalEncoder(Encoder):
         with chunk.blame():
             if use == "predict":
                 return pa.table({"prompt": token_column(self.prompter.encode(chunk.table, self.names, self.ignored))})
-            return self.encode_examples(chunk.table)
+            return self.encode_examples(chunk, use)
 
     @abstractmethod
-    def encode_examples(self, table: pa.Table) -> pa.Table: ...
+    def encode_examples(self, chunk: Chunk, use: Use) -> pa.Table: ...
 
     def window_rows(self) -> int:
         return max(_TOKENS_IN_A_WINDOW // self.max_length, 1)

@@ -24,6 +24,10 @@ class Squash:
     def __call__(self, logits: Tensor) -> Tensor:
         return logits * self.scale if self.cap is None else (logits * (self.scale / self.cap)).tanh() * self.cap
 
+    def cooled(self, temperature: float) -> "Squash":
+        """Followed by a division."""
+        return Squash(self.scale / temperature, self.cap and self.cap / temperature)
+
     def slope(self, squashed: Tensor) -> Tensor | float:
         return self.scale if self.cap is None else self.scale * (1 - (squashed / self.cap).square())
 

@@ -1,14 +1,16 @@
 """A causal language model of transformers, trained or new."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from scarabs.core.errors import InputError
 from scarabs.core.job import Job
 from scarabs.pretrained.causal.encoder import CausalEncoder
+from scarabs.pretrained.causal.other_models import check_frozen, other_models
 from scarabs.pretrained.heads import CAUSAL, Head
 from scarabs.pretrained.model_source import Transformers, prepare_for_training
+from scarabs.pretrained.named import Named
 from scarabs.pretrained.tying import says_tied
 from scarabs.training.preparation.origin import Origin
 from scarabs.training.tasks.model_source import Reasons
@@ -35,8 +37,9 @@ class CausalModel(Transformers):
     default_model: str = CHAT_MODEL  # or "llama", for a new `SMALL_LLAMA`
     new_rate: float = 2e-3
     adapter_factor: float = 10
-    # Whether the loss compares the model with the one that it started from. Dropout would set the two apart.
-    has_reference: bool = False
+    # Whether the loss compares probabilities, of two answers or under two models. Dropout would blur that.
+    compares: bool = False
+    has_reference: Callable[[Job], bool] = lambda job: False  # whether one of the models is the job's first
 
     key_groups = Transformers.key_groups | {"causal", "deepspeed"}
     stored = ()
@@ -50,22 +53,36 @@ class CausalModel(Transformers):
 
     def check_input(self, job: Job, origin: Origin | None) -> None:
         super().check_input(job, origin)
-        if self.has_reference and not (named := self.named(job)).has_weights:
+        if self.compares and not (named := self.named(job)).has_weights:
             raise InputError(
                 f"{job.task} tunes a trained model, and {named.name} has no weights. Train it with sft first."
             )
+        for others in other_models(job).values():
+            for other in others:
+                check_frozen(other)
+
+    def start_identity(self, job: Job) -> dict[str, str]:
+        """A run continues only with the teacher and the reward models that it began with."""
+        others = other_models(job).items()
+        versions = {key: " ".join(one.hub_commit() or one.identity() for one in named) for key, named in others}
+        return super().start_identity(job) | versions
+
+    def cache_settings(self, job: Job) -> Any:
+        """A new model takes its teacher's tokenizer."""
+        own = super().cache_settings(job)
+        return [own, Named(job.model.teacher).stamp(job)] if job.model.teacher else own
 
     def ineffective_keys(self, job: Job, origin: Origin | None, filled: Job | None) -> Reasons:
         yield from super().ineffective_keys(job, origin, filled)
         for key, rate in job.model.config.items():
-            if self.has_reference and rate and key.endswith(("dropout", "pdrop", "layerdrop")):
+            if self.compares and rate and key.endswith(("dropout", "pdrop", "layerdrop")):
                 yield f"model.config.{key}", f"{job.task} turns the model's dropout off"
 
     def _pace(self, job: Job, examples: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
         return {"warmup_steps": 0 if self.is_trained and not job.model.lora else 20}
 
     def needs_start(self, job: Job) -> bool:
-        return self.has_reference or super().needs_start(job)
+        return self.has_reference(job) or super().needs_start(job)
 
     def tokens_to_train(self) -> list[int]:
         return sorted({*self.encoder.new_tokens(), *self.encoder.untrained_markers})
@@ -87,11 +104,11 @@ class CausalModel(Transformers):
     def configure(self, model: Any, job: Job | None) -> None:
         if job:
             prepare_for_training(model, job)
-        if self.has_reference:
-            _turn_dropout_off(model)
+        if self.compares:
+            turn_dropout_off(model)
 
 
-def _turn_dropout_off(model: Any) -> None:
+def turn_dropout_off(model: Any) -> None:
     import torch
 
     for name, module in model.named_modules():

@@ -1,8 +1,8 @@
-"""Predicting the next token: the objective of `sft`, on which those of `pretrain` and `dpo` build."""
+"""Predicting the next token: what the objectives of all causal language models build on."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from scarabs.data.loader import Examples
 from scarabs.data.split_samples import sample_of, tables_of
 from scarabs.pretrained.causal.encoder import CausalEncoder
 from scarabs.pretrained.causal.model_source import CausalModel
+from scarabs.pretrained.causal.other_models import check_teacher
 from scarabs.pretrained.causal.packing import packed, sequences_in, with_last_token_read
 from scarabs.pretrained.named import explained, longest_sequence
 from scarabs.training.tasks.objective import Batch, Metrics, Objective, Observed
@@ -26,24 +27,54 @@ if TYPE_CHECKING:
 
     from scarabs.pretrained.causal.auxiliary import BatchTerms, Coefficients
     from scarabs.pretrained.causal.head import Wanted
+    from scarabs.pretrained.causal.teacher import Teacher
     from scarabs.training.world import World
 
 
-_TOKENS_IN_A_PASS = 4096
+TOKENS_IN_A_PASS = 4096
+TEACHER_LOSS = "distillation_loss"
 _TOKENS_COUNTED = 1 << 22  # for the baseline
 
 
 class NextTokens(Objective):
     encoder: CausalEncoder
     model_source: CausalModel
-    metric_signs: Mapping[str, int] = {"loss": -1, "perplexity": -1}
+    usual_signs: Mapping[str, int] = {"loss": -1, "perplexity": -1}  # of the metrics that every job has
     defaults: Mapping[str, Any] = {"batch_size": 16, "learning_rate": 2e-5, "epochs": 2}
+    small_model_rate: float | None = None  # for a hidden size under 1,024, which hardly moves at the usual rate
+    stored: tuple[str, ...] = ("has_teacher",)
+    has_teacher = False
     scoring_batch_size = 8
     scores_as_trained, takes_own_metrics = True, False
+    temperature = 1.0  # of the probabilities that the loss is on
     packs = True  # whether several examples share a sequence, where the model keeps them apart
     _layout = "apart"  # see `packed`
     _coefficients: Coefficients | None = None  # of the auxiliary terms in the loss of the model being trained
     _terms: BatchTerms | None = None  # of the latest step
+    _teacher: Teacher | None = None
+
+    @property
+    def metric_signs(self) -> Mapping[str, int]:  # type: ignore[override]
+        return {TEACHER_LOSS: -1, **self.usual_signs} if self.has_teacher else self.usual_signs
+
+    def possible_metrics(self, job: Job) -> Collection[str]:
+        return [*self.usual_signs, *([TEACHER_LOSS] if job.model.teacher else [])]
+
+    def check_job(self, job: Job) -> None:
+        for key in ("train.teacher_weight", "train.temperature"):
+            if "teacher" in self.key_groups and not (job.model.teacher or job.is_default(key)):
+                raise InputError(f"{key} has no effect: it belongs to model.teacher, which is unset. Remove it.")
+
+    def fit(self, job: Job) -> None:
+        self.has_teacher = bool(job.model.teacher)
+
+    def train_defaults(self, job: Job) -> Mapping[str, Any]:
+        if job.model.teacher:
+            check_teacher(job, self.encoder.tokens.tokenizer, self.encoder.max_length)
+        if self.small_model_rate is None:
+            return self.defaults
+        is_small = getattr(self.model_source.start_config(job).get_text_config(), "hidden_size", 1024) < 1024
+        return {**self.defaults, "learning_rate": self.small_model_rate} if is_small else self.defaults
 
     def adjust(self, model: Any, job: Job) -> None:
         model.generation_config.eos_token_id = self.encoder.prompter.stops(model)
@@ -62,6 +93,11 @@ class NextTokens(Objective):
             self._coefficients = coefficients_of(model, job.model.config)
         Scoring(model)
         self._layout = self._choose_attention(model, job)
+        if job and job.model.teacher:
+            from scarabs.pretrained.causal.teacher import Teacher
+
+            self._teacher = self._teacher or Teacher(job, model)
+            self._layout = self._layout if self._teacher.takes_packed_examples else "apart"
         model.train(was_training)
 
     def _choose_attention(self, model: Any, job: Job | None) -> str:
@@ -89,17 +125,22 @@ class NextTokens(Objective):
     def collate(self, table: pa.Table, reads_last_tokens: bool = False) -> Batch:
         import torch
 
-        from scarabs.pretrained.causal.attention import boundaries
-
         if "prompt" in table.column_names:
             prompts = sequences_in(table, "prompt")
             return {"prompts": torch.tensor(np.concatenate(prompts)), "lengths": torch.tensor(list(map(len, prompts)))}
         sequences = [tokens for name in self.encoder.token_columns for tokens in sequences_in(table, name)]
         if reads_last_tokens:
             sequences = [with_last_token_read(tokens, self.encoder.max_length) for tokens in sequences]
+        numbers = [field.name for field in table.schema if pa.types.is_primitive(field.type)]
+        return self.batch_of(sequences) | {name: torch.tensor(table[name].to_numpy()) for name in numbers}
+
+    def batch_of(self, sequences: Sequence[np.ndarray]) -> Batch:
+        import torch
+
+        from scarabs.pretrained.causal.attention import boundaries
+
         arrays = packed(sequences, self._layout, self.encoder.max_length)
-        others = {name: table[name].to_numpy() for name in table.column_names if name not in self.encoder.token_columns}
-        batch = {name: torch.tensor(array) for name, array in (arrays | others).items()}
+        batch = {name: torch.tensor(array) for name, array in arrays.items()}
         return batch | boundaries(arrays["position_ids"]) if self._layout == "flat" else batch
 
     def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
@@ -112,24 +153,29 @@ class NextTokens(Objective):
     def passes(self, examples: Examples, size: int | None) -> list[Examples]:
         """Each pass casts all weights and adds to all gradients, so short examples go together."""
         lengths = sum(pc.list_value_length(examples.table[name]).to_numpy() - 1 for name in self.encoder.token_columns)
-        return examples.cut(size or max(int((np.sort(lengths)[::-1].cumsum() <= _TOKENS_IN_A_PASS).sum()), 1))
+        return examples.cut(size or max(int((np.sort(lengths)[::-1].cumsum() <= TOKENS_IN_A_PASS).sum()), 1))
 
     def token_count(self, examples: Examples) -> int:
         columns = self.encoder.token_columns
         return sum(len(tokens) - 1 for name in columns for tokens in sequences_in(examples.table, name))
 
     def _run(self, model: Callable[..., Any], batch: Batch, wanted: Wanted) -> Any:
-        from scarabs.pretrained.causal.attention import BOUNDARY_KEYS
-
-        inputs = {name: batch[name] for name in ("input_ids", "position_ids", *BOUNDARY_KEYS) if name in batch}
+        inputs = _inputs(batch)
         if wanted.term_of and self._coefficients and self._coefficients.balance:
             inputs["output_router_logits"] = True
         return model(**inputs, use_cache=False, wanted=wanted)
 
     def log_probabilities(self, model: Callable[..., Any], batch: Batch) -> torch.Tensor:
+        return self._run(model, batch, self._wanted(batch, summed=False))
+
+    def _wanted(self, batch: Batch, summed: bool) -> Wanted:
         from scarabs.pretrained.causal.head import Wanted
 
-        return self._run(model, batch, Wanted(batch["places"], batch["targets"], summed=False))
+        return Wanted(batch["places"], batch["targets"], summed, temperature=self.temperature)
+
+    def _taught(self, wanted: Wanted, batch: Batch) -> Wanted:
+        """With a teacher, each token's negated loss takes the place of its log-probability."""
+        return self._teacher.teaching(wanted, _inputs(batch)) if self._teacher else wanted
 
     def prepares_batches(self) -> bool:
         """The auxiliary terms of a mixture of experts are taken over the whole batch."""
@@ -154,9 +200,7 @@ class NextTokens(Objective):
 
     def training_pass(self, model: Callable[..., Any], batch: Batch, summed: bool) -> tuple[torch.Tensor, Any]:
         """The targets' log-probabilities, and what the pass adds to the summed loss for the model's auxiliary terms."""
-        from scarabs.pretrained.causal.head import Wanted
-
-        wanted = Wanted(batch["places"], batch["targets"], summed)
+        wanted = self._taught(self._wanted(batch, summed), batch)
         if not (self._terms and "loss_terms" in batch):
             return self._run(model, batch, wanted), 0.0
         share, needs_logits = partial(self._terms.share, batch["is_token"]), bool(self._terms.coefficients.z_loss)
@@ -174,9 +218,20 @@ class NextTokens(Objective):
 
     def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         if "prompts" not in batch:
-            return self.observe_examples(model, batch)
+            return self.observe_examples(model, batch) | self._observe_teacher(model, batch)
         prompts = [prompt.tolist() for prompt in batch["prompts"].split(batch["lengths"].tolist())]
         return {"texts": np.array(self.encoder.prompter.continued(model, prompts), object)}
+
+    def probe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
+        """This needs no other model, and generates nothing."""
+        return self.observe_examples(model, batch)
+
+    def _observe_teacher(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
+        """Only a run has its teacher at hand."""
+        if not self._teacher:
+            return {}
+        found = self._run(model, batch, self._taught(self._wanted(batch, summed=False), batch))
+        return {TEACHER_LOSS: -np.bincount(batch["owners"].cpu().numpy(), found.cpu().numpy())}
 
     def observe_examples(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         owners, found = batch["owners"].cpu().numpy(), self.log_probabilities(model, batch).cpu().numpy()
@@ -184,9 +239,12 @@ class NextTokens(Objective):
 
     def metrics(self, observed: Observed) -> Metrics:
         loss = float(observed["nats"].sum() / observed["tokens"].sum())
-        return {"loss": loss, "perplexity": float(np.exp(np.minimum(loss, 700)))}
+        metrics: Metrics = {"loss": loss, "perplexity": float(np.exp(np.minimum(loss, 700)))}
+        if TEACHER_LOSS in observed:
+            return {TEACHER_LOSS: float(observed[TEACHER_LOSS].sum() / observed["tokens"].sum())} | metrics
+        return metrics
 
-    def baseline(self, train: Split, valid: Split) -> Metrics:
+    def baseline(self, train: Split, valid: Split) -> Metrics | None:
         """Each token by its frequency among the targets of training, with one added to every count."""
         rows = max(_TOKENS_COUNTED // self.encoder.max_length, 1)
         counts = 1 + np.bincount(_targets(sample_of(train, rows)), minlength=len(self.encoder.tokens.tokenizer))
@@ -201,6 +259,20 @@ class NextTokens(Objective):
 
     def predictions(self, observed: Observed) -> pa.Table:
         return pa.table({"prediction": pa.array(observed["texts"], pa.string())})
+
+
+def _inputs(batch: Batch) -> Batch:
+    from scarabs.pretrained.causal.attention import BOUNDARY_KEYS
+
+    names = ("input_ids", "position_ids", "attention_mask", *BOUNDARY_KEYS)
+    return {name: batch[name] for name in names if name in batch}
+
+
+def sums_by_sequence(found: torch.Tensor, batch: Batch, sequences: int) -> torch.Tensor:
+    """Of a value for each target, in double precision."""
+    from scarabs.models.layers.sums import add_at
+
+    return add_at(found.double().new_zeros(sequences), batch["owners"], found.double())
 
 
 def _targets(examples: pa.Table) -> np.ndarray:

@@ -11,6 +11,7 @@ import pyarrow as pa
 # Without variable-length attention, a row's mask and attention grow with the square of its width.
 ROW_TOKENS = 384
 MASKED_ROW_TOKENS = 4096  # where only the mask does
+_SHARING_TOKENS = 512  # of the answers that read one copy of their prompt
 
 
 def token_column(sequences: Sequence[np.ndarray]) -> pa.Array:
@@ -21,6 +22,12 @@ def token_column(sequences: Sequence[np.ndarray]) -> pa.Array:
 def sequences_in(table: pa.Table, name: str) -> list[np.ndarray]:
     column = table[name].combine_chunks()
     return np.split(column.flatten().to_numpy(), np.cumsum(column.value_lengths().to_numpy())[:-1])
+
+
+def split_answer(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """All that comes before the last run of learnt tokens, and that run."""
+    start = np.flatnonzero(tokens < 0)[-1] + 1 if (tokens < 0).any() else 1
+    return tokens[:start], tokens[start:]
 
 
 def with_last_token_read(tokens: np.ndarray, limit: int) -> np.ndarray:
@@ -83,5 +90,37 @@ def packed(sequences: Sequence[np.ndarray], layout: str, limit: int) -> dict[str
         "is_token": is_token,
         "places": np.concatenate(places),
         "targets": np.concatenate(targets, dtype=np.int64),
+        "owners": np.repeat(np.arange(len(places)), list(map(len, places))),
+    }
+
+
+def with_shared_prompts(sequences: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    """As `packed`, in one row, where neighbours with the same prompt read one copy of it. That takes a mask."""
+    inputs, positions, owners, copies, places = [], [], [], [], []
+    shared, shared_at, answer_tokens, end = np.zeros(0), 0, 0, 0
+    for number, (prompt, answer) in enumerate(map(split_answer, sequences)):
+        # Attention is computed between all answers of a copy, and then masked.
+        if not np.array_equal(prompt, shared) or answer_tokens + len(answer) > max(_SHARING_TOKENS, len(prompt)):
+            shared, shared_at, answer_tokens = prompt, end, 0
+            inputs.append(np.maximum(prompt, ~prompt))
+            positions.append(np.arange(len(prompt)))
+            owners.append(np.full(len(prompt), -1))
+            copies.append(np.full(len(prompt), shared_at))
+            end += len(prompt)
+        read = np.arange(len(answer) - 1)
+        inputs.append(answer[:-1])
+        positions.append(len(prompt) + read)
+        owners.append(np.full(len(read), number))
+        copies.append(np.full(len(read), shared_at))
+        places.append(np.append(shared_at + len(prompt) - 1, end + read))
+        answer_tokens, end = answer_tokens + len(answer), end + len(read)
+    owner, copy = np.concatenate(owners), np.concatenate(copies)
+    sees = np.tril((copy == copy[:, None]) & ((owner == -1) | (owner == owner[:, None])))
+    return {
+        "input_ids": np.concatenate(inputs, dtype=np.int64)[None],
+        "position_ids": np.concatenate(positions)[None],
+        "attention_mask": sees[None, None],
+        "places": np.concatenate(places),
+        "targets": np.concatenate([split_answer(tokens)[1] for tokens in sequences], dtype=np.int64),
         "owners": np.repeat(np.arange(len(places)), list(map(len, places))),
     }

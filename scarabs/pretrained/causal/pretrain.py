@@ -13,7 +13,7 @@ from scarabs.core.job import Job
 from scarabs.data import values
 from scarabs.data.blocks import Blocks, blocks_of, stream_table
 from scarabs.data.cache import Split
-from scarabs.data.source import BadValue, Source, column_of
+from scarabs.data.source import BadValue, Chunk, Source, column_of
 from scarabs.data.splits import Mapper, Share
 from scarabs.pretrained.causal.chats.literal import without_control_tokens
 from scarabs.pretrained.causal.chats.messages import one_line_end
@@ -21,7 +21,7 @@ from scarabs.pretrained.causal.documents import document_tokens
 from scarabs.pretrained.causal.encoder import CausalEncoder
 from scarabs.pretrained.causal.model_source import CausalModel
 from scarabs.pretrained.causal.objective import NextTokens
-from scarabs.training.tasks.encoder import Findings, Roles, Tallies, with_tally
+from scarabs.training.tasks.encoder import Findings, Roles, Tallies, Use, with_tally
 from scarabs.training.tasks.objective import Batch, Metrics, Observed
 from scarabs.training.tasks.task import Task
 
@@ -45,8 +45,8 @@ class DocumentEncoder(CausalEncoder):
     def fit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
         self.fit_tokenizer(job, shares, mapper, findings, texts=[self.names["text"]])
 
-    def encode_examples(self, table: pa.Table) -> pa.Table:
-        tokenizer, cells = self.tokens.tokenizer, column_of(table, self.names["text"]).to_pylist()
+    def encode_examples(self, chunk: Chunk, use: Use) -> pa.Table:
+        tokenizer, cells = self.tokens.tokenizer, column_of(chunk.table, self.names["text"]).to_pylist()
         for row, cell in enumerate(cells):
             if not isinstance(cell, str | int | float | None):
                 problem = f"{quoted(cell)} is not text. For conversations, use the task sft."
@@ -59,7 +59,7 @@ class DocumentEncoder(CausalEncoder):
         ]
         sizes = [len(text.encode()) for text in texts]
         tally = {"documents": len(texts), "tokens": sum(map(len, documents)), "bytes": sum(sizes), "marked": marked}
-        return with_tally(stream_table(documents, sizes), tally | {"rows_skipped": len(table) - len(texts)})
+        return with_tally(stream_table(documents, sizes), tally | {"rows_skipped": len(chunk) - len(texts)})
 
     def _count_with_control_tokens(self, texts: list[str]) -> int:
         control = [token.content for token in self.tokens.tokenizer.added_tokens_decoder.values() if token.special]
@@ -89,7 +89,8 @@ class DocumentEncoder(CausalEncoder):
 
 
 class Pretraining(NextTokens):
-    metric_signs: Mapping[str, int] = {"loss": -1, "perplexity": -1, "bits_per_byte": -1}
+    key_groups = ("teacher", "temperature")
+    usual_signs: Mapping[str, int] = {"loss": -1, "perplexity": -1, "bits_per_byte": -1}
     defaults: Mapping[str, Any] = {"batch_size": 8, "learning_rate": 5e-5, "epochs": 1}
     packs = False  # a block fills its sequence
 

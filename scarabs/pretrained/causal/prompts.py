@@ -11,6 +11,7 @@ from scarabs.core.job import Generation
 from scarabs.data.source import BadValue
 from scarabs.pretrained.causal.chats.encoding import encoded, ids_of
 from scarabs.pretrained.causal.chats.formats import Reader, Row
+from scarabs.pretrained.causal.chats.messages import Chat
 from scarabs.pretrained.causal.chats.turns import ChatWriter, Segment
 
 PROMPT_ROLES = ("messages", "prompt", "text")
@@ -52,6 +53,11 @@ class Prompter:
         tokens = ids_of(encoded(self.tokenizer, [Segment(text, False)], is_plain)).tolist()
         end = [self.tokenizer.eos_token_id]
         return (tokens[:-1] if is_plain and tokens[-1:] == end else tokens) or end
+
+    def question_tokens(self, question: Chat | str, thinks: bool) -> np.ndarray:
+        """Plain text is to be continued."""
+        text = question if isinstance(question, str) else self.writer.prompt(question, thinks)
+        return np.array(self.tokens_of(text, is_plain=isinstance(question, str)), np.int32)
 
     def _asking(self, row: Row, role: str) -> str:
         messages = row.messages(role, "user") if role != "prompt" and row.get(role) else row.asked()

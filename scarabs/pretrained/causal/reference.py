@@ -1,6 +1,6 @@
 """What the first model makes of each example. It is computed once and cached, so no second model stays in memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,24 +18,33 @@ from scarabs.training.world import World
 
 
 class WithReference(Split):
-    def __init__(self, split: Split, reference: np.ndarray) -> None:
+    def __init__(self, split: Split, reference: np.ndarray, names: Sequence[str]) -> None:
         super().__init__(split.folder, split.parts)
-        self.reference = reference
+        self.reference, self.names = reference.reshape(len(split), len(names)), names
 
     def take(self, rows: np.ndarray) -> pa.Table:
-        return super().take(rows).append_column("reference", pa.array(self.reference[rows]))
+        table = super().take(rows)
+        for name, scores in zip(self.names, self.reference[rows].T, strict=True):
+            table = table.append_column(name, pa.array(scores))
+        return table
 
 
 def with_reference(
-    plan: Plan, objective: Objective, world: World, first_engine: Callable[[], Engine], channel: Channel
+    plan: Plan,
+    objective: Objective,
+    names: Sequence[str],
+    world: World,
+    first_engine: Callable[[], Engine],
+    channel: Channel,
 ) -> Plan:
+    """The objective's `probe` gives an example's `scores`, which become the columns `names`."""
     splits = plan.prepared.splits
     files = {name: plan.prepared.folder / f"{name}-reference-{plan.job.train.precision}.f32" for name in splits}
     cached = {name: _read(file) for name, file in files.items()}
     found = {name: scores for name, scores in cached.items() if scores is not None}
     if not all(world.gather(len(found) == len(splits))):
         if world.is_first:
-            channel.send("noted", message="Scoring every pair with the reference model, once.")
+            channel.send("noted", message="Scoring every example with the reference model, once.")
         engine = first_engine()
         try:
             model = engine.model.eval()
@@ -49,8 +58,8 @@ def with_reference(
             for name, file in files.items():
                 content = found[name].astype("<f4").tobytes()
                 file.write_bytes(checksum(content).encode() + content)
-    prepared = replace(plan.prepared, splits={name: WithReference(splits[name], found[name]) for name in splits})
-    return replace(plan, prepared=prepared)
+    splits = {name: WithReference(splits[name], found[name], names) for name in splits}
+    return replace(plan, prepared=replace(plan.prepared, splits=splits))
 
 
 def _read(file: Place) -> np.ndarray | None:

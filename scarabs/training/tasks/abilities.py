@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from scarabs.core.job import Job
     from scarabs.core.storage import Place
     from scarabs.data.cache import Part, Split
+    from scarabs.data.loader import Examples
     from scarabs.data.source import Source
     from scarabs.data.splits import Mapper, Share
     from scarabs.models.growing import RowOrigins
@@ -127,8 +128,34 @@ class StartsFromRows(Protocol):
 
 
 @runtime_checkable
+class PreparesExamples(Protocol):
+    """A step's examples depend on the model or on the whole batch, as answers that are sampled do."""
+
+    def prepares_examples(self) -> bool: ...
+
+    def prepare_examples(self, model: Any, examples: Examples, world: World) -> tuple[Examples, dict[str, float]]:
+        """What this worker trains on in place of its share, and figures of the whole batch for the log.
+
+        All workers call this together. The model is in evaluation mode, and no gradients are taken.
+        """
+
+
+@runtime_checkable
+class GradesAnswers(Protocol):
+    """It generates answers as it validates, if a reward or a metric needs them."""
+
+    def optional_metrics(self) -> Collection[str]:
+        """Those of its own that it computes only when it is asked to."""
+
+    def ask_for_metrics(self, names: Sequence[str]) -> None:
+        """For `evaluate`: these, which are its optional ones or the user's, are to be computed too."""
+
+    def rewards(self) -> Sequence[str]: ...
+
+
+@runtime_checkable
 class PreparesBatches(Protocol):
-    """It runs the model on a batch before the loss is taken: to count over all of its passes, or to sample."""
+    """It runs the model on a batch before the loss is taken, to count over all of its passes."""
 
     def prepares_batches(self) -> bool:
         """Whether it must, for the model that it was configured for."""

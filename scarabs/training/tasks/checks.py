@@ -10,6 +10,7 @@ from scarabs.core.errors import InputError, listed, quoted
 from scarabs.core.job import Job
 from scarabs.core.settings.keys import keys_in
 from scarabs.training.engines.deepspeed_settings import check_deepspeed_keys
+from scarabs.training.tasks.abilities import GradesAnswers
 
 if TYPE_CHECKING:
     from scarabs.training.tasks.task import Task
@@ -38,7 +39,11 @@ def check_metric(job: Job, known: Collection[str]) -> None:
 
 
 def check_own_metrics(task: Task, names: Collection[str], key: str) -> None:
-    plugins.require(names, plugins.METRICS, key)
+    optional = task.objective.optional_metrics() if isinstance(task.objective, GradesAnswers) else ()
+    if optional and (rewards := [name for name in names if name in plugins.REWARDS and name not in plugins.METRICS]):
+        fix = key.replace("metrics", "rewards")
+        raise InputError(f"{key} names {quoted(rewards[0])}, which is a reward. Put it in {fix}.")
+    plugins.require(names, dict.fromkeys([*plugins.METRICS, *optional]), key)
     if names and not task.objective.takes_own_metrics:
         raise InputError(
             f"{key} compare predictions with labels, and {task.name} makes none as it validates. Remove it."

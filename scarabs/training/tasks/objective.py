@@ -35,6 +35,10 @@ class Objective(ABC):
 
     # Before training
 
+    def check_job(self, job: Job) -> None:
+        """As `Encoder.check_job`."""
+        return
+
     def possible_metrics(self, job: Job) -> Collection[str]:
         """Those that `train.metric` may name, as far as is known before any row is read."""
         return self.metric_signs

@@ -82,6 +82,7 @@ class Task:
         checks.check_keys(job, self.key_groups, self.encoder.roles.all)
         self.encoder.check_job(job)
         self.model_source.check_job(job)
+        self.objective.check_job(job)
         checks.check_metric(job, self.objective.possible_metrics(job))
         checks.check_own_metrics(self, job.train.metrics, "train.metrics")
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from scarabs.core.errors import listed
 from scarabs.data.source import BadValue
-from scarabs.pretrained.causal.chats.encoding import encoded
+from scarabs.pretrained.causal.chats.encoding import encoded, ids_of
 from scarabs.pretrained.causal.chats.formats import Row
 from scarabs.pretrained.causal.chats.literal import as_text
-from scarabs.pretrained.causal.chats.messages import Chat, Message
+from scarabs.pretrained.causal.chats.messages import BadChat, Chat, Message
 from scarabs.pretrained.causal.chats.turns import ChatWriter, Segment
 
 _SIDES = ("chosen", "rejected")
@@ -59,6 +59,38 @@ class Answers:
         self.tally["alike"] += (are_alike := np.array_equal(chosen, rejected))
         return [] if are_alike else [(chosen, rejected)]
 
+    def last_answer(self, row: Row, role: str) -> list[np.ndarray]:
+        """One example or none, in which only the answer in the column of `role` counts: of messages, the last."""
+        if self._is_empty(row, role):
+            return []
+        if role != "messages" and self._is_plain(row, [role]):
+            return self._continuation(row, role)
+        chat = row.chat(row.messages(role, None)) if role == "messages" else _exchange(row, role)
+        chat = replace(chat, first_learnt=max(chat.wanted_turns(), default=0))
+        return self._chat(row, role, chat, self.writer.has_reasoning(chat))
+
+    def question(self, row: Row) -> Chat | str:
+        """What asks for the row's last answer, or for one that it lacks. Plain text is to be continued."""
+        if isinstance(chat := self.conversation(row), str):
+            return chat
+        if not chat.wanted_turns() or (row.reader.use == "grpo" and chat.messages[-1]["role"] != "assistant"):
+            return chat
+        return replace(chat, messages=chat.messages[: (chat.learnt_turns() or chat.wanted_turns())[-1]])
+
+    def has_reasoning(self, row: Row) -> bool:
+        return not isinstance(chat := self.conversation(row), str) and self.writer.has_reasoning(chat)
+
+    def conversation(self, row: Row) -> Chat | str:
+        """With any answer, of a pair the chosen one. Of a row in plain text, only the prompt."""
+        role = next(role for role in ("completion", "chosen", "messages", "text", "prompt") if role in row.layout)
+        if role != "messages" and self._is_plain(row, [role]):
+            return (row.get(role) or "") if role == "text" else row.prompt_text()
+        if role in ("completion", "chosen"):
+            return _exchange(row, role)
+        if role == "prompt":
+            return row.chat(row.asked())
+        return row.chat(row.messages(role, "user") if row.get(role) else [])
+
     def _rival_chats(self, row: Row) -> list[list[np.ndarray]]:
         """Whole conversations are compared from where they part, and both answers follow the same prompt."""
         chats = [_exchange(row, role) for role in _SIDES]
@@ -96,7 +128,7 @@ class Answers:
     def _continuation(self, row: Row, role: str) -> list[np.ndarray]:
         self.tally["plain"] += 1
         self.tally["unasked"] += "prompt" in row.layout and row.get("prompt") is None
-        answer = row.get(role)
+        answer = row.get(role) or ""
         end = next((stop for stop in self.writer.stops if answer.rstrip().endswith(stop)), "")
         words = answer.rstrip().removesuffix(end) if end else answer
         return self._plain(row.prompt_text(), as_text(words, self.writer.stops) + end)
@@ -135,9 +167,44 @@ class Answers:
                 self.tally["cut off"] += 1
                 continue
             self.tally["truncated"] += bool((tokens[self.max_length :] >= 0).any())
-            self.tally[f"{_LENGTH}{1 << int(counted[-1]).bit_length()}"] += 1
+            self.note_length(int(counted[-1]) + 1)
             kept.append(tokens[: counted[-1] + 1])
         return kept
+
+    def note_length(self, tokens: int) -> None:
+        self.tally[f"{_LENGTH}{1 << (tokens - 1).bit_length()}"] += 1
+
+
+class WholeAnswers(Answers):
+    """For a reward model, which reads a prompt with its answer as the chat template writes them, to the end."""
+
+    keeps_empty_answers = False
+
+    def reply(self, prompt: str | list[Message], answer: str) -> np.ndarray:
+        """A generated answer, which stays text whatever it looks like."""
+        if isinstance(prompt, str) and not self.is_all_chat:
+            return self._plain(prompt, as_text(answer, self.writer.stops))[0]
+        asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return self._written(Chat([*asked, {"role": "assistant", "content": answer}]))
+
+    def _is_empty(self, row: Row, role: str) -> bool:
+        return not self.keeps_empty_answers and super()._is_empty(row, role)
+
+    def _chat(self, row: Row, role: str, chat: Chat, thinks: bool) -> list[np.ndarray]:
+        with row.blame(role):
+            if not (chat.messages and chat.messages[-1]["role"] == "assistant"):
+                raise BadChat("this does not end with an answer to score. Add a message from the assistant.")
+            self.tally["chats"] += 1
+            return [self._written(chat)]
+
+    def _written(self, chat: Chat) -> np.ndarray:
+        return self._within_length([encoded(self.tokenizer, [Segment(self.writer.whole(chat), True)], False)])[0]
+
+    def _within_length(self, examples: Sequence[np.ndarray]) -> list[np.ndarray]:
+        (tokens,) = examples
+        self.tally["truncated"] += len(tokens) > self.max_length
+        self.note_length(len(tokens))
+        return [ids_of(tokens)[: self.max_length]]
 
 
 def _exchange(row: Row, role: str) -> Chat:

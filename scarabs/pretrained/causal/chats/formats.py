@@ -24,6 +24,7 @@ Layout = dict[str, str]  # the column of each role
 
 # Under these names a prompt is something to answer, and never the start of a text to continue.
 INSTRUCTIONS = ("instruction", "question", "query", "input")
+VERDICTS = ("label", "kto_tag")  # the columns that say whether an answer is a good one
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _PAIRS = (
     ("chosen", "rejected"),
@@ -53,6 +54,10 @@ LAYOUTS: dict[str, list[Layout]] = {
         *({"prompt": name} for name in INSTRUCTIONS[1:]),
     ],
 }
+_ANSWERED = [layout for layout in LAYOUTS["sft"] if "text" not in layout]
+LAYOUTS["kto"] = [*(layout | {"label": name} for layout in _ANSWERED for name in VERDICTS), *LAYOUTS["dpo"]]
+LAYOUTS["grpo"] = [*LAYOUTS["predict"], {"prompt": "problem"}]
+LAYOUTS["reward"] = [*LAYOUTS["dpo"], *LAYOUTS["sft"]]  # what a reward model is asked to score
 _BESIDE = {
     "input": ("input", "context"),  # Alpaca, Dolly
     "system": ("system", "system_prompt", "system_message"),
@@ -61,7 +66,7 @@ _BESIDE = {
     "options": ("chat_template_kwargs",),
     "media": ("images", "image", "videos", "video", "audios", "audio"),
 }
-_BESIDE_IN_SFT = {"label": ("label", "kto_tag"), "reasoning": ("reasoning_content", "reasoning", "thinking")}
+_BESIDE_IN_SFT = {"label": VERDICTS, "reasoning": ("reasoning_content", "reasoning", "thinking")}
 # Columns that would be part of an example in some format, by the role that `data.columns` settles them with.
 _RIVALS = {
     "prompt": ("prompt", *INSTRUCTIONS, "context", "choices", "options", *_CONVERSATIONS),
@@ -88,19 +93,23 @@ def layouts_in(columns: Collection[str], use: str, names: Mapping[str, str], ign
         others = [one for one in layouts if "completion" in one] if layouts and "messages" in layouts[0] else []
         layouts = layouts[:1] + others[:1]
     layouts = [layout | _beside(layout, columns, use, names) for layout in layouts]
-    return layouts if use == "predict" else [layout | _rivals(layout, columns, use, names) for layout in layouts]
+    if use in ("predict", "reward"):
+        return layouts
+    return [layout | _rivals(layout, columns, use, names) for layout in layouts]
 
 
 def _rivals(layout: Layout, columns: Collection[str], use: str, names: Mapping[str, str]) -> Layout:
     if "messages" in names or names.get("text", "text") != "text":
         return {}
-    roles = [role for role in _RIVALS if role not in names and (use == "sft" or role == "prompt")]
+    roles = [role for role in _RIVALS if role not in names and (use in ("sft", "kto") or role == "prompt")]
     left = [name for role in roles for name in _RIVALS[role] if name in columns and name not in layout.values()]
     return {_RIVAL + name: name for name in left}
 
 
 def _beside(layout: Layout, columns: Collection[str], use: str, names: Mapping[str, str]) -> Layout:
     wanted = _BESIDE | (_BESIDE_IN_SFT if use == "sft" else {})
+    if use == "kto":
+        wanted["reasoning"] = _BESIDE_IN_SFT["reasoning"]
     found: Layout = {}
     for role, usual in wanted.items():
         if role == "input" and use == "predict" and "input" not in names and layout.get("prompt") not in INSTRUCTIONS:
@@ -191,6 +200,14 @@ class Row:
         text = self.get("reasoning")
         return text.strip() if isinstance(text, str) and text.strip().lower() not in _FLAGS else ""
 
+    def is_good(self) -> bool:
+        """What its `label` says of its answer."""
+        label = self.cells["label"]
+        if label is None or not str(label).strip() or not _is_verdict(label):
+            problem = f"{quoted(label)} does not say whether the answer is good. Write true or false."
+            raise BadValue(self.number, problem, self.layout["label"])
+        return not _is_no(label)
+
     def refuse_lost_parts(self) -> None:
         """Another column may repeat the example, or be the same prompt in some template."""
         if not (rivals := [role for role in self.layout if role.startswith(_RIVAL)]):
@@ -258,7 +275,7 @@ class Reader:
 
     def __init__(self, table: pa.Table, use: str, names: Mapping[str, str], ignored: Collection[str] = ()) -> None:
         self.layouts = layouts_in(table.column_names, use, names, ignored) or [LAYOUTS[use][-1]]
-        self.ignored, self.size, self.unused_keys = ignored, len(table), set[str]()
+        self.use, self.ignored, self.size, self.unused_keys = use, ignored, len(table), set[str]()
         read = {name for layout in self.layouts for name in layout.values()}.intersection(table.column_names)
         self.columns = {name: python_values(column_of(table, name)) for name in read}
 
@@ -276,10 +293,10 @@ class Reader:
             name = row.layout["media"]
             problem = f"the row has media, and only text is read. Remove the column, or set data.ignore=[{name}]."
             raise BadValue(row.number, problem, name)
-        if (name := row.layout.get("label", "")) in self._verdicts and _is_no(row.cells["label"]):
+        if self.use == "sft" and (name := row.layout.get("label", "")) in self._verdicts and _is_no(row.cells["label"]):
             problem = (
-                "this marks the answer as a bad one, as for KTO, and sft would learn it. Remove such rows, or if the "
-                f"column means something else set data.ignore=[{name}]."
+                "this marks the answer as a bad one, and sft would learn it. Remove such rows or use the task kto. If "
+                f"the column means something else, set data.ignore=[{name}]."
             )
             raise BadValue(row.number, problem, name)
 

@@ -41,6 +41,11 @@ class ChatWriter:
         chat = self._thinking(chat) if thinks else chat
         return self.template.write(chat, self._for_template(chat), for_answer=True)
 
+    def whole(self, chat: Chat) -> str:
+        """All of these messages, as a reward model reads them."""
+        chat = self._with_thoughts_apart(replace(chat, first_learnt=len(chat.messages)))
+        return self.template.write(chat, self._for_template(chat))
+
     def examples(self, chat: Chat, thinks: bool) -> list[list[Segment]]:
         """Turns share an example as long as the template leaves the earlier ones as the model wrote them."""
         chat = self._with_thoughts_apart(chat)

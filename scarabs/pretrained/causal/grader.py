@@ -1,0 +1,89 @@
+"""Scoring answers with a job's rewards."""
+
+import inspect
+import numbers
+import traceback
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from scarabs.core import plugins
+from scarabs.core.errors import InputError, quoted
+from scarabs.pretrained.causal import matching
+from scarabs.pretrained.causal.grading import Grading, Question
+from scarabs.pretrained.causal.other_models import is_reward_model
+from scarabs.pretrained.heads import TEXTS
+from scarabs.pretrained.named import Named
+
+_Reward = Callable[[Question, Sequence[str]], Sequence[float]]  # of several answers to one question
+
+
+class Grader:
+    def __init__(self, grading: Grading, beside: Any, precision: str, is_trusted: bool) -> None:
+        """Reward models go to the device of the model that they stand `beside`."""
+        self.grading, self.rewards = grading, list[_Reward]()
+        for name in (*grading.rewards, *grading.matches):
+            if is_reward_model(name):
+                from scarabs.pretrained.causal.reward import RewardModel
+
+                self.rewards.append(RewardModel(Named(name, is_trusted, TEXTS), beside, precision).scores)
+            else:
+                self.rewards.append(partial(_called, name, self._function(name)))
+
+    def _function(self, name: str) -> Callable[..., Any]:
+        if name in plugins.REWARDS:
+            return plugins.REWARDS[name]
+        if name not in plugins.BUILT_IN_REWARDS:
+            raise InputError(
+                f"This model's answers are scored by the reward {quoted(name)}. Import its code or pass code=FILE, or "
+                "name others with rewards=[...]."
+            )
+        return partial(matching.pattern_match, pattern=self.grading.pattern) if name == "pattern_match" else _OWN[name]
+
+    def scores(self, question: Question, completions: Sequence[str]) -> np.ndarray:
+        """(answers, `score_names`)."""
+        found = np.array([reward(question, completions) for reward in self.rewards], np.float64)
+        found = found.reshape(len(self.rewards), len(completions)).T
+        for answer, number in np.argwhere(~np.isfinite(found)):
+            name = (*self.grading.rewards, *self.grading.matches)[number]
+            raise _refusal(name, question, completions[answer], f"gave {found[answer, number]}")
+        return found
+
+
+_OWN: dict[str, Callable[..., float]] = {"exact_match": matching.exact_match, "number_match": matching.number_match}
+
+
+def _called(name: str, function: Callable[..., Any], question: Question, completions: Sequence[str]) -> list[float]:
+    given = {"prompt": question.prompt, "answer": question.answer}
+    if function not in _OWN.values():  # which compare with the answer as text, whatever its column's type
+        given |= question.cells
+    given.pop("completion", None)
+    wanted = inspect.signature(function).parameters
+    if not any(argument.kind is argument.VAR_KEYWORD for argument in wanted.values()):
+        given = {key: value for key, value in given.items() if key in wanted}
+    found = []
+    for completion in completions:
+        try:
+            reward = function(completion=completion, **given)
+        except Exception as error:
+            raised = f"raised {type(error).__name__}: {error}{_line_in(function, error)}"
+            raise _refusal(name, question, completion, raised) from error
+        if not (isinstance(reward, numbers.Real | np.bool_) or getattr(reward, "shape", None) == ()):
+            raise _refusal(name, question, completion, f"gave {quoted(reward)}")
+        found.append(float(reward))
+    return found
+
+
+def _line_in(function: Callable[..., Any], error: Exception) -> str:
+    file = getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", None)
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    return f" ({file}, line {lines[-1]})" if lines else ""
+
+
+def _refusal(name: str, question: Question, completion: str, what: str) -> InputError:
+    return InputError(
+        f"{question.place}: the reward {name} {what} for the answer {quoted(completion)}. Make it return a finite "
+        "number for any text. The same command then continues the run."
+    )

@@ -1,0 +1,183 @@
+"""How generated answers are scored: a job's settings for that, and what the cache keeps of each row for it."""
+
+import inspect
+import json
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.core import plugins
+from scarabs.core.errors import InputError, listed, quoted
+from scarabs.core.job import Job, Train
+from scarabs.core.job_paths import located
+from scarabs.core.settings.base import parse
+from scarabs.data.cache import NOTE
+from scarabs.data.source import BadValue, Chunk, Source, column_of, python_values
+from scarabs.pretrained.causal.chats.formats import Row
+from scarabs.pretrained.causal.chats.messages import Chat
+from scarabs.pretrained.causal.matching import final_number
+from scarabs.pretrained.causal.other_models import is_reward_model
+from scarabs.pretrained.causal.packing import sequences_in, token_column
+
+MAX_NEW_TOKENS = 256
+MATCHES = ("exact_match", "number_match")  # with the row's own answer. These are metrics as well as rewards
+_ALWAYS_GIVEN = ("completion", "prompt", "answer")  # to a reward function, with or without such columns
+_PROMPT, _ABOUT, _CELLS = f"{NOTE}prompt", f"{NOTE}about", "cells"
+
+
+@dataclass(frozen=True)
+class Grading:
+    """Its fields are JSON values."""
+
+    rewards: Sequence[str] = ()
+    weights: Sequence[float] = ()
+    pattern: str | None = None
+    matches: Sequence[str] = ()  # those of `MATCHES` that are only metrics
+    max_new_tokens: int = MAX_NEW_TOKENS
+    # Workers that only encode do not have the user's functions, so this is what those take.
+    needed_columns: Sequence[str] = ()
+    optional_columns: Sequence[str] = ()
+    takes_all_columns: bool = False
+
+    @classmethod
+    def of(cls, job: Job) -> Self | None:
+        """`None` if the job scores no generated answers."""
+        train = job.train
+        metrics = [*train.metrics, *([train.metric] if train.metric in MATCHES else [])]
+        if not (train.rewards or metrics):
+            return None
+        grading = cls(max_new_tokens=train.max_new_tokens or MAX_NEW_TOKENS)
+        return grading.with_rewards(train, "train.").with_metrics(metrics)
+
+    @classmethod
+    def with_options(cls, grading: Self | None, options: dict[str, Any]) -> Self | None:
+        """Removes those that only grading takes."""
+        if given := {key: options.pop(key) for key in ("rewards", "reward_weights", "pattern") if key in options}:
+            train = parse(Train, given)
+            train.rewards = [located(name) if is_reward_model(name) else name for name in train.rewards]
+            grading = (grading or cls()).with_rewards(train, "")
+            return grading if grading.rewards or grading.matches else None
+        return grading
+
+    def with_metrics(self, names: Sequence[str]) -> Self:
+        asked = [name for name in names if name in MATCHES and name not in (*plugins.METRICS, *self.rewards)]
+        return replace(self, matches=list(dict.fromkeys([*self.matches, *asked])))
+
+    def with_rewards(self, train: Train, section: str) -> Self:
+        _check_rewards(train, section)
+        functions = [plugins.REWARDS[name] for name in train.rewards if name in plugins.REWARDS]
+        arguments = [one for function in functions for one in inspect.signature(function).parameters.values()]
+        named = [one for one in arguments if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)]
+        needed = {one.name for one in named if one.default is one.empty}.difference(_ALWAYS_GIVEN)
+        return replace(
+            self,
+            rewards=train.rewards,
+            weights=train.reward_weights or [1.0] * len(train.rewards),
+            pattern=train.pattern,
+            needed_columns=sorted(needed),
+            optional_columns=sorted({one.name for one in named} - needed - {"completion"}),
+            takes_all_columns=any(one.kind is one.VAR_KEYWORD for one in arguments),
+        )
+
+    @property
+    def score_names(self) -> list[str]:
+        """Of the rewards and then the other matches, as metrics."""
+        models = [name for name in self.rewards if is_reward_model(name)]
+        numbered = {name: f"reward_model_{number}" for number, name in enumerate(models, 1)}
+        names = numbered if len(models) > 1 else dict.fromkeys(models, "reward_model")
+        return [names.get(name, name) for name in (*self.rewards, *self.matches)]
+
+    def total(self, scores: np.ndarray) -> np.ndarray:
+        """The weighted sum of the rewards, from scores in the order of `score_names`."""
+        return scores[..., : len(self.rewards)] @ np.array(self.weights)
+
+    def columns_in(self, source: Source, ignored: Collection[str]) -> list[str]:
+        """Those that the rewards take."""
+        source.adopt([*self.needed_columns, *self.optional_columns])
+        if absent := source.lacks(self.needed_columns):
+            raise InputError(
+                f"A reward takes the argument {absent[0]}, and {source.name} has no such column. It has "
+                f"{listed(source.columns, 20)}. Rename one of the two."
+            )
+        named = (*self.needed_columns, *self.optional_columns)
+        return [name for name in source.columns if name in named or (self.takes_all_columns and name not in ignored)]
+
+
+def _check_rewards(train: Train, section: str) -> None:
+    functions = [name for name in train.rewards if not is_reward_model(name)]
+    try:
+        plugins.require(functions, dict.fromkeys([*plugins.BUILT_IN_REWARDS, *plugins.REWARDS]), f"{section}rewards")
+    except InputError as error:
+        raise InputError(f"{error} Name the file of your own with code=FILE, or a model's folder as ./NAME.") from None
+    if twice := [name for name in train.rewards if train.rewards.count(name) > 1]:
+        raise InputError(f"{section}rewards names {quoted(twice[0])} twice. Remove one, and set its weight.")
+    if train.reward_weights and len(train.reward_weights) != len(train.rewards):
+        raise InputError(f"{section}reward_weights needs one number for each of the {len(train.rewards)} rewards.")
+    if ("pattern_match" in train.rewards) != bool(train.pattern):
+        raise InputError(f"The reward pattern_match and {section}pattern go together. Add the one that is missing.")
+    try:
+        re.compile(train.pattern or "")
+    except re.error as error:
+        raise InputError(f"{section}pattern is no regular expression: {error}. Correct it.") from None
+
+
+class Question(NamedTuple):
+    tokens: list[int]  # of the prompt
+    place: str  # of the row
+    prompt: Any  # text, or messages
+    answer: str | None  # the row's own
+    cells: dict[str, Any]  # those that the rewards take
+
+
+class Questions:
+    """Collects one entry for each example of a chunk, as columns."""
+
+    def __init__(self, grading: Grading, chunk: Chunk, ignored: Collection[str]) -> None:
+        self.grading, self.chunk = grading, chunk
+        names = [name for name in grading.columns_in(chunk.piece.source, ignored) if name in chunk.table.column_names]
+        self.cells = {name: python_values(column_of(chunk.table, name)) for name in names}
+        self.entries: list[tuple[np.ndarray, str, str]] = []
+
+    def skip(self, examples: int) -> None:
+        self.entries += [(np.zeros(0, np.int32), "", "")] * examples
+
+    def add(self, row: Row, tokens: np.ndarray, question: Chat | str, answer: str | None) -> None:
+        self._check(row, answer)
+        piece, prompt = self.chunk.piece, question if isinstance(question, str) else question.messages
+        if not isinstance(prompt, str) and len(prompt) == 1:
+            prompt = prompt[0]["content"]
+        place = f"{piece.source.name}, row {piece.rows_before + int(self.chunk.rows[row.number]) + 1}"
+        cells = dict.fromkeys(self.grading.needed_columns) | {name: own[row.number] for name, own in self.cells.items()}
+        self.entries.append((tokens, json.dumps([place, prompt, answer]), json.dumps(cells, default=str)))
+
+    def _check(self, row: Row, answer: str | None) -> None:
+        """Such a row could never be rewarded."""
+        if needing := [name for name in MATCHES if name in self.grading.score_names]:
+            if answer is None or not answer.strip():
+                problem = f"{needing[0]} needs the right answer. Add it, or name its column with data.columns.answer."
+                raise BadValue(row.number, problem)
+            if "number_match" in needing and final_number(answer) is None:
+                raise BadValue(row.number, f"number_match finds no number in the answer {quoted(answer)}. Correct it.")
+
+    def columns(self) -> dict[str, pa.Array]:
+        prompts, abouts, cells = ([entry[at] for entry in self.entries] for at in range(3))
+        columns = {_PROMPT: token_column(prompts), _ABOUT: pa.array(abouts, pa.large_string())}
+        takes_cells = self.grading.needed_columns or self.grading.optional_columns or self.grading.takes_all_columns
+        return columns | ({_CELLS: pa.array(cells, pa.large_string())} if takes_cells else {})
+
+
+def questions_in(table: pa.Table) -> list[Question | None]:
+    """`None` for an example that is not asked."""
+    if _PROMPT not in table.column_names:
+        return []
+    all_cells = table[_CELLS].to_pylist() if _CELLS in table.column_names else ["{}"] * len(table)
+    entries = zip(sequences_in(table, _PROMPT), table[_ABOUT].to_pylist(), all_cells, strict=True)
+    questions: list[Question | None] = []
+    for tokens, about, cells in entries:
+        place, prompt, answer = json.loads(about) if about else (None, None, None)
+        questions.append(Question(tokens.tolist(), place, prompt, answer, json.loads(cells)) if about else None)
+    return questions

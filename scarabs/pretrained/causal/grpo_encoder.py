@@ -1,0 +1,107 @@
+"""The rows of `grpo`: prompts, each with whatever its rewards need."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from scarabs.core.job import Job
+from scarabs.data.source import BadValue, Chunk, Source, column_of, python_values
+from scarabs.data.splits import Mapper, Share
+from scarabs.pretrained.causal.chat_encoder import ChatEncoder, ChatRoles
+from scarabs.pretrained.causal.chats.examples import Answers
+from scarabs.pretrained.causal.chats.formats import Reader, Row
+from scarabs.pretrained.causal.chats.messages import Chat
+from scarabs.pretrained.causal.grading import Questions
+from scarabs.pretrained.causal.packing import token_column
+from scarabs.training.tasks.encoder import Findings, Tallies, Use, with_tally
+
+_ROLES = ChatRoles(["prompt"], [], optional=["answer", "messages", "text", "input", "system", "history", "tools"])
+_ANSWER_COLUMNS = ("answer", "ground_truth", "solution", "completion", "output", "response", "target", "label")
+
+
+class PromptEncoder(ChatEncoder):
+    def __init__(self) -> None:
+        super().__init__("grpo", _ROLES, token_columns=["tokens"], row_examples=lambda answers, row: [])
+
+    def columns_in(self, source: Source, names: Mapping[str, str], ignored: Sequence[str]) -> list[str]:
+        read = super().columns_in(source, names, ignored)
+        source.adopt([names["answer"]] if "answer" in names else _ANSWER_COLUMNS)
+        return list(dict.fromkeys([*read, *_answer_column(source.columns, names, ignored)]))
+
+    def is_chat_model(self, job: Job) -> bool:
+        """No answers show that a prompt is to be continued, so a model from elsewhere is asked as `generate` does."""
+        return bool(self.model_source.start(job).record().get("is_chat", self.tokens.tokenizer.chat_template))
+
+    def fit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
+        super().fit(job, shares, mapper, findings)
+        self.prompter.thinks = bool(self.model_source.start(job).record().get("thinks"))
+
+    def encode_examples(self, chunk: Chunk, use: Use) -> pa.Table:
+        """`tokens` has the prompt. The right answer is not among them, so it follows as text."""
+        assert self.grading
+        answers = Answers(self.prompter.writer, self.max_length, self.is_all_chat)
+        questions, prompts, expected = Questions(self.grading, chunk, self.ignored), [], []
+        names = _answer_column(chunk.table.column_names, self.names, self.ignored)
+        cells = python_values(column_of(chunk.table, names[0])) if names else None
+        for row in Reader(chunk.table, self.formats, self.names, self.ignored):
+            question = answers.question(row)
+            if (tokens := self._prompt(answers, row, question)) is None:
+                continue
+            prompts.append(~tokens)
+            if cells is None:
+                expected.append(_answer_after(question, answers.conversation(row)))
+            else:
+                expected.append(
+                    _as_text(Row(row.number, {"answer": names[0]}, {"answer": cells[row.number]}, row.reader))
+                )
+            questions.add(row, tokens, question, expected[-1])
+        columns = {"tokens": token_column(prompts), "answer": pa.array(expected, pa.large_string())}
+        tally = {**answers.tally, "kept": len(prompts), "rows_skipped": len(chunk) - len(prompts)}
+        return with_tally(pa.table(columns | questions.columns()), tally)
+
+    def _prompt(self, answers: Answers, row: Row, question: Chat | str) -> np.ndarray | None:
+        """`None` if it is empty, or leaves no room for an answer."""
+        is_plain = isinstance(question, str)
+        if not (question.strip() if isinstance(question, str) else any(one["content"] for one in question.messages)):
+            answers.tally["no prompt"] += 1
+            return None
+        with row.blame(next(iter(row.layout))):
+            tokens = self.prompter.question_tokens(question, self.prompter.thinks)
+        if len(tokens) >= self.max_length:
+            answers.tally["cut off"] += 1
+            return None
+        answers.tally["plain" if is_plain else "chats"] += 1
+        answers.tally["reasoned"] += self.prompter.thinks
+        answers.note_length(len(tokens) + 1)
+        return tokens
+
+    def review_tallies(self, tallies: Tallies, findings: Findings) -> None:
+        for split, tally in tallies.items():
+            if tally["no prompt"]:
+                findings.warnings.append(
+                    f"Of the {split} rows, {tally['no prompt']:,} were left out for an empty prompt."
+                )
+        super().review_tallies(tallies, findings)
+
+
+def _answer_column(columns: Sequence[str], names: Mapping[str, str], ignored: Sequence[str]) -> list[str]:
+    """One or none."""
+    usual = [name for name in _ANSWER_COLUMNS if name not in (*ignored, *names.values())]
+    return [name for name in ([names["answer"]] if "answer" in names else usual) if name in columns][:1]
+
+
+def _answer_after(question: Chat | str, whole: Chat | str) -> str | None:
+    """A conversation may end with the right answer."""
+    if isinstance(question, str) or isinstance(whole, str) or len(whole.messages) == len(question.messages):
+        return None
+    return whole.messages[len(question.messages)]["content"]
+
+
+def _as_text(row: Row) -> str | None:
+    """Of messages, the last one's. Anything else that is not text or a number is for the user's rewards alone."""
+    try:
+        answer = row.get("answer")
+        return answer if isinstance(answer, str | None) else row.messages("answer", "assistant")[-1]["content"]
+    except (BadValue, IndexError):
+        return None
