@@ -6,7 +6,6 @@ import sys
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import pyarrow.parquet as pq
 import pytest
@@ -19,7 +18,6 @@ from scarabs.cli import app
 from scarabs.core.job import Job
 from scarabs.core.job_file import load_job
 from scarabs.core.settings.base import keys_of
-from scarabs.inference.serving.scoring import Scorer, Work
 from scarabs.inference.serving.server import serving
 from tests.helpers import ROOT, clean_environment, nearly
 from tests.language import chats, write_rows
@@ -120,13 +118,14 @@ def test_the_walkthroughs_on_clicks_run(tmp_path, monkeypatch, ray_instance):
     assert json.loads(evaluated_on_cluster)["roc_auc"] == pytest.approx(auc, abs=0.01)
 
 
-def follow_the_walkthrough_on_a_recommender(run):
+def follow_the_walkthrough_on_a_recommender(replicas):
     stand_ins = {
+        "--candidates 20 --port": f"--replicas {replicas} --candidates 20 --port",
         "shop(20_000, users=500, items=300)": "shop(600, users=20, items=60)",
         "\ndata:\n": "\ntrain: {epochs: 1, refit: false, report: false}\ncluster: {workers: 0}\ndata:\n",
         "8000": str(free_port()),
     }
-    answers = follow(ROOT / "docs/walkthrough-recommender.md", run, stand_ins)[-3:]
+    answers = follow(ROOT / "docs/walkthrough-recommender.md", stand_ins=stand_ins)[-3:]
     recommended, for_a_visitor, ranked = map(json.loads, answers)
     retriever, ranker, context = scarabs.load("runs/retriever"), scarabs.load("runs/ranker"), {"device": "phone"}
     chained = partial(retriever.recommend, top_k=3, context=context, ranker=ranker, candidates=20)
@@ -136,31 +135,16 @@ def follow_the_walkthrough_on_a_recommender(run):
 
 
 def test_the_walkthrough_on_a_recommender_runs(tmp_path, monkeypatch):
-    """Requests go straight to what a replica runs, since starting Ray Serve would take most of the time."""
-    scorers = []
-
-    def serve(opening, host, port, replicas, timeout, ranker, candidates):
-        model = scarabs.load(str(opening.folder))
-        scorers.append(Scorer(model, model.task, scarabs.load(str(ranker.folder)), candidates))
-
-    def run(command):
-        if command[0] != "curl":
-            return run_here(command)
-        _, _, url, _, body = command
-        scorers[0].take_turn([work := Work(body.encode(), urlsplit(url).path)])
-        assert work.answer[0] == 200, work.answer
-        return work.answer[1]
-
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("scarabs.inference.serving.server.serve_until_stopped", serve)
-    follow_the_walkthrough_on_a_recommender(run)
+    with servers_in_the_background(monkeypatch):
+        follow_the_walkthrough_on_a_recommender(replicas=1)
 
 
 @pytest.mark.slow
 def test_the_walkthrough_on_a_recommender_runs_on_ray(tmp_path, monkeypatch, ray_instance):
     monkeypatch.chdir(tmp_path)
     with servers_in_the_background(monkeypatch):
-        follow_the_walkthrough_on_a_recommender(run_here)
+        follow_the_walkthrough_on_a_recommender(replicas=2)
 
 
 def test_the_walkthrough_on_chats_runs(tmp_path, monkeypatch, capsys, llama):
