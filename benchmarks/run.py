@@ -12,6 +12,7 @@ SPEED = {
     "preparation": ["peers"],
     "tokenizing": ["data"],
     "language_speed": ["data"],
+    "grpo": [],
     "scale": ["data"],
     "vocabularies": [],
     "past_scale": [],

@@ -76,7 +76,7 @@ def samples(task: Task, predictor: Predictor, source: Source) -> list[list[str]]
 
 def _shows_rewards(task: Task) -> bool:
     """A reward model may be too large for the driver."""
-    grading = task.encoder.grading if isinstance(task.objective, Answering) else None
+    grading = task.objective.encoder.grading if isinstance(task.objective, Answering) else None
     return bool(grading and grading.score_names and not any(map(is_reward_model, grading.rewards)))
 
 

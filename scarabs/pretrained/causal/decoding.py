@@ -156,7 +156,7 @@ class Decoder:
 
     def _alone(self, group: Group) -> Tensor:
         """With transformers' own cache, which has a row for each answer."""
-        cache, numbers = group.cache or (None, [])
+        cache, numbers = group.cache or (None, list[int]())
         if cache is None:  # a new group, or a model that returns no cache
             rows = [group.prompt + group.answers[number] for number in group.running[: None if group.length else 1]]
         else:

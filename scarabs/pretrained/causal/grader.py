@@ -40,7 +40,11 @@ class Grader:
                 f"This model's answers are scored by the reward {quoted(name)}. Import its code or pass code=FILE, or "
                 "name others with rewards=[...]."
             )
-        return partial(matching.pattern_match, pattern=self.grading.pattern) if name == "pattern_match" else _OWN[name]
+        return (
+            partial(matching.pattern_match, pattern=str(self.grading.pattern))
+            if name == "pattern_match"
+            else _OWN[name]
+        )
 
     def scores(self, question: Question, completions: Sequence[str]) -> np.ndarray:
         """(answers, `score_names`)."""

@@ -164,7 +164,7 @@ class Questions:
                 raise BadValue(row.number, f"number_match finds no number in the answer {quoted(answer)}. Correct it.")
 
     def columns(self) -> dict[str, pa.Array]:
-        prompts, abouts, cells = ([entry[at] for entry in self.entries] for at in range(3))
+        prompts, abouts, cells = zip(*self.entries, strict=True) if self.entries else ((), (), ())
         columns = {_PROMPT: token_column(prompts), _ABOUT: pa.array(abouts, pa.large_string())}
         takes_cells = self.grading.needed_columns or self.grading.optional_columns or self.grading.takes_all_columns
         return columns | ({_CELLS: pa.array(cells, pa.large_string())} if takes_cells else {})
@@ -178,6 +178,6 @@ def questions_in(table: pa.Table) -> list[Question | None]:
     entries = zip(sequences_in(table, _PROMPT), table[_ABOUT].to_pylist(), all_cells, strict=True)
     questions: list[Question | None] = []
     for tokens, about, cells in entries:
-        place, prompt, answer = json.loads(about) if about else (None, None, None)
+        place, prompt, answer = json.loads(about) if about else ("", None, None)
         questions.append(Question(tokens.tolist(), place, prompt, answer, json.loads(cells)) if about else None)
     return questions

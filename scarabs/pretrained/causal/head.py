@@ -43,7 +43,7 @@ class Scoring:
     """Gives a model the keyword `wanted`. With it, the output is those tokens' log-probabilities."""
 
     def __init__(self, model: Any) -> None:
-        self.head: nn.Module = model.get_output_embeddings()
+        self.head: Any = model.get_output_embeddings()
         self.vocabulary = model.config.get_text_config().vocab_size
         self.squash = self._find_squash(model)
         forward = model.forward

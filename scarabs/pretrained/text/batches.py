@@ -98,7 +98,7 @@ def _groups(lengths: list[int], most_tokens: int) -> Iterator[list[int]]:
         order = order[size:]
 
 
-def padded(rows: Sequence[Sequence[Any]], filler: int) -> torch.Tensor:
+def padded(rows: Sequence[Sequence[Any] | np.ndarray], filler: int) -> torch.Tensor:
     import torch
 
     matrix = np.full((len(rows), max(map(len, rows))), filler, np.int64)
