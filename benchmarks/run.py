@@ -28,6 +28,7 @@ SPEED = {
     "chat_server": [],
     "large_catalogue": [],
     "comparing": [],
+    "exporting": [],
 }
 OTHERS = (
     "added_column explanations "

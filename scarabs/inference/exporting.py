@@ -1,4 +1,4 @@
-"""What the exports of transformers' models share: finding the model, and the types of its weights."""
+"""What the exports of transformers' models share: finding the model, reading its weights, and their types."""
 
 import math
 from collections import Counter
@@ -59,6 +59,24 @@ def _foreign_head(named: Named) -> Head:
     raise InputError(
         f"{named.name} is a {quoted(config.architectures[0])}, a kind of model that scarabs cannot export."
     )
+
+
+def unread_model(named: Named) -> Any:
+    """A verified model whose matrices are still in their files. It cannot run: `read_weight` gives their values."""
+    from scarabs.pretrained.building import drafted
+    from scarabs.pretrained.frozen import Frozen
+
+    return drafted(named, {}, text_only=False, frozen=Frozen())
+
+
+def read_weight(parameter: Any) -> Any:
+    """In fp32, with any adapter folded in. The parameter holds these values from then on."""
+    from torch.nn import ParameterList
+
+    from scarabs.pretrained.frozen import expand
+
+    expand(ParameterList([parameter]))
+    return parameter.data
 
 
 def stored_dtype(named: Named) -> str:

@@ -10,10 +10,11 @@ import numpy as np
 
 from scarabs.core.console import say, warn
 from scarabs.core.errors import InputError, counted, disk_errors, listed, optional
+from scarabs.core.machine import return_freed_memory
 from scarabs.core.node_copies import keeping_copies
 from scarabs.core.storage import Place, refuse_file_as_folder, refuse_other_files
 from scarabs.inference import gguf_model
-from scarabs.inference.exporting import TORCH_TYPES, checked_dtype, find_transformer, refuse_overflow, stored_dtype
+from scarabs.inference.exporting import checked_dtype, find_transformer, read_weight, refuse_overflow, unread_model
 from scarabs.inference.gguf_model import Weight
 from scarabs.inference.gguf_tokenizer import describe_tokenizer, read_vocabulary
 from scarabs.pretrained.causal.chats.messages import BadChat, Chat
@@ -21,7 +22,6 @@ from scarabs.pretrained.causal.chats.template import ANSWER, QUESTION
 from scarabs.pretrained.causal.chats.turns import ChatWriter
 from scarabs.pretrained.causal.prompts import Prompter
 from scarabs.pretrained.heads import CAUSAL
-from scarabs.pretrained.named import Named, explained
 from scarabs.training.model_folder import scratch_model
 
 FILE = "model.gguf"
@@ -53,7 +53,8 @@ def export_gguf(location: str, output: str, trusted: bool = False, dtype: str | 
     vocabulary = read_vocabulary(location, tokenizer, rows, _sample_prompt(prompter))
 
     named.verify()
-    with _opened(named) as model, disk_errors(target), _staging(target) as path:
+    model = unread_model(named)
+    with disk_errors(target), _staging(target) as path:
         writer = gguf.GGUFWriter(path, gguf_model.ARCHITECTURES[config.model_type])
         writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -117,31 +118,6 @@ def _further_stops(prompter: Prompter, model: Any) -> list[int]:
     return stops[:2]
 
 
-@contextmanager
-def _opened(named: Named) -> Iterator[Any]:
-    """A whole model's weights stay in their files, which are mapped. An adapter is folded into its base in memory."""
-    import torch
-
-    from scarabs.pretrained.building import loaded
-
-    if named.adapted():
-        yield loaded(named, {}, is_verified=True)
-        return
-    with named.located(with_weights=True) as location:
-        with explained(f"the model {named.name}"):
-            model, report = CAUSAL.auto_class.from_pretrained(
-                location,
-                config=named.config({}),
-                dtype=getattr(torch, TORCH_TYPES[stored_dtype(named)]),
-                use_safetensors=True,
-                output_loading_info=True,
-                trust_remote_code=False,
-            )
-        if missing := sorted(report["missing_keys"]):
-            raise InputError(f"{named.name} lacks the weights {listed(missing, 3)}. Copy it again.")
-        yield model
-
-
 def _type_of(weight: Weight, dtype: str) -> str:
     """llama.cpp takes vectors only in f32, and Q8_0 needs rows of whole blocks."""
     if weight.values.ndim == 1:
@@ -150,7 +126,7 @@ def _type_of(weight: Weight, dtype: str) -> str:
 
 
 def _write(writer: Any, weights: list[Weight], dtype: str) -> None:
-    """One tensor at a time, so that the converted model is never in memory."""
+    """One tensor at a time, which the model then loses, so that it is never whole in memory."""
     import gguf
 
     types = [_type_of(weight, dtype) for weight in weights]
@@ -164,6 +140,8 @@ def _write(writer: Any, weights: list[Weight], dtype: str) -> None:
         writer.write_ti_data_to_file()
         for weight, name in zip(weights, types, strict=True):
             writer.write_tensor_data(_converted(weight, name))
+            weight.values.data = weight.values.new_empty(0)
+            return_freed_memory()
     finally:
         writer.close()
     if dtype == "q8_0" and "f16" in types:
@@ -173,7 +151,7 @@ def _write(writer: Any, weights: list[Weight], dtype: str) -> None:
 def _converted(weight: Weight, dtype: str) -> np.ndarray:
     import gguf
 
-    values, kind = weight.values, gguf.GGMLQuantizationType[dtype.upper()]
+    values, kind = read_weight(weight.values), gguf.GGMLQuantizationType[dtype.upper()]
     refuse_overflow(weight.name, values, _LARGEST[dtype], dtype)
     if size := weight.paired_within:
         values = values.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).flatten(0, 2)

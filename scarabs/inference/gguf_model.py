@@ -22,7 +22,7 @@ _YARN_DEFAULTS = {
 @dataclass(frozen=True)
 class Weight:
     name: str
-    values: Any
+    values: Any  # a parameter, for `read_weight`
     # transformers rotates a head's row i with row i + head_size / 2, and llama.cpp's `llama` rotates neighbours.
     # This is the head's size where the rows must be reordered for that.
     paired_within: int | None = None
@@ -122,7 +122,6 @@ def describe_sampling(writer: Any, model: Any) -> None:
 
 
 def weights_of(model: Any) -> Iterator[Weight]:
-    """They share the model's memory."""
     import gguf
 
     config, architecture = model.config, ARCHITECTURES[model.config.model_type]
@@ -132,7 +131,7 @@ def weights_of(model: Any) -> Iterator[Weight]:
         is_rotated = architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj")
         own_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
         assert own_name, name
-        yield Weight(own_name, parameter.data, _head_size(config) if is_rotated else None)
+        yield Weight(own_name, parameter, _head_size(config) if is_rotated else None)
     if config.rope_parameters["rope_type"] == "llama3":
         yield Weight("rope_freqs.weight", _frequency_divisors(config))
 
@@ -145,4 +144,4 @@ def _frequency_divisors(config: Any) -> Any:
     size = _head_size(config)
     unscaled = config.rope_parameters["rope_theta"] ** -(torch.arange(0, size, 2, dtype=torch.float64) / size)
     scaled, _ = ROPE_INIT_FUNCTIONS["llama3"](config)
-    return (unscaled / scaled).float()
+    return torch.nn.Parameter((unscaled / scaled).float())

@@ -4,9 +4,18 @@ from typing import Any
 
 from scarabs.core.checksums import CHECKSUMS_FILE, read_checksums, write_checksums
 from scarabs.core.errors import InputError, disk_errors
+from scarabs.core.machine import return_freed_memory
 from scarabs.core.node_copies import keeping_copies
 from scarabs.core.storage import Place, refuse_file_as_folder
-from scarabs.inference.exporting import TORCH_TYPES, checked_dtype, find_transformer, refuse_overflow, stored_dtype
+from scarabs.inference.exporting import (
+    TORCH_TYPES,
+    checked_dtype,
+    find_transformer,
+    read_weight,
+    refuse_overflow,
+    stored_dtype,
+    unread_model,
+)
 from scarabs.pretrained.heads import IMAGES
 from scarabs.pretrained.named import ADAPTER_FILE, Named
 from scarabs.pretrained.tokens import Tokens, is_tokenizer_file, processor_files
@@ -32,9 +41,9 @@ def export_merged(location: str, output: str, trusted: bool, dtype: str | None =
     named.verify()
 
     from scarabs.models.loading import save_model
-    from scarabs.pretrained.building import accept_generation_config, loaded
+    from scarabs.pretrained.building import accept_generation_config
 
-    model = loaded(named, {}, is_verified=True)
+    model = unread_model(named)
     dtype = dtype or stored_dtype(named)
     _cast(model, dtype)
     accept_generation_config(model)
@@ -45,21 +54,21 @@ def export_merged(location: str, output: str, trusted: bool, dtype: str | None =
 
 
 def _cast(model: Any, dtype: str) -> None:
-    """In place, a weight at a time. Those that transformers would load in fp32 anyway stay so."""
+    """A weight at a time, so that the model is never whole in fp32. Those that transformers keeps in fp32 stay so."""
     import torch
 
     kind = getattr(torch, TORCH_TYPES[dtype])
     spared = [*(model._keep_in_fp32_modules_strict or ())]
     if dtype == "f16":
         spared += model._keep_in_fp32_modules or ()
-    for name, weight in model.named_parameters():
-        if (
-            weight.is_floating_point()
-            and weight.dtype != kind
-            and not any(f".{part}." in f".{name}." for part in spared)
-        ):
-            refuse_overflow(name, weight.data, torch.finfo(kind).max, dtype)
-            weight.data = weight.data.to(kind)
+    for name, parameter in model.named_parameters():
+        values = read_weight(parameter)
+        is_spared = any(f".{part}." in f".{name}." for part in spared)
+        if values.is_floating_point() and values.dtype != kind and not is_spared:
+            refuse_overflow(name, values, torch.finfo(kind).max, dtype)
+            parameter.data = values.to(kind)
+            del values
+            return_freed_memory()
     for key in model.config.sub_configs:
         if part := getattr(model.config, key, None):
             part.dtype = kind

@@ -346,6 +346,14 @@ def test_an_adapter_is_folded_in(tuned, tmp_path):
     assert (described["tokenizer.ggml.eot_token_id"], described["llama.vocab_size"]) == (SIZE + 1, SIZE + 2)
 
 
+def test_an_adapter_on_a_base_in_4_bits_is_folded_into_that(tmp_path):
+    model = {"lora": {"rank": 2}, "quantize": "nf4"}
+    train(tmp_path / "run", "sft", save_base(tmp_path / "base"), chats(6), None, model, max_steps=2, learning_rate=0.03)
+    found = torch.tensor(tensors(export(tmp_path / "run", "f32"))["blk.1.ffn_up.weight"].data)
+    layer = scarabs.load(tmp_path / "run").model.model.layers[1].mlp.up_proj
+    torch.testing.assert_close(found, layer(torch.eye(32)).T)
+
+
 def test_llama_cpp_answers_as_the_tuned_model_does_and_stops(tuned, serve):
     with serve(export(tuned)) as server:
         (choice,) = server.chat([user("Say <new>")], 20)["choices"]
