@@ -31,7 +31,7 @@ SPEED = {
     "exporting": [],
 }
 OTHERS = (
-    "added_column explanations "
+    "added_column domain_adaptation explanations "
     "quality leaderboard movielens next_period old_program language_quality task_quality tuning in_service kills "
     "faults incremental long_histories event_features next_items tables llama_cpp"
 )

@@ -5,7 +5,14 @@ from functools import cache
 
 import torch
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast, ViTImageProcessorPil
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForMaskedLM,
+    AutoModelForSeq2SeqLM,
+    PreTrainedTokenizerFast,
+    ViTImageProcessorPil,
+)
 
 import scarabs
 from scarabs.core.task_registry import IMAGE_TASKS, LANGUAGE_TASKS, TABULAR_TASKS
@@ -66,6 +73,10 @@ def save_bases(folder):
     ViTImageProcessorPil(size={"height": 32, "width": 32}).save_pretrained(folder / "vit")
     (folder / "llama").mkdir()
     language.save_base(folder / "llama", tie_word_embeddings=True)
+    (masking := copy.deepcopy(tokenizer())).add_special_tokens({"mask_token": "[MASK]"})
+    masking.save_pretrained(folder / "masked")
+    bert.vocab_size = len(masking)
+    AutoModelForMaskedLM.from_config(bert).save_pretrained(folder / "masked")
     return folder
 
 
@@ -89,6 +100,8 @@ def rows_of(task, count, seed=0):
         )
     if task in (*TEXT_TASKS, "seq2seq"):
         return findings(count, seed)
+    if task == "masked_lm":
+        return [{"text": row["text"]} for row in findings(count, seed)]
     if task in IMAGE_TASKS:
         return shapes(count, seed)
     return click_log(count, seed, users=9, items=12).drop_columns(["time", "price"]).to_pylist()
@@ -100,6 +113,7 @@ def job(folder, task, bases, rows=29, data=None, model=None, workers=0, **train)
         {"train": rows_of(task, rows), "valid": rows_of(task, rows)[:11]} if isinstance(rows, int) else {"train": rows}
     )
     base = "t5" if task == "seq2seq" else "vit" if task in IMAGE_TASKS else "bert" if task in TEXT_TASKS else "llama"
+    base = "masked" if task == "masked_lm" else base
     keys = language.job(
         folder, task, str(bases / base), splits["train"], splits | (data or {}), model, workers, **train
     )

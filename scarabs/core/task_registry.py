@@ -21,6 +21,7 @@ TASKS = {
     "information_extraction": "scarabs.pretrained.text.information_extraction",
     "question_answering": "scarabs.pretrained.text.question_answering",
     "seq2seq": "scarabs.pretrained.text.seq2seq",
+    "masked_lm": "scarabs.pretrained.text.masked_lm",
     "image_classification": "scarabs.pretrained.images.image_classification",
 }
 

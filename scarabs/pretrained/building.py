@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from safetensors import safe_open
@@ -26,13 +27,13 @@ from scarabs.pretrained.frozen import (
     Frozen,
     add_update,
     as_draft,
-    can_add_update,
     compact,
     expand,
+    is_drafted,
     matrices_as_stored,
     token_table,
 )
-from scarabs.pretrained.heads import CAUSAL, Head
+from scarabs.pretrained.heads import CAUSAL, HEADS, MASKED, Head
 from scarabs.pretrained.libraries import import_peft
 from scarabs.pretrained.multimodal import freeze_all_but_text, is_multimodal, text_layers
 from scarabs.pretrained.named import ADAPTER_FILE, ADAPTER_WEIGHTS, GENERATION_FILE, Named, explained
@@ -85,12 +86,30 @@ def drafted(named: Named, overrides: dict[str, Any], text_only: bool, frozen: Fr
 
 
 def _assembled(named: Named, overrides: dict[str, Any], text_only: bool, frozen: Frozen | None) -> Any:
-    if named.has_weights and named.adapted():
+    is_adapter = named.has_weights and named.adapted()
+    own_head = HEADS.get(named.record().get("head", ""), named.head) if is_adapter else named.head
+    if own_head != named.head and MASKED in (own_head, named.head):
+        model = _under_another_head(named, own_head, overrides, frozen)
+    elif is_adapter:
         model = _merged(with_stored_adapter(beneath(named, overrides, text_only, frozen), named, is_trainable=False))
     else:
         model = _from_files(named, overrides, text_only, frozen)
     if named.head == CAUSAL:
         freeze_all_but_text(model)
+    return model
+
+
+def _under_another_head(adapter: Named, own_head: Head, overrides: dict[str, Any], frozen: Frozen | None) -> Any:
+    """An adapter finds its layers by names that depend on the head. So it is folded in under its own."""
+    base = adapter.adapted()
+    assert base
+    model = _assembled(base, adapter.over_base(overrides), False, frozen)
+    adapted = _assembled(replace(adapter, head=own_head), overrides, False, frozen)
+    make_room(model, adapted.config.vocab_size)
+    for name, part in adapted.base_model.named_children():
+        if getattr(model.base_model, name, None) is not None:  # a pooler comes with some heads only
+            setattr(model.base_model, name, part)
+    model.tie_weights()
     return model
 
 
@@ -139,6 +158,9 @@ def _from_files(named: Named, overrides: dict[str, Any], text_only: bool, frozen
             _carry_unused(model, replace(named, name=location).shards(), () if overrides else report["unexpected_keys"])
     is_finished = named.record().get("head") == named.head.auto_name
     spared = tuple(f"{name}." for name in added_parts(model)) if named.head.is_added and not is_finished else ()
+    if named.head == MASKED and not named.head.was_saved_with(config):  # sentence encoders come without one
+        spared = tuple(f"{name}." for name, part in model.named_children() if part is not model.base_model)
+        model.has_new_head = any(key.startswith(spared) for key in report["missing_keys"])
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith(spared)):
         raise InputError(f"{named.name} lacks the weights {listed(missing, 3)}. Check model.config, or copy it again.")
     if unused := sorted(report["unexpected_keys"]) if overrides and not named.head.is_added else []:
@@ -248,22 +270,35 @@ def name_base(adapted: Any, location: str, revision: str | None) -> None:
 def _merged(adapted: Any) -> Any:
     model, tuners = adapted.get_base_model(), import_peft().tuners
     tied = set(tied_layers(model).values())
-    for name, layer in list(model.named_modules()):
+    for name, layer in reversed(list(model.named_modules())):  # inner adapters first
         if not isinstance(layer, tuners.tuners_utils.BaseTunerLayer):
             continue
-        base = layer.get_base_layer()
-        is_plain = type(layer) is tuners.lora.Linear and not (layer.lora_variant or layer.lora_bias["default"])
-        if is_plain and can_add_update(base) and base not in tied:  # a draft's matrix stays where it is
-            add_update(base, layer.lora_B["default"].weight * layer.scaling["default"], layer.lora_A["default"].weight)
-            model.set_submodule(name, base)
+        if layer.get_base_layer() not in tied and _moved_to_draft(layer):
+            model.set_submodule(name, layer.get_base_layer())
         else:
-            expand(base)
+            expand(layer.get_base_layer())
     inner = {layer.get_base_layer() for layer in model.modules() if isinstance(layer, tuners.lora.LoraLayer)}
     if inner.intersection(tied_layers(model).values()):
         untie(model)
     model = adapted.merge_and_unload().requires_grad_(True)
     vars(model).pop("peft_config", None)
     return model
+
+
+def _moved_to_draft(layer: Any) -> bool:
+    """Notes a plain adapter with a draft's matrix, which so stays as it is. peft must merge any other."""
+    lora = import_peft().tuners.lora
+    if type(layer) not in (lora.Linear, lora.ParamWrapper) or layer.lora_variant or layer.lora_bias["default"]:
+        return False
+    matrix = layer.get_param() if type(layer) is lora.ParamWrapper else layer.get_base_layer().weight
+    if not is_drafted(matrix) or (type(layer) is lora.ParamWrapper and matrix.ndim < 3):
+        return False
+    up, down = layer.lora_B["default"].weight, layer.lora_A["default"].weight
+    if matrix.ndim == 3:  # of experts
+        with patch.object(layer, "get_param", lambda: up):  # peft would round the factors to the matrix's type
+            up, down, _ = layer.get_delta_factors("default")
+    add_update(matrix, up * layer.scaling["default"], down)
+    return True
 
 
 def accept_generation_config(model: Any) -> None:
@@ -326,6 +361,8 @@ def _targets(model: Any, head: Head, lora: Lora, whole: Sequence[str]) -> list[s
         if lora.targets:
             return [name for name in layers if is_target(name, lora.targets)]
         return [name for name in _adapted_layers(model, ()) if name in layers and name not in ends]
+    if head == MASKED and not lora.targets:  # other tasks will take the encoder alone
+        return [name for name in _adapted_layers(model, ()) if name.startswith(f"{model.base_model_prefix}.")]
     return lora.targets or (_adapted_layers(model, whole) if head.is_added else "all-linear")
 
 

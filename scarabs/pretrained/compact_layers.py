@@ -5,7 +5,6 @@ evaluation. bitsandbytes' own layer does not: on a CPU its first pass in evaluat
 gradients are wrong.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -130,10 +129,14 @@ def make_linear_compact(layer: Any, scales: Tensor | None, updates: list[tuple[T
     if isinstance(layer, Conv1D):
         layer.in_features, layer.out_features = layer.nx, layer.nf
     layer.__class__ = CompactConv1D if isinstance(layer, Conv1D) else CompactLinear
-    up = torch.cat([up for up, _ in updates], 1) if updates else None
-    down = torch.cat([down for _, down in updates]) if updates else None
+    _add_buffers(layer, "", scales, updates)
+
+
+def _add_buffers(layer: nn.Module, prefix: str, scales: Tensor | None, updates: list[tuple[Tensor, Tensor]]) -> None:
+    up = torch.cat([up for up, _ in updates], -1) if updates else None
+    down = torch.cat([down for _, down in updates], -2) if updates else None
     for name, tensor in {"scales": scales, "up": up, "down": down}.items():
-        layer.register_buffer(name, tensor, persistent=False)
+        layer.register_buffer(prefix + name, tensor, persistent=False)
 
 
 def make_embedding_compact(layer: nn.Module) -> None:
@@ -145,28 +148,36 @@ def _in_fp32(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:
     return output.float()
 
 
-def make_experts_compact(experts: Any, shapes: dict[str, torch.Size], scales: dict[str, Tensor]) -> None:
-    """`shapes` has each of its stored matrices, and `scales` those in 4 bits."""
-    for name, own in scales.items():
-        experts.register_buffer(f"{name}_scales", own, persistent=False)
-    experts.forward = partial(_run_experts, experts, shapes)
+class CompactExperts:
+    """Takes the place of the forward method of a mixture's experts, and lends them their matrices for each call."""
 
+    def __init__(self, experts: nn.Module, outermost: nn.Module) -> None:
+        """`outermost` is the adapter around them, which reads those matrices too, or else the experts themselves."""
+        self.experts, self.forward = experts, outermost.forward
+        self.shapes: dict[str, torch.Size] = {}
+        outermost.forward = self
 
-def _run_experts(experts: Any, shapes: dict[str, torch.Size], *inputs: Any, **keys: Any) -> Any:
-    dtype = pass_dtype(next(experts.parameters()).device)
+    def add(self, name: str, shape: torch.Size, scales: Tensor | None, updates: list[tuple[Tensor, Tensor]]) -> None:
+        """A parameter that holds its stored form already."""
+        self.shapes[name] = shape
+        _add_buffers(self.experts, f"{name}_", scales, updates)
 
-    def expanded(name: str) -> Tensor:
-        stored, scales = experts._parameters[name], getattr(experts, f"{name}_scales", None)
-        return stored.to(dtype) if scales is None else dequantized(stored, scales, dtype).view(shapes[name])
+    def __call__(self, *inputs: Any, **keys: Any) -> Any:
+        if torch.is_grad_enabled():  # autograd would keep the expanded matrices
+            return checkpoint(self._run, *inputs, use_reentrant=False, **keys)
+        return self._run(*inputs, **keys)
 
-    def run(*inputs: Any) -> Any:
-        vars(experts).update({name: expanded(name) for name in shapes})  # which hides the parameters
+    def _run(self, *inputs: Any, **keys: Any) -> Any:
+        parameters = self.experts._parameters
+        stored = {name: parameters[name] for name in self.shapes}
+        parameters.update({name: nn.Parameter(self._expanded(name), requires_grad=False) for name in self.shapes})
         try:
-            return type(experts).forward(experts, *inputs, **keys)
+            return self.forward(*inputs, **keys)
         finally:
-            for name in shapes:
-                del vars(experts)[name]
+            parameters.update(stored)
 
-    if torch.is_grad_enabled() and any(experts._parameters[name].dtype != dtype for name in shapes):
-        return checkpoint(run, *inputs, use_reentrant=False)  # or the expanded matrices would be kept
-    return run(*inputs)
+    def _expanded(self, name: str) -> Tensor:
+        stored, scales, up, down = (getattr(self.experts, name + end) for end in ("", "_scales", "_up", "_down"))
+        dtype = pass_dtype(stored.device)
+        matrices = stored.to(dtype) if scales is None else dequantized(stored, scales, dtype).view(self.shapes[name])
+        return matrices if up is None else torch.baddbmm(matrices, up, down)

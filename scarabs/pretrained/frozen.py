@@ -106,12 +106,13 @@ def _large_matrices(layer: nn.Module, table: Tensor | None) -> dict[str, Any]:
     return {"weight": own["weight"]} if is_table or type(layer) in (nn.Linear, Conv1D) else {}
 
 
-def can_add_update(layer: nn.Module) -> bool:
-    return type(layer) in (nn.Linear, Conv1D) and bool(_pending(layer._parameters["weight"]))  # type: ignore[arg-type]
+def is_drafted(parameter: Tensor) -> bool:
+    return bool(_pending(parameter))
 
 
-def add_update(layer: Any, up: Tensor, down: Tensor) -> None:
-    layer.weight.pending.updates.append((up.detach().float(), down.detach().float()))
+def add_update(parameter: Any, up: Tensor, down: Tensor) -> None:
+    """Of an adapter, to a matrix that `is_drafted`."""
+    parameter.pending.updates.append((up.detach().float(), down.detach().float()))
 
 
 def with_updates(parameter: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -138,6 +139,11 @@ def expand(module: Any) -> Any:
     return module
 
 
+def expand_experts(model: Any) -> None:
+    for layer in filter(_is_experts, model.modules()):
+        expand(layer)
+
+
 def _expand(tensor: Tensor) -> None:
     """Always a copy, since matrix products round differently at the odd addresses of a mapped file."""
     pending = vars(tensor).pop("pending", None)
@@ -155,13 +161,17 @@ def _expand(tensor: Tensor) -> None:
 def compact(model: Any, dtype: torch.dtype | None) -> Any:
     """Stores a draft's matrices as `Frozen` describes. Any adapter that is to be trained is on it already."""
     layers = [(layer, _drafted_matrices(layer)) for layer in model.modules()]
+    # Adapters nest, and the outermost comes first.
+    adapters = {layer.get_base_layer(): layer for layer, _ in reversed(layers) if hasattr(layer, "get_base_layer")}
     for layer, matrices in layers:
         shapes = {name: parameter.shape for name, (parameter, _) in matrices.items()}
         scales = {name: found for name, own in matrices.items() if (found := _store(*own, dtype)) is not None}
         if all(parameter.dtype == torch.float32 for parameter, _ in matrices.values()):
             continue
         if _is_experts(layer):
-            compact_layers.make_experts_compact(layer, shapes, scales)
+            experts = compact_layers.CompactExperts(layer, adapters.get(layer, layer))
+            for name, (_, pending) in matrices.items():
+                experts.add(name, shapes[name], scales.get(name), pending.updates)
         elif isinstance(layer, nn.Embedding):
             compact_layers.make_embedding_compact(layer)
         else:

@@ -31,13 +31,14 @@ class Head:
 
 CAUSAL = Head("AutoModelForCausalLM", "a causal language model", "CAUSAL_LM", is_added=False)
 SEQ2SEQ = Head("AutoModelForSeq2SeqLM", "an encoder-decoder", "SEQ_2_SEQ_LM", is_added=False)
+MASKED = Head("AutoModelForMaskedLM", "one that guesses masked tokens", None, is_added=False)
 TEXTS = Head("AutoModelForSequenceClassification", "one that classifies text", "SEQ_CLS")
 TOKENS = Head("AutoModelForTokenClassification", "one that classifies tokens", "TOKEN_CLS")
 # peft's own class for this task drops token_type_ids, which tell the question from its context.
 ANSWERS = Head("AutoModelForQuestionAnswering", "one that finds answers", None)
 IMAGES = Head("AutoModelForImageClassification", "one that classifies images", None)
 ENCODER = Head("AutoModel", "an encoder", None)
-HEADS = {head.auto_name: head for head in (CAUSAL, SEQ2SEQ, TEXTS, TOKENS, ANSWERS, IMAGES, ENCODER)}
+HEADS = {head.auto_name: head for head in (CAUSAL, SEQ2SEQ, MASKED, TEXTS, TOKENS, ANSWERS, IMAGES, ENCODER)}
 
 
 def is_unnamed(names: Sequence[str]) -> bool:

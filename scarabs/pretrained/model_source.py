@@ -128,7 +128,7 @@ class Transformers(ModelSource):
     def _check_quantizing(self, job: Job, named: Named) -> None:
         if find_spec("bitsandbytes") is None:
             optional("bitsandbytes")
-        if uses_deepspeed(job.train) and deepspeed_settings(job.train, workers=1)["zero_optimization"]["stage"] == 3:
+        if _is_under_zero_3(job):
             raise InputError(
                 "ZeRO stage 3 spreads the weights over the workers, and cannot split the 4-bit ones of model.quantize. "
                 "Use train.zero_stage=2, without train.offload=all."
@@ -297,9 +297,13 @@ class Transformers(ModelSource):
         return self._with_head_rate(self._with_compact_base(model, job), job)
 
     def _with_compact_base(self, model: Any, job: Job) -> Any:
-        from scarabs.pretrained.frozen import compact
+        from scarabs.pretrained.frozen import compact, expand_experts
 
-        return compact(model, frozen.dtype) if (frozen := self.base_storage(job)) else model
+        if not (frozen := self.base_storage(job)):
+            return model
+        if _is_under_zero_3(job):  # which gathers the experts' matrices only after they would have to be expanded
+            expand_experts(model)
+        return compact(model, frozen.dtype)
 
     def _base_for_peft(self, model: Any, job: Job) -> str:
         """Where peft finds `model`, which is about to get its adapter. It is written out if the job has changed it."""
@@ -419,6 +423,10 @@ def prepare_for_training(model: Any, job: Job) -> None:
         model.activation_checkpointing_enable()
     if job.train.precision != "fp32":
         autocast_experts(model)
+
+
+def _is_under_zero_3(job: Job) -> bool:
+    return uses_deepspeed(job.train) and deepspeed_settings(job.train, workers=1)["zero_optimization"]["stage"] == 3
 
 
 def _is_english(encoder: Any, shares: Sequence[Share]) -> bool:

@@ -78,6 +78,7 @@ SCENES = {
     "grpo": ("grpo", ""),
     "text": ("text_classification", ""),
     "pairs": ("text_matching", ""),
+    "masked": ("masked_lm", ""),
     "seq2seq": ("seq2seq", "data.max_target_length=6 data.beams=1"),
     "images": ("image_classification", ""),
 }
@@ -148,6 +149,7 @@ CHANGES = {
     "data.max_length": ("text", "data.max_length=4"),
     "data.mix": ("pretrain", "data.mix=[9,1]"),
     "data.chat": ("sft", "data.chat=true", "data.train=plain_pairs.jsonl"),
+    "data.mask_rate": ("masked", "data.mask_rate=0.5"),
     "data.prefix": ("seq2seq", "data.prefix=fox"),
     "data.max_target_length": ("seq2seq", "data.max_target_length=3"),
     "data.beams": ("seq2seq", "data.beams=3", "train.max_steps=10 train.learning_rate=0.03"),

@@ -97,8 +97,12 @@ def test_no_expanded_matrix_is_kept_for_the_backward_pass(base):
     assert 0 < max(kept) < 32 * 64
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.05)])
-def test_gradients_after_a_validation_are_those_of_the_dequantised_model(precision, tolerance, base, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "precision", "tolerance"), [("llama", "fp32", 1e-4), ("llama", "bf16", 0.05), ("mixtral", "fp32", 1e-4)]
+)
+def test_gradients_after_a_validation_are_those_of_the_dequantised_model(kind, precision, tolerance, tmp_path):
+    base = save_in_bf16(tmp_path / "base", kind, **{"router_aux_loss_coef": 0.0} if kind == "mixtral" else {})
+    tmp_path = tmp_path / "run"
     rows, keys = chats(4), ONE_STEP | {"learning_rate": 1e-9, "precision": precision}
     result = train(tmp_path, "sft", base, rows, {"valid": rows[:2]}, QLORA, **keys)
     assert result.start  # which was scored before the step
@@ -150,6 +154,15 @@ def test_a_4_bit_run_is_scored_and_merged_on_the_base_that_it_learnt_on(qlora, b
     assert adapter.predict([{"prompt": "Say cat 1"}], max_new_tokens=3)[0]["prediction"]
     with pytest.raises(InputError, match="would round most of the adapter away"):
         train(tmp_path / "again", "sft", str(tmp_path / "merged"), chats(6), model=QLORA)
+
+
+def test_adapted_experts_stay_in_4_bits(tmp_path):
+    base = save_in_bf16(tmp_path, "mixtral", eos_token_id=2)
+    folder = train(tmp_path / "run", "sft", base, chats(6), model=QLORA, max_steps=2).model_dir
+    model, expected = scarabs.load(folder).model, PeftModel.from_pretrained(dequantised(base), folder)
+    assert model.model.layers[0].mlp.experts.down_proj.dtype == torch.uint8
+    for found in model, building.loaded(Named(folder), {}):
+        torch.testing.assert_close(found(TOKENS).logits, expected(TOKENS).logits, rtol=0, atol=1e-4)
 
 
 def test_a_second_4_bit_run_keeps_what_the_first_has_learnt(qlora, tmp_path):

@@ -16,6 +16,7 @@ from scarabs.pretrained.causal.answering import Answering
 from scarabs.pretrained.causal.grading import questions_in
 from scarabs.pretrained.causal.other_models import is_reward_model
 from scarabs.pretrained.causal.pretrain import DocumentEncoder
+from scarabs.pretrained.text.masked_lm import MaskedTextEncoder
 from scarabs.training.scoring import Observed, joined, observe
 from scarabs.training.tasks.task import Task
 
@@ -69,6 +70,8 @@ def samples(task: Task, predictor: Predictor, source: Source) -> list[list[str]]
         options["max_new_tokens"] = _SAMPLE_TOKENS
     if isinstance(task.encoder, DocumentEncoder):
         rows = [{name: str(cell or "")[:_PROMPT_LETTERS] for name, cell in row.items()} for row in rows]
+    if isinstance(task.encoder, MaskedTextEncoder):
+        rows = [{name: task.encoder.with_a_mask(str(cell or "")) for name, cell in row.items()} for row in rows]
     found = predictor.predict(rows, **options)
     header = [*names, "prediction"] if "prediction" in found[0] and "prediction" not in names else list(found[0])
     return [header, *([_brief(row[name]) for name in header] for row in found)]

@@ -171,6 +171,8 @@ class Data(Ranking, Reading):
     format](chats.md#formats)."""
     mix: Annotated[list[Positive] | None, Key(used_by="pretrain")] = None
     """[The mixing weight of each source](language-models.md#the-data), if `data.train` is a list."""
+    mask_rate: Annotated[Positive, Field(lt=1), Key(used_by="masked_lm")] = 0.15
+    """The share of a text's tokens that the model [must guess](text.md#adapting-an-encoder-to-your-text)."""
     prefix: Annotated[str, Key(used_by="seq2seq")] = ""
     """Text to put before every source, such as T5's `summarize: `."""
     max_target_length: Annotated[Annotated[Count, Field(ge=2)] | None, Key(used_by="seq2seq")] = None
