@@ -16,6 +16,7 @@ from scarabs.core.job import Job
 from scarabs.core.storage import Place
 from scarabs.data.cache import Split
 from scarabs.data.cells import Cells
+from scarabs.data.inputs import Reads
 from scarabs.data.source import Chunk
 from scarabs.data.split_samples import cells_in
 from scarabs.data.splits import Mapper, Share
@@ -41,7 +42,8 @@ _IDS = pa.large_list(pa.int32())
 
 class TextEncoder(Encoder):
     model_source: Transformers
-    reads, share_rows = "records", row_reading.SHARE_ROWS
+    reads: Reads = "records"
+    share_rows = row_reading.SHARE_ROWS
     key_groups = ("tokenizer", "bad rows")
     default_length = 512
     truncates = False  # else a long text is read in windows
