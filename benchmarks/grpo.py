@@ -15,6 +15,7 @@ import numpy as np
 from common import DEVICE, PRECISIONS, arguments, report, run_timed, train
 
 import scarabs
+from scarabs.pretrained.libraries import import_peft
 from scarabs.simulate import sums
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,6 +48,7 @@ def with_scarabs(name: str, rows: list[Any], times: list[float]) -> float:
 
 
 def with_trl(name: str, rows: list[Any], times: list[float]) -> float:
+    import_peft()  # before TRL does, with a download
     import datasets
     import trl
     from transformers import TrainerCallback

@@ -22,6 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import scarabs
 from scarabs.core.plugins import Run
+from scarabs.pretrained.libraries import import_peft
 
 VOCABULARY, LENGTH = 151_936, 512
 SIZES = {"hidden_size": 128, "num_hidden_layers": 6, "num_attention_heads": 8, "num_key_value_heads": 4}
@@ -90,6 +91,7 @@ def with_scarabs(name: str, task: str, folder: Path, rows: list[Any], times: lis
 
 
 def with_a_peer(name: str, task: str, folder: Path, rows: list[Any], times: list[float]) -> Path:
+    import_peft()  # before TRL does, with a download
     import datasets
     from transformers import Trainer, TrainerCallback, TrainingArguments
 
