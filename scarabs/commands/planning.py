@@ -123,7 +123,7 @@ def _opened_tables(job: Job) -> dict[str, Any]:
     for split in SPLITS:
         rows, key = getattr(job.data, split), f"data.{split}"
         if rows is not None and paths_in(rows, key) is None and not (is_dataset(rows) or is_dataset_dict(rows)):
-            opened[split] = open_memory(rows, key)
+            opened[split] = open_memory(rows, key, exact_objects=bool(job.train.rewards))
     return opened
 
 

@@ -113,7 +113,11 @@ MODELS: dict[str, tuple[type, dict[str, Any]]] = {}
 METRICS: dict[str, Metric] = {}
 REWARDS: dict[str, Callable[..., float]] = {}
 BUILT_IN_REWARDS = ("exact_match", "number_match", "pattern_match")
-_BESIDE_REWARDS = ("rows", "loss", "perplexity", "reward", "answer_length", "unfinished", "no_signal", "kl")  # metrics
+# The other figures in a line of a run's log.
+_BESIDE_REWARDS = (
+    *("step", "epoch", "rows", "loss", "perplexity", "learning_rate", "grad_norm", "kl"),
+    *("reward", "reward_model", "reward_accuracy", "reward_margin", "answer_length", "unfinished", "no_signal"),
+)
 CALLBACKS: dict[str, type[Callback]] = {}
 IMPORTED: dict[str, bytes] = {}  # each file's content when it was run
 _OWNERS: dict[tuple[str, str], Any] = {}
@@ -175,7 +179,12 @@ def register_reward(name: str) -> Callable[[T], T]:
     def register(function: Any) -> Any:
         arguments = inspect.signature(function).parameters
         if "completion" not in arguments:
-            raise InputError(f"The reward {name} needs the argument completion, which gets one answer as text.")
+            raise InputError(
+                f"The reward {name} needs the argument completion. It is called with one answer as text, and returns "
+                "one number."
+            )
+        if inspect.iscoroutinefunction(function):
+            raise InputError(f"The reward {name} is async. Register a plain function that calls it with asyncio.run.")
         claim("reward", name, function, [*BUILT_IN_REWARDS, *_BESIDE_REWARDS])
         REWARDS[name] = function
         return function

@@ -71,7 +71,7 @@ def skipped_files(options: Reading, reads: Reads) -> re.Pattern[str]:
 
 def _open(given: Any, key: str, options: Reading, reads: Reads, known: KnownColumns) -> list[Source]:
     if (paths := paths_in(given, key)) is None:
-        source = open_memory(given, key)
+        source = open_memory(given, key, exact_objects=reads == "documents")
         if source.is_empty():
             raise InputError(f"{source.name} is empty: it has no rows.")
         return [source]

@@ -25,6 +25,9 @@ MOST_COLUMNS = 50_000
 # In a table's metadata: how its file writes numbers and dates. Only a column's kind tells whether `1,2` is a number.
 DECIMAL_MARK, DAY_FIRST = b"scarabs.decimal", b"scarabs.day_first"
 OWN_NOTES = b"scarabs.own_notes"  # in the metadata of a column from another file, which has those two for itself
+# A column of JSON text, with a row's cells as they were written. Arrow gives all cells of a column one type, and all of
+# its objects the same keys.
+AS_WRITTEN = "\0as written"
 
 # A start and an end, in the source's own unit: bytes, row groups or rows. `None` is the end of the source.
 Span = tuple[int, int | None]
@@ -60,6 +63,7 @@ class Source(ABC):
     class_columns: Mapping[str, ClassColumn] = {}  # the label columns whose numbers stand for names
     required_labels: Sequence[str] = ()  # a row with -1 in one of these is neither learnt nor scored
     unlabelled_rows = 0
+    adds_written_rows = False  # whether its tables get the column `AS_WRITTEN`, unless they are exact without it
     additions = Additions()
     rewrites: Mapping[str, Callable[[pa.Table, str], pa.Array]] = {}  # what a column's cells become
 

@@ -1,7 +1,7 @@
 """The tasks of models that have no preprocessing.json, put together from their config and their tokenizer."""
 
 from collections.abc import Sequence
-from copy import deepcopy
+from copy import copy, deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,10 @@ from scarabs.data.labels.sets import SetLabel
 from scarabs.data.source import Source
 from scarabs.pretrained import classifier
 from scarabs.pretrained.causal.chat_encoder import WITHOUT_A_LIMIT, ChatEncoder
-from scarabs.pretrained.causal.chats.formats import all_names, is_chat_format, layouts_in
+from scarabs.pretrained.causal.chats.formats import Layout, all_names, is_chat_format, layouts_in
 from scarabs.pretrained.causal.chats.template import INSTRUCTION_TEMPLATE
 from scarabs.pretrained.causal.encoder import DEFAULT_LENGTH
+from scarabs.pretrained.causal.grpo import grpo
 from scarabs.pretrained.causal.pretrain import DocumentEncoder, pretrain
 from scarabs.pretrained.causal.sft import sft
 from scarabs.pretrained.heads import CAUSAL, TEXTS
@@ -59,15 +60,35 @@ class ForeignLanguageModel(Transformers):
 
 def task_for_rows(task: Task, sources: Sequence[Source], metrics: Sequence[str] = ()) -> Task:
     """The task by which these labelled rows are scored, with these further `metrics`."""
-    task = _suited_to_rows(task, sources)
+    task = _suited_to_rows(suited_to_prompts(task, sources), sources)
     if isinstance((task := task.copy()).objective, GradesAnswers):
         task.objective.ask_for_metrics(metrics)
     return task
 
 
+def suited_to_prompts(task: Task, sources: Sequence[Source]) -> Task:
+    """Given rewards and rows with nothing to learn from, any chat model is asked as `grpo` would ask it."""
+    own = task.encoder
+    if not (isinstance(own, ChatEncoder) and own.grading and own.grading.rewards) or task.name in ("grpo", "reward"):
+        return task
+    for source in sources:
+        source.adopt([*own.names.values(), *all_names(own.formats), *all_names("grpo")])
+    if any(layouts_in(source.columns, own.formats, own.names, own.ignored) for source in sources):
+        return task
+    asking = replace(grpo(), model_source=copy(task.model_source))
+    encoder = asking.encoder
+    assert isinstance(encoder, ChatEncoder)
+    encoder.names = {role: name for role, name in own.names.items() if not any(one.lacks([name]) for one in sources)}
+    encoder.tokens, encoder.max_length, encoder.prompter = own.tokens, own.max_length, own.prompter
+    encoder.grading, encoder.stated_answer_length, encoder.ignored = own.grading, own.stated_answer_length, own.ignored
+    layouts = [one for source in sources for one in layouts_in(source.columns, "grpo", encoder.names, own.ignored)]
+    _choose_template(encoder, layouts, own.prompter.is_chat)
+    return asking
+
+
 def _suited_to_rows(task: Task, sources: Sequence[Source]) -> Task:
     """Another's language model was trained for no task of ours, so the rows decide how it is scored."""
-    if not isinstance(task.model_source, ForeignLanguageModel):
+    if not isinstance(task.model_source, ForeignLanguageModel) or task.name == "grpo":
         return task
     names, stated_length = task.encoder.names, task.model_source.stated_length
     for source in sources:
@@ -84,14 +105,19 @@ def _suited_to_rows(task: Task, sources: Sequence[Source]) -> Task:
         documents.encoder.use_tokenizer(encoder.tokens, length, is_chat=False)
         documents.encoder.check_sources(sources, labelled=True)
         return documents
+    _choose_template(encoder, layouts, is_chat_model=False)
+    return task
+
+
+def _choose_template(encoder: ChatEncoder, layouts: Sequence[Layout], is_chat_model: bool) -> None:
+    """As a job would."""
     chat = encoder.prompter.settings.chat
-    encoder.is_all_chat = any(map(is_chat_format, layouts)) if chat is None else chat
+    encoder.is_all_chat = (is_chat_model or any(map(is_chat_format, layouts))) if chat is None else chat
     are_texts = not any("messages" in layout for layout in layouts)
     if encoder.is_all_chat and are_texts and not encoder.tokens.tokenizer.chat_template:
         tokenizer = deepcopy(encoder.tokens.tokenizer)  # later calls must find the model's own as it was
         tokenizer.chat_template = INSTRUCTION_TEMPLATE
         encoder.use_tokenizer(Tokens(tokenizer, []), encoder.max_length, is_chat=True)
-    return task
 
 
 def foreign_classifier(named: Named) -> Task:

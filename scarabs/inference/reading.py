@@ -48,6 +48,10 @@ def open_input(
     events = chosen.encoder.events
     if labelled and events:
         events.log.label(sources)
+    if labelled and chosen.encoder.reads == "documents":
+        from scarabs.inference.foreign_tasks import suited_to_prompts
+
+        chosen = suited_to_prompts(chosen, sources)
     chosen.encoder.check_sources(sources, labelled)
     if labelled:
         align_with_model(chosen.encoder, sources)

@@ -88,7 +88,7 @@ def drafted(named: Named, overrides: dict[str, Any], text_only: bool, frozen: Fr
 def _assembled(named: Named, overrides: dict[str, Any], text_only: bool, frozen: Frozen | None) -> Any:
     is_adapter = named.has_weights and named.adapted()
     own_head = HEADS.get(named.record().get("head", ""), named.head) if is_adapter else named.head
-    if own_head != named.head and MASKED in (own_head, named.head):
+    if own_head != named.head and (own_head == CAUSAL or MASKED in (own_head, named.head)):
         model = _under_another_head(named, own_head, overrides, frozen)
     elif is_adapter:
         model = _merged(with_stored_adapter(beneath(named, overrides, text_only, frozen), named, is_trainable=False))

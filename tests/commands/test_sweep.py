@@ -19,7 +19,7 @@ from scarabs.commands.sweep.ledger import Ledger
 from scarabs.core.job_file import load_job
 from scarabs.core.storage import Place
 from scarabs.core.task_registry import TASKS
-from tests import tasks
+from tests import language, tasks
 from tests.helpers import ROOT, assert_same_weights, command, job, logged, snapshot, write_job
 from tests.pretrained.test_own_code import code, own_task  # noqa: F401
 from tests.processes import assert_nothing_is_left, running
@@ -121,6 +121,21 @@ def test_a_time_limit_ends_a_search_and_failures_alone_fail_it(run_trials_here, 
             minutes=0.02,
             concurrent=1,
         )
+
+
+def test_a_search_does_not_vary_what_defines_its_metric(llama, tmp_path):
+    def betas(task, **settled):
+        stated = load_job(language.job(tmp_path, task, llama, language.pairs(6)))
+        return getattr(
+            spaces.default_space(stated, stated.updated(train=settled)).get("train.beta"), "categories", None
+        )
+
+    assert betas("dpo", beta=0.1, metric="reward_accuracy") == [0.03, 0.1, 0.3]
+    assert betas("dpo", beta=2.0, loss="simpo", metric="reward_accuracy") == [0.6, 2, 6]
+    assert betas("kto", beta=0.1, metric="loss") is None
+    keys = language.job(tmp_path, "grpo", llama, language.chats(6), {"valid": language.chats(2)})
+    with pytest.raises(InputError, match=r"train\.reward_weights changes what reward measures"):
+        scarabs.tune(keys, space={"train.reward_weights": {"choice": [[1], [2]]}}, trials=2)
 
 
 def test_the_ledger_keeps_what_could_be_lost(tmp_path):

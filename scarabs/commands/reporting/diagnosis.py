@@ -13,9 +13,9 @@ from scarabs.data.source import Chunk, Piece, Source
 from scarabs.inference.predictor import Predictor
 from scarabs.inference.schema import as_json
 from scarabs.pretrained.causal.answering import Answering
-from scarabs.pretrained.causal.grading import questions_in
 from scarabs.pretrained.causal.other_models import is_reward_model
 from scarabs.pretrained.causal.pretrain import DocumentEncoder
+from scarabs.pretrained.causal.questions import questions_in
 from scarabs.pretrained.text.masked_lm import MaskedTextEncoder
 from scarabs.training.scoring import Observed, joined, observe
 from scarabs.training.tasks.task import Task
@@ -60,11 +60,12 @@ def samples_note(task: Task, split: str) -> str:
 
 def samples(task: Task, predictor: Predictor, source: Source) -> list[list[str]]:
     """A few raw rows with their predictions, header first."""
+    columns = task.encoder.labelled_columns(source)
     chunk = next(next(Piece(source).chunks(skip_blank_rows=True)).cut(_SAMPLES))
     if _shows_rewards(task):
         return _graded_samples(task, predictor, chunk)
     table = chunk.table
-    names = [name for name in task.encoder.labelled_columns(source) if name in table.column_names]
+    names = [name for name in columns if name in table.column_names]
     rows, options = table.select(names).to_pylist(), {}
     if task.pipeline_tag == "text-generation":
         options["max_new_tokens"] = _SAMPLE_TOKENS

@@ -155,6 +155,7 @@ class _Sweep:
         plan = next(iter(plans.values()))
         if options.space is not None and (self.overwrite or not ledger.file.exists()):
             refuse_idle_search(self.job, self.space, self.inputs, plan)
+        spaces.refuse_incomparable(self.space, plan.job)
         metric = str(plan.job.train.metric)
         is_registered = metric in plan.job.train.metrics
         sign = METRICS[metric].sign if is_registered else plan.prepared.task().objective.metric_signs[metric]

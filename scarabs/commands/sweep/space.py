@@ -26,6 +26,15 @@ _KINDS = (*LISTING_KINDS, *DISTRIBUTIONS)
 # Trials could not be compared, or would not be trials of one sweep.
 _FIXED = ("task", "output_dir", "overwrite", "code", "tune", "cluster", "data.test", "data.cache_dir", "train.metric")
 _DRAWS_CHECKED = 30
+# For a task or for any, and a metric: the keys that change what the metric measures.
+_DEFINING = {
+    (None, "reward"): ("train.rewards", "train.reward_weights", "train.pattern"),
+    (None, "distillation_loss"): ("train.temperature", "train.teacher_weight", "model.teacher"),
+    ("dpo", "loss"): ("train.loss", "train.simpo_gamma"),
+    ("dpo", "reward_margin"): ("train.loss",),
+    ("kto", "loss"): ("train.beta", "train.class_weights"),
+    ("kto", "reward_margin"): ("train.beta",),
+}
 
 
 def read_space(given: Mapping[str, Any], prefix: str = "") -> Space:
@@ -119,9 +128,22 @@ def default_space(stated: Job, settled: Job) -> Space:
             space["model.config.penalty"] = tune.loguniform(config["penalty"] / 5, config["penalty"] * 5)
     elif stated.train.batch_size is None:
         space["train.batch_size"] = tune.choice([max(batch // 2, 1), batch, 2 * batch])
-    if train.beta and stated.train.beta is None:
-        space["train.beta"] = tune.choice([0.03, 0.1, 0.3])
+    if train.beta and stated.train.beta is None and "train.beta" not in _defining_keys(settled):
+        space["train.beta"] = tune.choice([round(train.beta * times, 6) for times in (0.3, 1, 3)])
     return space
+
+
+def _defining_keys(settled: Job) -> list[str]:
+    return [key for task in (None, settled.task) for key in _DEFINING.get((task, str(settled.train.metric)), ())]
+
+
+def refuse_incomparable(space: Space, settled: Job) -> None:
+    """The largest weights would give the highest reward, whatever the model had learnt."""
+    if varied := [key for key in _defining_keys(settled) if is_drawn(space.get(key))]:
+        raise InputError(
+            f"{varied[0]} changes what {settled.train.metric} measures, so the trials could not be ranked by that. "
+            "Name another tune.metric, or remove the key from the space."
+        )
 
 
 def plain(value: Any) -> Any:

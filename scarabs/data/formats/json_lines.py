@@ -14,7 +14,7 @@ from scarabs.core.errors import InputError, quoted
 from scarabs.data.formats.json_outline import as_lines, between_objects, deepest
 from scarabs.data.formats.memory import table_from_rows
 from scarabs.data.formats.text import HEAD_BYTES, Text, TextFile
-from scarabs.data.source import Span, with_columns
+from scarabs.data.source import AS_WRITTEN, Span, with_columns
 
 MOST_NESTING = 64
 _COMMENT = re.compile(r"(#|//|```)[^\r\n]*")
@@ -59,16 +59,21 @@ class JsonFile(TextFile):
                 is_closed, block = block.rstrip().endswith(b"]"), as_lines(block)
             if deepest(block) > MOST_NESTING:
                 self._objects(offset, block)  # names the line
-            if _has_countless_keys(block):
-                yield self._exact(offset, block, objects_as_text=True)
-                continue
-            table = _read_with_arrow(block)
-            is_usable = table is not None and not (
-                self.objects_as_text and any(map(_has_inner_objects, table.schema.types))
-            )
-            yield table if is_usable else self._exact(offset, block, self.objects_as_text)
+            table = self._table(offset, block)
+            if self.adds_written_rows:
+                rows = pa.array(map(json.dumps, self._objects(offset, block)), pa.large_string())
+                table = table.append_column(AS_WRITTEN, rows)
+            yield table
         if span[1] is None and not is_closed:
             raise InputError(f"{self.name} ends before its array does. Check that the file is whole.")
+
+    def _table(self, offset: int, block: bytes) -> pa.Table:
+        if _has_countless_keys(block):
+            return self._exact(offset, block, objects_as_text=True)
+        table = _read_with_arrow(block)
+        if table is None or (self.objects_as_text and any(map(_has_inner_objects, table.schema.types))):
+            return self._exact(offset, block, self.objects_as_text)
+        return table
 
     def _exact(self, offset: int, block: bytes, objects_as_text: bool) -> pa.Table:
         rows = self._objects(offset, block)

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from scarabs.core.errors import InputError, listed
 from scarabs.data.sizes import CHUNK_BYTES, CHUNK_ROWS
-from scarabs.data.source import MOST_COLUMNS, Source, Span, too_many_columns, with_columns
+from scarabs.data.source import AS_WRITTEN, MOST_COLUMNS, Source, Span, too_many_columns, with_columns
 
 _LISTS = (list, tuple, np.ndarray)
 _SPARSE_CELLS = 20_000_000  # a table has a cell for every key in every row
@@ -105,6 +105,25 @@ def _table_from_frame(frame: Any) -> pa.Table:
     return pa.table([array_from_series(series) for _, series in frame.items()], names=list(map(str, frame.columns)))
 
 
+def _written_rows(columns: Mapping[Any, Sequence[Any]]) -> pa.Array | None:
+    """For `AS_WRITTEN`. Columns of text are exact as they are."""
+    kept = {str(name): cells for name, cells in columns.items() if set(map(type, cells)) - {str, type(None)}}
+    if not kept:
+        return None
+    rows = (dict(zip(kept, cells, strict=True)) for cells in zip(*kept.values(), strict=True))
+    try:
+        return pa.array([json.dumps(row, default=as_json_value) for row in rows], pa.large_string())
+    except (TypeError, ValueError):  # keys that JSON does not have, such as tuples
+        return None
+
+
+def as_json_value(value: Any) -> Any:
+    """For a value of a type that JSON lacks."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return sorted(value, key=repr) if isinstance(value, set | frozenset) else str(value)
+
+
 def _digest(table: pa.Table) -> str:
     digest = hashlib.sha256()
     for batch in table.to_batches():
@@ -119,8 +138,8 @@ def _digest(table: pa.Table) -> str:
 
 
 class MemoryTable(Source):
-    def __init__(self, table: pa.Table, name: str) -> None:
-        self.table, self.name, self.header = table, name, table.column_names
+    def __init__(self, table: pa.Table, name: str, written_rows: pa.Array | None = None) -> None:
+        self.table, self.name, self.header, self.written_rows = table, name, table.column_names, written_rows
         self.schema, self.folder = table.schema, os.getcwd()
         self.check_names()
 
@@ -137,7 +156,10 @@ class MemoryTable(Source):
         return [(start, start + CHUNK_ROWS) for start in range(0, len(self.table), CHUNK_ROWS)]
 
     def read(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
-        yield self.table[slice(*span)].select(columns or self.header)
+        table = self.table[slice(*span)].select(columns or self.header)
+        if self.adds_written_rows and self.written_rows is not None:
+            table = table.append_column(AS_WRITTEN, self.written_rows[slice(*span)])
+        yield table
 
 
 class RayBlocks(Source):
@@ -197,7 +219,8 @@ def _table_from_dataset(dataset: Any, name: str) -> pa.Table:
     return pa.concat_tables(batches).replace_schema_metadata(schema.metadata) if batches else schema.empty_table()
 
 
-def open_memory(rows: Any, name: str) -> Source:
+def open_memory(rows: Any, name: str, exact_objects: bool = False) -> Source:
+    """With `exact_objects`, Python's own values are also kept as they are."""
     if isinstance(rows, Source):
         return rows
     if is_dataset(rows):
@@ -214,9 +237,12 @@ def open_memory(rows: Any, name: str) -> Source:
     if library == "ray":
         return RayBlocks(rows, f"{name} (a Ray Dataset)")
     if isinstance(rows, list | tuple):
-        return MemoryTable(table_from_rows(rows, name), name)
+        table = table_from_rows(rows, name)
+        columns = {key: [row.get(key) for row in rows] for key in table.column_names} if exact_objects else {}
+        return MemoryTable(table, name, _written_rows(columns))
     if library == "pandas" and hasattr(rows, "columns"):
-        return MemoryTable(_table_from_frame(rows), f"{name} (a DataFrame)")
+        columns = {key: cells.tolist() for key, cells in rows.items() if exact_objects and cells.dtype == object}
+        return MemoryTable(_table_from_frame(rows), f"{name} (a DataFrame)", _written_rows(columns))
     if hasattr(rows, "__arrow_c_stream__") and hasattr(rows, "schema"):
         return MemoryTable(pa.table(rows), f"{name} (a table)")
     raise InputError(

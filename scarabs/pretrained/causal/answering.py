@@ -13,8 +13,9 @@ from scarabs.core.errors import InputError
 from scarabs.core.job import Job
 from scarabs.pretrained.causal.chat_encoder import ChatEncoder
 from scarabs.pretrained.causal.grader import Grader
-from scarabs.pretrained.causal.grading import MATCHES, Grading, Question, questions_in
+from scarabs.pretrained.causal.grading import MATCHES, Grading
 from scarabs.pretrained.causal.objective import NextTokens
+from scarabs.pretrained.causal.questions import Question, questions_in
 from scarabs.training.tasks.objective import Batch, Metrics, Observed
 
 if TYPE_CHECKING:
@@ -141,10 +142,8 @@ class Answering(NextTokens):
         for (at, question), group, texts in zip(asked.items(), *self.answers(model, list(asked.values())), strict=True):
             observed["texts"][at], observed["labels"][at] = texts[0], question.answer
             observed["scores"][at] = grader.scores(question, texts)[0]
-            observed["lengths"][at], observed["unfinished"][at] = (
-                len(group.answers[0]),
-                group.answers[0][-1] not in stops,
-            )
+            observed["lengths"][at] = len(group.answers[0])
+            observed["unfinished"][at] = group.answers[0][-1] not in stops
         return observed
 
     def metrics(self, observed: Observed) -> Metrics:

@@ -17,8 +17,9 @@ from scarabs.pretrained.causal.chats.examples import Answers, length_needed, not
 from scarabs.pretrained.causal.chats.formats import Layout, Reader, Row, all_names, is_chat_format, layouts_in
 from scarabs.pretrained.causal.chats.template import INSTRUCTION_TEMPLATE
 from scarabs.pretrained.causal.encoder import DEFAULT_LENGTH, CausalEncoder
-from scarabs.pretrained.causal.grading import Grading, Questions
+from scarabs.pretrained.causal.grading import Grading
 from scarabs.pretrained.causal.packing import split_answer, token_column
+from scarabs.pretrained.causal.questions import Questions
 from scarabs.pretrained.named import Named, longest_sequence
 from scarabs.training.preparation.origin import Origin
 from scarabs.training.tasks.encoder import Findings, Roles, Tallies, Use, with_tally
@@ -143,9 +144,9 @@ class ChatEncoder(CausalEncoder):
         kept = [example for examples in by_row for example in examples]
         columns = self.example_columns(kept, answers)
         if self.grading and use == "score":
-            questions = Questions(self.grading, chunk, self.ignored)
+            questions = Questions(self.grading, chunk, self.ignored, self.tokens.tokenizer)
             for row, examples in zip(rows, by_row, strict=True):
-                self._ask(questions, answers, row, examples)
+                self._ask(questions, row, len(examples))
             columns |= questions.columns()
         tally = {**answers.tally, "kept": len(kept), "rows_skipped": sum(not examples for examples in by_row)}
         return with_tally(pa.table(columns), tally)
@@ -153,25 +154,30 @@ class ChatEncoder(CausalEncoder):
     def example_columns(self, examples: Sequence[Sequence[np.ndarray]], answers: Answers) -> dict[str, pa.Array]:
         return {name: token_column([one[at] for one in examples]) for at, name in enumerate(self.token_columns)}
 
-    def _ask(self, questions: Questions, answers: Answers, row: Row, examples: list[Sequence[np.ndarray]]) -> None:
-        """A row is asked once, for its last answer, and only if that is one to learn."""
-        is_asked = bool(examples) and (self.formats != "kto" or "label" not in row.layout or row.is_good())
-        if not is_asked:
-            return questions.skip(len(examples))
-        questions.skip(len(examples) - 1)
+    def _ask(self, questions: Questions, row: Row, examples: int) -> None:
+        """A row with this many examples is asked once, for its last answer, and only if that is one to learn."""
+        uncut = Answers(self.prompter.writer, WITHOUT_A_LIMIT, self.is_all_chat)
+        if not (examples and (learnt := self.wanted_answers(self.row_examples(uncut, row)))):
+            return questions.skip(examples)
         if "text" in row.layout and isinstance(row.get("text"), str):
             problem = "a whole text has no prompt to generate an answer for. Give prompts and answers, or messages."
             raise BadValue(row.number, problem, row.layout["text"])
-        question, learnt = answers.question(row), examples[0 if "chosen" in row.layout else -1][0]
-        thinks = answers.has_reasoning(row)
+        question = uncut.question(row)
         with row.blame(next(iter(row.layout))):
-            prompt = self.prompter.question_tokens(question, thinks)
-        questions.add(row, prompt, question, self._last_answer(learnt))
+            prompt = self.prompter.question_tokens(question, uncut.has_reasoning(row))
+        if len(prompt) >= self.max_length:
+            return questions.skip(examples)
+        if isinstance(question, str):  # whose last letters may share a token with the answer's first
+            answer = row.get("chosen" if "chosen" in row.layout else "completion")
+        else:
+            answer = self.tokens.tokenizer.backend_tokenizer.decode(split_answer(learnt[-1])[1].tolist(), False)
+        stop = next(filter(answer.endswith, self.prompter.writer.stops), "")
+        questions.skip(examples - 1)
+        questions.add(row, prompt, question, answer.removesuffix(stop))
 
-    def _last_answer(self, tokens: np.ndarray) -> str:
-        """As the model should write it, without its stop token."""
-        answer = self.tokens.tokenizer.backend_tokenizer.decode(split_answer(tokens)[1].tolist(), False)
-        return answer.removesuffix(next((stop for stop in self.prompter.writer.stops if answer.endswith(stop)), ""))
+    def wanted_answers(self, examples: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+        """The sequences of a row's examples that the model should write."""
+        return [example[0] for example in examples]
 
     def take_options(self, options: dict[str, Any]) -> None:
         self.grading = Grading.with_options(self.grading, options)

@@ -18,12 +18,13 @@ from scarabs.core.errors import InputError, listed
 from scarabs.core.job import Job
 from scarabs.data.cache import Split
 from scarabs.data.loader import Examples
-from scarabs.pretrained.causal.chat_encoder import ChatEncoder, ChatRoles
+from scarabs.pretrained.causal.chat_encoder import ChatEncoder
 from scarabs.pretrained.causal.chats.encoding import ids_of
 from scarabs.pretrained.causal.chats.examples import Answers
 from scarabs.pretrained.causal.model_source import CausalModel
 from scarabs.pretrained.causal.objective import sums_by_sequence
 from scarabs.pretrained.causal.packing import sequences_in, token_column
+from scarabs.pretrained.causal.pairs import PAIR_ROLES, PAIR_SIGNS, pair_metrics
 from scarabs.pretrained.causal.preferring import Preferring
 from scarabs.training.tasks.objective import Batch, Metrics, Observed
 from scarabs.training.tasks.task import Task
@@ -34,20 +35,12 @@ if TYPE_CHECKING:
     from scarabs.training.world import World
 
 LOSSES = ("sigmoid", "ipo", "simpo", "orpo")
-PAIR_ROLES = ChatRoles(labels=["chosen", "rejected"], optional=["prompt", "input", "system", "history", "tools"])
-PAIR_SIGNS = {"reward_accuracy": 1, "loss": -1, "reward_margin": 1}
 
 
 def dpo() -> Task:
     encoder = ChatEncoder("dpo", PAIR_ROLES, token_columns=["chosen", "rejected"], row_examples=Answers.pairs)
     source = CausalModel(compares=True, has_reference=lambda job: job.train.loss not in ("simpo", "orpo"))
     return Task("dpo", encoder, source, Preferences(), "text-generation")
-
-
-def pair_metrics(margins: np.ndarray, losses: np.ndarray) -> Metrics:
-    """A tie counts half, so a model without a preference scores as chance does."""
-    terms = {"reward_accuracy": np.heaviside(margins, 0.5), "loss": losses, "reward_margin": margins}
-    return {name: float(np.mean(own, dtype=np.float64)) for name, own in terms.items()}
 
 
 class _Scores(NamedTuple):

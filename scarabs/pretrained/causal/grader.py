@@ -4,6 +4,7 @@ import inspect
 import numbers
 import traceback
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -12,12 +13,14 @@ import numpy as np
 from scarabs.core import plugins
 from scarabs.core.errors import InputError, quoted
 from scarabs.pretrained.causal import matching
-from scarabs.pretrained.causal.grading import Grading, Question
+from scarabs.pretrained.causal.grading import Grading
 from scarabs.pretrained.causal.other_models import is_reward_model
+from scarabs.pretrained.causal.questions import Question
 from scarabs.pretrained.heads import TEXTS
 from scarabs.pretrained.named import Named
 
 _Reward = Callable[[Question, Sequence[str]], Sequence[float]]  # of several answers to one question
+_MATCHES = {"exact_match": matching.exact_match, "number_match": matching.number_match}
 
 
 class Grader:
@@ -30,20 +33,19 @@ class Grader:
 
                 self.rewards.append(RewardModel(Named(name, is_trusted, TEXTS), beside, precision).scores)
             else:
-                self.rewards.append(partial(_called, name, self._function(name)))
+                self.rewards.append(self._function(name))
 
-    def _function(self, name: str) -> Callable[..., Any]:
+    def _function(self, name: str) -> _Reward:
         if name in plugins.REWARDS:
-            return plugins.REWARDS[name]
-        if name not in plugins.BUILT_IN_REWARDS:
-            raise InputError(
-                f"This model's answers are scored by the reward {quoted(name)}. Import its code or pass code=FILE, or "
-                "name others with rewards=[...]."
-            )
-        return (
-            partial(matching.pattern_match, pattern=str(self.grading.pattern))
-            if name == "pattern_match"
-            else _OWN[name]
+            return partial(_called, name, plugins.REWARDS[name])
+        if name in _MATCHES:
+            return partial(_matched, _MATCHES[name])
+        if name == "pattern_match":
+            pattern = str(self.grading.pattern)
+            return lambda question, completions: [matching.pattern_match(one, pattern) for one in completions]
+        raise InputError(
+            f"This model's answers are scored by the reward {quoted(name)}. Import its code or pass code=FILE, or "
+            "name others with rewards=[...]."
         )
 
     def scores(self, question: Question, completions: Sequence[str]) -> np.ndarray:
@@ -56,21 +58,17 @@ class Grader:
         return found
 
 
-_OWN: dict[str, Callable[..., float]] = {"exact_match": matching.exact_match, "number_match": matching.number_match}
+def _matched(match: Callable[[str, str], float], question: Question, completions: Sequence[str]) -> list[float]:
+    assert question.answer is not None
+    return [match(question.opening + completion, question.answer) for completion in completions]
 
 
 def _called(name: str, function: Callable[..., Any], question: Question, completions: Sequence[str]) -> list[float]:
-    given = {"prompt": question.prompt, "answer": question.answer}
-    if function not in _OWN.values():  # which compare with the answer as text, whatever its column's type
-        given |= question.cells
-    given.pop("completion", None)
-    wanted = inspect.signature(function).parameters
-    if not any(argument.kind is argument.VAR_KEYWORD for argument in wanted.values()):
-        given = {key: value for key, value in given.items() if key in wanted}
-    found = []
+    given, found = _arguments(function, question), []
     for completion in completions:
         try:
-            reward = function(completion=completion, **given)
+            # A copy, since a function may use up a list as it checks one answer.
+            reward = function(completion=completion, **deepcopy(given))
         except Exception as error:
             raised = f"raised {type(error).__name__}: {error}{_line_in(function, error)}"
             raise _refusal(name, question, completion, raised) from error
@@ -78,6 +76,18 @@ def _called(name: str, function: Callable[..., Any], question: Question, complet
             raise _refusal(name, question, completion, f"gave {quoted(reward)}")
         found.append(float(reward))
     return found
+
+
+def _arguments(function: Callable[..., Any], question: Question) -> dict[str, Any]:
+    """An empty cell leaves an argument at its default."""
+    wanted = inspect.signature(function).parameters
+    takes_all = any(argument.kind is argument.VAR_KEYWORD for argument in wanted.values())
+    optional = {name for name, argument in wanted.items() if argument.default is not argument.empty}
+    return {
+        name: cell
+        for name, cell in question.cells.items()
+        if name != "completion" and (takes_all or name in wanted) and not (cell is None and name in optional)
+    }
 
 
 def _line_in(function: Callable[..., Any], error: Exception) -> str:

@@ -1,32 +1,24 @@
-"""How generated answers are scored: a job's settings for that, and what the cache keeps of each row for it."""
+"""How generated answers are scored: a job's settings for that."""
 
 import inspect
-import json
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 
 from scarabs.core import plugins
 from scarabs.core.errors import InputError, listed, quoted
 from scarabs.core.job import Job, Train
 from scarabs.core.job_paths import located
 from scarabs.core.settings.base import parse
-from scarabs.data.cache import NOTE
-from scarabs.data.source import BadValue, Chunk, Source, column_of, python_values
-from scarabs.pretrained.causal.chats.formats import Row
-from scarabs.pretrained.causal.chats.messages import Chat
-from scarabs.pretrained.causal.matching import final_number
+from scarabs.data.source import Source
 from scarabs.pretrained.causal.other_models import is_reward_model
-from scarabs.pretrained.causal.packing import sequences_in, token_column
 
 MAX_NEW_TOKENS = 256
 MATCHES = ("exact_match", "number_match")  # with the row's own answer. These are metrics as well as rewards
 _ALWAYS_GIVEN = ("completion", "prompt", "answer")  # to a reward function, with or without such columns
-_PROMPT, _ABOUT, _CELLS = f"{NOTE}prompt", f"{NOTE}about", "cells"
 
 
 @dataclass(frozen=True)
@@ -95,16 +87,24 @@ class Grading:
         """The weighted sum of the rewards, from scores in the order of `score_names`."""
         return scores[..., : len(self.rewards)] @ np.array(self.weights)
 
+    @property
+    def takes_cells(self) -> bool:
+        return bool(self.needed_columns or self.optional_columns or self.takes_all_columns)
+
+    def takes(self, column: str, ignored: Collection[str]) -> bool:
+        is_named = column in (*self.needed_columns, *self.optional_columns)
+        return is_named or (self.takes_all_columns and column not in ignored)
+
     def columns_in(self, source: Source, ignored: Collection[str]) -> list[str]:
-        """Those that the rewards take."""
+        """Those that the rewards take. The source is asked for their cells as they were written."""
+        source.adds_written_rows |= self.takes_cells
         source.adopt([*self.needed_columns, *self.optional_columns])
         if absent := source.lacks(self.needed_columns):
             raise InputError(
                 f"A reward takes the argument {absent[0]}, and {source.name} has no such column. It has "
                 f"{listed(source.columns, 20)}. Rename one of the two."
             )
-        named = (*self.needed_columns, *self.optional_columns)
-        return [name for name in source.columns if name in named or (self.takes_all_columns and name not in ignored)]
+        return [name for name in source.columns if self.takes(name, ignored)]
 
 
 def _check_rewards(train: Train, section: str) -> None:
@@ -123,61 +123,3 @@ def _check_rewards(train: Train, section: str) -> None:
         re.compile(train.pattern or "")
     except re.error as error:
         raise InputError(f"{section}pattern is no regular expression: {error}. Correct it.") from None
-
-
-class Question(NamedTuple):
-    tokens: list[int]  # of the prompt
-    place: str  # of the row
-    prompt: Any  # text, or messages
-    answer: str | None  # the row's own
-    cells: dict[str, Any]  # those that the rewards take
-
-
-class Questions:
-    """Collects one entry for each example of a chunk, as columns."""
-
-    def __init__(self, grading: Grading, chunk: Chunk, ignored: Collection[str]) -> None:
-        self.grading, self.chunk = grading, chunk
-        names = [name for name in grading.columns_in(chunk.piece.source, ignored) if name in chunk.table.column_names]
-        self.cells = {name: python_values(column_of(chunk.table, name)) for name in names}
-        self.entries: list[tuple[np.ndarray, str, str]] = []
-
-    def skip(self, examples: int) -> None:
-        self.entries += [(np.zeros(0, np.int32), "", "")] * examples
-
-    def add(self, row: Row, tokens: np.ndarray, question: Chat | str, answer: str | None) -> None:
-        self._check(row, answer)
-        piece, prompt = self.chunk.piece, question if isinstance(question, str) else question.messages
-        if not isinstance(prompt, str) and len(prompt) == 1:
-            prompt = prompt[0]["content"]
-        place = f"{piece.source.name}, row {piece.rows_before + int(self.chunk.rows[row.number]) + 1}"
-        cells = dict.fromkeys(self.grading.needed_columns) | {name: own[row.number] for name, own in self.cells.items()}
-        self.entries.append((tokens, json.dumps([place, prompt, answer]), json.dumps(cells, default=str)))
-
-    def _check(self, row: Row, answer: str | None) -> None:
-        """Such a row could never be rewarded."""
-        if needing := [name for name in MATCHES if name in self.grading.score_names]:
-            if answer is None or not answer.strip():
-                problem = f"{needing[0]} needs the right answer. Add it, or name its column with data.columns.answer."
-                raise BadValue(row.number, problem)
-            if "number_match" in needing and final_number(answer) is None:
-                raise BadValue(row.number, f"number_match finds no number in the answer {quoted(answer)}. Correct it.")
-
-    def columns(self) -> dict[str, pa.Array]:
-        prompts, abouts, cells = zip(*self.entries, strict=True) if self.entries else ((), (), ())
-        columns = {_PROMPT: token_column(prompts), _ABOUT: pa.array(abouts, pa.large_string())}
-        takes_cells = self.grading.needed_columns or self.grading.optional_columns or self.grading.takes_all_columns
-        return columns | ({_CELLS: pa.array(cells, pa.large_string())} if takes_cells else {})
-
-
-def questions_in(table: pa.Table) -> list[Question | None]:
-    """`None` for an example that is not asked."""
-    if _PROMPT not in table.column_names:
-        return []
-    all_cells = table[_CELLS].to_pylist() if _CELLS in table.column_names else ["{}"] * len(table)
-    entries = zip(sequences_in(table, _PROMPT), table[_ABOUT].to_pylist(), all_cells, strict=True)
-    questions: list[Question | None] = []
-    for tokens, about, cells in entries:
-        place, prompt, answer = json.loads(about) if about else ("", None, None)
-        questions.append(Question(tokens.tolist(), place, prompt, answer, json.loads(cells)) if about else None)
-    return questions

@@ -19,12 +19,13 @@ from scarabs.core.job import Job
 from scarabs.data.cache import Split
 from scarabs.data.loader import Examples
 from scarabs.pretrained.causal.answering import Answering
-from scarabs.pretrained.causal.grading import MAX_NEW_TOKENS, questions_in
+from scarabs.pretrained.causal.grading import MAX_NEW_TOKENS
 from scarabs.pretrained.causal.grpo_encoder import PromptEncoder
 from scarabs.pretrained.causal.model_source import CausalModel
 from scarabs.pretrained.causal.objective import TOKENS_IN_A_PASS
 from scarabs.pretrained.causal.other_models import frozen_model
 from scarabs.pretrained.causal.packing import sequences_in, split_answer, token_column, with_shared_prompts
+from scarabs.pretrained.causal.questions import questions_in
 from scarabs.training.tasks.objective import Batch, Metrics, Observed
 from scarabs.training.tasks.task import Task
 
@@ -67,6 +68,8 @@ class GroupRelative(Answering):
     _job: Job
     _shares_prompts = False
     _reference_model: Any = None
+    _divergence: Tensor  # of the latest step: the sum over this worker's tokens, and their number
+    _world: World
 
     def check_job(self, job: Job) -> None:
         if not job.train.rewards:
@@ -101,6 +104,8 @@ class GroupRelative(Answering):
 
     def prepare_examples(self, model: Any, examples: Examples, world: World) -> tuple[Examples, dict[str, float]]:
         """One example for each sampled answer."""
+        import torch
+
         train, grader = self._job.train, self.grader(model)
         questions = [question for question in questions_in(examples.table) if question]
         seeds = [(self._job.seed, examples.step, row) for row in examples.rows.tolist()]
@@ -115,6 +120,7 @@ class GroupRelative(Answering):
         if train.beta:
             with self._as_at_the_start(model) as reference:
                 sampled = self._with_scores(sampled, "reference", reference)
+            self._divergence, self._world = torch.zeros(2, device=world.device), world
         return sampled, self._figures(model, groups, scores, advantages, examples.is_dummy, world)
 
     def _figures(
@@ -179,7 +185,10 @@ class GroupRelative(Answering):
         return [examples.slice(start, end) for start, end in pairwise(edges)]
 
     def training_collator(self, job: Job) -> Callable[[Examples, int], Batch]:
-        return lambda examples, epoch: self._answer_batch(examples.table, self.prepares_batches())
+        def collate(examples: Examples, epoch: int) -> Batch:
+            return self._answer_batch(examples.table, self.prepares_batches()) | {"is_dummy": examples.is_dummy}
+
+        return collate
 
     def _answer_batch(self, table: pa.Table, reads_last_tokens: bool = False) -> Batch:
         import torch
@@ -200,8 +209,18 @@ class GroupRelative(Answering):
         if "reference" in batch:
             # Schulman's estimate of the KL divergence. With the ratio, its gradient is unbiased too.
             gaps = batch["reference"] - found
-            losses = losses + self._job.train.beta * ratios * (gaps.exp() - gaps - 1)
+            divergences = ratios * (gaps.exp() - gaps - 1)
+            losses = losses + self._job.train.beta * divergences
+            if not batch["is_dummy"]:
+                self._divergence[0] += divergences.detach().sum()
+                self._divergence[1] += len(divergences)
         return auxiliary + losses.sum()
+
+    def training_metrics(self) -> Metrics:
+        if not self.reference:
+            return super().training_metrics()
+        total, tokens = self._world.add(self._divergence.clone()).tolist()
+        return {**super().training_metrics(), "kl": total / tokens}
 
     # Scoring
 

@@ -1,10 +1,14 @@
 """The rows of `grpo`: prompts, each with whatever its rewards need."""
 
 from collections.abc import Mapping, Sequence
+from datetime import date
+from decimal import Decimal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from scarabs.core.errors import InputError
 from scarabs.core.job import Job
 from scarabs.data.source import BadValue, Chunk, Source, column_of, python_values
 from scarabs.data.splits import Mapper, Share
@@ -12,8 +16,8 @@ from scarabs.pretrained.causal.chat_encoder import ChatEncoder, ChatRoles
 from scarabs.pretrained.causal.chats.examples import Answers
 from scarabs.pretrained.causal.chats.formats import Reader, Row
 from scarabs.pretrained.causal.chats.messages import Chat
-from scarabs.pretrained.causal.grading import Questions
 from scarabs.pretrained.causal.packing import token_column
+from scarabs.pretrained.causal.questions import Questions
 from scarabs.training.tasks.encoder import Findings, Tallies, Use, with_tally
 
 _ROLES = ChatRoles(["prompt"], [], optional=["answer", "messages", "text", "input", "system", "history", "tools"])
@@ -27,7 +31,7 @@ class PromptEncoder(ChatEncoder):
     def columns_in(self, source: Source, names: Mapping[str, str], ignored: Sequence[str]) -> list[str]:
         read = super().columns_in(source, names, ignored)
         source.adopt([names["answer"]] if "answer" in names else _ANSWER_COLUMNS)
-        return list(dict.fromkeys([*read, *_answer_column(source.columns, names, ignored)]))
+        return list(dict.fromkeys([*read, *_answer_columns(source.columns, names, ignored)]))
 
     def is_chat_model(self, job: Job) -> bool:
         """No answers show that a prompt is to be continued, so a model from elsewhere is asked as `generate` does."""
@@ -37,25 +41,30 @@ class PromptEncoder(ChatEncoder):
         super().fit(job, shares, mapper, findings)
         self.prompter.thinks = bool(self.model_source.start(job).record().get("thinks"))
 
+    def take_options(self, options: dict[str, Any]) -> None:
+        super().take_options(options)
+        if not self.grading:
+            raise InputError("A model of grpo is scored by its rewards alone. Name at least one in rewards=[...].")
+
     def encode_examples(self, chunk: Chunk, use: Use) -> pa.Table:
         """`tokens` has the prompt. The right answer is not among them, so it follows as text."""
         assert self.grading
         answers = Answers(self.prompter.writer, self.max_length, self.is_all_chat)
-        questions, prompts, expected = Questions(self.grading, chunk, self.ignored), [], []
-        names = _answer_column(chunk.table.column_names, self.names, self.ignored)
-        cells = python_values(column_of(chunk.table, names[0])) if names else None
+        questions, prompts, expected = Questions(self.grading, chunk, self.ignored, self.tokens.tokenizer), [], []
+        names = _answer_columns(chunk.table.column_names, self.names, self.ignored)
+        cells = {name: python_values(column_of(chunk.table, name)) for name in names}
         for row in Reader(chunk.table, self.formats, self.names, self.ignored):
             question = answers.question(row)
             if (tokens := self._prompt(answers, row, question)) is None:
                 continue
-            prompts.append(~tokens)
-            if cells is None:
-                expected.append(_answer_after(question, answers.conversation(row)))
+            column = next((name for name in names if cells[name][row.number] not in (None, "")), None)
+            if column:
+                answer, is_message = _as_text(row, column, cells[column][row.number])
             else:
-                expected.append(
-                    _as_text(Row(row.number, {"answer": names[0]}, {"answer": cells[row.number]}, row.reader))
-                )
-            questions.add(row, tokens, question, expected[-1])
+                answer, is_message = _answer_after(question, answers.conversation(row)), True
+            prompts.append(~tokens)
+            expected.append(answer)
+            questions.add(row, tokens, question, answer, None if is_message else column)
         columns = {"tokens": token_column(prompts), "answer": pa.array(expected, pa.large_string())}
         tally = {**answers.tally, "kept": len(prompts), "rows_skipped": len(chunk) - len(prompts)}
         return with_tally(pa.table(columns | questions.columns()), tally)
@@ -85,10 +94,10 @@ class PromptEncoder(ChatEncoder):
         super().review_tallies(tallies, findings)
 
 
-def _answer_column(columns: Sequence[str], names: Mapping[str, str], ignored: Sequence[str]) -> list[str]:
-    """One or none."""
+def _answer_columns(columns: Sequence[str], names: Mapping[str, str], ignored: Sequence[str]) -> list[str]:
+    """A row's right answer is in the first of these that it has filled in."""
     usual = [name for name in _ANSWER_COLUMNS if name not in (*ignored, *names.values())]
-    return [name for name in ([names["answer"]] if "answer" in names else usual) if name in columns][:1]
+    return [name for name in ([names["answer"]] if "answer" in names else usual) if name in columns]
 
 
 def _answer_after(question: Chat | str, whole: Chat | str) -> str | None:
@@ -98,10 +107,14 @@ def _answer_after(question: Chat | str, whole: Chat | str) -> str | None:
     return whole.messages[len(question.messages)]["content"]
 
 
-def _as_text(row: Row) -> str | None:
-    """Of messages, the last one's. Anything else that is not text or a number is for the user's rewards alone."""
+def _as_text(row: Row, column: str, cell: Any) -> tuple[str | None, bool]:
+    """Also whether the cell holds messages, of which the last counts. Other objects are for the user's rewards."""
+    if isinstance(cell, Decimal | date):
+        return str(cell), False
+    row = Row(row.number, {"answer": column}, {"answer": cell}, row.reader)
     try:
-        answer = row.get("answer")
-        return answer if isinstance(answer, str | None) else row.messages("answer", "assistant")[-1]["content"]
+        if isinstance(answer := row.get("answer"), str):
+            return answer, False
+        return row.messages("answer", "assistant")[-1]["content"], True
     except (BadValue, IndexError):
-        return None
+        return None, False

@@ -69,6 +69,9 @@ class VerdictEncoder(ChatEncoder):
             "is_good": matrix_column(are_good[:, None]),
         }
 
+    def wanted_answers(self, examples: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+        return [tokens for tokens, is_good in examples if is_good]
+
     def review_tallies(self, tallies: Tallies, findings: Findings) -> None:
         super().review_tallies(tallies, findings)
         if tally := tallies.get("train"):

@@ -20,12 +20,12 @@ from scarabs.pretrained.causal.chat_encoder import WITHOUT_A_LIMIT, ChatEncoder
 from scarabs.pretrained.causal.chats.examples import WholeAnswers
 from scarabs.pretrained.causal.chats.formats import Reader, all_names, layouts_in
 from scarabs.pretrained.causal.chats.messages import BadChat
-from scarabs.pretrained.causal.dpo import PAIR_ROLES, PAIR_SIGNS, pair_metrics
-from scarabs.pretrained.causal.grading import Question
 from scarabs.pretrained.causal.model_source import CHAT_MODEL, turn_dropout_off
 from scarabs.pretrained.causal.objective import TOKENS_IN_A_PASS
 from scarabs.pretrained.causal.other_models import check_reward_model, frozen_model
 from scarabs.pretrained.causal.packing import sequences_in, token_column
+from scarabs.pretrained.causal.pairs import PAIR_ROLES, PAIR_SIGNS, pair_metrics
+from scarabs.pretrained.causal.questions import Question
 from scarabs.pretrained.heads import CAUSAL, TEXTS, Head
 from scarabs.pretrained.model_source import Transformers, prepare_for_training
 from scarabs.pretrained.named import Named, longest_sequence

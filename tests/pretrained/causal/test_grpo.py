@@ -110,6 +110,7 @@ def test_the_loss_and_its_gradient_are_trls(kind, keys, rewarded, sampled, tmp_p
     assert line["answer_length"] == pytest.approx(trainer._metrics["train"]["completions/mean_length"][-1])
     if "iterations" in keys:
         assert trainer._metrics["train"]["clip_ratio/region_mean"][-1] > 0
+        assert line["kl"] == pytest.approx(np.mean(trainer._metrics["train"]["kl"][-2:]), rel=1e-3)
 
 
 def test_samples_follow_the_models_probabilities_and_end_at_a_stop(llama):
@@ -209,8 +210,21 @@ def test_prompts_and_their_answers_are_found_in_any_format(llama, tmp_path):
         ("1.5e3 grams", 1500),
         ("1/0", None),
         ("9" * 5000, None),
+        ("#### Step 1: add them\nThat makes 7.", 7),
+        ("#### 2. Sum\nThat makes 7.", 7),
+        ("<answer>\n42\n</answer> in 3 steps", 42),
+        (r"\boxed{\text{42}} in 3 steps", 42),
+        (r"\boxed{\frac{-1}{2}}", "-1/2"),
+        (r"\dfrac12", "1/2"),
+        (r"\boxed{90^{\circ}}", 90),
+        (r"\boxed{\sqrt{2}}", None),
+        (r"2\pi", None),
+        (r"\frac{\pi}{2}", None),
+        ("x^2", None),
+        ("<think>It may be 7", None),
+        ("<|channel|>analysis<|message|>7<|end|><|start|>assistant<|channel|>final<|message|>8", 8),
     ],
-    ids=range(11),
+    ids=range(24),
 )
 def test_the_number_of_an_answer(text, number):
     assert final_number(text) == (number and Fraction(number))
@@ -270,6 +284,17 @@ def test_generated_answers_choose_the_best_model_and_are_those_of_predict(llama,
     assert of_the_base == pytest.approx(result.start, rel=1e-4)
     with pytest.raises(InputError, match="greedy search gives them, so top_p has no effect"):
         model.evaluate(rows, top_p=0.5)
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_the_model_that_a_run_started_from_is_evaluated_and_compared_on_its_rows(is_ours, rewarded, llama, tmp_path):
+    start = train(tmp_path / "dpo", "dpo", llama, pairs(6), max_steps=1).model_dir if is_ours else llama
+    result = train(tmp_path / "run", "grpo", start, PROMPTS, {"valid": PROMPTS}, max_steps=1, **OWN)
+    before, options = rewarded[: len(PROMPTS)], {"rewards": ["letters"], "max_new_tokens": 5}
+    assert scarabs.load(start).evaluate(PROMPTS, **options) == result.start
+    assert rewarded[-len(PROMPTS) :] == before
+    scarabs.compare([start, result.model_dir], PROMPTS, resamples=100, **options)
+    assert rewarded[-2 * len(PROMPTS) : -len(PROMPTS)] == before
 
 
 def test_a_run_in_which_no_group_has_a_signal_says_so(llama, tmp_path, capsys):

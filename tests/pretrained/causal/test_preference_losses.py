@@ -127,6 +127,17 @@ def test_a_reward_model_learns_as_trls(rows, llama, tmp_path):
     assert_second_step_is(expected, "reward", rows, llama, tmp_path, load, micro_batch_size=3)
 
 
+@pytest.mark.parametrize("model", [{}, {"lora": {}, "quantize": "nf4"}], ids=["whole", "qlora"])
+def test_a_reward_model_starts_from_the_adapter_of_an_sft_run(model, llama, tmp_path):
+    start = train(tmp_path / "sft", "sft", llama, chats(6), None, {"lora": {}}, max_steps=1, learning_rate=0.1)
+    judge = train(tmp_path / "run", "reward", start.model_dir, pairs(6), None, model, max_steps=1, learning_rate=1e-9)
+    tokens = torch.arange(1, 9)[None]
+    found, tuned, base = (
+        scarabs.load(folder).model.base_model(tokens)[0] for folder in (judge.model_dir, start.model_dir, llama)
+    )
+    assert (found - tuned).norm() <= (0.5 if model else 1e-5) * (base - tuned).norm()
+
+
 def test_a_reward_model_scores_any_answer_as_transformers_does(llama, tmp_path):
     folder = train(tmp_path, "reward", llama, pairs(6), max_steps=1).model_dir
     theirs, ours = AutoModelForSequenceClassification.from_pretrained(folder), scarabs.load(folder)
