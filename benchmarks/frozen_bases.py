@@ -52,12 +52,9 @@ def quality(base: str, data: Path, folder: Path) -> list[str]:
     if base != "nf4":
         return row
     export_merged(result.model_dir, str(folder / "merged"), False)
-    losses = [scarabs.load(model).evaluate(splits["valid"])["loss"] for model in (result.model_dir, folder / "merged")]
-    # Without that entry, the adapter is put on the original weights.
-    record = Path(result.model_dir, "preprocessing.json")
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"quantize": None}))
-    Path(result.model_dir, "checksums.json").unlink()
-    losses.append(scarabs.load(result.model_dir).evaluate(splits["valid"])["loss"])
+    export_merged(result.model_dir, str(folder / "original"), False, "f32", original_base=True)
+    models = result.model_dir, folder / "merged", folder / "original"
+    losses = [scarabs.load(model).evaluate(splits["valid"])["loss"] for model in models]
     return row + [f"{loss:.4f}" for loss in losses]
 
 

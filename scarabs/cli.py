@@ -300,6 +300,9 @@ def export(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Let the model's own code run.")
     ] = False,
+    original_base: Annotated[
+        bool, typer.Option("--original-base", help="Merge an adapter that learnt in 4 bits into the unquantised base.")
+    ] = False,
 ) -> None:
     """Write a model in another form."""
     from scarabs.core.console import say
@@ -318,6 +321,8 @@ def export(
         model, output = earlier_output(model), persistent_output(output, "--output")
         if dtype and format in ("onnx", "llama2c"):
             checked_dtype(dtype, format, ["f32"])
+        if original_base and format in ("onnx", "llama2c"):
+            raise InputError(f"--original-base is for merged and gguf. Export as merged first, and that as {format}.")
         if format == "onnx":
             from scarabs.inference.onnx import export_onnx
 
@@ -325,9 +330,9 @@ def export(
         elif format == "gguf":
             from scarabs.inference.gguf import export_gguf
 
-            say(f"Wrote {export_gguf(model, output, trust_remote_code, dtype)}.")
+            say(f"Wrote {export_gguf(model, output, trust_remote_code, dtype, original_base)}.")
         elif format == "merged":
-            say(f"Wrote {output}, in {export_merged(model, output, trust_remote_code, dtype)}.")
+            say(f"Wrote {output}, in {export_merged(model, output, trust_remote_code, dtype, original_base)}.")
         else:
             export_llama2c(model, output)
             say(f"Wrote {output}. With llama2.c, in that folder: run model.bin -z tokenizer.bin")

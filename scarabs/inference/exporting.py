@@ -25,7 +25,7 @@ def checked_dtype(given: str, format: str, choices: Sequence[str]) -> str:
     return name
 
 
-def find_transformer(location: str, trusted: bool) -> Named:
+def find_transformer(location: str, trusted: bool, original_base: bool = False) -> Named:
     """With the head that it was saved with. A whole model on the hub is not downloaded yet."""
     named = Named(located(location), trusted)
     if named.is_on_hub and named.file(ADAPTER_FILE):
@@ -39,7 +39,10 @@ def find_transformer(location: str, trusted: bool) -> Named:
         )
     if not named.has_weights:
         raise InputError(f"{location} has no weights. Name a trained model's folder, or a hub id.")
-    return replace(named, head=HEADS[record.get("head", CAUSAL.auto_name)] if record else _foreign_head(named))
+    if original_base and not named.has_quantized_base():
+        raise InputError(f"--original-base has no effect: {location} is no adapter on a 4-bit base. Remove it.")
+    head = HEADS[record.get("head", CAUSAL.auto_name)] if record else _foreign_head(named)
+    return replace(named, head=head, on_original_base=original_base)
 
 
 def _foreign_head(named: Named) -> Head:

@@ -32,13 +32,15 @@ _VALUES_AT_ONCE = 1 << 20
 
 
 @keeping_copies()
-def export_gguf(location: str, output: str, trusted: bool = False, dtype: str | None = None) -> Place:
+def export_gguf(
+    location: str, output: str, trusted: bool = False, dtype: str | None = None, original_base: bool = False
+) -> Place:
     """`output` is a file that ends in .gguf, or a folder for one. Returns the file."""
     dtype = checked_dtype(dtype or "f16", "gguf", list(_LARGEST))
     target = Place.of(output)
     _check_output(target)
     gguf = optional("gguf")
-    named = find_transformer(location, trusted)
+    named = find_transformer(location, trusted, original_base)
     if named.head != CAUSAL:
         raise InputError(f"{location} is {named.head.what}, and the export to GGUF takes causal language models.")
     named.verify(with_weights=False)

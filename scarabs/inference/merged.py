@@ -19,20 +19,22 @@ from scarabs.inference.exporting import (
 from scarabs.pretrained.heads import IMAGES
 from scarabs.pretrained.named import ADAPTER_FILE, Named
 from scarabs.pretrained.tokens import Tokens, is_tokenizer_file, processor_files
-from scarabs.training.model_folder import STATE_FILE, WEIGHTS_INDEX, own_files
+from scarabs.training.model_folder import PREPROCESSING_FILE, STATE_FILE, WEIGHTS_INDEX, own_files
 
 _NOT_COPIED = (ADAPTER_FILE, CHECKSUMS_FILE, STATE_FILE, WEIGHTS_INDEX, "config.json")
 
 
 @keeping_copies()
-def export_merged(location: str, output: str, trusted: bool, dtype: str | None = None) -> str:
+def export_merged(
+    location: str, output: str, trusted: bool, dtype: str | None = None, original_base: bool = False
+) -> str:
     """Returns the type of the weights, which by default is that of the adapter's base."""
     dtype = dtype and checked_dtype(dtype, "merged", list(TORCH_TYPES))
     target = Place.of(output)
     refuse_file_as_folder(target, "--output")
     if target.sizes():
         raise InputError(f"--output {target} holds files. Name a new or empty folder.")
-    named = find_transformer(location, trusted)
+    named = find_transformer(location, trusted, original_base)
     if not (dtype or named.adapted()):
         raise InputError(
             f"{location} has no adapter to fold in. A model trained without model.lora is whole already. "
@@ -86,6 +88,8 @@ def _add_other_files(named: Named, staging: Place) -> None:
     for name in beside.difference(_NOT_COPIED):
         if "/" in name or not name.endswith(".safetensors"):
             (named.folder / name).copy_to(staging / name)
+    if named.on_original_base:  # so it may be quantised again
+        (staging / PREPROCESSING_FILE).write_json(named.record() | {"quantize": None})
     if named.record():  # with checksums, another program's model would pass for one of scarabs
         inputs = (read_checksums(named.folder) or {}).get("inputs", [])
         write_checksums(staging, staging.sizes(), inputs=inputs)

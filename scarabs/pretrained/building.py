@@ -211,7 +211,7 @@ def beneath(adapter: Named, overrides: dict[str, Any], text_only: bool = False, 
     settings = (adapter.folder / ADAPTER_FILE).read_json()
     text_only = text_only or _is_for_text_only(adapter, settings)
     if frozen:
-        frozen = replace(frozen, quantize=frozen.quantize or bool(record.get("quantize")))
+        frozen = replace(frozen, quantize=frozen.quantize or adapter.quantizes_its_base())
         model = drafted(base, adapter.over_base(overrides), text_only, frozen)
     else:
         model = loaded(base, adapter.over_base(overrides), is_verified=True, text_only=text_only)

@@ -106,6 +106,7 @@ class Named:
     base: str | None = None  # where an adapter's base is now, which a checkpoint may not know
     revisions: Mapping[str, str] = field(default_factory=dict)  # by hub id: of the model, and of a tokenizer beside it
     downloaded_from: Place | None = None
+    on_original_base: bool = False  # whether an adapter that was trained on a 4-bit base goes on the unquantised one
 
     @property
     def revision(self) -> str | None:
@@ -260,7 +261,10 @@ class Named:
     def has_quantized_base(self) -> bool:
         """Whether it is an adapter that was trained on a 4-bit base, and has learnt to make up for its errors."""
         base = self.adapted()
-        return bool(base and (self.record().get("quantize") or base.has_quantized_base()))
+        return bool(base and (self.quantizes_its_base() or base.has_quantized_base()))
+
+    def quantizes_its_base(self) -> bool:
+        return bool(self.record().get("quantize")) and not self.on_original_base
 
     def bytes_of_weights(self) -> int:
         """Of its files, or of those of an adapter's base."""

@@ -156,6 +156,13 @@ def test_a_4_bit_run_is_scored_and_merged_on_the_base_that_it_learnt_on(qlora, b
         train(tmp_path / "again", "sft", str(tmp_path / "merged"), chats(6), model=QLORA)
 
 
+def test_a_4_bit_run_can_be_merged_into_its_original_base(qlora, base, tmp_path):
+    export_merged(qlora.model_dir, str(tmp_path / "merged"), False, "f32", original_base=True)
+    merged, expected = scarabs.load(tmp_path / "merged"), PeftModel.from_pretrained(in_fp32(base), qlora.model_dir)
+    torch.testing.assert_close(merged.model(TOKENS).logits, expected(TOKENS).logits, rtol=0, atol=1e-4)
+    assert train(tmp_path / "again", "sft", str(tmp_path / "merged"), chats(6), model=QLORA, max_steps=1).steps == 1
+
+
 def test_adapted_experts_stay_in_4_bits(tmp_path):
     base = save_in_bf16(tmp_path, "mixtral", eos_token_id=2)
     folder = train(tmp_path / "run", "sft", base, chats(6), model=QLORA, max_steps=2).model_dir
