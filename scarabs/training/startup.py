@@ -91,7 +91,7 @@ def warm_started_engine(plan: Plan, task: Task, world: World, origin: Place, cha
 
         engine = _build_engine(plan, task, world, inherit)
     if (files := optimizer_files(origin)) and not engine.load_optimizer(StoredTensors(files), origins):
-        channel.send("warned", message=f"{origin} was trained with another optimizer, so this one starts afresh.")
+        channel.send("noted", message=f"{origin} was trained with another optimizer, so this one starts afresh.")
     return engine
 
 

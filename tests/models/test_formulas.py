@@ -150,9 +150,11 @@ def wide_deep(m, v, row):
     return linear + dnn(m, e, row)
 
 
-@formula("deepfm")
+@formula("deepfm", {}, {"input_norm": True})
 def deepfm(m, v, row):
-    return wide_deep(m, v, row) + products_of(parts(v)[0], 2).sum()
+    e, linear = parts(v)
+    x = layer_norm(cat([*e]), m.input_norm.weight, m.input_norm.bias) if m.config.input_norm else cat([*e])
+    return linear + products_of(e, 2).sum() + dense(m.logit, mlp(m.deep, x))
 
 
 @formula("pnn", *({"product": kind} for kind in ("inner", "outer", "both")))

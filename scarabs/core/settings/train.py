@@ -58,11 +58,13 @@ class Train(Settings):
     momentum: Rate = 0.0
     """For `sgd`."""
     weight_decay: NonNegative | None = None
-    """Applies to weight matrices and embeddings. It is decoupled in AdamW, Lion and Muon. Unset: 0, except [for
-    `tabm`](tables.md#defaults)."""
+    """Applies to weight matrices and embeddings. It is decoupled in AdamW, Lion and Muon. Muon spares embeddings
+    that have an L2 penalty. Unset: 0, except [for `tabm`](tables.md#defaults) and [large click
+    logs](training.md#large-click-logs)."""
     average_weights: Annotated[Rate | None, Key(used_by="features")] = None
-    """Validates and saves a running average of the weights, over about this share of the steps so far. Embedding tables
-    are not averaged. 0 turns it off. Unset: 0, except [for `tabm`](tables.md#defaults)."""
+    """Validates and saves a running average of the weights, over about this share of the steps so far. A table with lazy
+    updates is not averaged. 0 turns it off. Unset: 0, except [for `tabm`](tables.md#defaults) and [large click
+    logs](training.md#large-click-logs)."""
     max_grad_norm: NonNegative | None = None
     """Clips the gradient's norm. 0 turns it off. Unset: 10 for tables and retrieval, or else 1."""
     schedule: Literal["constant", "linear", "cosine", "plateau"] | None = None

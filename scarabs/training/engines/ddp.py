@@ -49,13 +49,16 @@ class DdpEngine(Engine):
         self.tables = self._table_updates()
         self.parameters = self._trained_parameters()
         self._average = None
-        if train.average_weights:  # a table may be too large to go through in every step
-            dense = {name: parameter for name, parameter in self.parameters.items() if name not in self.tables}
-            self._average = WeightAverage(dense, train.average_weights) if dense else None
-        if isinstance(model, TabularModel):
-            for matrix in model.hidden_matrices():
-                matrix.is_hidden = True  # type: ignore[attr-defined]
         self.parameters |= {name: table.parameter for name, table in self.tables.items()}
+        if train.average_weights:  # a table with lazy updates is too large to go through in every step
+            lazy = self.tables if train.embedding_update == "lazy" else {}
+            dense = {name: parameter for name, parameter in self.parameters.items() if name not in lazy}
+            self._average = WeightAverage(dense, train.average_weights) if dense else None
+        if isinstance(model, TabularModel) and train.optimizer == "muon":
+            for matrix in model.hidden_matrices():
+                matrix.is_hidden, matrix.rate_factor = True, model.muon_rate  # type: ignore[attr-defined]
+            for table in self.tables.values():
+                table.parameter.is_decayed = not train.embedding_l2  # type: ignore[attr-defined]
         if self._is_incremental:
             new = model.new_parameters()  # type: ignore[operator]
             for own in {self.parameters[name] for name in self.parameters.keys() - self.tables.keys()}:

@@ -71,21 +71,22 @@ def build_optimizer(parameters: list[Tensor], train: Train) -> torch.optim.Optim
     return optimizer
 
 
+def _is_decayed(parameter: Tensor) -> bool:
+    """Biases and the scales of norms are not. Under ZeRO-3, a parameter's shape is kept beside it."""
+    return len(getattr(parameter, "ds_shape", parameter.shape)) > 1 and getattr(parameter, "is_decayed", True)
+
+
 def empty_optimizer(parameters: list[Tensor], train: Train, device: torch.device) -> torch.optim.Optimizer:
-    # Biases and the scales of norms are not decayed. Under ZeRO-3, a parameter's shape is kept beside it.
-    kinds = [
-        (len(getattr(parameter, "ds_shape", parameter.shape)) <= 1, getattr(parameter, "rate_factor", 1.0))
-        for parameter in parameters
-    ]
+    kinds = [(not _is_decayed(parameter), getattr(parameter, "rate_factor", 1.0)) for parameter in parameters]
     groups = [
         {
             "params": [
-                parameter for parameter, kind in zip(parameters, kinds, strict=True) if kind == (is_flat, factor)
+                parameter for parameter, kind in zip(parameters, kinds, strict=True) if kind == (is_spared, factor)
             ],
-            "weight_decay": (train.weight_decay or 0.0) * (not is_flat) / factor,
+            "weight_decay": (train.weight_decay or 0.0) * (not is_spared) / factor,
             "rate_factor": factor,  # which a task may set on the parameters of a new head
         }
-        for is_flat, factor in sorted(set(kinds))
+        for is_spared, factor in sorted(set(kinds))
     ]
     rate, betas = train.learning_rate or 0.0, train.betas or (0.0, 0.0)
     if train.optimizer == "adamw":

@@ -49,7 +49,7 @@ class ModelSource(ABC):
         """Of the sections `model` and `train`. `defaults` has the objective's for `train`."""
         return job.updated(train=job.train.unset_among(defaults))
 
-    def default_optimizer(self, job: Job, origin: Origin | None) -> str:
+    def default_optimizer(self, job: Job, examples: int, origin: Origin | None) -> str:
         return "adamw"
 
     def loop_defaults(self, job: Job, examples: int, origin: Origin | None) -> Mapping[str, Any]:

@@ -111,7 +111,7 @@ class Task:
         """The job with this task's defaults and inferred values. `examples` counts those of training."""
         checks.check_metric(job, self.objective.metric_signs)
         if job.train.optimizer == "auto":  # first, since other defaults depend on it
-            job = job.updated(train={"optimizer": self.model_source.default_optimizer(job, origin)})
+            job = job.updated(train={"optimizer": self.model_source.default_optimizer(job, examples, origin)})
         job = self.model_source.fill_defaults(job, examples, origin, self.objective.train_defaults(job))
         return self.encoder.fill_defaults(job)
 
