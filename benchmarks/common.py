@@ -61,6 +61,14 @@ def train(job: dict[str, Any]) -> scarabs.Result:
         return scarabs.train(keys | {"output_dir": folder})
 
 
+def own_tokenizer(data: Path, folder: Path) -> str:
+    """A SentencePiece tokenizer, which does not split a text into words."""
+    text = data / "fairy_tales" / "train.jsonl.gz"
+    command = [sys.executable, "-m", "scarabs", "tokenizer", text, "--vocab-size", 4096, "--output", folder]
+    subprocess.run(list(map(str, command)), check=True, capture_output=True)
+    return str(folder)
+
+
 def run_timed(*command: object) -> tuple[float, Any]:
     """A process's wall time, and the JSON on the last line that it printed."""
     started = time.perf_counter()

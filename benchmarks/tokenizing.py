@@ -8,12 +8,12 @@ from pathlib import Path
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
-def with_datasets(file: str, processes: int) -> None:
+def with_datasets(name: str, file: str, processes: int) -> None:
     """At its best it has a process a core, and stores nothing but the ids."""
     import datasets
     from transformers import AutoTokenizer
 
-    tokenizer, keys = AutoTokenizer.from_pretrained(MODEL), {"return_attention_mask": False} if processes else {}
+    tokenizer, keys = AutoTokenizer.from_pretrained(name), {"return_attention_mask": False} if processes else {}
     with tempfile.TemporaryDirectory() as cache:
         rows = datasets.load_dataset("json", data_files=file, split="train", cache_dir=cache)
         rows = rows.map(
@@ -27,23 +27,29 @@ def with_datasets(file: str, processes: int) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:
-        sys.exit(with_datasets(sys.argv[2], int(sys.argv[3])))
-    from common import HERE, arguments, report, run_timed
+        sys.exit(with_datasets(sys.argv[2], sys.argv[3], int(sys.argv[4])))
+    from common import HERE, arguments, own_tokenizer, report, run_timed
     from made_up import repeated_text
 
     from scarabs.core.machine import cores
 
     parser = arguments(__doc__, data=True)
     parser.add_argument("--megabytes", type=int, default=200)
-    options = parser.parse_args()
+    parser.add_argument("--only", choices=["SmolLM2", "SentencePiece"])
+    options, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         text = str(repeated_text(options.data, options.megabytes, Path(folder, "text.jsonl")))
-        job = {"task": "pretrain", "data": {"train": text, "valid_fraction": 0}, "model": {"name": MODEL}}
-        runs = {
-            "`datasets.map`, batched": run_timed(sys.executable, __file__, "--one", text, 0),
-            "`datasets.map`, a process a core": run_timed(sys.executable, __file__, "--one", text, cores()),
-            "scarabs": run_timed(sys.executable, HERE / "prepare_only.py", json.dumps(job)),
-        }
-    best = min(seconds for name, (seconds, _) in runs.items() if name != "scarabs")
-    rows = ([name, f"{took:.0f}", f"{best / took:.2f}", f"{tokens:,}"] for name, (took, tokens) in runs.items())
-    report(["Tokenized by", "Seconds", "Times `datasets` at its best", "Tokens"], rows)
+        for kind in [options.only] if options.only else ["SmolLM2", "SentencePiece"]:
+            name = MODEL if kind == "SmolLM2" else own_tokenizer(options.data, Path(folder, "tokenizer"))
+            model = {"name": "llama", "tokenizer": name}
+            job = {"task": "pretrain", "data": {"train": text, "valid_fraction": 0}, "model": model}
+            runs = {
+                "`datasets.map`, batched": run_timed(sys.executable, __file__, "--one", name, text, 0),
+                "`datasets.map`, a process a core": run_timed(sys.executable, __file__, "--one", name, text, cores()),
+                "scarabs": run_timed(sys.executable, HERE / "prepare_only.py", json.dumps(job)),
+            }
+            best = min(seconds for tool, (seconds, _) in runs.items() if tool != "scarabs")
+            rows += [
+                [kind, tool, f"{took:.0f}", f"{best / took:.2f}", f"{count:,}"] for tool, (took, count) in runs.items()
+            ]
+    report(["Tokenizer", "Tokenized by", "Seconds", "Times `datasets` at its best", "Tokens"], rows)
