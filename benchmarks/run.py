@@ -11,6 +11,7 @@ SPEED = {
     "end_to_end": ["data", "peers"],
     "preparation": ["peers"],
     "tokenizing": ["data"],
+    "awkward_inputs": ["data"],
     "language_speed": ["data"],
     "grpo": [],
     "scale": ["data"],

@@ -26,6 +26,8 @@ BATCH_BYTES = 16 << 10
 REQUESTS_AT_ONCE = 32
 # Starts the name of a column that may come, go or change without making the rows other rows, as their file's name may.
 NOTE = "_"
+_MOST_SAMPLED_BYTES, _FEWEST_SAMPLED_ROWS = 64 << 20, 1024
+_BATCHES_IN_A_WRITE = 64
 _WORD = 1 << 64
 _BASE = 0x2545F4914F6CDD1D
 
@@ -72,7 +74,9 @@ def write_part(folder: Place, file: str, table: pa.Table, entry: int = 0) -> Par
     offsets = np.cumsum([message.size for message in messages], dtype="<i8")
     index = offsets.tobytes() + np.array(list(map(xxh3_64_intdigest, messages[1:])), "<u8").tobytes()
     with (folder / file).writing() as stream:
-        stream.writelines([*messages, index])
+        for start in range(0, len(messages), _BATCHES_IN_A_WRITE):
+            stream.write(b"".join(messages[start : start + _BATCHES_IN_A_WRITE]))
+        stream.write(index)
     size, checksum = int(offsets[-1]) + len(index), xxh3_64_intdigest(messages[0].to_pybytes() + index)
     return Part(file, len(table), batch_rows, size, _digest(table), checksum, entry)
 
@@ -149,6 +153,11 @@ class Split:
         runs = min(most, 256)
         starts = np.arange(runs) * len(self) // runs
         return self.take((starts[:, None] + np.arange(most // runs)).ravel())
+
+    def bounded_sample(self, most: int) -> pa.Table:
+        """A `sample` with fewer rows where they are wide."""
+        row_bytes = sum(part.size for part in self.parts) / len(self)
+        return self.sample(min(most, max(int(_MOST_SAMPLED_BYTES / row_bytes), _FEWEST_SAMPLED_ROWS)))
 
     def verify(self) -> None:
         """Raises `DamagedCache` now, where reading would raise it later."""

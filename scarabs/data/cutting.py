@@ -10,7 +10,6 @@ from scarabs.data.inputs import MANY_FILES
 from scarabs.data.source import Source
 from scarabs.data.splits import Mapper, map_in_threads
 
-_USUAL_COMPRESSION = 4
 _BLOCKS_WORTH_A_PASS = 32  # the driver reads fewer in the time that workers take to start
 _BLOCKS_AMONG_MANY = 16  # many files keep the cores busy as they are, unless one is far larger than a block
 
@@ -19,7 +18,7 @@ _BLOCKS_AMONG_MANY = 16  # many files keep the cores busy as they are, unless on
 def cut_ahead(sources: Sequence[Source], scratch: Place, mapper: Mapper) -> Iterator[None]:
     """Within this, each large text file has pieces that are read side by side, also if it is compressed."""
     least = text.BLOCK_BYTES * (_BLOCKS_AMONG_MANY if len(sources) >= MANY_FILES else 1)
-    sizes = {source: _text_bytes(source) for source in sources if isinstance(source, TextFile) and source.is_divisible}
+    sizes = {source: source.text_bytes() for source in sources if isinstance(source, TextFile) and source.is_divisible}
     files = [file for file, size in sizes.items() if size > least]
     tasks = [(file, None if file.text.seekable else scratch / f"text-{at}") for at, file in enumerate(files)]
     is_worth_a_pass = len(files) > 1 and sum(map(sizes.__getitem__, files)) > text.BLOCK_BYTES * _BLOCKS_WORTH_A_PASS
@@ -35,11 +34,7 @@ def cut_ahead(sources: Sequence[Source], scratch: Place, mapper: Mapper) -> Iter
 
 def unpacked_bytes(sources: Sequence[Source]) -> int:
     """A generous guess at the room that `cut_ahead` needs."""
-    return sum(_text_bytes(source) for source in sources if isinstance(source, TextFile) and not source.text.seekable)
-
-
-def _text_bytes(file: TextFile) -> int:
-    return file.size() * (_USUAL_COMPRESSION if file.text.compression else 1)
+    return sum(source.text_bytes() for source in sources if isinstance(source, TextFile) and not source.text.seekable)
 
 
 def _find_starts(task: tuple[TextFile, Place | None]) -> dict[int, int]:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from scarabs.core.job import Job
 from scarabs.core.task_registry import TABULAR_TASKS
 from scarabs.data import values
+from scarabs.data.rereading import without_copy
 from scarabs.data.source import BadValue, Piece, column_of
 
 LOG_TASKS = ("ctr", "retrieval")
@@ -44,7 +45,8 @@ def event_time_columns(job: Job, pieces: Sequence[Piece]) -> list[str]:
     names = [name for name in names if not _names_an_attribute(name)]
     if not names or (table := _first_rows(pieces, names)) is None:
         return []
-    names = [name for name in names if name in table.column_names]
+    present = set(table.column_names)
+    names = [name for name in names if name in present]
     users = _repeating(table, [data.columns.get("user"), *_ids_among(names, _USER_WORDS)])
     if job.task in _TABLE_TASKS and not users:
         return []
@@ -60,6 +62,7 @@ def event_time_columns(job: Job, pieces: Sequence[Piece]) -> list[str]:
 
 def _first_rows(pieces: Sequence[Piece], names: Sequence[str]) -> pa.Table | None:
     """Across files, since the first may be too short to show that users come back or that days follow each other."""
+    pieces = list(map(without_copy, pieces))
     chunks = (chunk for piece in pieces for chunk in piece.chunks(names, skip_blank_rows=True) if len(chunk))
     table = None
     for chunk in islice(chunks, _MOST_CHUNKS):

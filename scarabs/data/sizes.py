@@ -45,6 +45,12 @@ def row_bytes(array: pa.Array) -> np.ndarray:
     return np.full(len(array), array.nbytes // len(array))
 
 
+def decoded_bytes(table: pa.Table) -> int:
+    if not any(map(_shares_values, table.schema.types)):
+        return int(table.get_total_buffer_size())
+    return sum(int(row_bytes(part).sum()) for column in table.columns for part in column.chunks)
+
+
 def in_chunks(table: pa.Table) -> Iterator[pa.Table]:
     """Slices that hold about `CHUNK_BYTES` at most, or one row."""
     if len(table) < 2 or not (any(map(_shares_values, table.schema.types)) or _is_large(table)):

@@ -22,6 +22,7 @@ from scarabs.data.class_columns import ClassColumn, class_names_of, is_unlabelle
 from scarabs.data.sizes import CHUNK_ROWS, in_chunks
 
 MOST_COLUMNS = 50_000
+_SPACING = re.compile(r"^#+ |[\s_-]")
 # In a table's metadata: how its file writes numbers and dates. Only a column's kind tells whether `1,2` is a number.
 DECIMAL_MARK, DAY_FIRST = b"scarabs.decimal", b"scarabs.day_first"
 OWN_NOTES = b"scarabs.own_notes"  # in the metadata of a column from another file, which has those two for itself
@@ -121,14 +122,16 @@ class Source(ABC):
     def tables(self, span: Span, columns: Sequence[str] | None) -> Iterator[pa.Table]:
         """What `read` gives, under the adopted names, and with what is known of the source as a whole."""
         unread = {*self.partitions, *self.additions.columns}
-        own = columns and [name for name in map(self.own_name, columns) if name not in unread]
+        own_names = {name: own for own, name in self.renamed.items()}
+        own = columns and [name for column in columns if (name := own_names.get(column, column)) not in unread]
         notes = self.notes()
         for table in self.read(span, own or (self.header[:1] if columns else None)):
             for name, value in self.partitions.items():
                 if name not in table.column_names:
                     table = table.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(table)))
+            present = set(table.column_names)
             for name, adopted in self.renamed.items():
-                if name in table.column_names and adopted in table.column_names:  # in later JSON rows
+                if name in present and adopted in present:  # in later JSON rows
                     raise InputError(f"{self.name} has both {quoted(name)} and {quoted(adopted)}. Use one spelling.")
             if self.renamed:
                 table = table.rename_columns([self.renamed.get(name, name) for name in table.column_names])
@@ -185,7 +188,7 @@ def every_input(splits: Mapping[str, Sequence[Source]]) -> list[Source]:
 
 def folded(name: str) -> str:
     """The same for `user_id`, `User ID` and `userId`, and for `# user_id` as NumPy starts a header."""
-    return re.sub(r"^#+ |[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
+    return _SPACING.sub("", unicodedata.normalize("NFKC", name).casefold())
 
 
 def too_many_columns(name: str) -> InputError:
@@ -219,16 +222,22 @@ class Piece:
         """Rows that are learnt or scored `skip_blank_rows`, which also leaves out the unlabelled ones."""
         required = self.source.required_labels if skip_blank_rows and self.source.unlabelled_rows else ()
         columns = columns and list(dict.fromkeys([*columns, *required]))
-        skip_blank_rows = skip_blank_rows and self.source.is_delimited
+        for chunk in self.rows_to_learn(columns) if skip_blank_rows else self._all_rows(columns):
+            if not required or len(chunk := chunk.select(~_unlabelled_in(chunk.table, required))):
+                yield chunk.with_classes_translated().rewritten()
+
+    def rows_to_learn(self, columns: Sequence[str] | None) -> Iterator["Chunk"]:
+        """Only all of its cells show that a row is blank. So a chunk may hold more columns than were asked for."""
+        if self.source.is_delimited:
+            return map(Chunk.without_blank_rows, self._all_rows(None))
+        return self._all_rows(columns)
+
+    def _all_rows(self, columns: Sequence[str] | None) -> Iterator["Chunk"]:
         done = 0
-        # Only all of its cells show that a row is blank. So a chunk may hold more columns than were asked for.
-        for table in self.source.tables(self.span, None if skip_blank_rows else columns):
+        for table in self.source.tables(self.span, columns):
             for start in range(0, len(table), 2 * CHUNK_ROWS):
                 part = table.slice(start, 2 * CHUNK_ROWS)
-                chunk = Chunk(part, self, np.arange(done, done + len(part)))
-                chunk = chunk.without_blank_rows() if skip_blank_rows else chunk
-                if not required or len(chunk := chunk.select(~_unlabelled_in(chunk.table, required))):
-                    yield chunk.with_classes_translated().rewritten()
+                yield Chunk(part, self, np.arange(done, done + len(part)))
                 done += len(part)
 
     def count_rows(self) -> int:
@@ -318,8 +327,10 @@ def _common_type(kind: pa.DataType) -> pa.DataType:
 
 
 def _with_common_types(table: pa.Table) -> pa.Table:
-    schema = pa.schema([field.with_type(_common_type(field.type)) for field in table.schema], table.schema.metadata)
-    return table if schema == table.schema else table.cast(schema)
+    if all(_common_type(kind) == kind for kind in set(table.schema.types)):
+        return table
+    fields = [field.with_type(_common_type(field.type)) for field in table.schema]
+    return table.cast(pa.schema(fields, table.schema.metadata))
 
 
 @lru_cache(maxsize=16)  # a wide table is asked about each of its columns
@@ -336,10 +347,20 @@ def _unlabelled_in(table: pa.Table, columns: Sequence[str]) -> np.ndarray:
 
 def with_columns(table: pa.Table, names: Iterable[str]) -> pa.Table:
     """Those that it lacks are added, with every value missing."""
-    for name in names:
-        if name not in table.column_names:
+    present = set(table.column_names)
+    for name in dict.fromkeys(names):
+        if name not in present:
             table = table.append_column(name, pa.nulls(len(table)))
     return table
+
+
+def without_dictionaries(table: pa.Table) -> pa.Table:
+    fields = [
+        field.with_type(field.type.value_type) if pa.types.is_dictionary(field.type) else field
+        for field in table.schema
+    ]
+    schema = pa.schema(fields, table.schema.metadata)
+    return table if schema == table.schema else table.cast(schema)
 
 
 def column_of(table: pa.Table, name: str) -> pa.Array:

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from functools import partial
+from itertools import accumulate, chain, groupby
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -16,6 +17,8 @@ from scarabs.core.storage import Place
 from scarabs.data.holdout import LatestHoldout, SeededHoldout, choose_holdout
 from scarabs.data.inputs import Reads, cut_into_pieces, open_sources, require_columns
 from scarabs.data.known import NO_KNOWN_COLUMNS, KnownColumns
+from scarabs.data.rereading import parsed_once
+from scarabs.data.small_files import runs_of
 from scarabs.data.source import Chunk, Piece, Source
 
 TOO_FEW_ROWS = "data.train has too few rows to hold some out. Give data.valid, or data.valid_fraction=0."
@@ -80,6 +83,27 @@ class Share:
                 return
 
 
+Numbered = tuple[int, Share]
+
+
+def numbered_runs(shares: Sequence[Share]) -> list[list[Numbered]]:
+    """The shares in their order, with many small files of one split together."""
+    runs = []
+    for _, group in groupby(enumerate(shares), lambda numbered: numbered[1].split):
+        own = list(group)
+        runs += [own[run.start : run.stop] for run in runs_of([share.piece for _, share in own])]
+    return runs
+
+
+def _map_in_runs(mapper: Mapper, function: Callable[[Piece], R], pieces: Sequence[Piece]) -> Iterator[R]:
+    runs = [pieces[run.start : run.stop] for run in runs_of(pieces)]
+    return chain.from_iterable(mapper(partial(_map_here, function), runs))
+
+
+def _map_here(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    return list(map(function, items))
+
+
 def open_split(job: Job, split: str, reads: Reads, known: KnownColumns, first: Source | None) -> list[Source]:
     """The names, order and numbers of the `first` training file settle what the other splits leave open."""
     data = job.data
@@ -111,22 +135,24 @@ def divide(
     share_rows: int | None = None,
     learns_held_out: bool = False,
     scratch: Place | None = None,
+    parses_once: bool = False,
 ) -> list[Share]:
-    shares = []
+    shares, each = [], partial(_map_in_runs, mapper)
     for split, opened in sources.items():
         pieces = cut_into_pieces(opened)
         if split != "train":
             shares += [Share(split, piece, scratch=scratch) for piece in pieces]
             continue
-        holdout = choose_holdout(job, pieces, mapper)
+        pieces = parsed_once(pieces, scratch / "parsed") if scratch and parses_once else pieces
+        holdout = choose_holdout(job, pieces, each)
         # A row's number in the whole split decides a seeded choice, so that it does not depend on the pieces.
         starts = [0] * len(pieces)
         if isinstance(holdout, SeededHoldout) and _may_reach_the_limit(job.data, opened):
-            counts = mapper(Piece.count_rows, pieces) if pieces[1:] else [pieces[0].count_rows()]
+            counts = each(Piece.count_rows, pieces) if pieces[1:] else [pieces[0].count_rows()]
             *starts, rows = accumulate(counts, initial=0)
             holdout = holdout.limited(job.data.held_out_limit, rows)
         elif sampler or isinstance(holdout, SeededHoldout):
-            starts = list(accumulate(mapper(Piece.count_rows, pieces[:-1]), initial=0))
+            starts = list(accumulate(each(Piece.count_rows, pieces[:-1]), initial=0))
         shares += [
             Share(split, piece, holdout, start, sampler, learns_held_out=learns_held_out, scratch=scratch)
             for piece, start in zip(pieces, starts, strict=True)

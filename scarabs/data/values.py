@@ -24,10 +24,11 @@ FEW = 256
 TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 # These are gaps among numbers and dates only: among words, `NA` may be Namibia.
-_GAP_WORDS = ["", "-", "--", ".", "?", "\\n", "#n/a", "n/a", "na", "<na>", "nat", "nil", "none", "null"]
-_GAP_WORDS += ["n.a.", "#na", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "\u2013", "\u2014"]
-_GAP_WORDS += [day + time for day in ("0000-00-00", "00.00.0000", "00/00/0000") for time in ("", " 00:00:00")]
-_GAP_WORDS += [sign + word for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")]
+GAP_WORDS = ["", "-", "--", ".", "?", "\\n", "#n/a", "n/a", "na", "<na>", "nat", "nil", "none", "null"]
+GAP_WORDS += ["n.a.", "#na", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "\u2013", "\u2014"]
+GAP_WORDS += [day + time for day in ("0000-00-00", "00.00.0000", "00/00/0000") for time in ("", " 00:00:00")]
+GAP_WORDS += [sign + word for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")]
+_GAP_WORDS = pa.array(GAP_WORDS, pa.large_string())
 _ISO_TIME = r"^\d{4}(-\d\d-|/\d\d/)\d\d([T ]\d\d(:\d\d(:\d\d(\.\d{1,9})?)?)? ?(Z|UTC|[+-]\d\d(:?\d\d)?)?)?$"
 GROUPING = "[ '\u00a0\u202f]"
 # For each decimal mark, the numbers that are written with it.
@@ -107,6 +108,11 @@ def _notes(table: pa.Table, name: str | None) -> dict[bytes, bytes]:
     return own if OWN_NOTES in own else table.schema.metadata or {}
 
 
+def has_notes(table: pa.Table, name: str) -> bool:
+    """Whether its file's way of writing numbers or dates bears on a column."""
+    return not {DECIMAL_MARK, DAY_FIRST}.isdisjoint(_notes(table, name))
+
+
 def decimal_mark(table: pa.Table, name: str | None = None) -> str | None:
     """Set where the table's numbers have decimal commas, or separators between their thousands."""
     return _notes(table, name).get(DECIMAL_MARK, b"").decode() or None
@@ -153,13 +159,25 @@ def keys(array: pa.Array, normalize: bool | None = False) -> Keys:
         array = array.cast(pa.large_string())
     if pa.types.is_float16(array.type):
         array = array.cast(pa.float32())
-    encoded = array.dictionary_encode(null_encoding="encode")
-    codes, distinct = encoded.indices.to_numpy(), encoded.dictionary
-    if is_text(array.type) and len(distinct) <= FEW and (plain := plain_keys(distinct.to_pylist())):
+    codes, distinct = _distinct(array)
+    if is_text(distinct.type) and len(distinct) <= FEW and (plain := plain_keys(distinct.to_pylist())):
         return Keys(codes, pa.array(plain, pa.large_string()))
     texts = _canonical(distinct)
     texts = texts.fill_null(GAP) if texts.null_count else texts
-    return Keys(codes, normalized(texts) if normalize and is_text(array.type) else texts)
+    return Keys(codes, normalized(texts) if normalize and is_text(distinct.type) else texts)
+
+
+def _distinct(array: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    if not pa.types.is_dictionary(array.type):
+        encoded = array.dictionary_encode(null_encoding="encode")
+        return encoded.indices.to_numpy().astype(np.intp), encoded.dictionary
+    if array.indices.null_count:
+        return _distinct(array.dictionary_decode())
+    codes, is_used = array.indices.to_numpy().astype(np.intp), np.zeros(len(array.dictionary), bool)
+    is_used[codes] = True
+    if is_used.all():
+        return codes, array.dictionary
+    return (np.cumsum(is_used) - 1)[codes], array.dictionary.filter(is_used)
 
 
 def normalized(texts: pa.Array) -> pa.Array:
@@ -242,7 +260,7 @@ def typed(texts: pa.Array) -> pa.Array:
 
 
 def gap_words(texts: pa.Array) -> np.ndarray:
-    return flags(pc.is_in(pc.ascii_lower(texts), pa.array(_GAP_WORDS, texts.type)))
+    return flags(pc.is_in(pc.ascii_lower(texts), _GAP_WORDS))
 
 
 def few_plain_numbers(texts: pa.Array) -> np.ndarray | None:

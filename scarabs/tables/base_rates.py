@@ -11,13 +11,12 @@ from scarabs.data.labels.targets import Targets
 from scarabs.data.loader import evaluation_batches
 
 Observed = dict[str, np.ndarray]
-_MOST_TRAINING_ROWS, _MOST_BYTES = 1 << 18, 64 << 20
+_MOST_TRAINING_ROWS = 1 << 18
 
 
 def _training_labels(targets: Targets, train: Split) -> tuple[np.ndarray, np.ndarray]:
     """The labels and weights of all rows, or of an even sample of many."""
-    row_bytes = sum(part.size for part in train.parts) / len(train)
-    table = train.sample(max(min(_MOST_TRAINING_ROWS, int(_MOST_BYTES / row_bytes)), 1024))
+    table = train.bounded_sample(_MOST_TRAINING_ROWS)
     labels = column_matrix(table, "labels")
     weights = column_matrix(table, "weights") if targets.weight else None
     return labels, targets.training_weights(labels, weights)

@@ -122,13 +122,13 @@ class FeatureEncoder(Encoder):
         names = [*known.names, *self.targets.optional_columns, *(self.events.input_columns if self.events else ())]
         return replace(known, names=names, numeric=numeric, vocabularies=counters)
 
-    def by_share(self, shares: Sequence[Share], mapper: Mapper) -> Callable[[int], FeatureEncoder]:
-        return partial(self._for_share, joining.join(self.features, shares, mapper))
+    def by_share(self, shares: Sequence[Share], mapper: Mapper) -> Callable[[int], FeatureEncoder] | None:
+        joined = joining.join(self.features, shares, mapper)
+        return partial(self._for_share, joined) if joined else None
 
-    def _for_share(self, joined: joining.Joined | None, number: int) -> FeatureEncoder:
+    def _for_share(self, joined: joining.Joined, number: int) -> FeatureEncoder:
         encoder = copy(self)
-        if joined:
-            encoder.features = joined.for_share(number)
+        encoder.features = joined.for_share(number)
         return encoder
 
     def note_coverage(self, tallies: Tallies, findings: Findings) -> None:

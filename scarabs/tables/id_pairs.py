@@ -23,7 +23,7 @@ def cross_if_pairs_matter(model: TabM, train: Split) -> None:
     pairs = _candidates(model)
     if not (of_ids := [pair for pair in pairs if any(_has_many_ids(model, field) for field in pair)]):
         return
-    rows = matrix_batch(train.sample(MOST_ROWS))
+    rows = matrix_batch(train.bounded_sample(MOST_ROWS))
     ids = rows["ids"].numpy()[:, model.embedding.slots[:-1]]
     if pairs_matter(ids, rows["labels"].numpy()[:, 0], model.targets[0], of_ids):
         model.config.crosses = [[model.config.fields[field]["name"] for field in pair] for pair in pairs]

@@ -34,6 +34,7 @@ from scarabs.data.splits import Mapper, Sampler, Share
 from scarabs.tables import explaining, label_keys
 from scarabs.tables.base_rates import TableCalibrator, observe_constant
 from scarabs.tables.encoder import EventRoles, FeatureEncoder, FeatureObjective, matrix_table
+from scarabs.tables.events.opening import uses_events
 from scarabs.tables.features import adding, coverage, diagnostics
 from scarabs.tables.features.encoder import TableEncoder
 from scarabs.tables.features.fitting import Fitted, feature_columns, fit_table, left_out, require_ignored
@@ -82,6 +83,7 @@ _NEEDS_LABELS = "The job needs 'data.labels', the column to predict. Pass 'data.
 class TabularEncoder(FeatureEncoder):
     key_groups: tuple[str, ...] = ("features", "ignore", "labels", "label kinds", "table labels")
     roles = EventRoles(optional=("time",))
+    joins_chunks = True
     label_kind: str
 
     def __init__(self, label_kind: str) -> None:
@@ -153,6 +155,9 @@ class TabularEncoder(FeatureEncoder):
     def sampler(self, job: Job) -> Sampler | None:
         share = job.data.keep_negatives
         return NegativeSampler(job.data.labels[0], share, job.seed) if share < 1 else None
+
+    def parses_once(self, job: Job) -> bool:
+        return not (self.events or uses_events(job, 0))
 
     def fit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
         data, own_kind = job.data, self.label_kind

@@ -25,7 +25,7 @@ from scarabs.data.formats.text import HEAD_BYTES, Text, TextFile, count_lines, l
 from scarabs.data.known import KnownColumns
 from scarabs.data.source import MOST_COLUMNS, Span, folded, too_many_columns
 
-_PARSED_AT_ONCE = 1 << 18  # bytes; twice as fast while they fit in the processor's cache
+_PARSED_AT_ONCE = 1 << 20  # bytes; twice as fast while they fit in the processor's cache
 _PARSED_FOR_A_COLUMN = 1 << 12  # each such part gives every column an array of its own
 _CELLS_EXAMINED = 20_000
 _FOOTER_BYTES, _FOOTER_LINES = 1 << 14, 50
@@ -87,12 +87,18 @@ class DelimitedFile(TextFile):
             if re.match(rb"[^\r\n\"]*", block)[0].count(self.dialect.mark) >= MOST_COLUMNS:  # type: ignore[index]
                 raise too_many_columns(self.name)
             found = [
-                _Line(offset + start, offset + end, [self.decode(offset + start, cell).strip() for cell in cells])
+                _Line(offset + start, offset + end, self._texts(offset + start, cells))
                 for start, end, cells, _ in islice(self.dialect.records(block), ROWS_EXAMINED)
             ]
             if found := [line for line in found if any(line.cells)]:
                 return found
         return []
+
+    def _texts(self, offset: int, cells: list[bytes]) -> list[str]:
+        try:
+            return list(map(str.strip, map(bytes.decode, cells)))
+        except UnicodeDecodeError:
+            return [self.decode(offset, cell).strip() for cell in cells]
 
     def _read_header(self, lines: list[_Line], top: int, options: Reading, known: KnownColumns) -> None:
         if not options.header_line:

@@ -137,7 +137,13 @@ class Dialect:
     def records(self, block: bytes, at_end: bool = True) -> Iterator[Record]:
         """Each record that is not an empty line. Slow: for headers and errors."""
         start = 0
-        while (line := _LINE.search(block, start)) and (record := self.record_at(block, line.start(), at_end)):
+        while line := _LINE.search(block, start):
+            if b'"' not in line[1] and self.delimiter != WHITESPACE:
+                record: Record | None = Record(line.start(), line.end(), line[1].split(self.mark))
+            else:
+                record = self.record_at(block, line.start(), at_end)
+            if not record:
+                return
             if len(record.cells) > 1 or line[1].strip():
                 yield record
             start = record.end

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -50,6 +51,11 @@ class File(Source):
         return self.stamp_of(self.place)
 
     def size(self) -> int:
+        return self._size
+
+    @cached_property
+    def _size(self) -> int:
+        """Asking may be a request to an object store."""
         return self.place.info().size or 0
 
     @staticmethod

@@ -13,6 +13,8 @@ from scarabs.data.values import GROUPING, WRITTEN_WITH
 
 MOST_TITLE_ROWS = 30
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d([eE][+-]?\d+)?")
+_DIGIT, _SEPARATOR = re.compile(r"\d"), re.compile(f"[.,]|{GROUPING}")
+_WRITTEN_WITH = {mark: re.compile(form) for mark, form in WRITTEN_WITH.items()}
 
 
 def _filled(cells: Sequence[str]) -> int:
@@ -26,6 +28,8 @@ def count_names(cells: Sequence[str], known: KnownColumns) -> int:
 def header_place(rows: Rows, known: KnownColumns) -> int:
     """Titles, export details and the names of groups are short rows, above a full one of words."""
     width, named_first = usual_width(list(map(len, rows))), count_names(rows[0], known)
+    if known.names and named_first == count_names(known.names, known):
+        return 0
     for place, cells in enumerate(rows[1:MOST_TITLE_ROWS], 1):
         if len(cells) != width or not any(cells):
             continue
@@ -33,9 +37,11 @@ def header_place(rows: Rows, known: KnownColumns) -> int:
         if named > named_first:
             is_header = all(_filled(row) < _filled(cells) or len(row) != width or is_aside(row[0]) for row in above)
             is_header = is_header or (named > 1 and not any(map(_NUMBER.fullmatch, cells)))
+        elif known.names:
+            is_header = False
         else:
             is_short = [len(row) != width or (row[0] and 2 * _filled(row) <= _filled(cells)) for row in above]
-            is_header = not known.names and all(is_short) and not any(map(_NUMBER.fullmatch, cells))
+            is_header = all(is_short) and not any(map(_NUMBER.fullmatch, cells))
         if is_header:
             return place
     return 0
@@ -86,11 +92,13 @@ class Numbers:
 def numbers_in(columns: Mapping[str, Sequence[str]]) -> Numbers:
     found = Numbers()
     for name, column in columns.items():
-        cells = [cell for cell in dict.fromkeys(column) if re.search(r"\d", cell) and not cell.startswith("#")]
-        fitting = [mark for mark, form in WRITTEN_WITH.items() if all(re.fullmatch(form, cell) for cell in cells)]
+        if not _SEPARATOR.search("".join(column)):
+            continue
+        cells = [cell for cell in filter(_DIGIT.search, dict.fromkeys(column)) if not cell.startswith("#")]
+        fitting = [mark for mark, form in _WRITTEN_WITH.items() if all(map(form.fullmatch, cells))]
         if not fitting or all(re.fullmatch(r"\d{3}([ ,]\d{3})*", cell) for cell in cells):  # more likely lists of ids
             continue
-        found.has_groups |= any(re.search(rf"\d(,|{GROUPING})\d", cell) for cell in cells)
+        found.has_groups |= bool(re.search(rf"\d(,|{GROUPING})\d", "\n".join(cells)))
         if len(fitting) == 1:
             found.marks.update(fitting)
         elif cell := next((cell for cell in cells if re.search("[.,]", cell)), None):

@@ -15,8 +15,10 @@ from scarabs.data.formats.json_outline import as_lines, between_objects, deepest
 from scarabs.data.formats.memory import table_from_rows
 from scarabs.data.formats.text import HEAD_BYTES, Text, TextFile
 from scarabs.data.source import AS_WRITTEN, Span, with_columns
+from scarabs.data.values import matches
 
 MOST_NESTING = 64
+_BARE_NULL = r"(?:\A|[\r\n}])[ \t]*null"  # which Arrow does not survive
 _COMMENT = re.compile(r"(#|//|```)[^\r\n]*")
 
 
@@ -138,7 +140,7 @@ def _read_with_arrow(block: bytes) -> pa.Table | None:
         options = pa.json.ReadOptions(use_threads=False, block_size=len(block) + 1)
         return pa.json.read_json(pa.BufferReader(block), options, pa.json.ParseOptions(explicit_schema=schema))
 
-    if b"null" in block and re.search(rb"(?:\A|[\r\n}])[ \t]*+null", block):  # Arrow does not survive a bare null
+    if b"null" in block and matches(pa.array([block], pa.large_binary()), _BARE_NULL)[0]:
         return None
     try:
         table = read(None)

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-
-import pyarrow as pa
+from itertools import chain
 
 from scarabs.data import values
 
 Rows = Sequence[Sequence[str]]
 _CELLS_EXAMINED = 20_000
+_GAP_WORDS = frozenset(values.GAP_WORDS)
 _VALUE = re.compile(
     r"[^\w\s(\[#]{0,2}[\d.,' \xa0]*\d(e[-+]?\d+)? ?[^\w\s]?"  # a number, perhaps with a currency or per cent sign
     r"|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}.*|\d\d?:\d\d.*|true|false|yes|no",
@@ -24,9 +24,15 @@ def is_value(cell: str) -> bool:
 
 def without_missing(rows: Rows) -> list[list[str]]:
     """With an empty cell for each word such as `NA`."""
-    short = pa.array(list({cell for row in rows for cell in row if len(cell) < 20}), pa.string())
-    missing = set(short.filter(values.gap_words(short)).to_pylist())
-    return [["" if cell in missing else cell for cell in row] for row in rows]
+    missing = {cell for cell in set(chain.from_iterable(rows)) if 0 < len(cell) < 20 and cell.lower() in _GAP_WORDS}
+    return [["" if cell in missing else cell for cell in row] if missing else list(row) for row in rows]
+
+
+def _are_mostly_values(cells: Sequence[str]) -> bool:
+    """The second half is only read if the first leaves it open."""
+    needed = len(cells) // 2 + 1
+    count = sum(map(is_value, cells[:needed]))
+    return count == needed or (count > 0 and count + sum(map(is_value, cells[needed:])) >= needed)
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class Shape:
         typed, vocabularies, always_filled = [], {}, set()
         for place, column in enumerate(zip(*rows, strict=True)):
             cells = list(filter(None, column))
-            if 2 * sum(map(is_value, cells)) > len(cells):  # the sample may hold a footer or a row of units
+            if _are_mostly_values(cells):  # the sample may hold a footer or a row of units
                 typed.append(place)
             elif len(cells) >= max(8, 2 * len(set(cells))):
                 vocabularies[place] = set(cells)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import islice
 
 from scarabs.core.job import Reading
@@ -27,7 +27,7 @@ def likeliest_dialect(head: bytes, is_all: bool, options: Reading, stated: str |
     is_one_column = folded(first) in map(folded, names)  # whose text may hold anything
     delimiter = stated or ("," if is_one_column else _likeliest_delimiter(head, is_all, options.quotes))
     dialect = Dialect(delimiter, options.quotes)
-    if options.quotes is not None:
+    if options.quotes is not None or (is_all and b'"' not in head):
         return dialect
     rows = _first_rows(dialect, head, is_all, ROWS_EXAMINED)
     width = 1 if is_one_column and not stated else usual_width(list(map(len, rows)))
@@ -40,16 +40,21 @@ def likeliest_dialect(head: bytes, is_all: bool, options: Reading, stated: str |
     return shaped
 
 
-def _first_rows(dialect: Dialect, head: bytes, is_all: bool, count: int) -> list[list[str]]:
+def _first_cells(dialect: Dialect, head: bytes, is_all: bool, count: int) -> Iterator[list[bytes]]:
     records = islice(dialect.records(head, is_all), ROWS_EXAMINED)
     rows = (cells for start, end, cells, _ in records if not is_aside(head[start:end].decode(errors="replace")))
-    return [[cell.decode(errors="replace").strip() for cell in cells] for cells in islice(rows, count)]
+    return islice(rows, count)
+
+
+def _first_rows(dialect: Dialect, head: bytes, is_all: bool, count: int) -> list[list[str]]:
+    rows = _first_cells(dialect, head, is_all, count)
+    return [[cell.decode(errors="replace").strip() for cell in cells] for cells in rows]
 
 
 def _likeliest_delimiter(head: bytes, is_all: bool, quotes: bool | None) -> str:
     """The one that cuts the most lines into one number of cells, and then into the most cells."""
 
-    def fit(rows: list[list[str]]) -> tuple[bool, float, int]:
+    def fit(rows: Iterable[Sized]) -> tuple[bool, float, int]:
         widths = list(map(len, rows))
         usual = usual_width(widths)
         return usual > 1, widths.count(usual) / max(len(widths), 1), usual
@@ -58,7 +63,7 @@ def _likeliest_delimiter(head: bytes, is_all: bool, quotes: bool | None) -> str:
     for longer in [mark for mark in present if len(mark) > 1]:
         rest = head.replace(longer.encode(), b"")
         present = [mark for mark in present if mark == longer or mark.encode() in rest]
-    fits = {mark: fit(_first_rows(Dialect(mark, quotes), head, is_all, 50)) for mark in present}
+    fits = {mark: fit(_first_cells(Dialect(mark, quotes), head, is_all, 50)) for mark in present}
     best = max(fits, key=fits.__getitem__, default=",")
     if fits and fits[best][0]:
         return best

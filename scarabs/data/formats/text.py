@@ -30,6 +30,7 @@ _BYTE_ORDER_MARKS = {
 }
 _CELL_ENDS = bytes.maketrans(b',;"\t\r\x01', b"\n" * 6)  # no code page uses these within a character
 _EXAMINED_BYTES = 2 << 20
+_USUAL_COMPRESSION = 4
 _COPY_COMPRESSION = "lz4"  # one core writes the copy of a file, so this must not be what it waits for
 
 
@@ -180,7 +181,7 @@ class TextFile(File):
             for _ in range(tried // len(gathered[1] or b" ")):  # doubling keeps a long record's time linear
                 if part is not None:
                     gathered, part = [*gathered, part], next(parts, None)
-            pending = b"".join(gathered)
+            pending = b"".join(filter(None, gathered))  # a single part is not copied
             if offset == 0 and pending.startswith(codecs.BOM_UTF8):
                 offset, pending = 3, pending[3:]
             cut = self.whole_records(pending, at_end=part is None)
@@ -190,6 +191,10 @@ class TextFile(File):
             if len(pending) > (0 if part is None else LONGEST_RECORD):
                 raise self.unfinished_record(offset, b'"' in pending)
             tried = 0 if cut else min(len(pending), LONGEST_RECORD - len(pending))
+
+    def text_bytes(self) -> int:
+        """A guess, if it is compressed."""
+        return self.size() * (_USUAL_COMPRESSION if self.text.compression else 1)
 
     def most_rows(self) -> float:
         shortest_row = len(self.header if self.is_delimited else "{}\n")

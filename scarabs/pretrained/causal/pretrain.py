@@ -3,10 +3,12 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from scarabs.core.errors import InputError, quoted
 from scarabs.core.job import Job
@@ -25,6 +27,8 @@ from scarabs.training.tasks.encoder import Findings, Roles, Tallies, Use, with_t
 from scarabs.training.tasks.objective import Batch, Metrics, Observed
 from scarabs.training.tasks.task import Task
 
+_SAMPLED_CHARACTERS = 1 << 15
+
 
 def pretrain() -> Task:
     return Task("pretrain", DocumentEncoder(), CausalModel(default_model="llama"), Pretraining(), "text-generation")
@@ -32,6 +36,7 @@ def pretrain() -> Task:
 
 class DocumentEncoder(CausalEncoder):
     roles = Roles(inputs=("text",))
+    joins_chunks = True
 
     def check_job(self, job: Job) -> None:
         data = job.data
@@ -60,6 +65,13 @@ class DocumentEncoder(CausalEncoder):
         sizes = [len(text.encode()) for text in texts]
         tally = {"documents": len(texts), "tokens": sum(map(len, documents)), "bytes": sum(sizes), "marked": marked}
         return with_tally(stream_table(documents, sizes), tally | {"rows_skipped": len(chunk) - len(texts)})
+
+    def shortened(self, sample: Chunk) -> Chunk:
+        table, name = sample.table, self.names["text"]
+        if not values.is_text((texts := column_of(table, name)).type):
+            return sample
+        starts = pc.utf8_slice_codeunits(texts, 0, _SAMPLED_CHARACTERS)
+        return replace(sample, table=table.set_column(table.column_names.index(name), name, starts))
 
     def _count_with_control_tokens(self, texts: list[str]) -> int:
         control = [token.content for token in self.tokens.tokenizer.added_tokens_decoder.values() if token.special]

@@ -25,6 +25,8 @@ _DURATION = (
     r"(?:(?P<seconds>[\d.]+) ?s(?:ecs?|econds?)?)?"
     r"(?:\+?(?P<first>\d+):(?P<second>[0-5]\d)(?::(?P<third>[0-5]\d(?:\.\d+)?))? ?(?P<half>[ap]m)?)?$"
 )
+# How a text that fits either of the two starts. It is far quicker to compile than they are.
+START = rf"^[-+(]?(?:{_CURRENCY}|[Pp]?[Tt]?\+?) ?-?[\d.,]"
 _SCALES = {"k": 1e3, "m": 1e6, "b": 1e9, "bn": 1e9, "万": 1e4, "亿": 1e8}
 # Units that convert into one another, in lower case.
 _FAMILIES: tuple[dict[str, float], ...] = (

@@ -99,8 +99,11 @@ def build_vocabularies(
 ) -> dict[str, Built]:
     """The vocabulary of each column in `olds`. One in parts lies in `scratch`, so save it before that is removed."""
     small, large = [], []
+    users_of = defaultdict[str | None, dict[str, Any]](dict)
+    for name, feature in features.items():
+        users_of[name][name] = users_of[getattr(feature, "share", None)][name] = feature
     for owner, old in olds.items():
-        users = {name: own for name, own in features.items() if owner in (name, getattr(own, "share", None))}
+        users = users_of[owner]
         recipe = _Recipe(owner, users, old or Vocabulary(STORED.empty_table()), retire_after)
         most_rows = recipe.old.rows + sum(profiles[name].counts.held_rows for name in users)
         is_large = isinstance(old, PartedVocabulary) or most_rows > PART_ROWS

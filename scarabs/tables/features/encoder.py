@@ -17,6 +17,8 @@ from scarabs.tables.features.parted_vocabulary import AnyVocabulary, load_vocabu
 from scarabs.tables.features.pretrained import Pretrained
 from scarabs.tables.features.reading import feature_column
 
+_ROWS_TURNED = 2048
+
 
 class TableEncoder:
     """Gives each row its `ids`, which count from 0 within each table, and its dense `values`."""
@@ -79,12 +81,14 @@ class TableEncoder:
     def layout(self) -> dict[str, list[dict[str, Any]]]:
         """The embedding `tables`, and the `fields` of all columns."""
         sizes: dict[tuple[str, str], int] = {}
+        numbers: dict[tuple[str, str], int] = {}
         fields = []
         for column in self.columns:
             used = {(column.owner, "values"): self.lookups[column.owner].rows} if column.owner else {}
             used |= {(column.name, role): rows for role, rows in column.own_tables().items()}
             sizes |= used
-            field: dict[str, Any] = {"name": column.name, "tables": [list(sizes).index(key) for key in used]}
+            own = [numbers.setdefault(key, len(numbers)) for key in used]
+            field: dict[str, Any] = {"name": column.name, "tables": own}
             if column.pooling:
                 field |= {"length": column.feature.length, "pooling": column.pooling}
             fields.append(field | ({"dense_size": column.dense_size} if column.dense_size else {}))
@@ -147,5 +151,13 @@ class TableEncoder:
 def _side_by_side(parts: Sequence[Encoded], rows: int) -> tuple[np.ndarray, np.ndarray]:
     ids = [table.T for part in parts for table in part.ids]
     dense = [np.zeros((0, rows)), *(part.values.T for part in parts if part.values is not None)]
-    # Stacked a column at a time and turned once, which is several times as fast as strided writes.
-    return np.vstack(ids, dtype=np.int32).T.copy(), np.vstack(dense, dtype=np.float32).T.copy()
+    return _turned(ids, rows, np.int32), _turned(dense, rows, np.float32)
+
+
+def _turned(columns: Sequence[np.ndarray], rows: int, kind: type) -> np.ndarray:
+    """Stacked and turned in blocks that fit in the processor's cache. Strided writes take several times as long."""
+    matrix: np.ndarray = np.empty((rows, sum(len(column) if column.ndim > 1 else 1 for column in columns)), kind)
+    for start in range(0, rows, _ROWS_TURNED):
+        block = slice(start, start + _ROWS_TURNED)
+        matrix[block] = np.vstack([column[..., block] for column in columns], dtype=kind).T
+    return matrix

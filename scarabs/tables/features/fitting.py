@@ -92,7 +92,8 @@ def fit_table(
     found = scan(shares, labels, {name: data.features.get(name) for name in names}, mapper)
     profiles = found.profiles
     may_gain_columns = not only and not _are_of_nova(data)
-    if may_gain_columns and (late := [name for name in found.met if name not in (*names, *left_out(data, sources))]):
+    accounted_for = {*names, *left_out(data, sources)}
+    if may_gain_columns and (late := [name for name in found.met if name not in accounted_for]):
         profiles |= scan(shares, labels, dict.fromkeys(late), mapper).profiles
 
     kinds = {name: data.features.get(name) or infer_kind(name, own, data.decimal) for name, own in profiles.items()}

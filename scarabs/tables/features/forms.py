@@ -37,7 +37,7 @@ def list_form(name: str, profile: Profile, is_list: bool) -> ListForm | None:
 def number_form(profile: Profile, decimal: str | None) -> dict[str, str | None] | None:
     """The `unit` and `decimal` under which most of a column's words are numbers."""
     words = sample(profile.words())
-    if not len(words) or not values.matches(words, r"\d").any():
+    if not len(words) or not (values.matches(words, r"\d").any() and values.matches(words, amounts.START).any()):
         return None
     for unit, mark in amounts.candidate_forms(words, decimal):
         is_read = ~np.isnan(amounts.parse(words, unit, mark))

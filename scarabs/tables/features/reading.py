@@ -20,12 +20,23 @@ LAST_SERIAL_DAY = 2_958_466  # the end of the year 9999
 
 def feature_column(table: pa.Table, name: str, feature: Feature | None) -> pa.Array:
     """With what its file says about dates and decimal marks applied."""
+    if _may_stay_a_dictionary(table, name, feature):
+        return table[name].chunk(0)
     may_be_time = feature is None or (isinstance(feature, settings.Timestamp) and not feature.format)
     array = values.time_column(table, name) if may_be_time else column_of(table, name)
     mark = values.decimal_mark(table, name)
     may_be_number = feature is None or (isinstance(feature, settings.Quantity) and feature.decimal != mark)
     may_be_number |= isinstance(feature, settings.Nova) and feature.target != "Hash2Feature"
     return values.plainly_written(array, mark) if may_be_number else array
+
+
+def _may_stay_a_dictionary(table: pa.Table, name: str, feature: Feature | None) -> bool:
+    """Where the texts are only read through `values.keys`, which would make a dictionary of them again."""
+    column = table[name]
+    if not (pa.types.is_dictionary(column.type) and values.is_text(column.type.value_type) and column.num_chunks == 1):
+        return False
+    is_plain = feature is None or (isinstance(feature, settings.Quantity) and not (feature.unit or feature.decimal))
+    return isinstance(feature, settings.Category) or (is_plain and not values.has_notes(table, name))
 
 
 def is_time_span(kind: pa.DataType) -> bool:

@@ -1,6 +1,6 @@
 """The parallel pass over the training rows."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,15 +12,16 @@ from scarabs.core.settings.features import Feature
 from scarabs.core.storage import Place
 from scarabs.data import shuffle
 from scarabs.data.labels.scan import LabelFindings, LabelScan
+from scarabs.data.small_files import joined, parts_of
 from scarabs.data.source import Chunk, in_column
-from scarabs.data.splits import TOO_FEW_ROWS, Mapper, Share
+from scarabs.data.splits import TOO_FEW_ROWS, Mapper, Numbered, Share, numbered_runs
 from scarabs.tables.features import spilled_counts
 from scarabs.tables.features.counts import Counts
 from scarabs.tables.features.profile import Profile, profile_column
 
 Profiler = Callable[[pa.Table, str, Feature | None, np.ndarray], Profile]
 # The driver adds up what each task found, so where shares are many, a task takes several and adds up its own.
-_ENOUGH_TASKS, _MOST_SHARES_IN_A_TASK = 256, 16
+_ENOUGH_TASKS, _MOST_RUNS_IN_A_TASK = 256, 16
 _FEW_COUNTS = 1 << 12  # of a column in a task, which are not worth a file
 
 
@@ -57,9 +58,9 @@ def scan(
 ) -> Scan:
     """Profile each column, for its kind or, where that is `None`, for any kind."""
     total = Scan(labels=LabelFindings(pieces=[share.piece for share in shares]))
-    numbered, scratch = list(enumerate(shares)), shares[0].scratch
-    size = min(len(shares) // _ENOUGH_TASKS + 1, _MOST_SHARES_IN_A_TASK)
-    tasks = [numbered[start : start + size] for start in range(0, len(shares), size)]
+    runs, scratch = numbered_runs(shares), shares[0].scratch
+    size = min(len(runs) // _ENOUGH_TASKS + 1, _MOST_RUNS_IN_A_TASK)
+    tasks = [runs[start : start + size] for start in range(0, len(runs), size)]
     most_handed_back = max(4 * spilled_counts.MOST_IN_A_PROFILE // len(tasks), _FEW_COUNTS)
     for part in mapper(partial(_scan_shares, labels, columns, profile, most_handed_back), tasks):
         total.add(part)
@@ -69,6 +70,8 @@ def scan(
         raise InputError(
             f"No training row is positive in {quoted(sampler.column)}. Check it." if sampler else TOO_FEW_ROWS
         )
+    if len(runs) < len(shares):
+        total.contents = _contents_by_file(total, columns, profile, runs, mapper)
     _check_files_agree(total.contents)
     if scratch:
         spilled_counts.sum_spills(total.profiles, columns, scratch, mapper)
@@ -80,24 +83,38 @@ def _scan_shares(
     columns: Mapping[str, Feature | None],
     profile: Profiler,
     most_handed_back: int,
-    numbered: Sequence[tuple[int, Share]],
+    runs: Sequence[Sequence[Numbered]],
 ) -> Scan:
-    total, scratch = Scan(), numbered[0][1].scratch
-    for number, share in numbered:
-        for split, chunk in share.chunks([*labels.columns, *columns]):
-            if split == "train":
-                total.add(_scan_chunk(labels, columns, profile, chunk, number))
-                total.spill(scratch, lambda counts: counts.merged_rows > shuffle.TASK_ROWS // 4)
+    total, scratch = Scan(), runs[0][0][1].scratch
+    for run in runs:
+        numbers = {id(share.piece): number for number, share in run}
+        chunks = _training_chunks(run, [*labels.columns, *columns])
+        for _, chunk in joined(chunks) if len(run) > 1 else chunks:
+            total.add(_scan_chunk(labels, columns, profile, chunk, numbers))
+            total.spill(scratch, lambda counts: counts.merged_rows > shuffle.TASK_ROWS // 4)
     total.spill(scratch, lambda counts: counts.held_rows > most_handed_back and len(counts) > most_handed_back)
     return total
 
 
+def _training_chunks(run: Sequence[Numbered], columns: Sequence[str]) -> Iterator[tuple[str, Chunk]]:
+    return ((split, chunk) for _, share in run for split, chunk in share.chunks(columns) if split == "train")
+
+
 def _scan_chunk(
-    labels: LabelScan, columns: Mapping[str, Feature | None], profile: Profiler, chunk: Chunk, share_number: int
+    labels: LabelScan,
+    columns: Mapping[str, Feature | None],
+    profile: Profiler,
+    chunk: Chunk,
+    share_numbers: Mapping[int, int],
 ) -> Scan:
-    part = Scan(len(chunk), met=dict.fromkeys(chunk.table.column_names))
+    part, sides = Scan(len(chunk), met=dict.fromkeys(chunk.table.column_names)), []
+    for own in parts_of(chunk):  # how a label is spelt is noted for each file
+        with own.blame():
+            found, own_sides = labels.observe(own, share_numbers[id(own.piece)])
+        part.labels.add(found)
+        sides.append(own_sides)
+    classes = np.concatenate(sides)
     with chunk.blame():
-        part.labels, classes = labels.observe(chunk, share_number)
         for name, feature in columns.items():
             with in_column(name):
                 part.profiles[name] = profile(chunk.table, name, feature, classes)
@@ -106,6 +123,30 @@ def _scan_chunk(
                 chunk.piece.source.name: {what for what in ("numbers", "fractions", "words") if tally[what]}
             }
     return part
+
+
+def _contents_by_file(
+    total: Scan,
+    columns: Mapping[str, Feature | None],
+    profile: Profiler,
+    runs: Sequence[Sequence[Numbered]],
+    mapper: Mapper,
+) -> dict[str, dict[str, set[str]]]:
+    """Joined chunks do not tell what each file holds. It only matters in a column with both fractions and words."""
+    mixed = {
+        name: columns[name] for name, own in total.profiles.items() if own.tally["fractions"] and own.tally["words"]
+    }
+    found = Scan()
+    for part in mapper(partial(_scan_each_file, mixed, profile), runs) if mixed else ():
+        found.add(part)
+    return found.contents
+
+
+def _scan_each_file(columns: Mapping[str, Feature | None], profile: Profiler, run: Sequence[Numbered]) -> Scan:
+    total, numbers = Scan(), {id(share.piece): number for number, share in run}
+    for _, chunk in _training_chunks(run, list(columns)):
+        total.add(Scan(contents=_scan_chunk(LabelScan({}), columns, profile, chunk, numbers).contents))
+    return total
 
 
 def _check_files_agree(contents: Mapping[str, Mapping[str, set[str]]]) -> None:

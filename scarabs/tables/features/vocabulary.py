@@ -117,6 +117,6 @@ def store_table(place: Place, table: pa.Table) -> None:
 def stored_table(place: Place, columns: list[str] | None = None) -> pa.Table:
     with place.open() as stream:
         try:
-            return pq.ParquetFile(stream, page_checksum_verification=True).read(columns)
+            return pq.ParquetFile(stream, page_checksum_verification=True).read(columns, use_threads=False)
         except (OSError, pa.ArrowException):  # whose message does not name the file
             raise ValueError(f"{place} cannot be read") from None

@@ -19,8 +19,9 @@ from scarabs.data.cache import DamagedCache, Part, Split, write_part
 from scarabs.data.cutting import cut_ahead
 from scarabs.data.formats.file import File
 from scarabs.data.holdout import LatestHoldout
+from scarabs.data.small_files import joined
 from scarabs.data.source import Source, every_input, every_source
-from scarabs.data.splits import TOO_FEW_ROWS, Mapper, Share, divide
+from scarabs.data.splits import TOO_FEW_ROWS, Mapper, Numbered, Share, divide, numbered_runs
 from scarabs.training.preparation.origin import Origin
 from scarabs.training.preparation.sample import save_sample
 from scarabs.training.tasks.abilities import EncodesByShare, LooksUp, Refits, WritesExamples
@@ -151,8 +152,10 @@ def prepare(
     try:
         with unchanged(sources), cut_ahead(every_input(sources), folder / _SCRATCH, mapper):
             sampler, learns_held_out = encoder.sampler(job), validated is not None
-            shares: Sequence[Share]
-            shares = divide(job, sources, mapper, sampler, encoder.share_rows, learns_held_out, folder / _SCRATCH)
+            parses_once = (stored or (origin.task if origin else new_task(job.task))).encoder.parses_once(job)
+            shares: Sequence[Share] = divide(
+                job, sources, mapper, sampler, encoder.share_rows, learns_held_out, folder / _SCRATCH, parses_once
+            )
             shares, said = _looked_up(job, sources, origin, shares, folder, mapper, stored)
             task, findings = _fitted(job, sources, origin, shares, mapper, stored)
             findings.notes.extend(said.notes)
@@ -211,27 +214,31 @@ def _fitted(
 
 
 class _Written(NamedTuple):
-    """What one share gave."""
+    """What one run of shares gave."""
 
     parts: list[tuple[str, Part]]
     tallies: dict[str, Counter[str]]  # the task's own, for each split
     rows: Counter[str]
 
 
-def _encode(encoder_for: Callable[[int], Encoder], folder: Place, numbered: tuple[int, Share]) -> _Written:
-    number, share = numbered
+def _encode(encoder_for: Callable[[int], Encoder], folder: Place, run: Sequence[Numbered]) -> _Written:
+    number, first = run[0]
     encoder = encoder_for(number)
     written = _Written([], defaultdict(Counter), Counter())
-    chunks = share.chunks(encoder.labelled_columns(share.piece.source), written.rows)
-    parts = ((split, part) for split, whole in chunks for part in whole.cut(encoder.share_rows))
-    for index, (split, chunk) in enumerate(parts):
+    chunks = (
+        (split, part)
+        for _, share in run
+        for split, whole in share.chunks(encoder.labelled_columns(share.piece.source), written.rows)
+        for part in whole.cut(encoder.share_rows)
+    )
+    for index, (split, chunk) in enumerate(joined(chunks) if len(run) > 1 else chunks):
         table = encoder.encode(chunk, "train" if split == "train" else "score")
         written.tallies[split].update(tally := tally_of(table))
         skipped = int(tally.get("rows_skipped", 0))
         written.rows.update({split: len(chunk) - skipped, "skipped": skipped})
         if len(table):
             file, rows = f"{split}-{number:05d}-{index:03d}.rows", table.replace_schema_metadata()
-            written.parts.append((split, write_part(folder, file, rows, share.piece.source.entry)))
+            written.parts.append((split, write_part(folder, file, rows, first.piece.source.entry)))
     return written
 
 
@@ -247,18 +254,20 @@ def _write_rows(
     """Fill the folder, and give its manifest."""
     parts: dict[str, list[dict[str, Any]]] = defaultdict(list)
     tallies: dict[str, Counter[str]] = defaultdict(Counter)
-    encoder, rows, first_shares = task.encoder, Counter[str](), dict[str, Share]()
-    encoder_for = encoder.by_share(shares, mapper) if isinstance(encoder, EncodesByShare) else lambda _: encoder
-    encoded = mapper(partial(_encode, encoder_for, folder), list(enumerate(shares)))
-    for share, written in zip(shares, encoded, strict=True):
+    encoder, rows, first_shares = task.encoder, Counter[str](), dict[str, list[Share]]()
+    by_share = encoder.by_share(shares, mapper) if isinstance(encoder, EncodesByShare) else None
+    runs = numbered_runs(shares) if encoder.joins_chunks and not by_share else [[one] for one in enumerate(shares)]
+    encoded = mapper(partial(_encode, by_share or (lambda _: encoder), folder), runs)
+    for run, written in zip(runs, encoded, strict=True):
+        own = [share for _, share in run]
         for split, tally in written.tallies.items():
             tallies[split].update(tally)
         for split, part in written.parts:
             parts[split].append(asdict(part))
-            first_shares.setdefault(split, share)
+            first_shares.setdefault(split, own)
         if written.rows["train"] and isinstance(encoder, WritesExamples):
-            first_shares.setdefault("train", share)
-        if share.split == "train":
+            first_shares.setdefault("train", own)
+        if own[0].split == "train":
             rows.update(written.rows)
     encoder.review_tallies(tallies, findings)
     if rows["train"] and isinstance(encoder, WritesExamples):

@@ -1,7 +1,7 @@
 """A few raw rows with their encoding, which the cache keeps for the proof of a saved model."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import pyarrow as pa
 from scarabs.core import checksums
 from scarabs.core.storage import Place
 from scarabs.data.cache import DamagedCache
-from scarabs.data.source import Chunk, Piece, Source, Span
+from scarabs.data.source import Chunk, Piece, Source, Span, without_dictionaries
 from scarabs.data.splits import Share
 from scarabs.training.tasks.encoder import Encoder
 
@@ -44,27 +44,36 @@ class Sample:
 
 
 def examples_from(encoder: Encoder, raw: Chunk) -> pa.Table:
-    absent = [name for name in encoder.columns(labelled=True) if name not in raw.table.column_names]
+    present = set(raw.table.column_names)
+    absent = [name for name in encoder.columns(labelled=True) if name not in present]
     encoded = encoder.encode(encoder.completed(raw, absent), "score")
     examples = encoder.examples_of(encoded) if len(encoded) else encoded
     return examples.slice(0, EXAMPLES[encoder.reads]).replace_schema_metadata()
 
 
-def save_sample(encoder: Encoder, share: Share, split: str, folder: Place) -> None:
-    """`share` is known to give examples of this split."""
+def save_sample(encoder: Encoder, shares: Sequence[Share], split: str, folder: Place) -> None:
+    """One of the `shares` is known to give examples of this split."""
+    for share in shares:
+        if sample := _sample_of(encoder, share, split):
+            _write(sample.raw.table, folder / _RAW_FILE)
+            _write(sample.examples, folder / _EXAMPLES_FILE)
+            return
+
+
+def _sample_of(encoder: Encoder, share: Share, split: str) -> Sample | None:
     source = share.piece.source
     columns = encoder.labelled_columns(source)
     # The proof looks these up as `predict` does. A training row sees fewer events than that, so it keeps its own.
     looked_up = source.additions.columns.keys() & encoder.columns(labelled=True) if split != "train" else ()
     for whole in (chunk for name, chunk in share.chunks(columns) if name == split):
-        for raw in whole.cut(EXAMPLES[encoder.reads]):
+        for raw in map(encoder.shortened, whole.cut(EXAMPLES[encoder.reads])):
             if len(examples := examples_from(encoder, raw)):
                 kept = set(raw.table.column_names).difference(looked_up)
                 table = raw.table.select([name for name in dict.fromkeys(columns) if name in kept])
+                table = without_dictionaries(table)  # which hold the texts of other rows too
                 notes = (table.schema.metadata or {}) | {_SOURCE: source.name.encode(errors="replace")}
-                _write(table.replace_schema_metadata(notes), folder / _RAW_FILE)
-                _write(examples, folder / _EXAMPLES_FILE)
-                return
+                return Sample(replace(raw, table=table.replace_schema_metadata(notes)), examples)
+    return None
 
 
 def load_sample(folder: Place, sources: Sequence[Source]) -> Sample:

@@ -48,7 +48,7 @@ class Refits(Protocol):
 
 @runtime_checkable
 class EncodesByShare(Protocol):
-    def by_share(self, shares: Sequence[Share], mapper: Mapper) -> Callable[[int], Any]:
+    def by_share(self, shares: Sequence[Share], mapper: Mapper) -> Callable[[int], Any] | None:
         """From a share's number to an encoder with only what that share needs, where the whole is too large."""
 
 

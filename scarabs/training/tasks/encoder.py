@@ -83,6 +83,7 @@ class Encoder(ABC):
     reads: Reads
     label_kind: str | None = None  # where the task expects one kind
     share_rows: int | None = None  # where a row is much work: how many make a task for Ray Data
+    joins_chunks = False  # whether `encode` takes a `JoinedChunk` of several small files
     stored: tuple[str, ...] = ()  # the attributes that fitting sets, which are JSON values
 
     names: dict[str, str] = {}  # noqa: RUF012 (each role's column, and never changed in place)
@@ -117,6 +118,10 @@ class Encoder(ABC):
     def sampler(self, job: Job) -> Sampler | None:
         """What chooses the training rows, if not all are used."""
         return None
+
+    def parses_once(self, job: Job) -> bool:
+        """Whether `fit` and `encode` both read every row, and take any column as a dictionary."""
+        return False
 
     @abstractmethod
     def fit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
@@ -172,6 +177,10 @@ class Encoder(ABC):
     @abstractmethod
     def encode(self, chunk: Chunk, use: Use) -> pa.Table:
         """Raw rows as examples, with a tally. Only labelled rows may be left out."""
+
+    def shortened(self, sample: Chunk) -> Chunk:
+        """The rows that a saved model is proved on, where one row may give any number of examples."""
+        return sample
 
     def review_tallies(self, tallies: Tallies, findings: Findings) -> None:
         """Act on what `encode` counted in each split: refuse, warn, or finish fitting."""
