@@ -23,6 +23,13 @@ def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
+def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` of matrices that need no gradient."""
+    if rows.is_cpu and rows.dtype == torch.float32 and len(rows) >= _FEWEST_ROWS and _is_faster(rows.dtype):
+        return _product(rows, weight, bias)
+    return nn.functional.linear(rows, weight, bias)
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -96,6 +96,20 @@ def test_heads_that_scale_cap_or_shift_need_no_full_logits(kind, summed, tmp_pat
         assert (gradient(found) - theirs).norm() < tolerance * theirs.norm()
 
 
+@pytest.mark.parametrize(("size", "offset"), [(1, 0), (1, 30), (1, -30), (1, -200), (30, 0)])
+def test_small_and_large_logits_give_the_loss_and_gradients_of_cross_entropy(size, offset, monkeypatch):
+    monkeypatch.setattr(loss, "TILE", 256)
+    torch.manual_seed(0)
+    inputs = [size * torch.randn(300, 8), 0.2 * torch.randn(600, 8), offset + 0.1 * torch.randn(600)]
+    inputs, targets = [x.requires_grad_() for x in inputs], torch.randint(600, (300,))
+    assert loss._has_small_logits(*inputs, loss.Squash()) == (size == 1 and offset != -200)
+    found = loss.log_probabilities(*inputs, targets, loss.Squash(), summed=True)[0]
+    expected = -F.cross_entropy(F.linear(*(x.double() for x in inputs)), targets, reduction="sum")
+    assert found.item() == pytest.approx(expected.item(), rel=1e-5)
+    for ours, theirs in zip(torch.autograd.grad(found, inputs), torch.autograd.grad(expected, inputs), strict=True):
+        assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
 def test_a_model_with_an_unknown_rule_for_its_logits_keeps_it(llama):
     def squared(*inputs, **keys):
         output = forward(*inputs, **keys)
