@@ -23,7 +23,7 @@ def trained(task: str, data: Path, output: Path, name: str, **sections: Any) -> 
 
 
 def pretrain(data: Path, output: Path) -> list[str]:
-    result = trained("pretrain", data / "fairy_tales", output, "tales", train={"epochs": 2})
+    result = trained("pretrain", data / "fairy_tales", output, "tales")
     (sample,) = scarabs.load(result.model_dir).predict(
         {"text": "Once upon a time"}, max_new_tokens=60, temperature=0.7, seed=1
     )

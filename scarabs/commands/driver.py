@@ -31,6 +31,7 @@ from scarabs.training.preparation.ineffective_keys import refuse_ineffective_key
 from scarabs.training.preparation.prepare import unchanged
 from scarabs.training.results import full_report
 from scarabs.training.run_folder import RunFolder
+from scarabs.training.schedules import DECAYING
 
 
 def train(job: Job | Mapping[str, Any] | str | os.PathLike[str]) -> Result:
@@ -94,7 +95,7 @@ def run_in(
         return finished
 
     show_data(plan, seconds)
-    is_decaying = plan.job.train.schedule in ("linear", "cosine")
+    is_decaying = plan.job.train.schedule in DECAYING
     if plan.continues and is_decaying and plan.began.total_steps != plan.total_steps:
         say(f"The {plan.job.train.schedule} schedule now follows the new length of {plan.total_steps:,} steps.")
     with closing(display), tracked(plan) if job.train.mlflow else nullcontext():

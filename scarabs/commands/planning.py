@@ -42,6 +42,7 @@ from scarabs.training.run_record import (
     naming_keys,
     with_first_default_model,
     with_stored_defaults,
+    with_stored_optimizer,
     with_stored_split,
 )
 from scarabs.training.tasks.abilities import LooksUp
@@ -195,7 +196,7 @@ def plan_run(inputs: Inputs, folder: RunFolder, backend: Backend) -> tuple[Plan,
         inputs = replace(inputs, job=with_stored_defaults(inputs.job, earlier.job))
         stored = _stored_preprocessing(folder)
     if earlier:  # what the job states can be compared before any data is read
-        inputs = replace(inputs, job=with_stored_split(inputs.job, earlier.job))
+        inputs = replace(inputs, job=with_stored_optimizer(with_stored_split(inputs.job, earlier.job), earlier.job))
         stated = {key: value for key, value in defining_keys(inputs.job).items() if value not in (None, "auto", {})}
         if inputs.origin:  # its features come from the earlier model, whatever defaults the job's own have
             stated = {key: value for key, value in stated.items() if not key.startswith("data.features.")}

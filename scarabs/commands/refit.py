@@ -9,6 +9,7 @@ from scarabs.training.model_folder import STATE_FILE, copy_if_other, copy_model,
 from scarabs.training.plan import Outcome, Plan, Replay
 from scarabs.training.preparation.origin import Origin, open_model
 from scarabs.training.run_folder import RunFolder
+from scarabs.training.schedules import DECAYING
 from scarabs.training.tasks.loading import find_model
 
 
@@ -57,7 +58,7 @@ def with_replay(refit: Plan, first: Plan, outcome: Outcome) -> Plan:
         model=first.folder.model,
     )
     # It continues from its own checkpoints for as long as the first run's findings stay the same.
-    is_decaying = first.job.train.schedule in ("linear", "cosine")
+    is_decaying = first.job.train.schedule in DECAYING
     run_id = f"{first.run_id}-{replay.steps}" + (f"-{replay.schedule_steps}" if is_decaying else "")
     began = replace(refit.began, run_id=run_id, overwrites_with=None, keeps_older_model=False)
     return replace(refit, replay=replay, run_id=run_id, began=began)

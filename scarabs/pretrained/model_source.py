@@ -28,7 +28,7 @@ from scarabs.training.tasks.model_source import ModelSource, Reasons
 if TYPE_CHECKING:
     from scarabs.pretrained.frozen import Frozen
 
-_OPTIMIZER_FACTORS = {"adamw": 1, "lion": 0.2, "adagrad": 10, "sgd": 100}
+_OPTIMIZER_FACTORS = {"adamw": 1, "muon": 1, "lion": 0.2, "adagrad": 10, "sgd": 100}
 LARGE_FROM, LARGE_RATE = 6 * 768**2, 3e-5  # beyond DistilBERT's layers and width
 
 

@@ -38,7 +38,7 @@ class Replay:
     """What a validated run found out, for a second one that learns the held-out rows too and so cannot validate."""
 
     steps: int  # as many epochs as the best model had
-    schedule_steps: int  # where a linear or cosine schedule ends
+    schedule_steps: int  # where a decaying schedule ends
     plateau_steps: Sequence[int]  # after which the learning rate is cut
     calibration: Any  # of the best model
     model: Place  # where the result is delivered

@@ -115,6 +115,13 @@ def with_first_default_model(job: Job) -> Job:
     return job.updated(model={"name": "deepfm"}) if job.task in TABULAR_TASKS and not job.model.name else job
 
 
+def with_stored_optimizer(job: Job, stored: dict[str, Any]) -> Job:
+    """That of the built-in Llama depends on DeepSpeed's keys, which may change when a run continues."""
+    if job.model.name or {job.task, stored.get("task", job.task)} != {"pretrain"}:
+        return job
+    return job.updated(train=job.train.unset_among({"optimizer": stored.get("train.optimizer", "adamw")}))
+
+
 def with_stored_defaults(job: Job, stored: dict[str, Any]) -> Job:
     """The job with whatever it leaves open as an earlier release chose it. `stored` holds that run's defining keys."""
     train = {key.removeprefix("train."): value for key, value in stored.items() if key.startswith("train.")}

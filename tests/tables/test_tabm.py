@@ -13,7 +13,7 @@ import yaml
 from sklearn.linear_model import LinearRegression
 
 import scarabs
-from scarabs import InputError, Job
+from scarabs import Job
 from scarabs.core.job import Train
 from scarabs.core.job_file import load_job
 from scarabs.core.signals import Interrupted
@@ -264,8 +264,3 @@ def test_a_run_of_0_2_0_goes_on_with_deepfm_and_can_be_built_on(tmp_path, monkey
     later = scarabs.train(recorded["job"] | {"output_dir": "later", "model": {"name": longer.model_dir}})
     assert scarabs.load(later.model_dir).model.config.model_type == "scarabs_deepfm"
     assert yaml.safe_load(Path("later/job.yaml").read_text())["train"]["optimizer"] == "adamw"
-
-
-def test_muon_is_refused_where_no_hidden_layers_are_marked():
-    with pytest.raises(InputError, match="muon, which trains models for tables"):
-        Job(task="sft", data={"train": "chats.jsonl"}, model={"name": "llama"}, train={"optimizer": "muon"})

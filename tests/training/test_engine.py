@@ -194,6 +194,14 @@ def test_schedules_match_transformers_after_the_warm_up(schedule):
     assert [learning_rate(train, step, 20, 0) for step in range(20)] == pytest.approx(expected)
 
 
+def test_wsd_matches_transformers_after_the_warm_up():
+    train = Train(learning_rate=0.5, schedule="wsd", warmup_steps=4)
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.5)
+    factor = transformers.get_wsd_schedule(optimizer, 4, 8, 20, decay_type="linear").lr_lambdas[0]
+    expected = [0.125, 0.25, 0.375, 0.5] + [0.5 * factor(step) for step in range(4, 20)]
+    assert [learning_rate(train, step, 20, 0) for step in range(20)] == pytest.approx(expected)
+
+
 def test_plateau_matches_torch_and_patience_ends_the_run():
     train = Train(learning_rate=1, schedule="plateau", plateau_patience=2, plateau_factor=0.5, early_stopping=5)
     optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)

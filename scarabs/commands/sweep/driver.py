@@ -47,7 +47,7 @@ from scarabs.core.storage import Place, partial_name
 from scarabs.core.zoo import ZOO, ineffective_settings
 from scarabs.data.splits import map_in_threads
 from scarabs.training.plan import Plan
-from scarabs.training.run_record import stated_keys, with_first_default_model, with_stored_split
+from scarabs.training.run_record import stated_keys, with_first_default_model, with_stored_optimizer, with_stored_split
 
 DEFAULT_TRIALS = 16
 _PREPARED_AHEAD = 32  # the first trials, whose data is prepared before any holds a core
@@ -291,5 +291,5 @@ class _Sweep:
 def _as_first_format_trained(job: Job) -> Job:
     """Later trials of such a sweep must be scored as its first ones were: on seeded rows, and uncalibrated."""
     split = {"split_by": False} if job.data.holds_out and not job.data.split_by else {}
-    job = with_first_default_model(with_stored_split(job, {}))
+    job = with_stored_optimizer(with_first_default_model(with_stored_split(job, {})), {})
     return job.updated(data=split, train=job.train.unset_among({"refit": False, "calibrate": False}))

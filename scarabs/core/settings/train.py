@@ -47,9 +47,10 @@ class Train(Settings):
     """Examples per forward pass, for gradient accumulation. Unset: a worker's share of the batch, up to 4,096 tokens
     for language models and 8,192 for text."""
     optimizer: Literal["auto", "adamw", "adagrad", "rowwise_adagrad", "sgd", "lion", "muon"] = "auto"
-    """The optimizer. `auto` is `muon` for `tabm`, and else `adamw`. The default learning rate depends on it, except in
-    a task of your own. Two are for tables and retrieval only: `rowwise_adagrad` is Adagrad with one number of state for
-    each embedding, and `muon` is Muon for the hidden layers with AdamW for the rest."""
+    """The optimizer. `auto` is `muon` for `tabm` and [the built-in Llama](language-models.md#defaults), and else
+    `adamw`. The default learning rate depends on it, except in a task of your own. `muon` is Muon for the hidden layers
+    with AdamW for the rest, and is not for DeepSpeed or a task of your own. `rowwise_adagrad` is Adagrad with one
+    number of state for each embedding, for tables and retrieval."""
     learning_rate: NonNegative | None = None
     """The learning rate after warm-up. Unset: the task's default."""
     betas: tuple[Rate, Rate] | None = None
@@ -67,9 +68,10 @@ class Train(Settings):
     logs](training.md#large-click-logs)."""
     max_grad_norm: NonNegative | None = None
     """Clips the gradient's norm. 0 turns it off. Unset: 10 for tables and retrieval, or else 1."""
-    schedule: Literal["constant", "linear", "cosine", "plateau"] | None = None
-    """The learning rate schedule. `linear` and `cosine` decay to zero. Unset: `linear` for language models, text and
-    images; otherwise `plateau`, or `constant` without a validation set."""
+    schedule: Literal["constant", "linear", "cosine", "wsd", "plateau"] | None = None
+    """The learning rate schedule. `linear` and `cosine` decay to zero. `wsd` (warm-up, stable, decay) holds the rate
+    for half of the run, and then decays linearly. Unset: `wsd` for a new language model under Muon; `linear` for other
+    language models, text and images; otherwise `plateau`, or `constant` without a validation set."""
     warmup_steps: Whole | None = None
     """Steps of learning rate warm-up. Evaluations during them do not count towards any patience. Unset: the task's
     default, which is 0 for tables."""
@@ -171,8 +173,8 @@ class Train(Settings):
     """Recomputes each layer in the backward pass instead of keeping its activations."""
     engine: Annotated[Literal["auto", "ddp", "deepspeed"], MAY_CHANGE] = "auto"
     """[DeepSpeed](language-models.md#deepspeed) is for language models and your own tasks. `auto` uses it if one of the
-    next three keys is set, or for a language model on several GPUs if it is installed and the precision is not
-    `fp16`."""
+    next three keys is set, or for a language model on several GPUs if it is installed, except with `fp16` or
+    `muon`."""
     zero_stage: Annotated[Annotated[Count, Field(le=3)] | None, Key(used_by="deepspeed", may_change=True)] = None
     """Shards the optimizer's state (1), the gradients too (2), or the weights too (3). Unset: the stage in
     `train.deepspeed`; else 2, or 3 with `train.offload=all`."""

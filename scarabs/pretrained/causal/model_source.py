@@ -12,6 +12,7 @@ from scarabs.pretrained.heads import CAUSAL, Head
 from scarabs.pretrained.model_source import Transformers, prepare_for_training
 from scarabs.pretrained.named import Named
 from scarabs.pretrained.tying import says_tied
+from scarabs.training.engines.deepspeed_settings import uses_deepspeed
 from scarabs.training.preparation.origin import Origin
 from scarabs.training.tasks.model_source import Reasons
 
@@ -29,6 +30,8 @@ SMALL_LLAMA = {
     "rms_norm_eps": 1e-5,
     "tie_word_embeddings": True,
 }
+# Found for `SMALL_LLAMA`. Muon's step has a norm that grows with the width, so wider models get a lower rate.
+MUON_RATE = 4e-3
 
 
 @dataclass
@@ -77,6 +80,18 @@ class CausalModel(Transformers):
         for key, rate in job.model.config.items():
             if self.compares and rate and key.endswith(("dropout", "pdrop", "layerdrop")):
                 yield f"model.config.{key}", f"{job.task} turns the model's dropout off"
+
+    def default_optimizer(self, job: Job, examples: int, origin: Origin | None) -> str:
+        """Muon learns more from each token, but a model that may need DeepSpeed cannot have it."""
+        is_small_llama = self.default_model == "llama" and not job.model.name and not self.is_large
+        return "muon" if is_small_llama and not uses_deepspeed(job.train) else "adamw"
+
+    def fill_defaults(self, job: Job, examples: int, origin: Origin | None, defaults: Mapping[str, Any]) -> Job:
+        if job.train.optimizer == "muon" and not self.is_trained:
+            width = getattr(self.start_config(job).get_text_config(), "hidden_size", 1024)
+            rate = MUON_RATE * min(SMALL_LLAMA["hidden_size"] / width, 1) ** 0.5
+            job = job.updated(train=job.train.unset_among({"learning_rate": float(f"{rate:.2g}"), "schedule": "wsd"}))
+        return super().fill_defaults(job, examples, origin, defaults)
 
     def _pace(self, job: Job, examples: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
         return {"warmup_steps": 0 if self.is_trained and not job.model.lora else 20}

@@ -28,6 +28,7 @@ from scarabs.training.tasks.objective import Batch, Metrics, Observed
 from scarabs.training.tasks.task import Task
 
 _SAMPLED_CHARACTERS = 1 << 15
+EMBEDDING_FACTOR = 5.0  # of the learning rate. New embeddings would otherwise lag behind the layers that Muon trains
 
 
 def pretrain() -> Task:
@@ -105,6 +106,17 @@ class Pretraining(NextTokens):
     usual_signs: Mapping[str, int] = {"loss": -1, "perplexity": -1, "bits_per_byte": -1}
     defaults: Mapping[str, Any] = {"batch_size": 8, "learning_rate": 5e-5, "epochs": 1}
     packs = False  # a block fills its sequence
+
+    def scale_learning_rates(self, model: Any, job: Job) -> None:
+        if job.train.optimizer == "muon" and not self.model_source.is_trained:
+            model.get_input_embeddings().weight.rate_factor = EMBEDDING_FACTOR
+
+    def _choose_attention(self, model: Any, job: Job | None) -> str:
+        from scarabs.pretrained.causal.blockwise import attend_in_blocks
+
+        if job and job.train.precision == "bf16":
+            attend_in_blocks(model)
+        return super()._choose_attention(model, job)
 
     def observe_examples(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         return super().observe_examples(model, batch) | {"bytes": batch["bytes"].cpu().numpy()}

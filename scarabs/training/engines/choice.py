@@ -12,7 +12,8 @@ from scarabs.training.world import World
 
 def choose_engine(job: Job, world: World) -> type[Engine]:
     on_several_gpus = world.device.type == "cuda" and world.size > 1
-    suits_deepspeed = job.is_language and on_several_gpus and job.train.precision != "fp16"
+    needs_ddp = job.train.precision == "fp16" or job.train.optimizer == "muon"
+    suits_deepspeed = job.is_language and on_several_gpus and not needs_ddp
     if uses_deepspeed(job.train) or (job.train.engine == "auto" and suits_deepspeed and find_spec("deepspeed")):
         from scarabs.training.engines.deepspeed import DeepSpeedEngine
 

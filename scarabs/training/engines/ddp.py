@@ -19,6 +19,7 @@ from scarabs.training import hardware
 from scarabs.training.engines.averaging import UNAVERAGED, WeightAverage
 from scarabs.training.engines.embedding_updates import DenseUpdate, LazyUpdate, Prior, ReplicatedGradients, RowGradients
 from scarabs.training.engines.engine import Engine, Shard
+from scarabs.training.engines.muon import mark_layer_matrices
 from scarabs.training.engines.optimizers import build_optimizer, new_moments
 from scarabs.training.engines.rounding import Rounding
 from scarabs.training.world import World
@@ -59,6 +60,8 @@ class DdpEngine(Engine):
                 matrix.is_hidden, matrix.rate_factor = True, model.muon_rate  # type: ignore[attr-defined]
             for table in self.tables.values():
                 table.parameter.is_decayed = not train.embedding_l2  # type: ignore[attr-defined]
+        elif train.optimizer == "muon":
+            mark_layer_matrices(model, train.precision)
         if self._is_incremental:
             new = model.new_parameters()  # type: ignore[operator]
             for own in {self.parameters[name] for name in self.parameters.keys() - self.tables.keys()}:

@@ -90,6 +90,11 @@ def check_deepspeed_keys(train: Train) -> None:
         raise InputError("train.offload=all moves the weights too, which needs train.zero_stage=3.")
     if uses_deepspeed(train) and train.precision == "fp16":
         raise InputError("DeepSpeed runs here in bf16 or fp32. For fp16, set train.engine=ddp.")
+    if uses_deepspeed(train) and train.optimizer == "muon":
+        raise InputError(
+            "train.optimizer is muon, which needs whole matrices, and DeepSpeed splits them among the workers. "
+            f"Remove {stated[0] if stated else 'train.engine'}, or start a run with train.optimizer=adamw."
+        )
 
 
 def check_deepspeed_can_start(train: Train) -> None:

@@ -26,8 +26,8 @@ def check_keys(job: Job, key_groups: Collection[str], roles: Collection[str]) ->
         raise InputError("train.engine is deepspeed, which trains language models and tasks of your own. Use ddp.")
     if job.train.optimizer == "rowwise_adagrad" and "features" not in key_groups:
         raise InputError("train.optimizer is rowwise_adagrad, which trains models for tables. Use adagrad.")
-    if job.train.optimizer == "muon" and "features" not in key_groups:
-        raise InputError("train.optimizer is muon, which trains models for tables. Use adamw.")
+    if job.train.optimizer == "muon" and not {"features", "transformers"} & set(key_groups):
+        raise InputError("train.optimizer is muon, which cannot find the hidden layers in a task of yours. Use adamw.")
     check_deepspeed_keys(job.train)
     plugins.require(job.train.callbacks, plugins.CALLBACKS, "train.callbacks")
 
