@@ -20,6 +20,7 @@ SPEED = {
     "large_tables": [],
     "sharding": [],
     "start_up": [],
+    "busy_core": ["data"],
     "saving": ["data"],
     "text_speed": ["data"],
     "zero_memory": [],

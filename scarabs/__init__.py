@@ -1,5 +1,6 @@
 """One trainer that runs the same job on a laptop and on a Ray cluster."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,11 @@ if TYPE_CHECKING:
     from scarabs.inference.predictor import load
     from scarabs.inference.reading import encoder
     from scarabs.models.custom.registration import register_model
+
+# An idle OpenMP thread spins for milliseconds. If another program has one of the cores, it spins on the very core
+# that the thread it waits for needs. The library reads this once, as torch is first imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 __version__ = "0.3.0"
 __all__ = [

@@ -61,6 +61,7 @@ class TabularModel(PreTrainedModel):
     config: Any
     embedding_deviation: ClassVar[float] = 1e-2
     muon_rate: ClassVar[float] = 1.0  # on the learning rate of the `hidden_matrices`, where Muon updates them
+    averages_table: ClassVar[bool] = True  # under `train.average_weights`, unless its updates are lazy
     added_gate_rate: ClassVar[float] = 1.0  # on the learning rate of an added field's products with the others
     is_funnel: ClassVar[bool] = False  # whether the second label can only follow the first
     scores_whole_batch: ClassVar[bool] = False  # whether each row's loss scores every row of its batch

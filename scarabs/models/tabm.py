@@ -117,6 +117,7 @@ class PeriodicEmbedding(Layer):
 
 
 class TabM(CrossingModel):
+    averages_table = False  # which gained nothing on ordinary tables
     # With smaller vectors, products of categories start on a plateau, where early stopping would end the run.
     embedding_deviation = 0.15
     added_gate_rate = 0.02  # at this model's high rate, they would memorise the rows within an epoch

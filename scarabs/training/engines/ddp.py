@@ -52,8 +52,8 @@ class DdpEngine(Engine):
         self._average = None
         self.parameters |= {name: table.parameter for name, table in self.tables.items()}
         if train.average_weights:  # a table with lazy updates is too large to go through in every step
-            lazy = self.tables if train.embedding_update == "lazy" else {}
-            dense = {name: parameter for name, parameter in self.parameters.items() if name not in lazy}
+            with_tables = train.embedding_update != "lazy" and getattr(model, "averages_table", False)
+            dense = {name: own for name, own in self.parameters.items() if with_tables or name not in self.tables}
             self._average = WeightAverage(dense, train.average_weights) if dense else None
         if isinstance(model, TabularModel) and train.optimizer == "muon":
             for matrix in model.hidden_matrices():
