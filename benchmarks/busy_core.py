@@ -7,8 +7,6 @@ import sys
 
 from common import BARE, arguments, report, run_timed, train
 
-import scarabs  # noqa: F401 (before torch, as in the command)
-
 WORKS = {"DeepFM": ("ctr", "frappe/train.parquet"), "A small Llama": ("pretrain", "tiny_shakespeare/train.jsonl.gz")}
 
 

@@ -102,7 +102,8 @@ def measured(frappe: Path, folder: Path, old_python: str, seconds: float) -> Ite
 
     rows = found.drop(columns=["label", "prediction", "probability"]).to_dict("records")
     (folder / "rows.json").write_text(json.dumps(rows[:ROWS_TIMED]))
-    old = run_timed(old_python, "-I", HERE / "peers/old_inference.py", folder)[1]
+    has_old = Path(old_python).exists()
+    old = run_timed(old_python, "-I", HERE / "peers/old_inference.py", folder)[1] if has_old else float("nan")
     new = one_row_milliseconds(scarabs.load(result.model_dir), rows[:ROWS_TIMED])
     yield ["One row: now; in 0.1.2; ratio", f"{new:.2f} ms; {old:.2f} ms; {new / old:.2f}"]
     if seconds:

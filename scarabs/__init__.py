@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # An idle OpenMP thread spins for milliseconds. If another program has one of the cores, it spins on the very core
 # that the thread it waits for needs. The library reads this once, as torch is first imported.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 __version__ = "0.3.0"
 __all__ = [
