@@ -114,7 +114,7 @@ def default_space(stated: Job, settled: Job) -> Space:
     train, config = settled.train, settled.model.config
     rate, batch = train.learning_rate or 1e-3, train.batch_size or 1
     space: Space = {"train.learning_rate": tune.loguniform(rate / 4, rate * 4)}
-    if train.optimizer != "adamw" and stated.train.optimizer == "auto" and settled.model.name != "tabm":
+    if (settled.model.name, train.optimizer, stated.train.optimizer) == ("deepfm", "muon", "auto"):
         space["train.optimizer"] = tune.choice([train.optimizer])  # a trial's stated rate would mean AdamW
     if train.embedding_l2 and stated.train.embedding_l2 is None:
         space["train.embedding_l2"] = tune.loguniform(train.embedding_l2 / 10, train.embedding_l2 * 3)

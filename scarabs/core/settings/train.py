@@ -63,8 +63,8 @@ class Train(Settings):
     that have an L2 penalty. Unset: 0, except [for `tabm`](tables.md#defaults) and [large click
     logs](training.md#large-click-logs)."""
     average_weights: Annotated[Rate | None, Key(used_by="features")] = None
-    """Validates and saves a running average of the weights, over about this share of the steps so far. The embeddings of
-    `tabm`, and any with lazy updates, are not averaged. 0 turns it off. Unset: 0, except [for
+    """Validates and saves a running average of the weights, over about this share of the steps so far. The embeddings
+    of `tabm`, and any with lazy updates, are not averaged. 0 turns it off. Unset: 0, except [for
     `tabm`](tables.md#defaults) and [large click logs](training.md#large-click-logs)."""
     max_grad_norm: NonNegative | None = None
     """Clips the gradient's norm. 0 turns it off. Unset: 10 for tables and retrieval, or else 1."""
