@@ -1,5 +1,6 @@
 """Parallel passes over pieces of input, on Ray Data."""
 
+import math
 import pickle
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -13,13 +14,14 @@ from scarabs.core.machine import keep_freed_memory
 
 T = TypeVar("T")
 R = TypeVar("R")
+_FEWEST_ROUNDS, _ITEMS_IN_A_TASK = 6, 4
 
 
 def map_on_ray_data(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
     """Workers read their own input, and only what `function` returns comes back."""
     if not items:
         return
-    dataset = _ordered(ray.data.range(len(items), override_num_blocks=min(len(items), _most_tasks())))
+    dataset = _ordered(ray.data.range(len(items), override_num_blocks=_tasks_for(len(items))))
     work, hub = _Work(lambda item: [function(item)], items), HubAccess()
 
     def prepare(batch: pa.Table) -> Iterator[pa.Table]:  # Ray Data runs a function in tasks, and a class in actors
@@ -66,6 +68,13 @@ class _Work:
                 yield from map(_packed, self.function(self.items[index]))
         except (InputError, TrainingError, OSError) as error:  # handed back whole, without Ray's retries and traceback
             yield _packed(error)
+
+
+def _tasks_for(items: int) -> int:
+    """A core idles for about 0.2 s between two tasks. So where each core has many items, a task takes a few."""
+    cores = max(int(ray.cluster_resources().get("CPU", 1)), 1)
+    rounds = max(_FEWEST_ROUNDS, math.ceil(items / cores / _ITEMS_IN_A_TASK))
+    return min(items, rounds * cores, _most_tasks())
 
 
 def _most_tasks() -> int:

@@ -68,6 +68,13 @@ def _spare_ray_data_its_actors(stack: ExitStack) -> None:
     stack.enter_context(patch.object(stats._StatsManager, "gen_dataset_id_from_stats_actor", lambda: uuid.uuid4().hex))
 
 
+def _shorten_ray_datas_waits(stack: ExitStack) -> None:
+    """It waits 0.1 s twice before it gives a core its next task, which is as long as many a task takes."""
+    from ray.data._internal.execution import streaming_executor_state as state
+
+    stack.enter_context(patch.object(state, "WAIT_FOR_TASK_COMPLETION_TIMEOUT_S", 0.025, create=True))
+
+
 @contextmanager
 def embedded_ray(**options: Any) -> Iterator[None]:
     from ray._private import node, ray_constants, services
@@ -84,6 +91,7 @@ def embedded_ray(**options: Any) -> Iterator[None]:
         for unneeded in ("start_api_server", "start_monitor"):
             stack.enter_context(patch.object(node.Node, unneeded, _nothing))
         _spare_ray_data_its_actors(stack)
+        _shorten_ray_datas_waits(stack)
         # Ray gets a process group of its own, so that a SIGTERM to ours leaves the workers time to save. Its leader
         # ends that group once our end of the pipe closes, since after a SIGKILL Ray's agents would linger.
         guard = subprocess.Popen(["sh", "-c", "read _; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0)
