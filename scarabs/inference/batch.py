@@ -92,7 +92,7 @@ def scorers_for(
         from scarabs.inference.snapshot import snapshot_of
 
         snapshot = stack.enter_context(snapshot_of(opening, task, with_reference))
-        rewards = task.objective.rewards() if with_reference and isinstance(task.objective, GradesAnswers) else ()
+        rewards = task.encoder.rewards() if with_reference and isinstance(task.encoder, GradesAnswers) else ()
         yield ActorPool(
             snapshot, bundle_for_model(task.model_source.needs_code, rewards), backend.workers.use_gpu, mapper
         )

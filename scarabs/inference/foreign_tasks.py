@@ -13,7 +13,8 @@ from scarabs.data.labels.number import NumberLabel
 from scarabs.data.labels.sets import SetLabel
 from scarabs.data.source import Source
 from scarabs.pretrained import classifier
-from scarabs.pretrained.causal.chat_encoder import WITHOUT_A_LIMIT, ChatEncoder
+from scarabs.pretrained.causal.chat_encoder import ChatEncoder
+from scarabs.pretrained.causal.chat_rows import WITHOUT_A_LIMIT
 from scarabs.pretrained.causal.chats.formats import Layout, all_names, is_chat_format, layouts_in
 from scarabs.pretrained.causal.chats.template import INSTRUCTION_TEMPLATE
 from scarabs.pretrained.causal.encoder import DEFAULT_LENGTH
@@ -61,8 +62,8 @@ class ForeignLanguageModel(Transformers):
 def task_for_rows(task: Task, sources: Sequence[Source], metrics: Sequence[str] = ()) -> Task:
     """The task by which these labelled rows are scored, with these further `metrics`."""
     task = _suited_to_rows(suited_to_prompts(task, sources), sources)
-    if isinstance((task := task.copy()).objective, GradesAnswers):
-        task.objective.ask_for_metrics(metrics)
+    if isinstance((task := task.copy()).encoder, GradesAnswers):
+        task.encoder.ask_for_metrics(metrics)
     return task
 
 

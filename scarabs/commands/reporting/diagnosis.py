@@ -12,7 +12,7 @@ from scarabs.data.cache import Split
 from scarabs.data.source import Chunk, Piece, Source
 from scarabs.inference.predictor import Predictor
 from scarabs.inference.schema import as_json
-from scarabs.pretrained.causal.answering import Answering
+from scarabs.pretrained.causal.objective import NextTokens
 from scarabs.pretrained.causal.other_models import is_reward_model
 from scarabs.pretrained.causal.pretrain import DocumentEncoder
 from scarabs.pretrained.causal.questions import questions_in
@@ -80,17 +80,17 @@ def samples(task: Task, predictor: Predictor, source: Source) -> list[list[str]]
 
 def _shows_rewards(task: Task) -> bool:
     """A reward model may be too large for the driver."""
-    grading = task.objective.encoder.grading if isinstance(task.objective, Answering) else None
+    grading = task.objective.encoder.grading if isinstance(task.objective, NextTokens) else None
     return bool(grading and grading.score_names and not any(map(is_reward_model, grading.rewards)))
 
 
 def _graded_samples(task: Task, predictor: Predictor, chunk: Chunk) -> list[list[str]]:
     objective = task.objective
-    assert isinstance(objective, Answering) and objective.encoder.grading
+    assert isinstance(objective, NextTokens) and objective.encoder.grading
     header = ["prompt", "expected", "answer", *objective.encoder.grading.score_names]
     examples = task.encoder.encode(chunk, "score")
     questions = [question for question in questions_in(examples) if question] if len(examples) else []
-    found = objective.observe_answers(predictor.model, questions)
+    found = objective.answerer(predictor.model).observe(questions)
     rows = zip(questions, found["texts"], found["scores"].round(4).tolist(), strict=True)
     return [header, *(list(map(_brief, [one.prompt, one.answer or "", text, *scores])) for one, text, scores in rows)]
 

@@ -1,59 +1,40 @@
 """The encoder of the tasks on chats: prompts, answers and conversations in any format, through the chat template."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, replace
 from itertools import chain
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from scarabs.core.errors import InputError
 from scarabs.core.job import Job
 from scarabs.core.storage import Place
-from scarabs.data.source import BadValue, Chunk, Source
+from scarabs.data.source import Chunk, Source
 from scarabs.data.splits import Mapper, Share
-from scarabs.pretrained.causal.chats.examples import Answers, length_needed, notes_of, warnings_of
-from scarabs.pretrained.causal.chats.formats import Layout, Reader, Row, all_names, is_chat_format, layouts_in
+from scarabs.pretrained.causal.chat_rows import WITHOUT_A_LIMIT, ChatRows
+from scarabs.pretrained.causal.chats.examples import length_needed, notes_of, warnings_of
+from scarabs.pretrained.causal.chats.formats import Layout, Reader, all_names, is_chat_format, layouts_in
 from scarabs.pretrained.causal.chats.template import INSTRUCTION_TEMPLATE
 from scarabs.pretrained.causal.encoder import DEFAULT_LENGTH, CausalEncoder
-from scarabs.pretrained.causal.grading import Grading
-from scarabs.pretrained.causal.packing import split_answer, token_column
-from scarabs.pretrained.causal.questions import Questions
+from scarabs.pretrained.causal.grading import MATCHES, Grading
 from scarabs.pretrained.named import Named, longest_sequence
 from scarabs.training.preparation.origin import Origin
-from scarabs.training.tasks.encoder import Findings, Roles, Tallies, Use, with_tally
+from scarabs.training.tasks.encoder import Findings, Tallies, Use
 
-WITHOUT_A_LIMIT = 1 << 20  # tokens, for a model that states none
-_ANSWER_COLUMNS = ("output", "response", "answer")  # the other names of a `completion`
-
-# The examples that a row gives. Each has a sequence of tokens for each of the encoder's `token_columns`.
-RowExamples = Callable[[Answers, Row], list[Sequence[np.ndarray]]]
-
-
-class ChatRoles(Roles):
-    def columns(self, job: Job, source: Source) -> dict[str, str]:
-        """Only those that the job names, since each file's format decides the others."""
-        return dict(job.data.columns)
-
-    def label_columns(self, job: Job, source: Source) -> list[str]:
-        first = self.labels[0] if self.labels else "answer"
-        names = [job.data.columns.get(first, first), *(_ANSWER_COLUMNS if first == "completion" else ())]
-        return [name for name in names if not source.lacks([name])]
+_OF_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
 
 
 class ChatEncoder(CausalEncoder):
     key_groups = (*CausalEncoder.key_groups, "chats", "ignore")
-    answers_class = Answers
     is_all_chat = False  # whether prompts and answers in plain text go through the template too
-    grading: Grading | None = None  # of generated answers, if any are to be scored
+    counts: Sequence[int] = ()  # of the training answers of each kind, where they are of several
     stated_answer_length: int | None = None  # by a call, in place of the grading's
     _first_layout: Mapping[str, str] = {}  # of the training files
     _fits_length = False  # whether `max_length` is still the model's limit, and is to be lowered to the data's
 
-    def __init__(self, formats: str, roles: ChatRoles, token_columns: Sequence[str], row_examples: RowExamples) -> None:
-        """`formats` names those of `chats.formats` that are read, as "sft"."""
-        self.formats, self.roles, self.token_columns, self.row_examples = formats, roles, token_columns, row_examples
+    def __init__(self, rows: ChatRows) -> None:
+        self.rows, self.formats, self.roles, self.token_columns = rows, rows.formats, rows.roles, rows.token_columns
 
     # Fitting
 
@@ -79,7 +60,8 @@ class ChatEncoder(CausalEncoder):
 
     def columns_in(self, source: Source, names: Mapping[str, str], ignored: Sequence[str]) -> list[str]:
         read = [name for layout in self._layouts(source, names, ignored) for name in layout.values()]
-        return list(dict.fromkeys([*read, *(self.grading.columns_in(source, ignored) if self.grading else ())]))
+        read += self.grading.columns_in(source, ignored) if self.grading else []
+        return list(dict.fromkeys([*read, *self.rows.further_columns(source, names, ignored)]))
 
     def check_input(self, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
         super().check_input(job, sources, origin)
@@ -99,7 +81,9 @@ class ChatEncoder(CausalEncoder):
         self._first_layout = layouts[0]
         has_chats = any(map(is_chat_format, layouts))
         if job.data.chat is None:
-            self.is_all_chat = has_chats or self.is_chat_model(job) or any(mapper(self._has_messages, shares))
+            self.is_all_chat = (
+                has_chats or self.rows.is_chat_model(self, job) or any(mapper(self._has_messages, shares))
+            )
         else:
             self.is_all_chat = job.data.chat
         tokenizer, are_texts = self.tokens.tokenizer, not any("messages" in layout for layout in layouts)
@@ -111,10 +95,7 @@ class ChatEncoder(CausalEncoder):
         if job.data.max_length is None:
             self.max_length = longest_sequence(self.model_source.start_config(job)) or WITHOUT_A_LIMIT
             self._fits_length = True
-
-    def is_chat_model(self, job: Job) -> bool:
-        """Whether plain text should go through the template of the job's model: here, if scarabs trained it so."""
-        return bool(self.model_source.start(job).record().get("is_chat"))
+        self.rows.finish_fitting(self, job)
 
     def _has_messages(self, share: Share) -> bool:
         for _, chunk in share.chunks(self.labelled_columns(share.piece.source)):
@@ -137,49 +118,33 @@ class ChatEncoder(CausalEncoder):
 
     # Encoding
 
+    def alternative_inputs(self) -> list[str]:
+        answers = ["completion", *self.token_columns, *self.names.values()] if self.rows.scored_formats else []
+        return list(dict.fromkeys([*super().alternative_inputs(), *answers]))
+
+    def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
+        if labelled or not (formats := self.rows.scored_formats):
+            return super().check_sources(sources, labelled)
+        for source in sources:
+            source.adopt([*self.names.values(), *all_names(formats)])
+            if not layouts_in(source.columns, formats, self.names, self.ignored):
+                raise InputError(
+                    f"{source.name} has no answers to score. Give it the columns prompt and completion, or messages, "
+                    "or chosen and rejected."
+                )
+
+    def encode(self, chunk: Chunk, use: Use) -> pa.Table:
+        if not self.rows.scored_formats:
+            return super().encode(chunk, use)
+        with chunk.blame():
+            return self.encode_examples(chunk, use)
+
     def encode_examples(self, chunk: Chunk, use: Use) -> pa.Table:
-        answers = self.answers_class(self.prompter.writer, self.max_length, self.is_all_chat)
-        rows = list(Reader(chunk.table, self.formats, self.names, self.ignored))
-        by_row = [self.row_examples(answers, row) for row in rows]
-        kept = [example for examples in by_row for example in examples]
-        columns = self.example_columns(kept, answers)
-        if self.grading and use == "score":
-            questions = Questions(self.grading, chunk, self.ignored, self.tokens.tokenizer)
-            for row, examples in zip(rows, by_row, strict=True):
-                self._ask(questions, row, len(examples))
-            columns |= questions.columns()
-        tally = {**answers.tally, "kept": len(kept), "rows_skipped": sum(not examples for examples in by_row)}
-        return with_tally(pa.table(columns), tally)
-
-    def example_columns(self, examples: Sequence[Sequence[np.ndarray]], answers: Answers) -> dict[str, pa.Array]:
-        return {name: token_column([one[at] for one in examples]) for at, name in enumerate(self.token_columns)}
-
-    def _ask(self, questions: Questions, row: Row, examples: int) -> None:
-        """A row with this many examples is asked once, for its last answer, and only if that is one to learn."""
-        uncut = Answers(self.prompter.writer, WITHOUT_A_LIMIT, self.is_all_chat)
-        if not (examples and (learnt := self.wanted_answers(self.row_examples(uncut, row)))):
-            return questions.skip(examples)
-        if "text" in row.layout and isinstance(row.get("text"), str):
-            problem = "a whole text has no prompt to generate an answer for. Give prompts and answers, or messages."
-            raise BadValue(row.number, problem, row.layout["text"])
-        question = uncut.question(row)
-        with row.blame(next(iter(row.layout))):
-            prompt = self.prompter.question_tokens(question, uncut.has_reasoning(row))
-        if len(prompt) >= self.max_length:
-            return questions.skip(examples)
-        if isinstance(question, str):  # whose last letters may share a token with the answer's first
-            answer = row.get("chosen" if "chosen" in row.layout else "completion")
-        else:
-            answer = self.tokens.tokenizer.backend_tokenizer.decode(split_answer(learnt[-1])[1].tolist(), False)
-        stop = next(filter(answer.endswith, self.prompter.writer.stops), "")
-        questions.skip(examples - 1)
-        questions.add(row, prompt, question, answer.removesuffix(stop))
-
-    def wanted_answers(self, examples: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
-        """The sequences of a row's examples that the model should write."""
-        return [example[0] for example in examples]
+        return self.rows.encode(self, chunk, use)
 
     def take_options(self, options: dict[str, Any]) -> None:
+        if self.rows.scored_formats:  # it generates nothing
+            return
         self.grading = Grading.with_options(self.grading, options)
         is_length_stated = "max_new_tokens" in options
         super().take_options(options)
@@ -187,6 +152,7 @@ class ChatEncoder(CausalEncoder):
             self.stated_answer_length = self.prompter.settings.max_new_tokens
 
     def review_tallies(self, tallies: Tallies, findings: Findings) -> None:
+        self.rows.review_tallies(self, tallies, findings)
         findings.warnings.extend(problems := warnings_of(tallies, self.max_length))
         if empty := [split for split, tally in tallies.items() if not tally["kept"]]:
             raise InputError(f"None of the {empty[0]} rows is left to use. {' '.join(problems)}")
@@ -206,6 +172,24 @@ class ChatEncoder(CausalEncoder):
                     "Plain text is learnt as it is. To put it in the chat template, set data.chat=true."
                 )
 
+    # Grading
+
+    def optional_metrics(self) -> Collection[str]:
+        return MATCHES
+
+    def ask_for_metrics(self, names: Sequence[str]) -> None:
+        if not (names or self.grading):
+            return
+        sampling = self.prompter.settings.model_dump(include=_OF_SAMPLING, exclude_none=True)
+        if odd := [key for key, value in sampling.items() if (key, value) != ("temperature", 0)]:
+            raise InputError(f"Answers are scored as greedy search gives them, so {odd[0]} has no effect. Remove it.")
+        self.grading = (self.grading or Grading()).with_metrics(names)
+        if self.stated_answer_length:
+            self.grading = replace(self.grading, max_new_tokens=self.stated_answer_length)
+
+    def rewards(self) -> Sequence[str]:
+        return self.grading.rewards if self.grading else ()
+
     # Storing
 
     def fitted(self) -> dict[str, Any]:
@@ -214,10 +198,12 @@ class ChatEncoder(CausalEncoder):
 
     def describe(self, folder: Place) -> dict[str, Any]:
         """The grading is no part of the identity, since a run may continue with other metrics."""
-        return super().describe(folder) | ({"grading": asdict(self.grading)} if self.grading else {})
+        own = {"grading": self.grading and asdict(self.grading), "counts": list(self.counts)}
+        return super().describe(folder) | {name: value for name, value in own.items() if value}
 
     def restore(self, described: Mapping[str, Any], folder: Place) -> None:
         super().restore(described, folder)
         self.grading = Grading(**described["grading"]) if "grading" in described else None
+        self.counts = described.get("counts", ())
         self.is_all_chat, self.prompter.thinks = described.get("is_all_chat", False), described.get("thinks", False)
         self.ignored, self.untrained_markers = described.get("ignored", ()), described.get("untrained_markers", ())

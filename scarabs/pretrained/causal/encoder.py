@@ -19,6 +19,7 @@ from scarabs.data.source import Chunk, Source
 from scarabs.data.splits import Mapper, Share
 from scarabs.pretrained.causal.chats.formats import layouts_in
 from scarabs.pretrained.causal.chats.turns import ChatWriter
+from scarabs.pretrained.causal.grading import Grading
 from scarabs.pretrained.causal.packing import sequences_in, token_column
 from scarabs.pretrained.causal.prompts import PROMPT_ROLES, Prompter
 from scarabs.pretrained.heads import CAUSAL
@@ -41,6 +42,7 @@ class CausalEncoder(Encoder):
     token_columns: Sequence[str] = ("tokens",)  # of an example
     ignored: Sequence[str] = ()  # columns, and keys of messages
     untrained_markers: Sequence[int] = ()  # tokens of the template that the starting model has not learnt to write
+    grading: Grading | None = None  # of generated answers, if any are to be scored
     tokens: Tokens
     max_length: int
     prompter: Prompter

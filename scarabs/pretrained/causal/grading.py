@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -83,6 +83,18 @@ class Grading:
         names = numbered if len(models) > 1 else dict.fromkeys(models, "reward_model")
         return [names.get(name, name) for name in (*self.rewards, *self.matches)]
 
+    @property
+    def metric_signs(self) -> dict[str, int]:
+        return dict.fromkeys([*(["reward"] if self.rewards else []), *self.score_names], 1)
+
+    def metrics(self, observed: Mapping[str, np.ndarray]) -> dict[str, float | None]:
+        """From what `Answerer.observe` gives."""
+        scores, is_asked = observed["scores"], observed["lengths"] > 0
+        values = {"reward": self.total(scores)} if self.rewards else {}
+        values |= dict(zip(self.score_names, scores.T, strict=True))
+        values |= {"answer_length": observed["lengths"], "unfinished": observed["unfinished"]}
+        return {name: float(own[is_asked].mean()) if is_asked.any() else None for name, own in values.items()}
+
     def total(self, scores: np.ndarray) -> np.ndarray:
         """The weighted sum of the rewards, from scores in the order of `score_names`."""
         return scores[..., : len(self.rewards)] @ np.array(self.weights)
@@ -105,6 +117,17 @@ class Grading:
                 f"{listed(source.columns, 20)}. Rename one of the two."
             )
         return [name for name in source.columns if self.takes(name, ignored)]
+
+
+def check_grading_keys(job: Job) -> None:
+    if Grading.of(job):
+        is_scored = job.data.valid is not None or job.data.holds_out or job.data.test is not None
+        if job.train.rewards and not is_scored and job.task != "grpo":
+            raise InputError("train.rewards has no effect: there are no validation or test rows. Remove it.")
+        return
+    for key in ("train.max_new_tokens", "train.pattern", "train.reward_weights"):
+        if not job.is_default(key):
+            raise InputError(f"{key} has no effect: neither train.rewards nor train.metrics is set. Remove it.")
 
 
 def _check_rewards(train: Train, section: str) -> None:

@@ -18,13 +18,18 @@ from scarabs.core.errors import InputError
 from scarabs.core.job import Job
 from scarabs.data.cache import Split
 from scarabs.data.loader import Examples
-from scarabs.pretrained.causal.answering import Answering
 from scarabs.pretrained.causal.grading import MAX_NEW_TOKENS
-from scarabs.pretrained.causal.grpo_encoder import PromptEncoder
+from scarabs.pretrained.causal.grpo_rows import prompt_encoder
 from scarabs.pretrained.causal.model_source import CausalModel
-from scarabs.pretrained.causal.objective import TOKENS_IN_A_PASS
+from scarabs.pretrained.causal.objective import NextTokens
 from scarabs.pretrained.causal.other_models import frozen_model
-from scarabs.pretrained.causal.packing import sequences_in, split_answer, token_column, with_shared_prompts
+from scarabs.pretrained.causal.packing import (
+    TOKENS_IN_A_PASS,
+    sequences_in,
+    split_answer,
+    token_column,
+    with_shared_prompts,
+)
 from scarabs.pretrained.causal.questions import questions_in
 from scarabs.training.tasks.objective import Batch, Metrics, Observed
 from scarabs.training.tasks.task import Task
@@ -32,6 +37,7 @@ from scarabs.training.tasks.task import Task
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from scarabs.pretrained.causal.answerer import Answerer
     from scarabs.pretrained.causal.decoding import Group
     from scarabs.training.world import World
 
@@ -42,7 +48,7 @@ _PROBED_TOKENS = 64
 
 def grpo() -> Task:
     source = CausalModel(compares=True, has_reference=lambda job: bool(job.train.beta))
-    return Task("grpo", PromptEncoder(), source, GroupRelative(), "text-generation")
+    return Task("grpo", prompt_encoder(), source, GroupRelative(), "text-generation")
 
 
 def advantages_of(rewards: np.ndarray) -> np.ndarray:
@@ -51,8 +57,8 @@ def advantages_of(rewards: np.ndarray) -> np.ndarray:
     return centred / (rewards.std(1, ddof=1, keepdims=True) + _LEAST_DEVIATION)
 
 
-class GroupRelative(Answering):
-    key_groups = (*Answering.key_groups, "beta", "temperature")
+class GroupRelative(NextTokens):
+    key_groups = (*NextTokens.key_groups, "beta", "temperature")
     usual_signs: Mapping[str, int] = {}
     defaults: Mapping[str, Any] = {
         "batch_size": 8,
@@ -106,10 +112,11 @@ class GroupRelative(Answering):
         """One example for each sampled answer."""
         import torch
 
-        train, grader = self._job.train, self.grader(model)
+        train, answerer = self._job.train, self.answerer(model)
+        grader = answerer.grader
         questions = [question for question in questions_in(examples.table) if question]
         seeds = [(self._job.seed, examples.step, row) for row in examples.rows.tolist()]
-        groups, texts = self.answers(model, questions, train.generations, train.temperature, seeds)
+        groups, texts = answerer.answers(questions, train.generations, train.temperature, seeds)
         scores = world.run_on_each(lambda: np.array(list(map(grader.scores, questions, texts))))
         advantages = advantages_of(grader.grading.total(scores))
         sequences = [np.append(~np.array(group.prompt), answer) for group in groups for answer in group.answers]
@@ -121,22 +128,7 @@ class GroupRelative(Answering):
             with self._as_at_the_start(model) as reference:
                 sampled = self._with_scores(sampled, "reference", reference)
             self._divergence, self._world = torch.zeros(2, device=world.device), world
-        return sampled, self._figures(model, groups, scores, advantages, examples.is_dummy, world)
-
-    def _figures(
-        self, model: Any, groups: list[Group], scores: np.ndarray, advantages: np.ndarray, is_dummy: bool, world: World
-    ) -> dict[str, float]:
-        """Means over the whole batch."""
-        grading, stops = self.grader(model).grading, self.encoder.prompter.stops(model)
-        by_group = {
-            "reward": grading.total(scores).mean(1),
-            **dict(zip(grading.score_names, scores.mean(1).T, strict=True)),
-            "answer_length": [np.mean(list(map(len, group.answers))) for group in groups],
-            "unfinished": [np.mean([answer[-1] not in stops for answer in group.answers]) for group in groups],
-            "no_signal": ~advantages.any(1),
-        }
-        gathered = [own for own in world.gather(None if is_dummy else by_group) if own]
-        return {name: float(np.concatenate([own[name] for own in gathered]).mean()) for name in by_group}
+        return sampled, _figures(answerer, groups, scores, advantages, examples.is_dummy, world)
 
     @contextmanager
     def _as_at_the_start(self, model: Any) -> Iterator[Any]:
@@ -224,6 +216,10 @@ class GroupRelative(Answering):
 
     # Scoring
 
+    def take_options(self, options: dict[str, Any]) -> None:
+        if not self.encoder.grading:
+            raise InputError("A model of grpo is scored by its rewards alone. Name at least one in rewards=[...].")
+
     def collate(self, table: pa.Table, reads_last_tokens: bool = False) -> Batch:
         if "prompt" in table.column_names:
             return super().collate(table)
@@ -231,7 +227,7 @@ class GroupRelative(Answering):
 
     def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         if "questions" in batch:
-            return self.observe_answers(model, batch["questions"])
+            return self.answerer(model).observe(batch["questions"])
         return super().observe(model, batch)
 
     def probe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
@@ -246,6 +242,22 @@ class GroupRelative(Answering):
 
     def baseline(self, train: Split, valid: Split) -> None:
         """There is only the model that the run starts from."""
+
+
+def _figures(
+    answerer: Answerer, groups: list[Group], scores: np.ndarray, advantages: np.ndarray, is_dummy: bool, world: World
+) -> dict[str, float]:
+    """Means over the whole batch."""
+    grading, stops = answerer.grader.grading, answerer.stops
+    by_group = {
+        "reward": grading.total(scores).mean(1),
+        **dict(zip(grading.score_names, scores.mean(1).T, strict=True)),
+        "answer_length": [np.mean(list(map(len, group.answers))) for group in groups],
+        "unfinished": [np.mean([answer[-1] not in stops for answer in group.answers]) for group in groups],
+        "no_signal": ~advantages.any(1),
+    }
+    gathered = [own for own in world.gather(None if is_dummy else by_group) if own]
+    return {name: float(np.concatenate([own[name] for own in gathered]).mean()) for name in by_group}
 
 
 def _pass_edges(sequences: Sequence[np.ndarray]) -> list[int]:

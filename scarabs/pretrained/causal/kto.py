@@ -16,17 +16,18 @@ import pyarrow as pa
 from scarabs.core.errors import InputError, quoted
 from scarabs.core.job import Job
 from scarabs.core.metrics import roc_auc
-from scarabs.core.storage import Place
 from scarabs.data.cache import Split, column_matrix, matrix_column
 from scarabs.data.loader import Examples
 from scarabs.data.split_samples import tables_of
-from scarabs.pretrained.causal.chat_encoder import ChatEncoder, ChatRoles
+from scarabs.pretrained.causal.chat_encoder import ChatEncoder
+from scarabs.pretrained.causal.chat_rows import ChatRoles, ChatRows
 from scarabs.pretrained.causal.chats.examples import Answers
 from scarabs.pretrained.causal.chats.formats import Row
 from scarabs.pretrained.causal.model_source import CausalModel
-from scarabs.pretrained.causal.objective import sums_by_sequence
+from scarabs.pretrained.causal.objective import NextTokens, sums_by_sequence
+from scarabs.pretrained.causal.other_models import stored_reference
 from scarabs.pretrained.causal.packing import sequences_in, split_answer, token_column
-from scarabs.pretrained.causal.preferring import Preferring
+from scarabs.pretrained.causal.pairs import DEFAULTS, check_beta
 from scarabs.training.tasks.encoder import Findings, Tallies
 from scarabs.training.tasks.objective import Batch, Metrics, Observed
 from scarabs.training.tasks.task import Task
@@ -34,18 +35,22 @@ from scarabs.training.tasks.task import Task
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from scarabs.training.engines.engine import Engine
+    from scarabs.training.plan import Channel, Plan
     from scarabs.training.world import World
 
 ROLES = ChatRoles(
     ["prompt"], ["completion", "label"], ["messages", "chosen", "rejected", "input", "system", "history", "tools"]
 )
 _KINDS = ("false", "true")  # as `train.class_weights` names them
+_REFERENCE_COLUMNS = ("reference", "mismatched_reference")  # what `probe` gives under the first model
 _MOST_IMBALANCE = 2
 
 
 def kto() -> Task:
     source = CausalModel(compares=True, has_reference=lambda job: True)
-    return Task("kto", VerdictEncoder("kto", ROLES, ["tokens"], _judged_answers), source, Verdicts(), "text-generation")
+    encoder = ChatEncoder(JudgedRows("kto", ROLES, ["tokens"], _judged_answers))
+    return Task("kto", encoder, source, Verdicts(), "text-generation")
 
 
 def _judged_answers(answers: Answers, row: Row) -> list[Sequence[np.ndarray]]:
@@ -57,36 +62,28 @@ def _judged_answers(answers: Answers, row: Row) -> list[Sequence[np.ndarray]]:
     return [[tokens, np.array(is_good)] for role, is_good in judged for tokens in answers.last_answer(row, role)]
 
 
-class VerdictEncoder(ChatEncoder):
-    counts: Sequence[int] = ()  # of the bad and the good answers in training
-
-    def example_columns(self, examples: Sequence[Sequence[np.ndarray]], answers: Answers) -> dict[str, pa.Array]:
+class JudgedRows(ChatRows):
+    def example_columns(
+        self, encoder: ChatEncoder, examples: Sequence[Sequence[np.ndarray]], answers: Answers
+    ) -> dict[str, pa.Array]:
         sequences, are_good = [one[0] for one in examples], np.array([one[1] for one in examples], np.int32)
         answers.tally.update(good=int(are_good.sum()), bad=int((1 - are_good).sum()))
         return {
             "tokens": token_column(sequences),
-            "mismatched": token_column([tokens[: self.max_length] for tokens in _mismatched(sequences)]),
+            "mismatched": token_column([tokens[: encoder.max_length] for tokens in _mismatched(sequences)]),
             "is_good": matrix_column(are_good[:, None]),
         }
 
     def wanted_answers(self, examples: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
         return [tokens for tokens, is_good in examples if is_good]
 
-    def review_tallies(self, tallies: Tallies, findings: Findings) -> None:
-        super().review_tallies(tallies, findings)
-        if tally := tallies.get("train"):
-            self.counts = [tally["bad"], tally["good"]]
+    def review_tallies(self, encoder: ChatEncoder, tallies: Tallies, findings: Findings) -> None:
+        if (tally := tallies.get("train")) and tally["kept"]:
+            encoder.counts = [tally["bad"], tally["good"]]
             findings.notes.append(f"The training rows have {tally['good']:,} good answers and {tally['bad']:,} bad.")
-            if not all(self.counts):
+            if not all(encoder.counts):
                 kind, fix = ("good", "Use the task sft") if tally["good"] else ("bad", "Add good ones")
                 raise InputError(f"All training answers are marked as {kind}, and kto learns from both kinds. {fix}.")
-
-    def describe(self, folder: Place) -> dict[str, Any]:
-        return super().describe(folder) | {"counts": list(self.counts)}
-
-    def restore(self, described: Mapping[str, Any], folder: Place) -> None:
-        super().restore(described, folder)
-        self.counts = described["counts"]
 
 
 def _mismatched(sequences: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -100,25 +97,38 @@ def _mismatched(sequences: Sequence[np.ndarray]) -> list[np.ndarray]:
     return mismatched
 
 
-class Verdicts(Preferring):
-    encoder: VerdictEncoder
-    key_groups = (*Preferring.key_groups, "classifier")
+class Verdicts(NextTokens):
+    encoder: ChatEncoder
+    key_groups = (*NextTokens.key_groups, "beta", "classifier")
     usual_signs: Mapping[str, int] = {"loss": -1, "reward_margin": 1, "reward_auc": 1}
-    stored = (*Preferring.stored, "class_weights")
-    reference_columns = ("reference", "mismatched_reference")
+    stored = ("beta", "reference", "class_weights")
+    defaults, small_model_rate = DEFAULTS, 5e-5
+    rounding_scale = 30  # as in `dpo`
+    beta: float
+    reference: str  # names the model that training started from
+    _reference_model: Any = None
     class_weights: Any = None  # as the job states them
 
     def check_job(self, job: Job) -> None:
         super().check_job(job)
+        check_beta(job)
         if isinstance(given := job.train.class_weights, dict) and (odd := given.keys() - set(_KINDS)):
             raise InputError(f"train.class_weights names {quoted(min(odd))}. For kto, its keys are true and false.")
 
     def cache_settings(self, job: Job) -> Any:
-        return [super().cache_settings(job), job.train.class_weights]
+        return [super().cache_settings(job), job.train.beta or DEFAULTS["beta"], job.train.class_weights]
 
     def fit(self, job: Job) -> None:
-        super().fit(job)
-        self.class_weights = job.train.class_weights
+        self.beta, self.class_weights = job.train.beta or DEFAULTS["beta"], job.train.class_weights
+        self.reference = self.model_source.model_of(job)[0]
+
+    def prepare_run(self, plan: Plan, world: World, first_engine: Callable[[], Engine], channel: Channel) -> Plan:
+        from scarabs.pretrained.causal.reference import with_reference
+
+        return with_reference(plan, self, _REFERENCE_COLUMNS, world, first_engine, channel)
+
+    def loss_terms(self, examples: Examples) -> int:
+        return len(examples)
 
     @property
     def weights(self) -> np.ndarray:
@@ -179,9 +189,10 @@ class Verdicts(Preferring):
 
     def observe_examples(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         if "reference" in batch:
-            reference = np.stack([batch[name].cpu().numpy() for name in self.reference_columns], 1)
+            reference = np.stack([batch[name].cpu().numpy() for name in _REFERENCE_COLUMNS], 1)
         else:
-            reference = self.probe(self.first_model(model), batch)["scores"]
+            self._reference_model = self._reference_model or stored_reference(self.model_source, self.reference, model)
+            reference = self.probe(self._reference_model, batch)["scores"]
         return {"gains": self.probe(model, batch)["scores"] - reference, "is_good": batch["is_good"].cpu().numpy()}
 
     def usual_metrics(self, observed: Observed) -> Metrics:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,23 +17,27 @@ from scarabs.data.cache import Split
 from scarabs.data.loader import Examples
 from scarabs.data.split_samples import sample_of, tables_of
 from scarabs.pretrained.causal.encoder import CausalEncoder
+from scarabs.pretrained.causal.grader import Grader
+from scarabs.pretrained.causal.grading import MATCHES, Grading, check_grading_keys
 from scarabs.pretrained.causal.model_source import CausalModel
 from scarabs.pretrained.causal.other_models import check_teacher
-from scarabs.pretrained.causal.packing import packed, sequences_in, with_last_token_read
+from scarabs.pretrained.causal.packing import TOKENS_IN_A_PASS, packed, sequences_in, with_last_token_read
+from scarabs.pretrained.causal.questions import questions_in
 from scarabs.pretrained.named import explained, longest_sequence
 from scarabs.training.tasks.objective import Batch, Metrics, Objective, Observed
 
 if TYPE_CHECKING:
     import torch
 
+    from scarabs.pretrained.causal.answerer import Answerer
     from scarabs.pretrained.causal.auxiliary import BatchTerms, Coefficients
     from scarabs.pretrained.causal.head import Wanted
     from scarabs.pretrained.causal.teacher import Teacher
     from scarabs.training.world import World
 
 
-TOKENS_IN_A_PASS = 4096
 TEACHER_LOSS = "distillation_loss"
+_QUESTIONS_AT_ONCE = 64
 _TOKENS_COUNTED = 1 << 22  # for the baseline
 
 
@@ -44,31 +49,50 @@ class NextTokens(Objective):
     small_model_rate: float | None = None  # for a hidden size under 1,024, which hardly moves at the usual rate
     stored: tuple[str, ...] = ("has_teacher",)
     has_teacher = False
-    scoring_batch_size = 8
-    scores_as_trained, takes_own_metrics = True, False
+    key_groups: Collection[str] = ("answers",)
+    scores_as_trained = True
     temperature = 1.0  # of the probabilities that the loss is on
     packs = True  # whether several examples share a sequence, where the model keeps them apart
     _layout = "apart"  # see `packed`
     _coefficients: Coefficients | None = None  # of the auxiliary terms in the loss of the model being trained
     _terms: BatchTerms | None = None  # of the latest step
     _teacher: Teacher | None = None
+    _grader: Grader | None = None
+    _answerer: Answerer | None = None
+    _precision = "fp32"  # of the run, for the models that it only reads
+    _micro_batch_size: int | None = None
 
     @property
     def metric_signs(self) -> Mapping[str, int]:  # type: ignore[override]
-        return {TEACHER_LOSS: -1, **self.usual_signs} if self.has_teacher else self.usual_signs
+        """What a job asks to have measured comes first, and so chooses the best model."""
+        of_answers = self.encoder.grading.metric_signs if self.encoder.grading else {}
+        return {**of_answers, **({TEACHER_LOSS: -1} if self.has_teacher else {}), **self.usual_signs}
+
+    @property
+    def scoring_batch_size(self) -> int:  # type: ignore[override]
+        return _QUESTIONS_AT_ONCE if self.encoder.grading else 8
 
     def possible_metrics(self, job: Job) -> Collection[str]:
-        return [*self.usual_signs, *([TEACHER_LOSS] if job.model.teacher else [])]
+        names = [*self.usual_signs, *([TEACHER_LOSS] if job.model.teacher else [])]
+        if not self.takes_own_metrics:
+            return names
+        return [*(grading.metric_signs if (grading := Grading.of(job)) else ()), *names, *MATCHES]
 
     def check_job(self, job: Job) -> None:
+        check_grading_keys(job)
         for key in ("train.teacher_weight", "train.temperature"):
             if "teacher" in self.key_groups and not (job.model.teacher or job.is_default(key)):
                 raise InputError(f"{key} has no effect: it belongs to model.teacher, which is unset. Remove it.")
+
+    def cache_settings(self, job: Job) -> Any:
+        return asdict(grading) if (grading := Grading.of(job)) else None
 
     def fit(self, job: Job) -> None:
         self.has_teacher = bool(job.model.teacher)
 
     def train_defaults(self, job: Job) -> Mapping[str, Any]:
+        if Grading.of(job) and not self.encoder.grading:  # the run has the preprocessing that it began with
+            raise InputError("A run that an earlier release began cannot score generated answers. Unset train.metrics.")
         if job.model.teacher:
             check_teacher(job, self.encoder.tokens.tokenizer, self.encoder.max_length)
         if self.small_model_rate is None:
@@ -83,10 +107,12 @@ class NextTokens(Objective):
         from scarabs.pretrained.causal.auxiliary import coefficients_of
         from scarabs.pretrained.causal.head import Scoring, sees_ahead
 
-        was_training = model.training
+        was_training, self._answerer = model.training, None
         self.encoder.prompter.limit = longest_sequence(model.config)
         model.eval()
         if job:
+            self._precision, self._micro_batch_size = job.train.precision, job.train.micro_batch_size
+            self.model_source.is_trusted = job.model.trust_remote_code
             with explained("the model's first pass", "Check model.config"):
                 if sees_ahead(model):
                     raise InputError(f"{job.model.name} sees the tokens that it should predict. Name a causal model.")
@@ -132,7 +158,8 @@ class NextTokens(Objective):
         if reads_last_tokens:
             sequences = [with_last_token_read(tokens, self.encoder.max_length) for tokens in sequences]
         numbers = [field.name for field in table.schema if pa.types.is_primitive(field.type)]
-        return self.batch_of(sequences) | {name: torch.tensor(table[name].to_numpy()) for name in numbers}
+        batch = self.batch_of(sequences) | {name: torch.tensor(table[name].to_numpy()) for name in numbers}
+        return batch | {"questions": questions} if (questions := questions_in(table)) else batch
 
     def batch_of(self, sequences: Sequence[np.ndarray]) -> Batch:
         import torch
@@ -218,9 +245,21 @@ class NextTokens(Objective):
 
     def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         if "prompts" not in batch:
-            return self.observe_examples(model, batch) | self._observe_teacher(model, batch)
+            of_answers = self.answerer(model).observe(batch["questions"]) if "questions" in batch else {}
+            return self.observe_examples(model, batch) | self._observe_teacher(model, batch) | of_answers
         prompts = [prompt.tolist() for prompt in batch["prompts"].split(batch["lengths"].tolist())]
         return {"texts": np.array(self.encoder.prompter.continued(model, prompts), object)}
+
+    def answerer(self, model: Any) -> Answerer:
+        from scarabs.pretrained.causal.answerer import Answerer
+
+        grading = self.encoder.grading
+        assert grading
+        if not (self._grader and self._grader.grading == grading):
+            self._grader = Grader(grading, model, self._precision, self.model_source.is_trusted)
+        if not (self._answerer and self._answerer.grader is self._grader):
+            self._answerer = Answerer(model, self.encoder.prompter, self._grader)
+        return self._answerer
 
     def probe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         """This needs no other model, and generates nothing."""
@@ -238,6 +277,10 @@ class NextTokens(Objective):
         return {"nats": -np.bincount(owners, found), "tokens": np.bincount(owners)}
 
     def metrics(self, observed: Observed) -> Metrics:
+        grading = self.encoder.grading
+        return (grading.metrics(observed) if grading and "lengths" in observed else {}) | self.usual_metrics(observed)
+
+    def usual_metrics(self, observed: Observed) -> Metrics:
         loss = float(observed["nats"].sum() / observed["tokens"].sum())
         metrics: Metrics = {"loss": loss, "perplexity": float(np.exp(np.minimum(loss, 700)))}
         if TEACHER_LOSS in observed:
@@ -258,7 +301,11 @@ class NextTokens(Objective):
         return {"nats": nats[targets].sum(keepdims=True), "tokens": np.array([len(targets)])}
 
     def predictions(self, observed: Observed) -> pa.Table:
-        return pa.table({"prediction": pa.array(observed["texts"], pa.string())})
+        table = pa.table({"prediction": pa.array(observed["texts"], pa.string())})
+        return table.filter(observed["lengths"] > 0) if "lengths" in observed else table
+
+    def truths(self, observed: Observed) -> dict[str, Any]:
+        return {"label": observed["labels"][observed["lengths"] > 0]}
 
 
 def _inputs(batch: Batch) -> Batch:

@@ -6,7 +6,7 @@ from scarabs.core.errors import InputError, quoted
 from scarabs.core.job import Job
 from scarabs.pretrained.heads import TEXTS
 from scarabs.pretrained.model_source import Transformers
-from scarabs.pretrained.named import Named, longest_sequence
+from scarabs.pretrained.named import KEPT_FOLDER, Named, longest_sequence
 
 
 def is_reward_model(name: str) -> bool:
@@ -78,3 +78,19 @@ def frozen_model(named: Named, beside: Any, precision: str, as_started_by: Trans
         if start and start.encoder.new_tokens():
             building.add_rows(model, start.encoder.new_tokens())
     return compact(model, frozen.dtype).requires_grad_(False).to(beside.device).eval()
+
+
+def stored_reference(source: Transformers, name: str, beside: Any) -> Any:
+    """The model that a finished one started from. Only `evaluate` needs it, on rows that training has not scored."""
+    from scarabs.pretrained.causal.head import Scoring
+
+    folder = source.stored_in
+    assert folder
+    own = Named(str(folder), source.is_trusted, revisions=source.commits)
+    if (reference := own.adapted() or own.find_base(source.base, [folder.beside(name)])) is None:
+        raise InputError(
+            f"Rewards are measured against {name}, which has changed or is gone. Restore it, or put the folder "
+            f"{KEPT_FOLDER} of this model's run beside {folder}."
+        )
+    Scoring(model := frozen_model(reference, beside, "fp32", source))
+    return model

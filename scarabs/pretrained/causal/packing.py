@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+TOKENS_IN_A_PASS = 4096
 # Without variable-length attention, a row's mask and attention grow with the square of its width.
 ROW_TOKENS = 384
 MASKED_ROW_TOKENS = 4096  # where only the mask does

@@ -105,6 +105,7 @@ class Pretraining(NextTokens):
     key_groups = ("teacher", "temperature")
     usual_signs: Mapping[str, int] = {"loss": -1, "perplexity": -1, "bits_per_byte": -1}
     defaults: Mapping[str, Any] = {"batch_size": 8, "learning_rate": 5e-5, "epochs": 1}
+    takes_own_metrics = False
     packs = False  # a block fills its sequence
 
     def scale_learning_rates(self, model: Any, job: Job) -> None:

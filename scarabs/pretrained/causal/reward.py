@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,16 +14,15 @@ from scarabs.core.errors import InputError
 from scarabs.core.job import Job
 from scarabs.data.cache import Split
 from scarabs.data.loader import Examples
-from scarabs.data.source import Chunk, Source
-from scarabs.data.splits import Mapper, Share
-from scarabs.pretrained.causal.chat_encoder import WITHOUT_A_LIMIT, ChatEncoder
+from scarabs.data.source import Chunk
+from scarabs.pretrained.causal.chat_encoder import ChatEncoder
+from scarabs.pretrained.causal.chat_rows import WITHOUT_A_LIMIT, ChatRows
 from scarabs.pretrained.causal.chats.examples import WholeAnswers
-from scarabs.pretrained.causal.chats.formats import Reader, all_names, layouts_in
+from scarabs.pretrained.causal.chats.formats import Reader
 from scarabs.pretrained.causal.chats.messages import BadChat
 from scarabs.pretrained.causal.model_source import CHAT_MODEL, turn_dropout_off
-from scarabs.pretrained.causal.objective import TOKENS_IN_A_PASS
 from scarabs.pretrained.causal.other_models import check_reward_model, frozen_model
-from scarabs.pretrained.causal.packing import sequences_in, token_column
+from scarabs.pretrained.causal.packing import TOKENS_IN_A_PASS, sequences_in, token_column
 from scarabs.pretrained.causal.pairs import PAIR_ROLES, PAIR_SIGNS, pair_metrics
 from scarabs.pretrained.causal.questions import Question
 from scarabs.pretrained.heads import CAUSAL, TEXTS, Head
@@ -31,7 +30,7 @@ from scarabs.pretrained.model_source import Transformers, prepare_for_training
 from scarabs.pretrained.named import Named, longest_sequence
 from scarabs.pretrained.text.batches import padded
 from scarabs.pretrained.tokens import Tokens
-from scarabs.training.tasks.encoder import Findings, Use, with_tally
+from scarabs.training.tasks.encoder import Use, with_tally
 from scarabs.training.tasks.loading import load_task
 from scarabs.training.tasks.objective import Batch, Metrics, Objective, Observed
 from scarabs.training.tasks.task import Task
@@ -43,55 +42,25 @@ _SIDES = ("chosen", "rejected")
 
 
 def reward() -> Task:
-    encoder = RewardEncoder("dpo", PAIR_ROLES, _SIDES, WholeAnswers.pairs)
+    encoder = ChatEncoder(ScoredRows("dpo", PAIR_ROLES, _SIDES, WholeAnswers.pairs))
     return Task("reward", encoder, ScoringModel(), BradleyTerry(), "text-classification")
 
 
-class RewardEncoder(ChatEncoder):
+class ScoredRows(ChatRows):
     answers_class = WholeAnswers
+    scored_formats = "reward"
 
-    def fit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
-        super().fit(job, shares, mapper, findings)
-        self.untrained_markers = ()  # it writes no tokens
-        self.tokens.tokenizer.pad_token = self.tokens.tokenizer.pad_token or self.tokens.tokenizer.eos_token
+    def finish_fitting(self, encoder: ChatEncoder, job: Job) -> None:
+        encoder.untrained_markers = ()  # it writes no tokens
+        tokenizer = encoder.tokens.tokenizer
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 
-    def outputs(self) -> dict[str, Any]:
-        """A decoder of transformers scores the last token that is not padding."""
-        return {"names": ["score"], "problem_type": "regression", "pad_token_id": self.tokens.tokenizer.pad_token_id}
-
-    def take_options(self, options: dict[str, Any]) -> None:
-        """It generates nothing."""
-
-    def alternative_inputs(self) -> list[str]:
-        return list(dict.fromkeys([*super().alternative_inputs(), "completion", *_SIDES, *self.names.values()]))
-
-    def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
-        if labelled:
-            return super().check_sources(sources, labelled)
-        for source in sources:
-            source.adopt([*self.names.values(), *all_names("reward")])
-            if not layouts_in(source.columns, "reward", self.names, self.ignored):
-                raise InputError(
-                    f"{source.name} has no answers to score. Give it the columns prompt and completion, or messages, "
-                    "or chosen and rejected."
-                )
-
-    def encode(self, chunk: Chunk, use: Use) -> pa.Table:
+    def encode(self, encoder: ChatEncoder, chunk: Chunk, use: Use) -> pa.Table:
+        """To predict, a row's one answer is `chosen`."""
         if use != "predict":
-            return super().encode(chunk, use)
-        with chunk.blame():
-            return self._encode_answers(chunk.table)
-
-    def answers_to_score(self) -> WholeAnswers:
-        """Any answer gets a score, even an empty one, and is cut only to what the model takes."""
-        answers = WholeAnswers(self.prompter.writer, self.prompter.limit or WITHOUT_A_LIMIT, self.is_all_chat)
-        answers.keeps_empty_answers = True
-        return answers
-
-    def _encode_answers(self, table: pa.Table) -> pa.Table:
-        """A row's one answer is `chosen`."""
-        answers, columns = self.answers_to_score(), dict[str, list[np.ndarray]]()
-        for row in Reader(table, "reward", self.names, self.ignored):
+            return super().encode(encoder, chunk, use)
+        answers, columns = _any_answers(encoder), dict[str, list[np.ndarray]]()
+        for row in Reader(chunk.table, "reward", encoder.names, encoder.ignored):
             if "chosen" in row.layout:
                 found = [answers.last_answer(row, role)[0] for role in _SIDES]
             else:
@@ -99,11 +68,14 @@ class RewardEncoder(ChatEncoder):
             for name, tokens in zip(_SIDES, found, strict=False):
                 columns.setdefault(name, []).append(tokens)
         encoded = pa.table({name: token_column(sequences) for name, sequences in columns.items()})
-        return with_tally(encoded, {"kept": len(table), "truncated": answers.tally["truncated"]})
+        return with_tally(encoded, {"kept": len(chunk), "truncated": answers.tally["truncated"]})
 
-    def decode_example(self, example: pa.Table) -> list[tuple[str, bool]]:
-        chosen, rejected = (self.tokens.tokenizer.decode(sequences_in(example, name)[0].tolist()) for name in _SIDES)
-        return [(chosen, True), ("\n", False), (rejected, True)]
+
+def _any_answers(encoder: ChatEncoder) -> WholeAnswers:
+    """Any answer gets a score, even an empty one, and is cut only to what the model takes."""
+    answers = WholeAnswers(encoder.prompter.writer, encoder.prompter.limit or WITHOUT_A_LIMIT, encoder.is_all_chat)
+    answers.keeps_empty_answers = True
+    return answers
 
 
 @dataclass
@@ -114,6 +86,12 @@ class ScoringModel(Transformers):
 
     key_groups = Transformers.key_groups | {"causal", "deepspeed"}
     stored = ()
+    encoder: ChatEncoder = field(init=False, repr=False)
+
+    def outputs(self) -> dict[str, Any]:
+        """A decoder of transformers scores the last token that is not padding."""
+        padding = self.encoder.tokens.tokenizer.pad_token_id
+        return {"names": ["score"], "problem_type": "regression", "pad_token_id": padding}
 
     def _pace(self, job: Job, examples: int, defaults: Mapping[str, Any]) -> dict[str, Any]:
         return {"warmup_steps": min(examples // (4 * (job.train.batch_size or defaults["batch_size"])), 20)}
@@ -131,7 +109,7 @@ class ScoringModel(Transformers):
 class BradleyTerry(Objective):
     """The chance that the chosen answer is preferred is the sigmoid of the difference in scores."""
 
-    encoder: RewardEncoder
+    encoder: ChatEncoder
     metric_signs = PAIR_SIGNS
     defaults: Mapping[str, Any] = {"batch_size": 16, "learning_rate": 2e-5, "epochs": 1}
     scoring_batch_size = 8
@@ -198,11 +176,11 @@ class RewardModel:
             task = load_task(named.folder)
         else:
             task, tokenizer = reward(), replace(named, head=CAUSAL).tokenizer()
-            assert isinstance(task.encoder, RewardEncoder)
+            assert isinstance(task.encoder, ChatEncoder)
             tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
             task.encoder.use_tokenizer(Tokens(tokenizer, []), WITHOUT_A_LIMIT, is_chat=True)
             task.encoder.is_all_chat = True
-        assert isinstance(task.encoder, RewardEncoder) and isinstance(task.objective, BradleyTerry)
+        assert isinstance(task.encoder, ChatEncoder) and isinstance(task.objective, BradleyTerry)
         self.name, self.encoder, self.objective = named.name, task.encoder, task.objective
         self.model = frozen_model(named, beside, precision)
         if self.model.config.pad_token_id is None:
@@ -213,7 +191,7 @@ class RewardModel:
     def scores(self, question: Question, completions: Sequence[str]) -> list[float]:
         from scarabs.training.world import on_device
 
-        answers = self.encoder.answers_to_score()
+        answers = _any_answers(self.encoder)
         try:
             encoded = pa.table({"chosen": token_column([answers.reply(question.prompt, one) for one in completions])})
         except BadChat as bad:

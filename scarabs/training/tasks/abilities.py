@@ -101,6 +101,19 @@ class ListsOwnRows(Protocol):
         """What `embed` reads when it is given no input."""
 
 
+@runtime_checkable
+class GradesAnswers(Protocol):
+    """Its rows can ask for generated answers, where a reward or a metric needs them."""
+
+    def optional_metrics(self) -> Collection[str]:
+        """Those of the task that are computed only on request."""
+
+    def ask_for_metrics(self, names: Sequence[str]) -> None:
+        """For `evaluate`: these, which are optional ones or the user's, are to be computed too."""
+
+    def rewards(self) -> Sequence[str]: ...
+
+
 # Of model sources
 
 
@@ -138,19 +151,6 @@ class PreparesExamples(Protocol):
 
         All workers call this together. The model is in evaluation mode, and no gradients are taken.
         """
-
-
-@runtime_checkable
-class GradesAnswers(Protocol):
-    """It generates answers as it validates, if a reward or a metric needs them."""
-
-    def optional_metrics(self) -> Collection[str]:
-        """Those of its own that it computes only when it is asked to."""
-
-    def ask_for_metrics(self, names: Sequence[str]) -> None:
-        """For `evaluate`: these, which are its optional ones or the user's, are to be computed too."""
-
-    def rewards(self) -> Sequence[str]: ...
 
 
 @runtime_checkable

@@ -39,7 +39,7 @@ def check_metric(job: Job, known: Collection[str]) -> None:
 
 
 def check_own_metrics(task: Task, names: Collection[str], key: str) -> None:
-    optional = task.objective.optional_metrics() if isinstance(task.objective, GradesAnswers) else ()
+    optional = task.encoder.optional_metrics() if isinstance(task.encoder, GradesAnswers) else ()
     if optional and (rewards := [name for name in names if name in plugins.REWARDS and name not in plugins.METRICS]):
         fix = key.replace("metrics", "rewards")
         raise InputError(f"{key} names {quoted(rewards[0])}, which is a reward. Put it in {fix}.")

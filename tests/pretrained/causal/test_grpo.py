@@ -13,7 +13,7 @@ from transformers import AutoModelForSequenceClassification
 import scarabs
 from scarabs import InputError
 from scarabs.pretrained import building
-from scarabs.pretrained.causal import answering, grpo, packing
+from scarabs.pretrained.causal import answerer, grpo, packing
 from scarabs.pretrained.causal.decoding import Decoder, Group
 from scarabs.pretrained.causal.matching import final_number, number_match
 from scarabs.pretrained.causal.sampling import answer
@@ -43,15 +43,15 @@ def rewarded():
 @pytest.fixture
 def sampled(monkeypatch):
     """The groups of each call that samples."""
-    steps, answers = [], answering.Answering.answers
+    steps, answers = [], answerer.Answerer.answers
 
-    def noting(self, model, questions, size=1, *more):
-        groups, texts = answers(self, model, questions, size, *more)
+    def noting(self, questions, size=1, *more):
+        groups, texts = answers(self, questions, size, *more)
         if size > 1:
             steps.append(groups)
         return groups, texts
 
-    monkeypatch.setattr(answering.Answering, "answers", noting)
+    monkeypatch.setattr(answerer.Answerer, "answers", noting)
     return steps
 
 

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from scarabs.core.errors import InputError
 from scarabs.core.job import Job
 from scarabs.data.source import BadValue, Chunk, Source, column_of, python_values
-from scarabs.data.splits import Mapper, Share
-from scarabs.pretrained.causal.chat_encoder import ChatEncoder, ChatRoles
+from scarabs.pretrained.causal.chat_encoder import ChatEncoder
+from scarabs.pretrained.causal.chat_rows import ChatRoles, ChatRows
 from scarabs.pretrained.causal.chats.examples import Answers
 from scarabs.pretrained.causal.chats.formats import Reader, Row
 from scarabs.pretrained.causal.chats.messages import Chat
@@ -24,38 +23,36 @@ _ROLES = ChatRoles(["prompt"], [], optional=["answer", "messages", "text", "inpu
 _ANSWER_COLUMNS = ("answer", "ground_truth", "solution", "completion", "output", "response", "target", "label")
 
 
-class PromptEncoder(ChatEncoder):
-    def __init__(self) -> None:
-        super().__init__("grpo", _ROLES, token_columns=["tokens"], row_examples=lambda answers, row: [])
+def prompt_encoder() -> ChatEncoder:
+    return ChatEncoder(PromptRows("grpo", _ROLES, token_columns=["tokens"], row_examples=lambda answers, row: []))
 
-    def columns_in(self, source: Source, names: Mapping[str, str], ignored: Sequence[str]) -> list[str]:
-        read = super().columns_in(source, names, ignored)
+
+class PromptRows(ChatRows):
+    def further_columns(self, source: Source, names: Mapping[str, str], ignored: Sequence[str]) -> list[str]:
         source.adopt([names["answer"]] if "answer" in names else _ANSWER_COLUMNS)
-        return list(dict.fromkeys([*read, *_answer_columns(source.columns, names, ignored)]))
+        return _answer_columns(source.columns, names, ignored)
 
-    def is_chat_model(self, job: Job) -> bool:
+    def is_chat_model(self, encoder: ChatEncoder, job: Job) -> bool:
         """No answers show that a prompt is to be continued, so a model from elsewhere is asked as `generate` does."""
-        return bool(self.model_source.start(job).record().get("is_chat", self.tokens.tokenizer.chat_template))
+        return bool(encoder.model_source.start(job).record().get("is_chat", encoder.tokens.tokenizer.chat_template))
 
-    def fit(self, job: Job, shares: Sequence[Share], mapper: Mapper, findings: Findings) -> None:
-        super().fit(job, shares, mapper, findings)
-        self.prompter.thinks = bool(self.model_source.start(job).record().get("thinks"))
+    def finish_fitting(self, encoder: ChatEncoder, job: Job) -> None:
+        encoder.prompter.thinks = bool(encoder.model_source.start(job).record().get("thinks"))
 
-    def take_options(self, options: dict[str, Any]) -> None:
-        super().take_options(options)
-        if not self.grading:
-            raise InputError("A model of grpo is scored by its rewards alone. Name at least one in rewards=[...].")
-
-    def encode_examples(self, chunk: Chunk, use: Use) -> pa.Table:
+    def encode(self, encoder: ChatEncoder, chunk: Chunk, use: Use) -> pa.Table:
         """`tokens` has the prompt. The right answer is not among them, so it follows as text."""
-        assert self.grading
-        answers = Answers(self.prompter.writer, self.max_length, self.is_all_chat)
-        questions, prompts, expected = Questions(self.grading, chunk, self.ignored, self.tokens.tokenizer), [], []
-        names = _answer_columns(chunk.table.column_names, self.names, self.ignored)
+        assert encoder.grading
+        answers = Answers(encoder.prompter.writer, encoder.max_length, encoder.is_all_chat)
+        questions, prompts, expected = (
+            Questions(encoder.grading, chunk, encoder.ignored, encoder.tokens.tokenizer),
+            [],
+            [],
+        )
+        names = _answer_columns(chunk.table.column_names, encoder.names, encoder.ignored)
         cells = {name: python_values(column_of(chunk.table, name)) for name in names}
-        for row in Reader(chunk.table, self.formats, self.names, self.ignored):
+        for row in Reader(chunk.table, self.formats, encoder.names, encoder.ignored):
             question = answers.question(row)
-            if (tokens := self._prompt(answers, row, question)) is None:
+            if (tokens := self._prompt(encoder, answers, row, question)) is None:
                 continue
             column = next((name for name in names if cells[name][row.number] not in (None, "")), None)
             if column:
@@ -69,29 +66,28 @@ class PromptEncoder(ChatEncoder):
         tally = {**answers.tally, "kept": len(prompts), "rows_skipped": len(chunk) - len(prompts)}
         return with_tally(pa.table(columns | questions.columns()), tally)
 
-    def _prompt(self, answers: Answers, row: Row, question: Chat | str) -> np.ndarray | None:
+    def _prompt(self, encoder: ChatEncoder, answers: Answers, row: Row, question: Chat | str) -> np.ndarray | None:
         """`None` if it is empty, or leaves no room for an answer."""
         is_plain = isinstance(question, str)
         if not (question.strip() if isinstance(question, str) else any(one["content"] for one in question.messages)):
             answers.tally["no prompt"] += 1
             return None
         with row.blame(next(iter(row.layout))):
-            tokens = self.prompter.question_tokens(question, self.prompter.thinks)
-        if len(tokens) >= self.max_length:
+            tokens = encoder.prompter.question_tokens(question, encoder.prompter.thinks)
+        if len(tokens) >= encoder.max_length:
             answers.tally["cut off"] += 1
             return None
         answers.tally["plain" if is_plain else "chats"] += 1
-        answers.tally["reasoned"] += self.prompter.thinks
+        answers.tally["reasoned"] += encoder.prompter.thinks
         answers.note_length(len(tokens) + 1)
         return tokens
 
-    def review_tallies(self, tallies: Tallies, findings: Findings) -> None:
+    def review_tallies(self, encoder: ChatEncoder, tallies: Tallies, findings: Findings) -> None:
         for split, tally in tallies.items():
             if tally["no prompt"]:
                 findings.warnings.append(
                     f"Of the {split} rows, {tally['no prompt']:,} were left out for an empty prompt."
                 )
-        super().review_tallies(tallies, findings)
 
 
 def _answer_columns(columns: Sequence[str], names: Mapping[str, str], ignored: Sequence[str]) -> list[str]:
