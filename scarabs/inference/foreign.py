@@ -39,8 +39,7 @@ def open_task(folder: Place, is_trusted: bool) -> Task:
     from scarabs.inference.foreign_tasks import foreign_classifier, foreign_language_model
 
     named = Named(str(folder), is_trusted)
-    if not named.has_weights:
-        raise InputError(f"{folder} has no weights. Name a trained model's folder, or a hub id.")
+    named.require_weights()
     if _classifies_text(named):
         return foreign_classifier(replace(named, head=TEXTS))
     config = named.config({})

@@ -27,10 +27,9 @@ from scarabs.training.tasks.loading import load_task
 def _prompter_of(named: Named) -> Prompter:
     if named.folder and (named.folder / PREPROCESSING_FILE).exists():
         task = load_task(named.folder)
-    elif named.has_weights:
-        task = foreign_language_model(named)
     else:
-        raise InputError(f"{named.name} has no weights. Name a trained model's folder, or a hub id.")
+        named.require_weights()
+        task = foreign_language_model(named)
     if not (prompter := prompter_of(task)):
         raise InputError(f"{named.folder} is a model for {task.name}, which writes no text. Use predict.")
     return prompter

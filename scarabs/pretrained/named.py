@@ -156,6 +156,10 @@ class Named:
                 local = stack.enter_context(kept(folder.on_disk(needed.__contains__)))
             yield str(local)
 
+    def require_weights(self) -> None:
+        if not self.has_weights:
+            raise InputError(f"{self.name} has no weights. Name a trained model's folder, or a hub id.")
+
     def refuse_pickled_on_hub(self) -> None:
         """Before anything is downloaded or prepared."""
         if not self.is_on_hub:

@@ -74,7 +74,9 @@ class Loop:
         self.world, self.saver = engine.world, Saver(engine.world)
         self.collate = objective.training_collator(plan.job)
         self._preparer = objective if isinstance(objective, PreparesBatches) and objective.prepares_batches() else None
-        self._prepares_examples = isinstance(objective, PreparesExamples) and objective.prepares_examples()
+        self._example_preparer = (
+            objective if isinstance(objective, PreparesExamples) and objective.prepares_examples() else None
+        )
         self._calibrated = objective if isinstance(objective, Calibrates) else None
         self.callbacks = Callbacks(self.train.callbacks, engine, progress, str(plan.folder))
         self._unread: list[tuple[Tensor, int]] = []  # each step's share of the mean loss, and the batch's terms
@@ -175,12 +177,12 @@ class Loop:
         return gradient_norm, agreed
 
     def _prepared(self, examples: Examples) -> Examples:
-        objective, progress, model = self.objective, self.progress, self.engine.model
-        if not (self._prepares_examples and isinstance(objective, PreparesExamples)):
+        if not self._example_preparer:
             return examples
+        progress, model = self.progress, self.engine.model
         self.engine.begin_step()
         with self.engine.as_in_training(model):
-            examples, figures = objective.prepare_examples(model.eval(), examples, self.world)
+            examples, figures = self._example_preparer.prepare_examples(model.eval(), examples, self.world)
         model.train()
         progress.figure_sums = {name: progress.figure_sums.get(name, 0.0) + value for name, value in figures.items()}
         progress.figure_steps += 1

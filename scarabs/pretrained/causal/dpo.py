@@ -20,12 +20,11 @@ from scarabs.data.cache import Split
 from scarabs.data.loader import Examples
 from scarabs.pretrained.causal.chat_encoder import ChatEncoder
 from scarabs.pretrained.causal.chat_rows import ChatRows
-from scarabs.pretrained.causal.chats.encoding import ids_of
 from scarabs.pretrained.causal.chats.examples import Answers
 from scarabs.pretrained.causal.model_source import CausalModel
 from scarabs.pretrained.causal.objective import NextTokens, sums_by_sequence
 from scarabs.pretrained.causal.other_models import stored_reference
-from scarabs.pretrained.causal.packing import sequences_in, token_column
+from scarabs.pretrained.causal.packing import ids_of, sequences_in, token_column
 from scarabs.pretrained.causal.pairs import DEFAULTS, PAIR_ROLES, PAIR_SIGNS, check_beta, pair_metrics
 from scarabs.training.tasks.objective import Batch, Metrics, Observed
 from scarabs.training.tasks.task import Task

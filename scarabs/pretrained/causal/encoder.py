@@ -20,7 +20,7 @@ from scarabs.data.splits import Mapper, Share
 from scarabs.pretrained.causal.chats.formats import layouts_in
 from scarabs.pretrained.causal.chats.turns import ChatWriter
 from scarabs.pretrained.causal.grading import Grading
-from scarabs.pretrained.causal.packing import sequences_in, token_column
+from scarabs.pretrained.causal.packing import ids_of, sequences_in, token_column
 from scarabs.pretrained.causal.prompts import PROMPT_ROLES, Prompter
 from scarabs.pretrained.heads import CAUSAL
 from scarabs.pretrained.model_source import Transformers
@@ -125,7 +125,7 @@ class CausalEncoder(Encoder):
         for tokens in (tokens for name in self.token_columns for tokens in sequences_in(example, name)):
             is_learnt = np.append(False, tokens[1:] >= 0)  # nothing comes before the first
             for places in np.split(np.arange(len(tokens)), np.flatnonzero(np.diff(is_learnt)) + 1):
-                text = self.tokens.tokenizer.decode(np.maximum(tokens, ~tokens)[places].tolist())
+                text = self.tokens.tokenizer.decode(ids_of(tokens)[places].tolist())
                 runs.append((text, bool(is_learnt[places[0]])))
             runs.append(("\n", False))
         return runs[:-1]

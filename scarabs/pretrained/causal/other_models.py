@@ -27,8 +27,7 @@ def other_models(job: Job) -> dict[str, list[Named]]:
 def check_frozen(named: Named) -> None:
     """Before anything is prepared."""
     named.refuse_pickled_on_hub()
-    if not named.has_weights:
-        raise InputError(f"{named.name} has no weights. Name a trained model's folder, or a hub id.")
+    named.require_weights()
     named.verify(with_weights=False)
     if named.head == TEXTS:
         check_reward_model(named)

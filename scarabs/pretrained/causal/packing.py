@@ -25,6 +25,10 @@ def sequences_in(table: pa.Table, name: str) -> list[np.ndarray]:
     return np.split(column.flatten().to_numpy(), np.cumsum(column.value_lengths().to_numpy())[:-1])
 
 
+def ids_of(tokens: np.ndarray) -> np.ndarray:
+    return np.maximum(tokens, ~tokens)
+
+
 def split_answer(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """All that comes before the last run of learnt tokens, and that run."""
     start = np.flatnonzero(tokens < 0)[-1] + 1 if (tokens < 0).any() else 1
@@ -78,7 +82,7 @@ def packed(sequences: Sequence[np.ndarray], layout: str, limit: int) -> dict[str
         start = 0
         for at in row:
             tokens, end = sequences[at], start + lengths[at]
-            inputs[number, start:end] = np.maximum(tokens, ~tokens)[:-1]
+            inputs[number, start:end] = ids_of(tokens)[:-1]
             # Padding continues the last sequence, which cannot see it. A row of one sequence then needs no mask.
             # It stays within the longest, since LongRoPE rescales a whole pass by its highest position.
             positions[number, start:] = np.arange(width - start) % longest
@@ -99,11 +103,12 @@ def with_shared_prompts(sequences: Sequence[np.ndarray]) -> dict[str, np.ndarray
     """As `packed`, in one row, where neighbours with the same prompt read one copy of it. That takes a mask."""
     inputs, positions, owners, copies, places = [], [], [], [], []
     shared, shared_at, answer_tokens, end = np.zeros(0), 0, 0, 0
-    for number, (prompt, answer) in enumerate(map(split_answer, sequences)):
+    parts = list(map(split_answer, sequences))
+    for number, (prompt, answer) in enumerate(parts):
         # Attention is computed between all answers of a copy, and then masked.
         if not np.array_equal(prompt, shared) or answer_tokens + len(answer) > max(_SHARING_TOKENS, len(prompt)):
             shared, shared_at, answer_tokens = prompt, end, 0
-            inputs.append(np.maximum(prompt, ~prompt))
+            inputs.append(ids_of(prompt))
             positions.append(np.arange(len(prompt)))
             owners.append(np.full(len(prompt), -1))
             copies.append(np.full(len(prompt), shared_at))
@@ -122,6 +127,6 @@ def with_shared_prompts(sequences: Sequence[np.ndarray]) -> dict[str, np.ndarray
         "position_ids": np.concatenate(positions)[None],
         "attention_mask": sees[None, None],
         "places": np.concatenate(places),
-        "targets": np.concatenate([split_answer(tokens)[1] for tokens in sequences], dtype=np.int64),
+        "targets": np.concatenate([answer for _, answer in parts], dtype=np.int64),
         "owners": np.repeat(np.arange(len(places)), list(map(len, places))),
     }

@@ -9,10 +9,11 @@ import pyarrow as pa
 
 from scarabs.core.job import Generation
 from scarabs.data.source import BadValue
-from scarabs.pretrained.causal.chats.encoding import encoded, ids_of
+from scarabs.pretrained.causal.chats.encoding import encoded
 from scarabs.pretrained.causal.chats.formats import Reader, Row
 from scarabs.pretrained.causal.chats.messages import Chat
 from scarabs.pretrained.causal.chats.turns import ChatWriter, Segment
+from scarabs.pretrained.causal.packing import ids_of
 
 PROMPT_ROLES = ("messages", "prompt", "text")
 

@@ -42,7 +42,3 @@ def _with_text_for_tokens(
         if ids[place] in added:
             runs[place] = spelt_out(tokenizer.backend_tokenizer, added[ids[place]].content)
     return [token for run in runs for token in run], np.repeat(learnt, list(map(len, runs)))
-
-
-def ids_of(tokens: np.ndarray) -> np.ndarray:
-    return np.maximum(tokens, ~tokens)

@@ -9,11 +9,12 @@ import numpy as np
 
 from scarabs.core.errors import listed
 from scarabs.data.source import BadValue
-from scarabs.pretrained.causal.chats.encoding import encoded, ids_of
+from scarabs.pretrained.causal.chats.encoding import encoded
 from scarabs.pretrained.causal.chats.formats import Row
 from scarabs.pretrained.causal.chats.literal import as_text
 from scarabs.pretrained.causal.chats.messages import BadChat, Chat, Message
 from scarabs.pretrained.causal.chats.turns import ChatWriter, Segment
+from scarabs.pretrained.causal.packing import ids_of
 
 _SIDES = ("chosen", "rejected")
 _LENGTH, _UNUSED_KEY = "length ", "key "  # how keys of a tally start
