@@ -165,7 +165,7 @@ class Data(Ranking, Reading):
     """The columns that describe an item, beside the id."""
     max_length: Annotated[Annotated[Count, Field(ge=2)] | None, Key(used_by="tokenizer")] = None
     """The maximum length of an example in tokens, within the model's limit. Unset: 1,024 in `pretrain`, enough for
-    every example in `sft` and `dpo`, and [set by the task](text.md#defaults) for text."""
+    every example in the tasks on chats, and [set by the task](text.md#defaults) for text."""
     chat: Annotated[bool | None, Key(used_by="chats")] = None
     """Whether plain-text prompts and answers go through the chat template. Unset: [depends on the
     format](chats.md#formats)."""
@@ -189,7 +189,7 @@ class Data(Ranking, Reading):
     skip_bad_rows: Annotated[bool, Key(used_by="bad rows")] = False
     """Skips [rows that cannot be used](text.md#bad-rows), instead of stopping."""
     ignore: Annotated[Names, Key(used_by="ignore")] = Field(default_factory=list)
-    """Columns to leave out. In `sft` and `dpo`, also keys of messages."""
+    """Columns to leave out. In the tasks on chats, also keys of messages."""
     features: Annotated[dict[str, SerializeAsAny[Feature]], Key(used_by="features")] = Field(default_factory=dict)
     """Maps a column to its kind or [its settings](#datafeatures). The other columns are
     [inferred](features.md#how-kinds-are-inferred)."""

@@ -47,10 +47,9 @@ class Train(Settings):
     """Examples per forward pass, for gradient accumulation. Unset: a worker's share of the batch, up to 4,096 tokens
     for language models and 8,192 for text."""
     optimizer: Literal["auto", "adamw", "adagrad", "rowwise_adagrad", "sgd", "lion", "muon"] = "auto"
-    """The optimizer. `auto` is `muon` for `tabm` and [the built-in Llama](language-models.md#defaults), and else
-    `adamw`. The default learning rate depends on it, except in a task of your own. `muon` is Muon for the hidden layers
-    with AdamW for the rest, and is not for DeepSpeed or a task of your own. `rowwise_adagrad` is Adagrad with one
-    number of state for each embedding, for tables and retrieval."""
+    """The optimizer. `auto` is `adamw`, or [for some models `muon`](training.md#muon-and-averaged-weights). The default
+    learning rate depends on it, except in a task of your own. `rowwise_adagrad` is Adagrad with one number of state for
+    each embedding, for tables and retrieval."""
     learning_rate: NonNegative | None = None
     """The learning rate after warm-up. Unset: the task's default."""
     betas: tuple[Rate, Rate] | None = None
@@ -71,7 +70,8 @@ class Train(Settings):
     schedule: Literal["constant", "linear", "cosine", "wsd", "plateau"] | None = None
     """The learning rate schedule. `linear` and `cosine` decay to zero. `wsd` (warm-up, stable, decay) holds the rate
     for half of the run, and then decays linearly. Unset: `wsd` for a new language model under Muon; `linear` for other
-    language models, text and images; otherwise `plateau`, or `constant` without a validation set."""
+    language models, text, images, `tabm`, next-item models and large click logs; otherwise `plateau`, or `constant`
+    without a validation set."""
     warmup_steps: Whole | None = None
     """Steps of learning rate warm-up. Evaluations during them do not count towards any patience. Unset: the task's
     default, which is 0 for tables."""
@@ -81,12 +81,14 @@ class Train(Settings):
     """`plateau` lowers the learning rate after this many evaluations without improvement. Unset: the evaluations in one
     epoch, and at most 5."""
     early_stopping: Whole | None = None
-    """Stops after this many evaluations without improvement. 0 turns it off. Unset: three times the default patience,
-    but off for language models, text and images, or if the job sets its length."""
+    """Stops after this many evaluations without improvement. 0 turns it off. Unset: 3, or more [for
+    `tabm`](tables.md#defaults) or [with frequent evaluations](training.md#defaults). It is off for language models,
+    text, images and next-item models, or if the job sets its length."""
     min_gain: NonNegative = 0.0
     """An improvement must exceed this to count for early stopping and `plateau`. The loss breaks ties."""
     metric: str | None = None
-    """The validation metric that chooses the best model. Unset: the task's first metric."""
+    """The validation metric that chooses the best model. Unset: the task's first metric, but `log_loss` where `tabm`
+    predicts a class."""
     refit: bool | None = None
     """[Trains the delivered model on all rows](validation.md#refitting), including the held-out ones. Unset: on for
     tables that are split by time, and [for `tabm`](tables.md#defaults) on small ones."""
@@ -123,17 +125,18 @@ class Train(Settings):
     """The L2 penalty on embeddings: λ in λ/2 · ‖E‖². The logged loss leaves it out. Unset: [depends on the number of
     rows](training.md#defaults)."""
     embedding_update: Annotated[Literal["auto", "dense", "lazy"], Key(used_by="features")] = "auto"
-    """[Whether a step updates every embedding, or only those in its batch](training.md#large-tables)."""
+    """[Whether a step updates every embedding, or only those in its batch](training.md#large-embedding-tables)."""
     embedding_sharding: Annotated[Literal["auto", "replicated", "rows"], Key(used_by="features", may_change=True)] = (
         "auto"
     )
-    """[Whether each worker holds the whole embedding table, or a share of its rows](training.md#large-tables)."""
+    """[Whether each worker holds the whole embedding table, or a share of its
+    rows](training.md#large-embedding-tables)."""
     id_dropout: Annotated[Rate | None, Key(used_by="features")] = None
     """The base probability of [replacing an id with *unknown*](features.md#unknown-values). 0 turns all replacement
     off. Unset: 0.01."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """[The precision of the forward and backward passes](training.md#precision). `auto` is bf16 where the hardware has
-    it, else fp32."""
+    it, except for `tabm`, and else fp32."""
     log_every: Annotated[Interval | None, MAY_CHANGE] = None
     """Steps between logged lines. The last step is always logged, evaluated and saved. Unset: 50, or 1 for `grpo`."""
     eval_every: Annotated[Interval | None, MAY_CHANGE] = None
