@@ -115,6 +115,10 @@ class Source(ABC):
             elif name in self.outer_partitions:
                 self.partitions = {**self.partitions, name: self.outer_partitions[name]}
 
+    def keep_nested_cells(self) -> None:
+        """Add `AS_WRITTEN` to its tables if they may change a list or an object, for `rows_as_written`."""
+        return
+
     def notes(self) -> dict[bytes, str]:
         notes = {DECIMAL_MARK: self.decimal, DAY_FIRST: self.day_first}
         return {key: str(note) for key, note in notes.items() if note is not None} | dict(self.task_notes)
@@ -352,6 +356,16 @@ def with_columns(table: pa.Table, names: Iterable[str]) -> pa.Table:
         if name not in present:
             table = table.append_column(name, pa.nulls(len(table)))
     return table
+
+
+def rows_as_written(table: pa.Table) -> list[dict[str, Any]]:
+    """With the cells of `AS_WRITTEN`, if it has that column. Its other columns must have their source's own names."""
+    rows = table.to_pylist()
+    if AS_WRITTEN in table.column_names:
+        for row in rows:
+            written = json.loads(row.pop(AS_WRITTEN))
+            row.update({name: cell for name, cell in written.items() if name in row and cell is not None})
+    return rows
 
 
 def without_dictionaries(table: pa.Table) -> pa.Table:

@@ -23,7 +23,7 @@ from scarabs.core.storage import Place, is_partial, partial_name, refuse_file_as
 from scarabs.data import values
 from scarabs.data.formats.file import File
 from scarabs.data.own_files import PREDICTIONS_SIGNATURE
-from scarabs.data.source import Piece, Source, column_of
+from scarabs.data.source import AS_WRITTEN, Piece, Source, column_of, rows_as_written
 from scarabs.data.splits import Mapper
 from scarabs.inference.predictor import input_name
 from scarabs.inference.protected import refuse_replacing
@@ -32,6 +32,7 @@ from scarabs.inference.schema import as_json, as_text, conform, output_schema
 _SUFFIX = re.compile(r"\.(parquet|csv|tsv|jsonl)(\.gz)?$", re.IGNORECASE)
 _PART = re.compile(r"part-\d+\.parquet|_SUCCESS")
 _OPEN = "open"  # in an inbox, for as long as it takes parts
+_JSON_ROWS_AT_ONCE = 8192
 _MOVES_AT_ONCE = 16  # in an object store, each is a copy
 # What a spreadsheet would run as a formula.
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
@@ -60,7 +61,13 @@ class PartWriter:
 
     def write(self, inputs: pa.Table, added: pa.Table) -> Encoded:
         names = [input_name(name, self.names, added.column_names) for name in self.names]
-        table = pa.table(conform(inputs, self.schema) + added.columns, names=names + added.column_names)
+        columns = conform(inputs, self.schema)
+        if self.format == "jsonl":
+            given = pa.table(columns, names=list(self.names))
+            if AS_WRITTEN in inputs.column_names:
+                given = given.append_column(AS_WRITTEN, inputs[AS_WRITTEN])
+            return Encoded(len(added), self._packed(b"".join(_json_lines(given, names, added))))
+        table = pa.table(columns + added.columns, names=names + added.column_names)
         if self.format == "parquet":
             return Encoded(len(table), table)
         if self.inbox:
@@ -69,8 +76,6 @@ class PartWriter:
             if (self.inbox / _OPEN).exists() and (not self.inbox.is_local or os.access(self.inbox.path, os.W_OK)):
                 return Encoded(len(table), name=_put(buffer.getvalue(), self.inbox))
             return Encoded(len(table), buffer.getvalue())
-        if self.format == "jsonl":
-            return Encoded(len(table), self._packed(b"".join(map(_json_lines, table.to_batches(8192)))))
         cells, delimiter = _as_cells(table), "\t" if self.format == "tsv" else ","
         header, body = _delimited(cells.slice(0, 0), delimiter, True), _delimited(cells, delimiter, False)
         return Encoded(len(table), self._packed(body), self._packed(header))
@@ -109,6 +114,9 @@ class Output:
         """Any process may use the writer. What that returns is to be added here, in the order of the rows."""
         with disk_errors(self.place), ExitStack() as stack:
             schema = output_schema(self.sources, pieces, self.format not in ("csv", "tsv"), mapper)
+            if self.format == "jsonl":
+                for source in self.sources:
+                    source.keep_nested_cells()
             inbox = None
             if self.format == "parts":
                 inbox, add = stack.enter_context(_writing_parts(self.place))
@@ -191,8 +199,14 @@ def _put(content: pa.Buffer, inbox: Place) -> str:
     return name
 
 
-def _json_lines(batch: pa.RecordBatch) -> bytes:
-    return "".join(f"{as_json(row)}\n" for row in batch.to_pylist()).encode()
+def _json_lines(given: pa.Table, names: Sequence[str], added: pa.Table) -> Iterator[bytes]:
+    """`names` are those of the given columns in the output."""
+    for start in range(0, len(added), _JSON_ROWS_AT_ONCE):
+        rows = rows_as_written(given.slice(start, _JSON_ROWS_AT_ONCE))
+        predictions = added.slice(start, _JSON_ROWS_AT_ONCE).to_pylist()
+        for row, new in zip(rows, predictions, strict=True):
+            line = as_json(dict(zip(names, row.values(), strict=True)) | new)
+            yield f"{line}\n".encode(errors="backslashreplace")  # half of a surrogate pair stays an escape
 
 
 def write_delimited(tables: Iterable[pa.Table], stream: pa.NativeFile, delimiter: str) -> None:

@@ -15,7 +15,7 @@ from scarabs.core.machine import importing
 from scarabs.core.storage import Place
 from scarabs.data.formats.sentences import Sentences
 from scarabs.data.inputs import cut_into_pieces
-from scarabs.data.source import Piece, Source
+from scarabs.data.source import Piece, Source, rows_as_written
 from scarabs.inference.foreign import find_any_model, open_task
 from scarabs.inference.frames import is_frame, with_predictions
 from scarabs.inference.reading import chunks_to_score, encoded_chunks, encoded_few, open_input, own_rows, vector_task
@@ -68,13 +68,15 @@ class Predictor:
                 warn_about_input(self._task, Counter(counted))
         else:
             task, sources = open_input(self._task, rows, options, labelled=False)
+            for source in sources:
+                source.keep_nested_cells()
             scored, inputs = list(self.with_task(task).scored(sources)), rows
             are_dicts = isinstance(rows, list | tuple) and isinstance(rows[0], Mapping)
             if not are_dicts or isinstance(sources[0], Sentences):
                 as_given = (
                     table.rename_columns(list(map(sources[0].own_name, table.column_names))) for table, _ in scored
                 )
-                inputs = [row for table in as_given for row in table.to_pylist()]
+                inputs = [row for table in as_given for row in rows_as_written(table)]
             added = [row for _, predictions in scored for row in predictions.to_pylist()]
         return [
             {input_name(name, row, new): value for name, value in row.items()} | new

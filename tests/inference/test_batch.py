@@ -95,6 +95,20 @@ def test_pieces_join_to_one_output_in_order(name, trained, rows, distant, tmp_pa
         assert (success, parts[:3]) == ("_SUCCESS", [f"part-0000{number}.parquet" for number in range(3)])
 
 
+@pytest.mark.parametrize("task", ["sft", "retrieval"])
+def test_json_rows_come_back_as_they_were_written(task, distant, tmp_path):
+    folder = ROOT / "tests/fixtures/tasks-1" / task
+    known = json.loads((folder / "expected.json").read_text())["rows"][0]
+    rows = [
+        known | {"tags": ["a", "b"], "about": {"source": {"page": 1}}, "odd": '["text"]'},
+        known | {"tags": [], "about": {"other": [1, "\ud800"]}, "odd": [1.5, 2]},
+    ]
+    file, output = language.write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "scored.jsonl"
+    assert invoke("predict", folder, file, "--output", output).exit_code == 0
+    for found in map(json.loads, output.read_text().splitlines()), scarabs.load(folder).predict(file):
+        assert [{name: row[name] for name in rows[0]} for row in found] == rows
+
+
 def test_a_bad_last_row_leaves_the_earlier_parts(trained, rows, tmp_path):
     predict = "predict", trained.model_dir, rows, "-o", tmp_path / "parts"
     invoke(*predict)

@@ -19,6 +19,7 @@ from scarabs.data.values import matches
 
 MOST_NESTING = 64
 _BARE_NULL = r"(?:\A|[\r\n}])[ \t]*null"  # which Arrow does not survive
+_INNER_OBJECT = re.compile(rb'"\s*:[\s\[]*\{')
 _COMMENT = re.compile(r"(#|//|```)[^\r\n]*")
 
 
@@ -37,6 +38,10 @@ class JsonFile(TextFile):
 
     def whole_records(self, block: bytes, at_end: bool) -> int:
         return super().whole_records(block, at_end) if at_end or not self.is_array else between_objects(block)[1]
+
+    def keep_nested_cells(self) -> None:
+        """That takes a second parse, which a table is spared unless its first rows hold objects."""
+        self.adds_written_rows = self.objects_as_text or bool(_INNER_OBJECT.search(self.text.head))
 
     def is_empty(self) -> bool:
         return not self.header
