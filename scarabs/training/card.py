@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import scarabs
-from scarabs.core.job import is_path
+from scarabs.core.job import Job, is_path
 from scarabs.core.task_registry import new_task
 from scarabs.training.plan import Plan
 from scarabs.training.run_folder import CARD_FILE, CARD_SIGNATURE, RunFolder
 
-_SETTINGS = ("batch_size", "optimizer", "learning_rate", "schedule", "precision")
+_SETTINGS = ("batch_size", "optimizer", "learning_rate", "schedule", "precision", "loss", "beta")
 _MOST_ROWS = 200
 _TEMPLATE = Path(__file__).with_name("card.md.jinja")
 
@@ -46,6 +46,16 @@ def model_of(plan: Plan) -> str:
     return "an earlier model" if is_path(name := plan.job.model.name or plan.job.task) else name
 
 
+def _settings(job: Job) -> dict[str, object]:
+    train = job.train
+    settings = {key: value for key in _SETTINGS if (value := getattr(train, key)) is not None}
+    if train.rewards:
+        settings["rewards"] = ", ".join("a reward model" if is_path(name) else name for name in train.rewards)
+    if train.reward_weights:
+        settings["reward_weights"] = ", ".join(f"{weight:g}" for weight in train.reward_weights)
+    return settings | {"seed": job.seed}
+
+
 def write_card(plan: Plan, report: dict[str, Any], folder: RunFolder) -> None:
     """`plan` is that of the run whose model is delivered."""
     from huggingface_hub import ModelCard, ModelCardData  # slow to import, and a bad job must fail at once
@@ -71,7 +81,7 @@ def write_card(plan: Plan, report: dict[str, Any], folder: RunFolder) -> None:
         examples=len(plan.prepared.splits["train"]),
         metrics=metrics_table(report),
         columns=[header, *columns[:_MOST_ROWS]],
-        settings=[["Setting", "Value"], *([key, getattr(job.train, key)] for key in _SETTINGS), ["seed", job.seed]],
+        settings=[["Setting", "Value"], *_settings(job).items()],
     )
     if folder.may_write_card():
         (folder.model / CARD_FILE).write_bytes(card.content.encode(errors="replace"))

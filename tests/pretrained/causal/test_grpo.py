@@ -254,6 +254,8 @@ def test_a_reward_model_rewards_as_transformers_scores(is_ours, rewarded, llama,
     ]
     (line,) = log_lines(tmp_path / "run")
     assert [line["reward_model"], line["reward"]] == pytest.approx([np.mean(scores), 2 * np.mean(scores)], abs=1e-5)
+    card = (tmp_path / "run/model/README.md").read_text()
+    assert "| beta | 0.0 |\n| rewards | a reward model, letters |\n| reward\\_weights | 2, 0 |" in card
     with pytest.raises(InputError, match="is no reward model"):
         train(tmp_path / "other", "grpo", llama, PROMPTS, rewards=[llama], pattern=None)
 
