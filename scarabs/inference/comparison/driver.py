@@ -25,7 +25,7 @@ from scarabs.inference.foreign import find_any_model
 from scarabs.inference.opening import ModelRequest
 from scarabs.inference.predictor import Predictor
 from scarabs.inference.reading import open_input
-from scarabs.pretrained.causal.grading import MATCHES
+from scarabs.pretrained.causal.matching import MATCHES
 from scarabs.training.tasks.checks import check_own_metrics
 from scarabs.training.tasks.task import Task
 

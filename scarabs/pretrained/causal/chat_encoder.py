@@ -17,11 +17,13 @@ from scarabs.pretrained.causal.chats.examples import length_needed, notes_of, wa
 from scarabs.pretrained.causal.chats.formats import Layout, Reader, all_names, is_chat_format, layouts_in
 from scarabs.pretrained.causal.chats.template import INSTRUCTION_TEMPLATE
 from scarabs.pretrained.causal.encoder import DEFAULT_LENGTH, CausalEncoder
-from scarabs.pretrained.causal.grading import MATCHES, Grading
+from scarabs.pretrained.causal.grading import Grading
+from scarabs.pretrained.causal.matching import MATCHES
 from scarabs.pretrained.named import Named, longest_sequence
 from scarabs.training.preparation.origin import Origin
 from scarabs.training.tasks.encoder import Findings, Tallies, Use
 
+SCORE_APART = "Score pairs and single answers in separate calls."
 _OF_SAMPLING = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
 
 
@@ -125,13 +127,17 @@ class ChatEncoder(CausalEncoder):
     def check_sources(self, sources: Sequence[Source], labelled: bool) -> None:
         if labelled or not (formats := self.rows.scored_formats):
             return super().check_sources(sources, labelled)
+        kinds: dict[str, Source] = {}
         for source in sources:
             source.adopt([*self.names.values(), *all_names(formats)])
-            if not layouts_in(source.columns, formats, self.names, self.ignored):
+            if not (layouts := layouts_in(source.columns, formats, self.names, self.ignored)):
                 raise InputError(
                     f"{source.name} has no answers to score. Give it the columns prompt and completion, or messages, "
                     "or chosen and rejected."
                 )
+            kinds.setdefault("pairs" if "chosen" in layouts[0] else "single", source)
+        if len(kinds) > 1:
+            raise InputError(f"{kinds['pairs'].name} has pairs, and {kinds['single'].name} has not. {SCORE_APART}")
 
     def encode(self, chunk: Chunk, use: Use) -> pa.Table:
         if not self.rows.scored_formats:

@@ -20,7 +20,6 @@ from scarabs.pretrained.heads import TEXTS
 from scarabs.pretrained.named import Named
 
 _Reward = Callable[[Question, Sequence[str]], Sequence[float]]  # of several answers to one question
-_MATCHES = {"exact_match": matching.exact_match, "number_match": matching.number_match}
 
 
 class Grader:
@@ -38,8 +37,8 @@ class Grader:
     def _function(self, name: str) -> _Reward:
         if name in plugins.REWARDS:
             return partial(_called, name, plugins.REWARDS[name])
-        if name in _MATCHES:
-            return partial(_matched, _MATCHES[name])
+        if name in matching.MATCHES:
+            return partial(_matched, matching.MATCHES[name])
         if name == "pattern_match":
             pattern = str(self.grading.pattern)
             return lambda question, completions: [matching.pattern_match(one, pattern) for one in completions]

@@ -14,10 +14,10 @@ from scarabs.core.job import Job, Train
 from scarabs.core.job_paths import located
 from scarabs.core.settings.base import parse
 from scarabs.data.source import Source
+from scarabs.pretrained.causal.matching import MATCHES
 from scarabs.pretrained.causal.other_models import is_reward_model
 
 MAX_NEW_TOKENS = 256
-MATCHES = ("exact_match", "number_match")  # with the row's own answer. These are metrics as well as rewards
 _ALWAYS_GIVEN = ("completion", "prompt", "answer")  # to a reward function, with or without such columns
 
 

@@ -63,6 +63,11 @@ def is_several_numbers(text: str) -> bool:
     return not re.search(r"[^\W\d]|[=#]", text) and len(_NUMBER.findall(_without_latex(text))) > 1
 
 
+def has_unclear_sign(text: str) -> bool:
+    """Accounts write a negative number as `(3)` or `3-`. In a sentence, neither is a sign."""
+    return bool(re.fullmatch(r"\W?\(\W?[\d.,]+\)|\W?[\d.,]+[-\u2212]", text.strip())) and (final_number(text) or 0) > 0
+
+
 def number_match(completion: str, answer: str) -> float:
     """A fraction that has no end in decimals may be rounded to six digits."""
     given, expected = final_number(completion), final_number(answer)
@@ -74,3 +79,7 @@ def number_match(completion: str, answer: str) -> float:
 
 def pattern_match(completion: str, pattern: str) -> float:
     return float(bool(re.search(pattern, completion.strip(), re.DOTALL)))
+
+
+# Those that compare with the row's own answer. They are metrics as well as rewards.
+MATCHES = {"exact_match": exact_match, "number_match": number_match}

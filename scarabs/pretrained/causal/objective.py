@@ -18,7 +18,8 @@ from scarabs.data.loader import Examples
 from scarabs.data.split_samples import sample_of, tables_of
 from scarabs.pretrained.causal.encoder import CausalEncoder
 from scarabs.pretrained.causal.grader import Grader
-from scarabs.pretrained.causal.grading import MATCHES, Grading, check_grading_keys
+from scarabs.pretrained.causal.grading import Grading, check_grading_keys
+from scarabs.pretrained.causal.matching import MATCHES
 from scarabs.pretrained.causal.model_source import CausalModel
 from scarabs.pretrained.causal.other_models import check_teacher
 from scarabs.pretrained.causal.packing import TOKENS_IN_A_PASS, packed, sequences_in, with_last_token_read

@@ -13,8 +13,15 @@ from scarabs.data.formats.memory import as_json_value
 from scarabs.data.source import AS_WRITTEN, BadValue, Chunk, column_of, python_values
 from scarabs.pretrained.causal.chats.formats import Row
 from scarabs.pretrained.causal.chats.messages import Chat
-from scarabs.pretrained.causal.grading import MATCHES, Grading
-from scarabs.pretrained.causal.matching import THOUGHTS_STARTS, final_number, is_several_numbers, without_thoughts
+from scarabs.pretrained.causal.grading import Grading
+from scarabs.pretrained.causal.matching import (
+    MATCHES,
+    THOUGHTS_STARTS,
+    final_number,
+    has_unclear_sign,
+    is_several_numbers,
+    without_thoughts,
+)
 from scarabs.pretrained.causal.packing import sequences_in, token_column
 
 _PROMPT, _ABOUT, _CELLS = f"{NOTE}prompt", f"{NOTE}about", "cells"
@@ -84,6 +91,9 @@ class Questions:
             raise BadValue(row.number, problem)
         if "number_match" in needing and is_several_numbers(answer):
             problem = f"number_match reads the answer {quoted(answer)} as several numbers. Write one, as in 1200.5."
+            raise BadValue(row.number, problem)
+        if "number_match" in needing and has_unclear_sign(answer):
+            problem = f"number_match cannot tell whether the answer {quoted(answer)} is negative. Write it as 3 or -3."
             raise BadValue(row.number, problem)
 
     def columns(self) -> dict[str, pa.Array]:

@@ -14,10 +14,10 @@ from scarabs.core.errors import InputError
 from scarabs.core.job import Job
 from scarabs.data.cache import Split
 from scarabs.data.loader import Examples
-from scarabs.data.source import Chunk
-from scarabs.pretrained.causal.chat_encoder import ChatEncoder
+from scarabs.data.source import BadValue, Chunk
+from scarabs.pretrained.causal.chat_encoder import SCORE_APART, ChatEncoder
 from scarabs.pretrained.causal.chat_rows import WITHOUT_A_LIMIT, ChatRows
-from scarabs.pretrained.causal.chats.examples import WholeAnswers
+from scarabs.pretrained.causal.chats.examples import SIDES, WholeAnswers
 from scarabs.pretrained.causal.chats.formats import Reader
 from scarabs.pretrained.causal.chats.messages import BadChat
 from scarabs.pretrained.causal.model_source import CHAT_MODEL, turn_dropout_off
@@ -38,11 +38,9 @@ from scarabs.training.tasks.task import Task
 if TYPE_CHECKING:
     from torch import Tensor
 
-_SIDES = ("chosen", "rejected")
-
 
 def reward() -> Task:
-    encoder = ChatEncoder(ScoredRows("dpo", PAIR_ROLES, _SIDES, WholeAnswers.pairs))
+    encoder = ChatEncoder(ScoredRows("dpo", PAIR_ROLES, SIDES, WholeAnswers.pairs))
     return Task("reward", encoder, ScoringModel(), BradleyTerry(), "text-classification")
 
 
@@ -62,10 +60,13 @@ class ScoredRows(ChatRows):
         answers, columns = _any_answers(encoder), dict[str, list[np.ndarray]]()
         for row in Reader(chunk.table, "reward", encoder.names, encoder.ignored):
             if "chosen" in row.layout:
-                found = [answers.last_answer(row, role)[0] for role in _SIDES]
+                if all(row.get(role) is None for role in SIDES):
+                    problem = f"this row has neither answer of a pair. {SCORE_APART}"
+                    raise BadValue(row.number, problem, row.layout["chosen"])
+                found = [answers.last_answer(row, role)[0] for role in SIDES]
             else:
                 found = answers.examples(row)
-            for name, tokens in zip(_SIDES, found, strict=False):
+            for name, tokens in zip(SIDES, found, strict=False):
                 columns.setdefault(name, []).append(tokens)
         encoded = pa.table({name: token_column(sequences) for name, sequences in columns.items()})
         return with_tally(encoded, {"kept": len(chunk), "truncated": answers.tally["truncated"]})
@@ -120,7 +121,7 @@ class BradleyTerry(Objective):
 
     def collate(self, table: pa.Table) -> Batch:
         """The chosen answers, and then any rejected ones."""
-        sides = [name for name in _SIDES if name in table.column_names]
+        sides = [name for name in SIDES if name in table.column_names]
         sequences = [tokens for name in sides for tokens in sequences_in(table, name)]
         return {
             "input_ids": padded(sequences, self.encoder.tokens.tokenizer.pad_token_id),
@@ -129,11 +130,11 @@ class BradleyTerry(Objective):
         }
 
     def passes(self, examples: Examples, size: int | None) -> list[Examples]:
-        longest = max(pc.max(pc.list_value_length(examples.table[name])).as_py() for name in _SIDES)
+        longest = max(pc.max(pc.list_value_length(examples.table[name])).as_py() for name in SIDES)
         return examples.cut(size or max(TOKENS_IN_A_PASS // (2 * longest), 1))
 
     def token_count(self, examples: Examples) -> int:
-        return sum(len(pc.list_flatten(examples.table[name])) for name in _SIDES)
+        return sum(len(pc.list_flatten(examples.table[name])) for name in SIDES)
 
     def scores(self, model: Callable[..., Any], batch: Batch) -> Tensor:
         """(sides, rows)."""
@@ -147,14 +148,14 @@ class BradleyTerry(Objective):
         return -logsigmoid(chosen - rejected).sum()
 
     def observe(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
-        return dict(zip(_SIDES, self.scores(model, batch).cpu().numpy(), strict=False))
+        return dict(zip(SIDES, self.scores(model, batch).cpu().numpy(), strict=False))
 
     def metrics(self, observed: Observed) -> Metrics:
         margins = observed["chosen"].astype(np.float64) - observed["rejected"]
         return pair_metrics(margins, np.logaddexp(0, -margins))
 
     def baseline(self, train: Split, valid: Split) -> Metrics:
-        return self.metrics(dict.fromkeys(_SIDES, np.zeros(1)))
+        return self.metrics(dict.fromkeys(SIDES, np.zeros(1)))
 
     def predictions(self, observed: Observed) -> pa.Table:
         names = {"chosen": "prediction", "rejected": "rejected_prediction"}

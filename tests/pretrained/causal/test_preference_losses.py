@@ -11,7 +11,7 @@ from trl.experimental import cpo, gkd, orpo
 import scarabs
 from scarabs import InputError
 from scarabs.pretrained.causal import loss
-from tests.helpers import log_lines, losses, weights
+from tests.helpers import ROOT, log_lines, losses, weights
 from tests.language import (
     assistant,
     chats,
@@ -25,6 +25,7 @@ from tests.language import (
     train,
     user,
     verdicts,
+    write_rows,
 )
 from tests.pretrained.causal.test_language_loss import ONE_STEP, assert_took_the_step, labelled_alone, plain
 
@@ -155,6 +156,16 @@ def test_a_reward_model_scores_any_answer_as_transformers_does(llama, tmp_path):
     assert [pair["prediction"], pair["rejected_prediction"]] == pytest.approx(expected[::2], abs=1e-5)
     with pytest.raises(InputError, match="has no answers to score"):
         ours.predict([{"prompt": "Say owl"}])
+
+
+def test_a_reward_model_refuses_pairs_among_single_answers(tmp_path):
+    model = scarabs.load(ROOT / "tests/fixtures/tasks-post-training-1/reward")
+    rows = [{"prompt": "Say owl", "chosen": "owl", "rejected": "cat"}, {"prompt": "Say owl", "completion": "owl"}]
+    with pytest.raises(InputError, match=r"row 2, column 'chosen'.* in separate calls"):
+        model.predict(rows)
+    files = [write_rows(tmp_path / f"{at}.jsonl", [row]) for at, row in enumerate(rows)]
+    with pytest.raises(InputError, match=r"0.jsonl has pairs, and .*1.jsonl has not"):
+        model.predict(files)
 
 
 @pytest.mark.parametrize(("kind", "temperature", "weight"), [("gemma2", 1.0, 1.0), ("lfm2", 2.0, 0.7)])

@@ -71,10 +71,10 @@ def test_a_decimal_is_a_right_answer(llama, tmp_path):
     assert grader.scores(question, ["1.5", "15"]).tolist() == [[1], [0]]
 
 
-@pytest.mark.parametrize("answer", ["12,5", "1 200", "(2, 3)", r"\sqrt{2}"])
+@pytest.mark.parametrize("answer", ["12,5", "1 200", "(2, 3)", r"\sqrt{2}", "(3)", "$(1,200.50)", "3-"])
 def test_a_right_answer_that_is_not_one_number_is_refused(answer, llama, tmp_path):
-    rows = [{"prompt": "a", "answer": own} for own in ("1,200.5", "2 + 3 = 5", "1/2", answer)]
-    with pytest.raises(InputError, match="row 4: number_match"):
+    rows = [{"prompt": "a", "answer": own} for own in ("1,200.5", "2 + 3 = 5", "1/2", "(-3)", answer)]
+    with pytest.raises(InputError, match="row 5: number_match"):
         asked(tmp_path, "grpo", llama, rows, rewards=["number_match"])
 
 

@@ -16,7 +16,7 @@ from scarabs.pretrained.causal.chats.messages import BadChat, Chat, Message
 from scarabs.pretrained.causal.chats.turns import ChatWriter, Segment
 from scarabs.pretrained.causal.packing import ids_of
 
-_SIDES = ("chosen", "rejected")
+SIDES = ("chosen", "rejected")
 _LENGTH, _UNUSED_KEY = "length ", "key "  # how keys of a tally start
 
 
@@ -43,15 +43,15 @@ class Answers:
 
     def pairs(self, row: Row) -> list[Sequence[np.ndarray]]:
         """The row's one pair of a chosen and a rejected answer, or none if nothing can be learnt."""
-        if any(self._is_empty(row, role) for role in _SIDES):
+        if any(self._is_empty(row, role) for role in SIDES):
             return []
-        chosen, rejected = map(row.get, _SIDES)
+        chosen, rejected = map(row.get, SIDES)
         is_unasked = isinstance(chosen, str) and isinstance(rejected, str) and not row.asked()
         if is_unasked and chosen[:8] != rejected[:8]:
             problem = "these answers have no prompt, and do not start with one. Name it with data.columns.prompt."
             raise BadValue(row.number, problem, row.layout["chosen"])
-        if is_unasked or self._is_plain(row, _SIDES):
-            sides = [self._continuation(row, role) for role in _SIDES]
+        if is_unasked or self._is_plain(row, SIDES):
+            sides = [self._continuation(row, role) for role in SIDES]
         else:
             sides = self._rival_chats(row)
         if not all(sides):
@@ -94,13 +94,13 @@ class Answers:
 
     def _rival_chats(self, row: Row) -> list[list[np.ndarray]]:
         """Whole conversations are compared from where they part, and both answers follow the same prompt."""
-        chats = [_exchange(row, role) for role in _SIDES]
+        chats = [_exchange(row, role) for role in SIDES]
         pairs = zip(chats[0].messages, chats[1].messages, strict=False)
         shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
         chats = [replace(chat, first_learnt=min(chat.first_learnt, shared)) for chat in chats]
         thinks = any(map(self.writer.has_reasoning, chats))
-        sides = [self._chat(row, role, chat, thinks) for role, chat in zip(_SIDES, chats, strict=True)]
-        for role, examples in zip(_SIDES, sides, strict=True):
+        sides = [self._chat(row, role, chat, thinks) for role, chat in zip(SIDES, chats, strict=True)]
+        for role, examples in zip(SIDES, sides, strict=True):
             if len(examples) > 1:
                 problem = (
                     "this answer has several turns, of which the chat template rewrites the earlier ones. Let the two "
