@@ -96,6 +96,11 @@ def entropy(rate: float) -> float:
     return float(-rate * np.log(rate) - (1 - rate) * np.log1p(-rate)) if 0 < rate < 1 else 0.0
 
 
+def perplexity(loss: float) -> float:
+    """From the mean loss in nats. It is capped, since JSON has no infinity."""
+    return float(np.exp(np.minimum(loss, 700)))
+
+
 def macro_f1(predicted: np.ndarray, truth: np.ndarray, weights: Weights = None) -> float | None:
     """The mean over the classes that occur or are predicted. Classes are numbers from 0."""
     size = int(max(predicted.max(initial=0), truth.max(initial=0))) + 1

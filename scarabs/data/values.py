@@ -24,11 +24,11 @@ FEW = 256
 TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 # These are gaps among numbers and dates only: among words, `NA` may be Namibia.
-GAP_WORDS = ["", "-", "--", ".", "?", "\\n", "#n/a", "n/a", "na", "<na>", "nat", "nil", "none", "null"]
-GAP_WORDS += ["n.a.", "#na", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "\u2013", "\u2014"]
-GAP_WORDS += [day + time for day in ("0000-00-00", "00.00.0000", "00/00/0000") for time in ("", " 00:00:00")]
-GAP_WORDS += [sign + word for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")]
-_GAP_WORDS = pa.array(GAP_WORDS, pa.large_string())
+GAP_WORDS = {"", "-", "--", ".", "?", "\\n", "#n/a", "n/a", "na", "<na>", "nat", "nil", "none", "null"}
+GAP_WORDS |= {"n.a.", "#na", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "\u2013", "\u2014"}
+GAP_WORDS |= {day + time for day in ("0000-00-00", "00.00.0000", "00/00/0000") for time in ("", " 00:00:00")}
+GAP_WORDS |= {sign + word for sign in ("", "+", "-") for word in ("nan", "inf", "infinity")}
+_GAP_WORDS = pa.array(sorted(GAP_WORDS), pa.large_string())
 _ISO_TIME = r"^\d{4}(-\d\d-|/\d\d/)\d\d([T ]\d\d(:\d\d(:\d\d(\.\d{1,9})?)?)? ?(Z|UTC|[+-]\d\d(:?\d\d)?)?)?$"
 GROUPING = "[ '\u00a0\u202f]"
 # For each decimal mark, the numbers that are written with it.
@@ -257,6 +257,10 @@ def typed(texts: pa.Array) -> pa.Array:
             if flags(pc.equal(_canonical(numbers := texts.cast(kind)), texts.cast(pa.large_string()))).all():
                 return numbers
     return texts.cast(pa.string())
+
+
+def is_gap_word(text: str) -> bool:
+    return text.lower() in GAP_WORDS
 
 
 def gap_words(texts: pa.Array) -> np.ndarray:

@@ -37,8 +37,7 @@ def find_transformer(location: str, trusted: bool, original_base: bool = False) 
             f"{location} is a model for {quoted(record.get('task'))}, and this format is for the models of "
             "transformers. Use --format onnx."
         )
-    if not named.has_weights:
-        raise InputError(f"{location} has no weights. Name a trained model's folder, or a hub id.")
+    named.require_weights()
     if original_base and not named.has_quantized_base():
         raise InputError(f"--original-base has no effect: {location} is no adapter on a 4-bit base. Remove it.")
     head = HEADS[record.get("head", CAUSAL.auto_name)] if record else _foreign_head(named)

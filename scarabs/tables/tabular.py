@@ -57,7 +57,6 @@ if TYPE_CHECKING:
 
 
 LABEL_KINDS = {"ctr": "binary", "tabular_classification": "class", "tabular_regression": "number"}
-_TRIMMED_SHARE = 0.01
 
 
 def ctr() -> Task:
@@ -395,14 +394,7 @@ class TabularObjective(FeatureObjective):
         return self.targets.metrics(observed, self.encoder.label_kind)
 
     def trimmed_score(self, observed: dict[str, np.ndarray], metric: str) -> float | None:
-        if metric != "rmse" or len(self.targets.labels) > 1:
-            return None
-        (truths,) = self.targets.truths(observed).values()
-        squares = (np.asarray(self.targets.predictions(observed)["prediction"]) - np.asarray(truths)) ** 2
-        if self.targets.weight:
-            squares = squares * observed["weights"][:, 0]
-        kept = np.argsort(squares, kind="stable")[: int(len(squares) * (1 - _TRIMMED_SHARE))]
-        error = self.metrics({name: rows[kept] for name, rows in observed.items()})["rmse"] if len(kept) else None
+        error = self.targets.trimmed_rmse(observed) if metric == "rmse" else None
         return None if error is None else -error
 
     def baseline(self, train: Split, valid: Split) -> Metrics:

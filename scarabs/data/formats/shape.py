@@ -9,7 +9,6 @@ from scarabs.data import values
 
 Rows = Sequence[Sequence[str]]
 _CELLS_EXAMINED = 20_000
-_GAP_WORDS = frozenset(values.GAP_WORDS)
 _VALUE = re.compile(
     r"[^\w\s(\[#]{0,2}[\d.,' \xa0]*\d(e[-+]?\d+)? ?[^\w\s]?"  # a number, perhaps with a currency or per cent sign
     r"|\d{1,4}[-/.]\d\d?[-/.]\d{1,4}.*|\d\d?:\d\d.*|true|false|yes|no",
@@ -24,7 +23,7 @@ def is_value(cell: str) -> bool:
 
 def without_missing(rows: Rows) -> list[list[str]]:
     """With an empty cell for each word such as `NA`."""
-    missing = {cell for cell in set(chain.from_iterable(rows)) if 0 < len(cell) < 20 and cell.lower() in _GAP_WORDS}
+    missing = {cell for cell in set(chain.from_iterable(rows)) if 0 < len(cell) < 20 and values.is_gap_word(cell)}
     return [["" if cell in missing else cell for cell in row] if missing else list(row) for row in rows]
 
 

@@ -21,6 +21,7 @@ from scarabs.data.labels.tweedie import TweedieLabel
 from scarabs.data.source import BadValue, column_of, in_column
 
 Thresholds = Sequence[float | None] | None  # for each label, the one that a model's validation rows gave
+_TRIMMED_SHARE = 0.01
 _OF_LOSS = {"quantile": QuantileLabel, "poisson": TweedieLabel, "tweedie": TweedieLabel}
 
 
@@ -178,6 +179,19 @@ class Targets:
             defined = [value for value in found_values if value is not None]
             means[name] = sum(defined) / len(defined) if defined else None
         return means | each
+
+    def trimmed_rmse(self, observed: Observed) -> float | None:
+        """Of a single numeric label, without the rows that add most to it."""
+        if len(self.labels) > 1:
+            return None
+        (truths,) = self.truths(observed).values()
+        squares = (np.asarray(self.predictions(observed)["prediction"]) - np.asarray(truths)) ** 2
+        if self.weight:
+            squares = squares * observed["weights"][:, 0]
+        kept = np.argsort(squares, kind="stable")[: int(len(squares) * (1 - _TRIMMED_SHARE))]
+        if not len(kept):
+            return None
+        return self.metrics({name: rows[kept] for name, rows in observed.items()}, NumberLabel.kind)["rmse"]
 
     def _prefixed(self, columns: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Each label's columns, in one mapping."""

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from scarabs.core.errors import InputError
 from scarabs.core.job import Job
+from scarabs.core.metrics import perplexity
 from scarabs.data.cache import Split
 from scarabs.data.loader import Examples
 from scarabs.data.split_samples import sample_of, tables_of
@@ -283,7 +284,7 @@ class NextTokens(Objective):
 
     def usual_metrics(self, observed: Observed) -> Metrics:
         loss = float(observed["nats"].sum() / observed["tokens"].sum())
-        metrics: Metrics = {"loss": loss, "perplexity": float(np.exp(np.minimum(loss, 700)))}
+        metrics: Metrics = {"loss": loss, "perplexity": perplexity(loss)}
         if TEACHER_LOSS in observed:
             return {TEACHER_LOSS: float(observed[TEACHER_LOSS].sum() / observed["tokens"].sum())} | metrics
         return metrics

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from scarabs.core.console import warn
 from scarabs.core.errors import InputError
 from scarabs.core.job import Job
+from scarabs.core.metrics import perplexity
 from scarabs.data.cache import Split
 from scarabs.data.cells import Cells
 from scarabs.data.loader import Examples
@@ -223,7 +224,7 @@ class MaskedTokens(TextObjective):
 
     def metrics(self, observed: Observed) -> Metrics:
         loss, accuracy = (float(observed[name].sum() / observed["tokens"].sum()) for name in ("nats", "right"))
-        return {"loss": loss, "perplexity": float(np.exp(np.minimum(loss, 700))), "accuracy": accuracy}
+        return {"loss": loss, "perplexity": perplexity(loss), "accuracy": accuracy}
 
     def baseline(self, train: Split, valid: Split) -> Metrics:
         """Each token by its frequency in training, with one added to every count."""
