@@ -70,7 +70,7 @@ def task_for_rows(task: Task, sources: Sequence[Source], metrics: Sequence[str] 
 def suited_to_prompts(task: Task, sources: Sequence[Source]) -> Task:
     """Given rewards and rows with nothing to learn from, any chat model is asked as `grpo` would ask it."""
     own = task.encoder
-    if not (isinstance(own, ChatEncoder) and own.grading and own.grading.rewards) or task.name in ("grpo", "reward"):
+    if not (isinstance(own, ChatEncoder) and own.rewards() and own.rows.has_answers_to_learn):
         return task
     for source in sources:
         source.adopt([*own.names.values(), *all_names(own.formats), *all_names("grpo")])
@@ -89,9 +89,10 @@ def suited_to_prompts(task: Task, sources: Sequence[Source]) -> Task:
 
 def _suited_to_rows(task: Task, sources: Sequence[Source]) -> Task:
     """Another's language model was trained for no task of ours, so the rows decide how it is scored."""
-    if not isinstance(task.model_source, ForeignLanguageModel) or task.name == "grpo":
+    model = task.model_source
+    if not (isinstance(model, ForeignLanguageModel) and model.encoder.rows.has_answers_to_learn):
         return task
-    names, stated_length = task.encoder.names, task.model_source.stated_length
+    names, stated_length = task.encoder.names, model.stated_length
     for source in sources:
         source.adopt([*names.values(), *all_names("sft")])
     layouts = [layout for source in sources for layout in layouts_in(source.columns, "sft", names, ())]

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -17,6 +17,7 @@ from scarabs.core.job import Job
 from scarabs.core.job_file import load_job
 from scarabs.core.job_paths import LISTING_KINDS, anchored_value
 from scarabs.core.location import Location
+from scarabs.core.task_registry import new_task
 from scarabs.core.zoo import ZOO
 
 Space = dict[str, Any]
@@ -26,15 +27,6 @@ _KINDS = (*LISTING_KINDS, *DISTRIBUTIONS)
 # Trials could not be compared, or would not be trials of one sweep.
 _FIXED = ("task", "output_dir", "overwrite", "code", "tune", "cluster", "data.test", "data.cache_dir", "train.metric")
 _DRAWS_CHECKED = 30
-# For a task or for any, and a metric: the keys that change what the metric measures.
-_DEFINING = {
-    (None, "reward"): ("train.rewards", "train.reward_weights", "train.pattern"),
-    (None, "distillation_loss"): ("train.temperature", "train.teacher_weight", "model.teacher"),
-    ("dpo", "loss"): ("train.loss", "train.simpo_gamma"),
-    ("dpo", "reward_margin"): ("train.loss",),
-    ("kto", "loss"): ("train.beta", "train.class_weights"),
-    ("kto", "reward_margin"): ("train.beta",),
-}
 
 
 def read_space(given: Mapping[str, Any], prefix: str = "") -> Space:
@@ -135,8 +127,8 @@ def default_space(stated: Job, settled: Job) -> Space:
     return space
 
 
-def _defining_keys(settled: Job) -> list[str]:
-    return [key for task in (None, settled.task) for key in _DEFINING.get((task, str(settled.train.metric)), ())]
+def _defining_keys(settled: Job) -> Sequence[str]:
+    return new_task(settled.task).objective.defining_keys.get(str(settled.train.metric), ())
 
 
 def refuse_incomparable(space: Space, settled: Job) -> None:

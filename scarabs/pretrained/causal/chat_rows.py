@@ -48,6 +48,7 @@ class ChatRows:
     row_examples: RowExamples
 
     answers_class: ClassVar[type[Answers]] = Answers
+    has_answers_to_learn: ClassVar[bool] = True
     # Set where the model scores answers instead of writing them: the formats that `predict` then reads, by `encode`.
     scored_formats: ClassVar[str | None] = None
 

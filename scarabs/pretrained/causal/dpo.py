@@ -6,7 +6,7 @@ al. 2024). All but the first take an answer's mean log-probability, and the last
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -60,6 +60,11 @@ class _Scores(NamedTuple):
 class Preferences(NextTokens):
     key_groups = (*NextTokens.key_groups, "beta", "losses")
     usual_signs = PAIR_SIGNS
+    defining_keys: Mapping[str, Sequence[str]] = {
+        **NextTokens.defining_keys,
+        "loss": ("train.loss", "train.simpo_gamma"),
+        "reward_margin": ("train.loss",),
+    }
     stored = ("beta", "reference", "loss_name", "simpo_gamma")
     defaults, small_model_rate = DEFAULTS, 5e-5
     rounding_scale = 30  # a margin is the small difference of two sums over many tokens, and has the errors of both

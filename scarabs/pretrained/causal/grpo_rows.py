@@ -28,6 +28,8 @@ def prompt_encoder() -> ChatEncoder:
 
 
 class PromptRows(ChatRows):
+    has_answers_to_learn = False
+
     def further_columns(self, source: Source, names: Mapping[str, str], ignored: Sequence[str]) -> list[str]:
         source.adopt([names["answer"]] if "answer" in names else _ANSWER_COLUMNS)
         return _answer_columns(source.columns, names, ignored)

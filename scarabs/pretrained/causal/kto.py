@@ -101,6 +101,11 @@ class Verdicts(NextTokens):
     encoder: ChatEncoder
     key_groups = (*NextTokens.key_groups, "beta", "classifier")
     usual_signs: Mapping[str, int] = {"loss": -1, "reward_margin": 1, "reward_auc": 1}
+    defining_keys: Mapping[str, Sequence[str]] = {
+        **NextTokens.defining_keys,
+        "loss": ("train.beta", "train.class_weights"),
+        "reward_margin": ("train.beta",),
+    }
     stored = ("beta", "reference", "class_weights")
     defaults, small_model_rate = DEFAULTS, 5e-5
     rounding_scale = 30  # as in `dpo`

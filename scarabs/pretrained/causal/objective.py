@@ -47,6 +47,10 @@ class NextTokens(Objective):
     encoder: CausalEncoder
     model_source: CausalModel
     usual_signs: Mapping[str, int] = {"loss": -1, "perplexity": -1}  # of the metrics that every job has
+    defining_keys: Mapping[str, Sequence[str]] = {
+        "reward": ("train.rewards", "train.reward_weights", "train.pattern"),
+        TEACHER_LOSS: ("train.temperature", "train.teacher_weight", "model.teacher"),
+    }
     defaults: Mapping[str, Any] = {"batch_size": 16, "learning_rate": 2e-5, "epochs": 2}
     small_model_rate: float | None = None  # for a hidden size under 1,024, which hardly moves at the usual rate
     stored: tuple[str, ...] = ("has_teacher",)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,6 +25,7 @@ class Objective(ABC):
     encoder: Any  # `Task` sets both
     model_source: Any
     metric_signs: Mapping[str, int]  # 1 where more is better, else -1. The first is the headline.
+    defining_keys: Mapping[str, Sequence[str]] = {}  # for a metric, the keys that change what it measures
     defaults: Mapping[str, Any] = {}  # of the section `train`
     key_groups: Collection[str] = ()  # see `Key.used_by`
     stored: tuple[str, ...] = ()  # the attributes that `fit` sets, which are JSON values
