@@ -1,13 +1,8 @@
 """Data as Hugging Face's `datasets` and hub hold it."""
 
-import hashlib
 import io
-import json
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import datasets
 import pyarrow as pa
@@ -25,6 +20,7 @@ from scarabs.core.task_registry import TASKS
 from scarabs.data.inputs import open_sources
 from scarabs.data.source import Piece
 from tests import helpers, tasks
+from tests.hub import serving
 
 datasets.disable_progress_bars()
 
@@ -110,57 +106,10 @@ def test_two_training_splits_need_a_choice(clicks, tmp_path):
 # The hub
 
 
-class Hub(BaseHTTPRequestHandler):
-    """The calls of the hub's client, for the one data set `acme/clicks`."""
-
-    def do_GET(self):
-        path, commits = unquote(urlsplit(self.path).path), self.server.commits
-        kind, _, rest = path.partition("/datasets/acme/clicks")[2].strip("/").partition("/")
-        revision, _, name = rest.partition("/")
-        commit = list(commits)[-1] if revision in ("", "main") else revision
-        if "/datasets/acme/clicks" not in path:
-            self.answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
-        elif commit not in commits:
-            self.answer(404, b"{}", {"X-Error-Code": "RevisionNotFound"})
-        elif kind == "tree":
-            files = [{"type": "file", "path": at, "size": len(own), "oid": at} for at, own in commits[commit].items()]
-            self.answer(200, json.dumps(files).encode())
-        elif kind == "resolve":
-            self.server.fetched.add(name)
-            content = commits[commit][name]
-            self.answer(200, content, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()})
-        else:
-            self.answer(200, json.dumps({"id": "acme/clicks", "sha": commit}).encode())
-
-    do_HEAD = do_GET
-
-    def answer(self, status, content, headers=()):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(content), **dict(headers)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(content if self.command == "GET" else b"")
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.commits, server.fetched = {}, set()
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        # What HF_ENDPOINT sets when the client is imported.
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.chdir(tmp_path)
+    with serving("datasets/acme/clicks", tmp_path, monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 def parquet(clicks, start, stop):
