@@ -72,6 +72,17 @@ def test_a_stored_adapter_of_dpo_scores_and_continues_as_recorded(folder, tmp_pa
     assert scarabs.load(copy / "run").evaluate(str(copy / "pairs.jsonl"))["loss"] < recorded["metrics"]["loss"]
 
 
+@pytest.mark.parametrize("folder", sorted(ROOT.glob("tests/fixtures/qlora-*")), ids=lambda path: path.name)
+def test_a_stored_run_on_a_4_bit_base_scores_and_continues_as_recorded(folder, tmp_path):
+    """The run has moved, and has only its own copy of the base, which is quantised anew."""
+    copy, recorded = shutil.copytree(folder, tmp_path / "stored"), json.loads((folder / "expected.json").read_text())
+    run, pairs = copy / "run", str(copy / "pairs.jsonl")
+    assert scarabs.load(run).evaluate(pairs) == nearly(recorded["metrics"])
+    changes = [f"output_dir={run}", f"data.train={pairs}", f"train.max_steps={len(recorded['losses'])}"]
+    assert scarabs.train(load_job(run / "job.yaml", changes)).resumed_from_step == recorded["steps"]
+    np.testing.assert_allclose(losses(run), recorded["losses"], atol=1e-4)
+
+
 @pytest.mark.parametrize("name", ROW_MODELS)
 def test_the_stored_weights_of_each_model_score_as_recorded(name):
     files = [file for file in ROOT.glob("tests/fixtures/zoo-*.json") if name in json.loads(file.read_text())]
