@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
+from scarabs.core.arrays import places_of, starts_of
 from scarabs.core.errors import RecoverableError
 from scarabs.core.hashing import mix, seeded
 from scarabs.core.storage import Place
@@ -42,6 +43,10 @@ class DamagedCache(RecoverableError):
 
 def matrix_column(matrix: np.ndarray) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(pa.array(np.ascontiguousarray(matrix).reshape(-1)), matrix.shape[1])
+
+
+def list_column(lengths: np.ndarray, flat: np.ndarray | pa.Array) -> pa.Array:
+    return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths)), flat)
 
 
 def column_matrix(table: pa.Table, name: str) -> np.ndarray:
@@ -103,8 +108,7 @@ def _digest(table: pa.Table) -> int:
 
 def _list_hashes(lists: pa.Array) -> np.ndarray:
     lengths = lists.value_lengths().fill_null(0).to_numpy()
-    starts = np.cumsum(lengths) - lengths
-    places = np.arange(lengths.sum()) - np.repeat(starts, lengths)
+    starts, places = starts_of(lengths), places_of(lengths)
     sums = np.append(np.uint64(0), np.cumsum(mix(places << 32 | lists.flatten().to_numpy().view(np.uint32))))
     return sums[starts + lengths] - sums[starts]
 

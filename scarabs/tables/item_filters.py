@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from scarabs.core.arrays import distinct
+from scarabs.core.arrays import distinct, owners_of, ranges, starts_of
 from scarabs.core.errors import InputError, quoted
 from scarabs.data import values
-from scarabs.data.cache import matrix_column
+from scarabs.data.cache import list_column, matrix_column
 from scarabs.data.formats.memory import array_from_values
 from scarabs.data.source import BadValue, column_of, in_column
 from scarabs.tables.features.catalogue import Catalogue
@@ -39,11 +39,11 @@ class Lists(NamedTuple):
     @property
     def rows(self) -> np.ndarray:
         """The row of each of `numbers`."""
-        return np.repeat(np.arange(len(self.lengths)), self.lengths)
+        return owners_of(self.lengths)
 
     def take(self, rows: np.ndarray) -> "Lists":
-        lengths, ends = self.lengths[rows], np.cumsum(self.lengths)[rows]
-        return Lists(lengths, self.numbers[np.arange(lengths.sum()) + np.repeat(ends - np.cumsum(lengths), lengths)])
+        lengths = self.lengths[rows]
+        return Lists(lengths, self.numbers[ranges(starts_of(self.lengths)[rows], lengths)])
 
     def split(self) -> list[np.ndarray]:
         return np.split(self.numbers, np.cumsum(self.lengths)[:-1])
@@ -52,10 +52,6 @@ class Lists(NamedTuple):
         """For a matrix with a row for each list, whether each number is in its row's list."""
         pairs = (np.arange(len(numbers))[:, None] << 32) | numbers
         return np.isin(pairs, (self.rows << 32) | self.numbers)
-
-
-def list_column(lengths: np.ndarray, numbers: np.ndarray) -> pa.Array:
-    return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths)), numbers.astype(np.int32))
 
 
 def row_filters(rows: pa.Table, catalogue: Catalogue, taken: Collection[str]) -> dict[str, pa.Array]:
@@ -75,7 +71,7 @@ def row_filters(rows: pa.Table, catalogue: Catalogue, taken: Collection[str]) ->
         is_given = pc.not_equal(pc.utf8_trim_whitespace(cells), "") if values.is_text(cells.type) else cells.is_valid()
         has_among = values.flags(is_given).astype(np.int8)
     columns = {"top_k": matrix_column(top_k[:, None]), "has_among": matrix_column(has_among[:, None])}
-    return columns | {name: list_column(*own) for name, own in lists.items()}
+    return columns | {name: list_column(own.lengths, own.numbers.astype(np.int32)) for name, own in lists.items()}
 
 
 def _top_k(cells: pa.Array, items: int) -> np.ndarray:
@@ -100,8 +96,7 @@ def _item_lists(cells: pa.Array, catalogue: Catalogue) -> Lists:
         raise BadValue(row, f"{quoted(cells[row].as_py())} is not a list of ids. Give one such as [7, 12].")
     lists = values.lists(cells)
     found = values.keys(lists.items)
-    rows = np.repeat(np.arange(len(cells)), lists.lengths)
-    return Lists.of_pairs(rows, catalogue.numbers(found.texts)[found.codes], len(cells))
+    return Lists.of_pairs(owners_of(lists.lengths), catalogue.numbers(found.texts)[found.codes], len(cells))
 
 
 def call_filter(name: str, items: Any, catalogue: Catalogue) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from scarabs.core.arrays import starts_of
 from scarabs.core.errors import InputError
 from scarabs.core.hashing import seeded
 from scarabs.core.job import Job
@@ -20,7 +21,7 @@ from scarabs.tables.item_filters import Lists
 from scarabs.tables.next_item_encoder import NextItemEncoder
 from scarabs.tables.next_item_rivals import Rivals
 from scarabs.tables.next_item_source import NextItemZoo
-from scarabs.tables.next_item_windows import Sequences, Windows, cut_windows, starts_of
+from scarabs.tables.next_item_windows import Sequences, Windows, cut_windows
 from scarabs.tables.recommending import FULL_BATCH, RecommendingObjective
 from scarabs.tables.vectors import VectorEncoder, VectorObjective
 from scarabs.training.tasks.objective import Batch

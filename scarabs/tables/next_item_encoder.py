@@ -17,7 +17,7 @@ from scarabs.core.settings import features as settings
 from scarabs.core.settings.events import Past
 from scarabs.core.storage import Place
 from scarabs.core.zoo import complete_config
-from scarabs.data.cache import Part, column_matrix, write_part
+from scarabs.data.cache import Part, column_matrix, list_column, write_part
 from scarabs.data.labels.binary import BinaryLabel
 from scarabs.data.labels.scan import LabelScan
 from scarabs.data.labels.targets import Targets
@@ -30,7 +30,7 @@ from scarabs.tables.features import coverage, diagnostics
 from scarabs.tables.features.catalogue import Catalogue
 from scarabs.tables.features.fitting import fit_table, left_out
 from scarabs.tables.features.interactions import Interactions, side_columns
-from scarabs.tables.next_item_windows import Sequences, lists, windows_of
+from scarabs.tables.next_item_windows import Sequences, windows_of
 from scarabs.tables.offer import FEW_REPEATS, FEW_REPEATS_NOTE, Offer
 from scarabs.tables.retrieval_encoder import RetrievalEncoder
 from scarabs.training.tasks.encoder import Findings, Tallies, Use, with_tally
@@ -210,7 +210,7 @@ class NextItemEncoder(RetrievalEncoder):
             encoded = matrix_table({"is_unknown": is_unknown[:, None].astype(np.int32)})
             columns = read.columns() if self.architecture != "popular" else {}
             if excludes:
-                columns["earlier"] = lists(whole.lengths, whole.numbers.astype(np.int32))
+                columns["earlier"] = list_column(whole.lengths, whole.numbers.astype(np.int32))
             parts.append(pa.table(dict(zip(encoded.column_names, encoded.columns, strict=True)) | columns))
         return pa.concat_tables(parts).combine_chunks()
 

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from scarabs.core.arrays import owners_of, places_of, ranges, starts_of
 from scarabs.core.hashing import seeded
-from scarabs.data.cache import column_matrix, matrix_column
+from scarabs.data.cache import column_matrix, list_column, matrix_column
 from scarabs.data.source import column_of
 
 
@@ -35,7 +36,10 @@ class Sequences(NamedTuple):
         return Sequences(items.value_lengths().to_numpy(), items.flatten().to_numpy(), gaps.flatten().to_numpy())
 
     def columns(self) -> dict[str, pa.Array]:
-        return {"history": lists(self.lengths, self.numbers.astype(np.int32)), "gaps": lists(self.lengths, self.gaps)}
+        return {
+            "history": list_column(self.lengths, self.numbers.astype(np.int32)),
+            "gaps": list_column(self.lengths, self.gaps),
+        }
 
     def spans(self, starts: np.ndarray, lengths: np.ndarray) -> "Sequences":
         """`starts` count over all users' events."""
@@ -48,25 +52,12 @@ class Sequences(NamedTuple):
 
     @property
     def owners(self) -> np.ndarray:
-        return np.repeat(np.arange(len(self.lengths)), self.lengths)
+        return owners_of(self.lengths)
 
     def sources(self) -> np.ndarray:
         """For each event, the place in its sequence of the last strictly earlier one, or -1."""
         events, starts = np.arange(len(self.gaps)), starts_of(self.lengths)[self.owners]
         return np.maximum.accumulate(np.where(self.gaps > 0, events, starts)) - starts - 1
-
-
-def starts_of(lengths: np.ndarray) -> np.ndarray:
-    return np.cumsum(lengths) - lengths
-
-
-def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """So many numbers from each start on, end to end."""
-    return np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())
-
-
-def lists(lengths: np.ndarray, flat: np.ndarray) -> pa.Array:
-    return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths)), flat)
 
 
 def windows_of(sequences: Sequences, users: np.ndarray, is_new: np.ndarray, size: int) -> tuple[pa.Table, int]:
@@ -79,8 +70,8 @@ def windows_of(sequences: Sequences, users: np.ndarray, is_new: np.ndarray, size
     spare = windows * size - (last + 1 - first)
     lead = np.minimum(first, spare)  # the room goes first to the steps before the first source
 
-    own = np.repeat(np.arange(len(windows)), windows)
-    ends = (first - lead)[own] + (ranges(0 * windows, windows) + 1) * size
+    own = owners_of(windows)
+    ends = (first - lead)[own] + (places_of(windows) + 1) * size
     play, offsets = (spare - lead)[own], starts[owners_of_targets][own]
     begins = np.maximum(ends - size - play, 0)
     # Sources rise through a sequence, so a search finds the last target that the window can reach.

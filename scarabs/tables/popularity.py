@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from scarabs.core.arrays import owners_of, places_of
 from scarabs.tables.features.catalogue import Catalogue
 from scarabs.tables.item_filters import Lists
 from scarabs.tables.search import Found
@@ -14,17 +15,11 @@ def most_popular(catalogue: Catalogue, k: int, barred: Lists, allowed: np.ndarra
         ranked = allowed[np.argsort(-shares[allowed], kind="stable")]
     # Each row looks at no more items than it needs, were all of its barred ones among them.
     lengths = np.minimum(k + barred.lengths, len(ranked))
-    rows = np.repeat(np.arange(len(lengths)), lengths)
-    numbers = ranked[_places(lengths)]
+    rows, numbers = owners_of(lengths), ranked[places_of(lengths)]
     kept = ~np.isin((rows << 32) | numbers, (barred.rows << 32) | barred.numbers)
     rows, numbers = rows[kept], numbers[kept]
-    places = _places(np.bincount(rows, minlength=len(lengths)))
+    places = places_of(np.bincount(rows, minlength=len(lengths)))
     rows, numbers, places = rows[places < k], numbers[places < k], places[places < k]
     found = Found.nothing(len(lengths), k)
     found.scores[rows, places], found.numbers[rows, places] = shares[numbers], numbers
     return found
-
-
-def _places(lengths: np.ndarray) -> np.ndarray:
-    """For lists that lie end to end, each element's place in its own."""
-    return np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)

@@ -11,7 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from scarabs.core.arrays import owners_of, places_of, starts_of
 from scarabs.core.hashing import mix, seeded
+from scarabs.data.cache import list_column
 from scarabs.data.source import Chunk
 from scarabs.tables.events.index import Answers, Questions, first_of_group
 from scarabs.tables.events.log import CHOSEN, Log, label_sides
@@ -118,8 +120,7 @@ class NegativeLookup:
                 drawn[waiting[~is_chosen]] = items[~is_chosen]
                 if not len(waiting := waiting[is_chosen]):
                     break
-        offsets = np.append(0, np.cumsum((drawn >= 0).reshape(-1, count).sum(1)))
-        lists = pa.LargeListArray.from_arrays(offsets, self.debuts.names.take(drawn[drawn >= 0]))
+        lists = list_column((drawn >= 0).reshape(-1, count).sum(1), self.debuts.names.take(drawn[drawn >= 0]))
         return Answers(pa.table([lists], names=self.columns))
 
 
@@ -129,9 +130,8 @@ def with_negatives(chunk: Chunk, drawn: pa.Array, log: Log, label: str) -> Chunk
         classes, own_items = label_sides(chunk.table, label), log.item_names(chunk.table)
     lengths = drawn.value_lengths().to_numpy()
     sizes = 1 + lengths * (classes == 1)
-    rows = np.repeat(np.arange(len(chunk)), sizes)
-    slots = np.arange(len(rows)) - (np.cumsum(sizes) - sizes)[rows]
-    places = np.where(slots > 0, len(chunk) + (np.cumsum(lengths) - lengths)[rows] + slots - 1, rows)
+    rows, slots = owners_of(sizes), places_of(sizes)
+    places = np.where(slots > 0, len(chunk) + starts_of(lengths)[rows] + slots - 1, rows)
     items = pa.concat_arrays([own_items, drawn.flatten()]).take(places)
     labels = pa.array(np.where(slots > 0, 0, classes[rows]), from_pandas=True).cast(pa.int8())
     table = chunk.table.take(rows)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from scarabs.core.arrays import owners_of, ranges
 from scarabs.data.cache import column_matrix, matrix_column
 from scarabs.data.source import column_of
 from scarabs.tables.events.files import StoredFile
@@ -145,8 +146,7 @@ class TimelinePart:
         before, last = own.find(keys, moments[:, None])
         ends = own.totals[last[:, 0], CHOSEN]
         lengths = (ends - own.totals[before, CHOSEN]).clip(max=length) if length else ends - own.totals[before, CHOSEN]
-        rows = np.repeat(np.arange(len(keys)), lengths)
-        places = own.chosen[np.arange(len(rows)) + (ends - np.cumsum(lengths))[rows]]
+        rows, places = owners_of(lengths), own.chosen[ranges(ends - lengths, lengths)]
         return _Chosen(rows, own.times[places], own.other[places], own.items.take(places))
 
     def has(self, keys: np.ndarray, times: np.ndarray, others: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from scarabs.core.arrays import owners_of, ranges
 from scarabs.core.errors import InputError
 from scarabs.core.storage import Place
 from scarabs.tables.features.vocabulary import stored_table
@@ -36,8 +37,7 @@ class Choices:
     def of(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Their choices, as places in `users` and items."""
         starts, ends = np.searchsorted(self.users, users), np.searchsorted(self.users, users, side="right")
-        rows = np.repeat(np.arange(len(users)), ends - starts)
-        return rows, self.items[np.arange(len(rows)) + (ends - np.cumsum(ends - starts))[rows]]
+        return owners_of(ends - starts), self.items[ranges(starts, ends - starts)]
 
     def has(self, users: np.ndarray, items: np.ndarray) -> np.ndarray:
         """For each of these pairs, whether it is a choice."""

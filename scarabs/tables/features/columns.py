@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scarabs.core.arrays import owners_of, places_of
 from scarabs.core.hashing import hash_text
 from scarabs.core.settings import features as settings
 from scarabs.data import values
@@ -142,9 +143,9 @@ class ItemsColumn(Column[Any]):
         with lists.blame_rows():
             found = values.keys(lists.items, self.feature.normalize)
         present = ~values.flags(pc.equal(found.texts, values.GAP))[found.codes]
-        row = np.repeat(np.arange(rows), lists.lengths)[present]
+        row = owners_of(lists.lengths)[present]
         lengths = np.bincount(row, minlength=rows)
-        place = np.arange(len(row)) - (np.cumsum(lengths) - lengths)[row]
+        place = places_of(lengths)
         if self.keep == "last":
             place -= np.maximum(lengths - length, 0)[row]
         kept = (place >= 0) & (place < length)

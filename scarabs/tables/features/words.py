@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from scarabs.data import values
+from scarabs.data.cache import list_column
 
 # Scripts that put no spaces between words. Their characters stand in for words, alone and in pairs.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
@@ -27,7 +28,7 @@ def _with_pairs(lists: pa.Array) -> pa.Array:
     pairs = pc.binary_join_element_wise(words.take(firsts), words.take(firsts + 1), pa.scalar("", words.type))
     order = np.argsort(np.concatenate([np.arange(len(words)), firsts]), kind="stable")
     lengths = np.bincount(np.concatenate([rows, rows[firsts]]), minlength=len(lists))
-    return pa.LargeListArray.from_arrays(np.append(0, np.cumsum(lengths)), pa.concat_arrays([words, pairs]).take(order))
+    return list_column(lengths, pa.concat_arrays([words, pairs]).take(order))
 
 
 def read_words(array: pa.Array) -> values.Lists:
