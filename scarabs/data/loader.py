@@ -41,6 +41,9 @@ class Examples:
         edges = cut(len(self), -(-len(self) // size))
         return [self.slice(start, end) for start, end in pairwise(edges)]
 
+    def with_column(self, name: str, column: pa.Array) -> "Examples":
+        return replace(self, table=self.table.append_column(name, column))
+
     def slice(self, start: int, end: int) -> "Examples":
         return replace(
             self, table=self.table.slice(start, end - start), rows=self.rows[start:end], start=self.start + start

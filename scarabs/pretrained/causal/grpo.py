@@ -159,7 +159,7 @@ class GroupRelative(NextTokens):
                 by_answer = self.log_probabilities(model, batch).cpu().split(batch["owners"].bincount().tolist())
                 for row, own in zip(part.rows, by_answer, strict=True):
                     found[row] = own.numpy()
-        return replace(examples, table=examples.table.append_column(name, pa.array(found, pa.large_list(pa.float32()))))
+        return examples.with_column(name, pa.array(found, pa.large_list(pa.float32())))
 
     # Learning
 
