@@ -22,7 +22,7 @@ from scarabs.data.source import Piece, Source
 from scarabs.data.splits import Mapper, map_in_threads
 from scarabs.inference.opening import ModelRequest
 from scarabs.inference.output import Encoded, Output, PartWriter
-from scarabs.inference.predictor import Observation, Predictor, metrics_from, warn_about_input
+from scarabs.inference.predictor import Observing, Predictor, metrics_from, warn_about_input
 from scarabs.inference.reading import open_input, own_rows
 from scarabs.tables.events.store import Events
 from scarabs.training.tasks.abilities import GradesAnswers
@@ -143,18 +143,8 @@ def evaluate(opening: ModelRequest) -> dict[str, Any]:
     check_own_metrics(scoring_task, own, "metrics")
     with (
         scorers_for(opening, task, sources, with_reference=True) as scorers,
-        scorers.score(_Observe(sources, task.encoder.events, own), cut_into_pieces(sources)) as results,
+        scorers.score(
+            Observing(Predictor.observed_piece, sources, task.encoder.events, own), cut_into_pieces(sources)
+        ) as results,
     ):
         return metrics_from(scoring_task, results, own, sources)
-
-
-@dataclass
-class _Observe:
-    sources: Sequence[Source]
-    events: Events | None  # with the rows that are scored
-    metrics: Sequence[str]
-    predictor: Predictor | None = None  # as it scores these sources
-
-    def __call__(self, predictor: Predictor, piece: Piece) -> Iterator[Observation]:
-        self.predictor = self.predictor or predictor.with_events(self.events).for_rows(self.sources, self.metrics)
-        return self.predictor.observed_piece(piece)

@@ -3,9 +3,10 @@
 import copy
 import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -27,6 +28,7 @@ from scarabs.training.tasks.task import Task
 if TYPE_CHECKING:
     from scarabs.inference.by_id.recommender import Recommender
 
+R = TypeVar("R")
 Scored = tuple[pa.Table, pa.Table, dict[str, Any]]  # rows, their predictions, and what their encoding counted
 
 
@@ -215,6 +217,21 @@ class Predictor:
         size = self._task.objective.scoring_batch_size
         batches = (encoded.slice(at, size) for at in range(0, len(encoded), size))
         return joined(observe(self._task.objective, self.model, batches))
+
+
+@dataclass
+class Observing(Generic[R]):
+    """A worker's work on each piece of labelled rows."""
+
+    observe: Callable[[Predictor, Piece], Iterable[R]]
+    sources: Sequence[Source]
+    events: Any  # with the rows that are scored
+    metrics: Sequence[str]
+    predictor: Predictor | None = None  # as it scores these sources
+
+    def __call__(self, predictor: Predictor, piece: Piece) -> Iterable[R]:
+        self.predictor = self.predictor or predictor.with_events(self.events).for_rows(self.sources, self.metrics)
+        return self.observe(self.predictor, piece)
 
 
 def metrics_from(

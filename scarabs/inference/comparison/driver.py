@@ -19,11 +19,11 @@ from scarabs.data.source import Source
 from scarabs.inference.comparison import fairness
 from scarabs.inference.comparison.judging import Judge, Question
 from scarabs.inference.comparison.result import Comparison
-from scarabs.inference.comparison.scoring import ObserveRows, Scores, scores_from
+from scarabs.inference.comparison.scoring import Scores, observe_rows, scores_from
 from scarabs.inference.comparison.slices import read_keys, slices_of, units_of
 from scarabs.inference.foreign import find_any_model
 from scarabs.inference.opening import ModelRequest
-from scarabs.inference.predictor import Predictor
+from scarabs.inference.predictor import Observing, Predictor
 from scarabs.inference.reading import open_input
 from scarabs.pretrained.causal.matching import MATCHES
 from scarabs.training.tasks.checks import check_own_metrics
@@ -132,13 +132,12 @@ class _Entry:
     def score(self, name: str) -> Scores:
         from scarabs.inference.batch import InProcess, scorers_for
 
+        work = Observing(observe_rows, self.sources, self.task.encoder.events, self.metrics)
         with (
             nullcontext(InProcess(self.model.with_task(self.task)))
             if isinstance(self.model, Predictor)
             else scorers_for(self.model, self.task, self.sources, with_reference=True) as scorers,
-            scorers.score(
-                ObserveRows(self.sources, self.task.encoder.events, self.metrics), cut_into_pieces(self.sources)
-            ) as parts,
+            scorers.score(work, cut_into_pieces(self.sources)) as parts,
         ):
             return scores_from(name, self.scoring_task(), parts)
 

@@ -75,21 +75,20 @@ def shown_interval(bounds: Bounds) -> str:
     return f"{bounds[0]:+.3g} to {bounds[1]:+.3g}"
 
 
+def _shown_value(value: float | None) -> str:
+    if value is None:
+        return "undefined"
+    return f"{value:,.0f}" if abs(value) >= 1e4 else f"{value:#.5g}"
+
+
 def _table(title: str, groups: dict[str, dict[str, Estimate]]) -> str:
     lines = [[title, "model", "value", "difference", "interval", "verdict"]]
     for group, by_model in groups.items():
         for place, (model, own) in enumerate(by_model.items()):
-            value = (
-                "undefined"
-                if own.value is None
-                else f"{own.value:,.0f}"
-                if abs(own.value) >= 1e4
-                else f"{own.value:#.5g}"
-            )
             difference = "" if own.difference is None else f"{own.difference:+.3g}"
             bounds = shown_interval(own.difference_interval) if own.difference_interval else ""
             verdict = own.verdict or ("too few rows" if difference else "")
-            lines.append(["" if place else group, model, value, difference, bounds, verdict])
+            lines.append(["" if place else group, model, _shown_value(own.value), difference, bounds, verdict])
     return _aligned([[printable(cell).replace("\n", r"\n") for cell in line] for line in lines])
 
 

@@ -1,7 +1,7 @@
 """Scoring one model so that each of its examples can be traced to a row of the input."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from scarabs.core.errors import InputError
-from scarabs.data.source import Chunk, Piece, Source
+from scarabs.data.source import Chunk, Piece
 from scarabs.inference.predictor import Predictor, warn_about_input
 from scarabs.inference.reading import chunks_to_score
 from scarabs.tables.recommending import RecommendingEncoder
@@ -41,24 +41,14 @@ class Part(NamedTuple):
     tally: dict[str, Any]
 
 
-@dataclass
-class ObserveRows:
-    """A worker's work on a piece."""
-
-    sources: Sequence[Source]
-    events: Any  # with the rows that are scored
-    metrics: Sequence[str]
-    predictor: Predictor | None = None  # as it scores these sources
-
-    def __call__(self, predictor: Predictor, piece: Piece) -> Iterator[Part]:
-        self.predictor = self.predictor or predictor.with_events(self.events).for_rows(self.sources, self.metrics)
-        encoder = self.predictor.task.encoder
-        for chunk in chunks_to_score(encoder, piece):
-            encoded = encoder.encode(chunk, "score")
-            examples, rows = _traced(encoder, chunk, encoded)
-            read = np.unique(chunk.rows)  # sampled negatives repeat their row
-            observed = self.predictor.observe(examples) if len(examples) else {}
-            yield Part(len(read), np.searchsorted(read, rows), observed, tally_of(encoded))
+def observe_rows(predictor: Predictor, piece: Piece) -> Iterator[Part]:
+    encoder = predictor.task.encoder
+    for chunk in chunks_to_score(encoder, piece):
+        encoded = encoder.encode(chunk, "score")
+        examples, rows = _traced(encoder, chunk, encoded)
+        read = np.unique(chunk.rows)  # sampled negatives repeat their row
+        observed = predictor.observe(examples) if len(examples) else {}
+        yield Part(len(read), np.searchsorted(read, rows), observed, tally_of(encoded))
 
 
 def _traced(encoder: Encoder, chunk: Chunk, encoded: pa.Table) -> tuple[pa.Table, np.ndarray]:
