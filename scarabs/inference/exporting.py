@@ -81,6 +81,11 @@ def read_weight(parameter: Any) -> Any:
     return parameter.data
 
 
+def in_rotary_pairs(weight: Any, head_size: int) -> Any:
+    """transformers rotates a head's row i with row i + head_size / 2. llama.cpp and llama2.c rotate neighbours."""
+    return weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+
+
 def stored_dtype(named: Named) -> str:
     """The type of most of the weights in a model's files, or for an adapter in those of its base."""
     from safetensors import safe_open

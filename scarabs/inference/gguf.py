@@ -14,7 +14,14 @@ from scarabs.core.machine import return_freed_memory
 from scarabs.core.node_copies import keeping_copies
 from scarabs.core.storage import Place, refuse_file_as_folder, refuse_other_files
 from scarabs.inference import gguf_model
-from scarabs.inference.exporting import checked_dtype, find_transformer, read_weight, refuse_overflow, unread_model
+from scarabs.inference.exporting import (
+    checked_dtype,
+    find_transformer,
+    in_rotary_pairs,
+    read_weight,
+    refuse_overflow,
+    unread_model,
+)
 from scarabs.inference.gguf_model import Weight
 from scarabs.inference.gguf_tokenizer import describe_tokenizer, read_vocabulary
 from scarabs.pretrained.causal.chats.messages import BadChat, Chat
@@ -155,8 +162,8 @@ def _converted(weight: Weight, dtype: str) -> np.ndarray:
 
     values, kind = read_weight(weight.values), gguf.GGMLQuantizationType[dtype.upper()]
     refuse_overflow(weight.name, values, _LARGEST[dtype], dtype)
-    if size := weight.paired_within:
-        values = values.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).flatten(0, 2)
+    if weight.paired_within:
+        values = in_rotary_pairs(values, weight.paired_within)
     rows = values.reshape(-1, values.shape[-1])
     converted = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
     step = max(_VALUES_AT_ONCE // rows.shape[1], 1)

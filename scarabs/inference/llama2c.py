@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from scarabs.core.checksums import verify
 from scarabs.core.errors import InputError, disk_errors
 from scarabs.core.storage import Place, refuse_other_files
+from scarabs.inference.exporting import in_rotary_pairs
 from scarabs.inference.llama2c_limits import read_config, read_pieces
 
 if TYPE_CHECKING:
@@ -87,14 +88,10 @@ def _tensors(model: Any, is_tied: bool) -> Iterator["torch.Tensor"]:
     def of_layers(name: str) -> Iterator[torch.Tensor]:
         return (layer.get_submodule(name).weight.float() for layer in body.layers)
 
-    def paired(weight: torch.Tensor) -> torch.Tensor:
-        """transformers rotates a head's row i with row i + head_size / 2, and run.c rotates neighbours."""
-        return weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
-
     yield body.embed_tokens.weight.float() * scale
     yield from of_layers("input_layernorm")
-    yield from map(paired, of_layers("self_attn.q_proj"))
-    yield from map(paired, of_layers("self_attn.k_proj"))
+    yield from (in_rotary_pairs(weight, head_size) for weight in of_layers("self_attn.q_proj"))
+    yield from (in_rotary_pairs(weight, head_size) for weight in of_layers("self_attn.k_proj"))
     yield from of_layers("self_attn.v_proj")
     yield from (weight * scale for weight in of_layers("self_attn.o_proj"))
     yield from of_layers("post_attention_layernorm")

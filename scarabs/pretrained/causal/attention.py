@@ -3,6 +3,7 @@
 So a pass needs no padding, and attention costs what the examples would cost alone.
 """
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -42,14 +43,18 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
     return torch.cat(outputs, 1), None
 
 
-def attend_by_example(model: Any) -> bool:
-    """Returns whether this model can."""
+def replace_cpu_attention(model: Any, name: str, attend: Callable[..., Any]) -> bool:
+    """In place of torch's own, with the same masks. Returns whether this model can."""
     if model.device.type != "cpu" or model.config._attn_implementation != "sdpa" or not model.is_backend_compatible():
         return False
-    AttentionInterface.register(_NAME, _attend)
-    AttentionMaskInterface.register(_NAME, sdpa_mask)
-    model.config._attn_implementation = _NAME
+    AttentionInterface.register(name, attend)
+    AttentionMaskInterface.register(name, sdpa_mask)
+    model.config._attn_implementation = name
     return True
+
+
+def attend_by_example(model: Any) -> bool:
+    return replace_cpu_attention(model, _NAME, _attend)
 
 
 def uses_flash(model: Any) -> bool:

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+
+from scarabs.pretrained.causal.attention import replace_cpu_attention
 
 _NAME = "sdpa_in_blocks"
 BLOCK = 128  # tokens. A block skips the keys after it
@@ -78,8 +78,5 @@ def _is_faster() -> bool:
 
 def attend_in_blocks(model: Any) -> None:
     """If this model can, and its device gains by it."""
-    can = model.config._attn_implementation == "sdpa" and model.is_backend_compatible()
-    if can and model.device.type == "cpu" and _is_faster():
-        AttentionInterface.register(_NAME, _attend)
-        AttentionMaskInterface.register(_NAME, sdpa_mask)
-        model.config._attn_implementation = _NAME
+    if _is_faster():
+        replace_cpu_attention(model, _NAME, _attend)

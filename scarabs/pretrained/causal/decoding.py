@@ -181,9 +181,8 @@ class Decoder:
     def _passes_trial(self) -> bool:
         """Whether an answer gets the logits that the model's own attention gives it."""
         groups = [Group([3, 4]), Group([5, 6, 7], size=2)]
-        own = self.model(input_ids=torch.tensor([[5, 6, 7, 9]], device=self.model.device), use_cache=False).logits[
-            0, -1
-        ]
+        whole = torch.tensor([[5, 6, 7, 9]], device=self.model.device)
+        own = self.model(input_ids=whole, use_cache=False).logits[0, -1]
         try:
             self._together(groups)
             groups[0].extend([8], [False])

@@ -54,7 +54,7 @@ def read_entries(array: pa.Array, keys: Sequence[str]) -> Entries:
 def _parsed(text: str) -> Any:
     with suppress(ValueError):
         return json.loads(text)
-    if values.gap_words(pa.array([text.strip()]))[0]:
+    if values.is_gap_word(text.strip()):
         return None
     return json.loads(_PYTHON_TOKEN.sub(_as_json, text))  # pandas writes a dict as Python prints it
 
