@@ -124,7 +124,11 @@ def findings(count: int, seed: int = 0) -> list[dict[str, Any]]:
         animal, thing, place, mood = (str(random.choice(words)) for words in (_ANIMALS, _THINGS, _PLACES, _MOODS))
         other, is_told = str(random.choice([place, random.choice(_PLACES)])), random.random() < 0.8
         parts = [("The", ""), *[(mood, "")] * random.integers(3), (animal, "animal"), ("found", ""), (thing, "thing")]
-        parts += [("in the", ""), (place, "place")] * is_told + [(".", "")]
+        triples = [(animal, "found", thing)]
+        if is_told:
+            parts += [("in the", ""), (place, "place")]
+            triples.append((thing, "lay in", place))
+        parts.append((".", ""))
         text = " ".join(words for words, _ in parts)
         entities = [
             {"text": words, "type": kind, "start": text.index(f" {words} ") + 1} for words, kind in parts if kind
@@ -132,7 +136,6 @@ def findings(count: int, seed: int = 0) -> list[dict[str, Any]]:
         words = [
             (word, kind and f"{'BI'[at > 0]}-{kind}") for part, kind in parts for at, word in enumerate(part.split())
         ]
-        triples = [(animal, "found", thing), *[(thing, "lay in", place)] * is_told]
         found.append(
             {
                 **dict.fromkeys(("text", "sentence1", "context", "source"), text),
@@ -144,7 +147,7 @@ def findings(count: int, seed: int = 0) -> list[dict[str, Any]]:
                 "entities": entities,
                 "triples": [dict(zip(("subject", "predicate", "object"), triple, strict=True)) for triple in triples],
                 "question": f"Where did the {animal} find it?",
-                "answers": [{"text": place, "answer_start": entities[-1]["start"]}] * is_told,
+                "answers": [{"text": place, "answer_start": entities[-1]["start"]}] if is_told else [],
                 "target": f"The {animal} has {thing}.",
             }
         )

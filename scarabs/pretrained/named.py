@@ -323,12 +323,14 @@ class Named:
         if base := self.adapted():
             return base.config(self.over_base(overrides))
         # Old hub ids, such as t5-small, have no owner.
-        if not self.model_type and not {"/", "-"}.intersection(self.name):
-            for close in difflib.get_close_matches(self.name.lower(), [*CONFIG_MAPPING, *OWN_TYPES], 1, 0.75):
-                raise InputError(
-                    f"model.name is {quoted(self.name)}, which is neither a model type nor a folder. "
-                    f"Did you mean {close!r}?"
-                )
+        is_bare_word = not self.model_type and not {"/", "-"}.intersection(self.name)
+        if is_bare_word and (
+            close := difflib.get_close_matches(self.name.lower(), [*CONFIG_MAPPING, *OWN_TYPES], 1, 0.75)
+        ):
+            raise InputError(
+                f"model.name is {quoted(self.name)}, which is neither a model type nor a folder. "
+                f"Did you mean {close[0]!r}?"
+            )
         with self.located() as location, explained(f"the model {self.name}"):
             config = (
                 AutoConfig.for_model(self.model_type)

@@ -45,7 +45,8 @@ def _remarks(plan: Plan, report: dict[str, Any]) -> list[str]:
             f"The answers to each prompt all got the same reward, so nothing was learnt. {unfinished:.0%} were cut off "
             "by train.max_new_tokens. Check the rewards, add one that is easier to earn, or train with sft first."
         )
-    for goal, least in train.threshold.items() if isinstance(train.threshold, dict) else ():
+    goals = train.threshold if isinstance(train.threshold, dict) else {}
+    for goal, least in goals.items():
         for name, reached in valid.items():
             if f"_{name}".endswith(f"_{goal}") and reached is not None and reached < least - 1e-9:
                 remarks.append(f"No threshold gives a {name} of {least:g}. The one chosen gives {reached:.4g}.")

@@ -66,8 +66,9 @@ class RunFolder:
 
     def _refuse_foreign_files(self) -> None:
         has_our_job = self.job.exists() and self.job.read_bytes().startswith(b"format_version:")
-        is_ours = self.run_id() or (has_our_job and (self.record.exists() or self.checkpoint_steps()))
-        for place in () if is_ours else (self.record, self.job, *self._outputs()):
+        if self.run_id() or (has_our_job and (self.record.exists() or self.checkpoint_steps())):
+            return
+        for place in self.record, self.job, *self._outputs():
             if place.exists():
                 raise InputError(
                     f"{self} already holds {quoted(place.name)}, which is not from a scarabs run and would be "

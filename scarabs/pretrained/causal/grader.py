@@ -51,7 +51,8 @@ class Grader:
         """(answers, `score_names`)."""
         found = np.array([reward(question, completions) for reward in self.rewards], np.float64)
         found = found.reshape(len(self.rewards), len(completions)).T
-        for answer, number in np.argwhere(~np.isfinite(found)):
+        if not np.isfinite(found).all():
+            answer, number = np.argwhere(~np.isfinite(found))[0]
             name = (*self.grading.rewards, *self.grading.matches)[number]
             raise _refusal(name, question, completions[answer], f"gave {found[answer, number]}")
         return found

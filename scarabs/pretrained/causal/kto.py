@@ -154,8 +154,9 @@ class Verdicts(Preferring):
         from scarabs.pretrained.causal.sampling import unequal_passes
 
         totals = torch.zeros(2, dtype=torch.float64, device=world.device)
+        parts = [] if examples.is_dummy else self.passes(examples, self._micro_batch_size)
         with unequal_passes(model):
-            for part in [] if examples.is_dummy else self.passes(examples, self._micro_batch_size):
+            for part in parts:
                 totals[0] += self._mismatched_sums(model, sequences_in(part.table, "mismatched")).double().sum()
                 totals[0] -= part.table["mismatched_reference"].to_numpy().sum(dtype=np.float64)
                 totals[1] += len(part)

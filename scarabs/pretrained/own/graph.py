@@ -25,10 +25,12 @@ _QUANTILES = (0.5, 0.0, 0.75, 0.25, 1.0)
 
 def outline_of(examples: Sequence[Example]) -> dict[str, Any]:
     """For each field that `predict` gets: its lengths in a few rows, and the range of any whole numbers."""
+    if not examples:
+        return {}
     ordered = sorted(examples, key=lambda example: sum(map(len, example.values())))
-    chosen = [ordered[round(quantile * (len(ordered) - 1))] for quantile in _QUANTILES] if ordered else []
+    chosen = [ordered[round(quantile * (len(ordered) - 1))] for quantile in _QUANTILES]
     outline = {}
-    for name in examples[0] if examples else ():
+    for name in examples[0]:
         if all(name in example for example in examples):
             whole = [value for example in examples for value in example[name] if isinstance(value, int)]
             outline[name] = {

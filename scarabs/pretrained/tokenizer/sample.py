@@ -67,7 +67,9 @@ def _sample_of(columns: Sequence[str], seed: int, sample: Sample, shares: Sequen
 def _training_texts(shares: Sequence[Share], columns: Sequence[str]) -> Iterator[pa.Array]:
     for share in shares:
         for split, chunk in share.chunks(columns):
-            for column in columns if split == "train" else ():
+            if split != "train":
+                continue
+            for column in columns:
                 with chunk.blame(), in_column(column):
                     texts = _as_texts(column_of(chunk.table, column))
                 yield texts.filter(pc.not_equal(texts, ""))

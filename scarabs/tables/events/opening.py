@@ -57,11 +57,11 @@ def open_events(job: Job, sources: Sources, earlier: Events | None, history_leng
     for table in carried_tables(job, tables, earlier):
         added.join(table.key_columns, table.columns, "the earlier model's side table", events.log)
     kinds = _kinds_of_ids(job)
-    for side in events.sides if events.past else ():
-        assert events.past
-        names = past_columns(events.past, side, events.log.labels)
-        added.past(side, names)
-        kinds |= {name: _kind_of_past(job, name, events.past) for name in names}
+    if events.past:
+        for side in events.sides:
+            names = past_columns(events.past, side, events.log.labels)
+            added.past(side, names)
+            kinds |= {name: _kind_of_past(job, name, events.past) for name in names}
     if events.negatives and not earlier:  # which has been checked, and gains no column
         _check_context(job, sources["train"], events.log)
     for source in everything:

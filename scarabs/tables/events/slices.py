@@ -119,10 +119,11 @@ def _starts_in(part: shuffle.Range) -> Starts:
     keys, counts = map(np.concatenate, zip(*counted, strict=True))
     keys, places = np.unique(keys, return_inverse=True)
     busy, times = keys[np.bincount(places, counts) > size], defaultdict[int, Histogram](Histogram)
-    for table in part.tables() if len(busy) else ():
-        own_keys, own_times = table["key"].to_numpy(), table["time"].to_numpy()
-        for key in busy:
-            times[key] += Histogram.of(own_times[own_keys == key])
+    if len(busy):
+        for table in part.tables():
+            own_keys, own_times = table["key"].to_numpy(), table["time"].to_numpy()
+            for key in busy:
+                times[key] += Histogram.of(own_times[own_keys == key])
     starts = []
     for key in busy:
         own = times[key]

@@ -137,8 +137,9 @@ def _contents_by_file(
         name: columns[name] for name, own in total.profiles.items() if own.tally["fractions"] and own.tally["words"]
     }
     found = Scan()
-    for part in mapper(partial(_scan_each_file, mixed, profile), runs) if mixed else ():
-        found.add(part)
+    if mixed:
+        for part in mapper(partial(_scan_each_file, mixed, profile), runs):
+            found.add(part)
     return found.contents
 
 

@@ -26,7 +26,8 @@ def find_model(location: str | os.PathLike[str]) -> Place:
     Its files are checked, except for weights in an object store, which are checked once they have been downloaded.
     """
     folder = Place.of(location)
-    for candidate in (folder, folder / "model") if folder.is_folder() else ():
+    candidates = [folder, folder / "model"] if folder.is_folder() else []
+    for candidate in candidates:
         # A program's own config.json has `features` too, and may lie beside its `model` folder.
         has_weights = any((candidate / name).exists() for name in ("model.safetensors", "pytorch_model.bin"))
         if has_weights and is_in_old_format(candidate):

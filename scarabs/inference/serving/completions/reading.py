@@ -60,7 +60,9 @@ class RequestReader:
 
     def _chat_tokens(self, request: ChatRequest, tools: list[dict[str, Any]] | None) -> list[int]:
         for number, message in enumerate(request.messages, 1):
-            for part in message["content"] if isinstance(message.get("content"), list) else []:
+            if not isinstance(message.get("content"), list):
+                continue
+            for part in message["content"]:
                 if isinstance(part, dict) and part.get("type") not in ("text", "refusal"):
                     problem = f"Message {number} has a part of the type {quoted(part.get('type'))}. Send only text."
                     raise Refusal(400, problem, "messages")
