@@ -87,6 +87,12 @@ def verify(folder: Place, with_weights: bool = True) -> None:
         raise refusal(file)
 
 
+def verify_download(folder: Place, copy: Place) -> None:
+    """As `verify`, from the folder's copy on this disk. A refusal names the original."""
+    if file := damaged_file(copy):
+        raise refusal(folder / file.path.removeprefix(f"{copy.path}/"))
+
+
 def problem_with(file: Place) -> str:
     return f"{file} is damaged, or belongs to another model" if file.exists() else f"{file} is missing"
 

@@ -298,8 +298,7 @@ class Named:
         folder = self.folder
         if folder and with_weights and (folder / checksums.CHECKSUMS_FILE).exists():
             with self.located(with_weights=True) as local:  # within `keeping_copies`, loading takes the same download
-                if damaged := checksums.damaged_file(Place.of(local)):
-                    raise checksums.refusal(folder / os.path.relpath(damaged.path, local))
+                checksums.verify_download(folder, Place.of(local))
         elif folder:
             checksums.verify(folder, with_weights=False)
 

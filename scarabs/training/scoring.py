@@ -25,8 +25,8 @@ Observed = dict[str, np.ndarray]
 def load_for_scoring(task: Task, folder: Place, device: torch.device) -> Any:
     """`folder` is one that `find_model` gave."""
     with folder.on_disk(lambda name: not name.startswith("optimizer")) as local:
-        if not folder.is_local and (damaged := checksums.damaged_file(Place.of(local))):
-            raise checksums.refusal(folder / damaged.path.removeprefix(f"{local}/"))
+        if not folder.is_local:
+            checksums.verify_download(folder, Place.of(local))
         try:
             model = task.model_source.load_model(local).to(device).eval()
         except (MemoryError, RuntimeError) as error:
