@@ -16,7 +16,7 @@ def row(name: str, jobs: list[dict[str, object]]) -> list[object]:
     return [name, split, ", ".join(f"{auc:.4f}" for auc in aucs), f"{loss:.4f}"]
 
 
-def rows(data: Path, seeds: int, only: list[str], model: str) -> Iterator[list[object]]:
+def rows(data: Path, seeds: int, only: list[str], model: str | None) -> Iterator[list[object]]:
     for name, ignored in IGNORED.items():
         if name not in only:
             continue
@@ -28,7 +28,7 @@ if __name__ == "__main__":
     parser = arguments(__doc__, data=True)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=list(IGNORED), default=list(IGNORED))
-    parser.add_argument("--model", default="deepfm")
+    parser.add_argument("--model", help="in place of the default one")
     options = parser.parse_args()
     header = ["Data", "Split", "AUC, by seed", "Mean log loss"]
     report(header, rows(options.data, options.seeds, options.only, options.model))

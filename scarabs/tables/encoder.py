@@ -85,6 +85,10 @@ class FeatureEncoder(Encoder):
         """The kind and size of each label's output."""
         return []
 
+    def label_variance(self) -> float:
+        """The largest among the labels, as the loss sees them. Any label but a binary one counts as 1."""
+        return 1.0
+
     def config_keys(self, job: Job) -> dict[str, Any]:
         """What a new model's config holds beside the features' layout and its own settings."""
         return {}

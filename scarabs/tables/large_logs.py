@@ -1,7 +1,8 @@
 """How the default click model trains on many rows, where the time to a good model matters.
 
-Muon, a normalised input and averaged weights need a third of AdamW's epochs there. A small log is overfitted within a
-few epochs either way, and Muon's steps would only cost more.
+Muon, a normalised input and averaged weights need a third of AdamW's epochs there. They also learn what only a pair of
+ids tells, such as who chooses what, where AdamW's embeddings shrink to nothing under their penalty. A small log is
+overfitted within a few epochs either way, and Muon's steps would only cost more.
 """
 
 import math
@@ -12,14 +13,13 @@ from scarabs.core.job import Job
 FROM_ROWS = 100_000
 CONFIG = {"embedding_size": 16, "hidden_units": [400, 200], "input_norm": True}
 _BATCH_SIZE, _RATE = 2048, 3e-3
-# A job that states one of these has been tuned for AdamW.
-_TUNED_KEYS = ("batch_size", "learning_rate", "betas", "weight_decay", "schedule", "embedding_l2", "average_weights")
+_ENOUGH_STEPS, _MOST_EPOCHS = 400, 100
 
 
 def is_untuned(job: Job) -> bool:
-    has_default_model = job.task == "ctr" and not (job.model.name or job.model.config)
-    is_dense = job.train.embedding_update != "lazy"  # or the table could not be averaged
-    return has_default_model and is_dense and all(getattr(job.train, key) is None for key in _TUNED_KEYS)
+    """A stated rate or betas are meant for AdamW. Batch norm's statistics would not suit the averaged weights."""
+    has_default_model = job.task == "ctr" and not (job.model.name or job.model.config.get("batch_norm"))
+    return has_default_model and job.train.learning_rate is None and job.train.betas is None
 
 
 def step_defaults(job: Job, examples: int) -> dict[str, Any]:
@@ -38,5 +38,8 @@ def loop_defaults(job: Job, examples: int) -> dict[str, Any]:
     train = job.train
     defaults: dict[str, Any] = {"schedule": "linear"}
     if train.epochs is None and train.max_steps is None:
-        defaults["epochs"] = min(max(math.floor(480 / examples ** (1 / 3)), 4), 8)
+        epochs = min(max(math.floor(480 / examples ** (1 / 3)), 4), 8)
+        # Larger batches must not leave a small log too few steps.
+        steps = min(epochs * examples // _BATCH_SIZE, _ENOUGH_STEPS)
+        defaults["epochs"] = min(max(steps * (train.batch_size or _BATCH_SIZE) // examples, epochs), _MOST_EPOCHS)
     return defaults

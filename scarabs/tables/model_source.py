@@ -36,6 +36,8 @@ SHARDED_FROM_WEIGHTS = 32_000_000
 FEW_STEPS = 20
 # With fewer events for each embedding, counts from the past say more than the embeddings can learn.
 FEW_EVENTS_PER_ROW = 5
+# That of a label with 11% of positives. Down to here, the embeddings' penalty needs no correction.
+USUAL_LABEL_VARIANCE = 0.1
 FULL_BATCH_RATES = {"adamw": 3e-3, "muon": 3e-3, "adagrad": 3e-2, "rowwise_adagrad": 3e-2, "sgd": 0.3, "lion": 9e-4}
 
 
@@ -107,6 +109,8 @@ class Zoo(ModelSource):
         rate = FULL_BATCH_RATES[job.train.optimizer] * min(max((batch_size / self.full_batch) ** 0.5, 1 / 3), 1)
         # The loss is a mean, so a fixed prior on the embeddings weighs less the more rows there are.
         penalty, factor = min(2000 / examples, 0.025), entry.pace.penalty
+        # A rare label's gradients are small, and the usual penalty would hold the embeddings at zero.
+        factor *= min(self.encoder.label_variance() / USUAL_LABEL_VARIANCE, 1)
         # Who chooses what lies in products of embeddings, and those cannot grow under the usual penalty.
         is_sparse = examples / (1 + job.data.negatives) < FEW_EVENTS_PER_ROW * table_rows
         if job.data.negatives and not (job.data.past and is_sparse):

@@ -255,6 +255,12 @@ class TabularEncoder(FeatureEncoder):
     def heads(self) -> list[dict[str, Any]]:
         return [label.head() for label in self.targets.labels]
 
+    def label_variance(self) -> float:
+        rates = [label.positive_rate for label in self.targets.labels if isinstance(label, BinaryLabel)]
+        if self.targets.class_weights or len(rates) < len(self.targets.labels):
+            return 1.0
+        return max((rate * (1 - rate) for rate in rates), default=0.0) or 1.0  # a marker has no negatives
+
     def check_model(self, job: Job, architecture: str) -> None:
         if job.data.group_by and all(head["kind"] != BinaryLabel.kind for head in self.heads()):
             raise InputError("data.group_by gives an AUC within groups, which needs a binary label. Remove it.")

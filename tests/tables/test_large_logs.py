@@ -1,5 +1,7 @@
 """The defaults of `ctr` on many rows. Here a few hundred count as many."""
 
+import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
@@ -39,7 +41,16 @@ def settled(folder, *arguments, **keys):
     return load_job(folder / "job.yaml")
 
 
-@pytest.mark.parametrize("keys", [{"rows": 400}, {"learning_rate": 1e-3}, {"model": {"name": "deepfm"}}], ids=str)
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"rows": 400},
+        {"learning_rate": 1e-3},
+        {"model": {"name": "deepfm"}},
+        {"model": {"config": {"batch_norm": True}}},
+    ],
+    ids=str,
+)
 def test_a_small_log_and_a_tuned_job_keep_adamw(keys, tmp_path):
     found = settled(tmp_path, **keys)
     assert (found.train.optimizer, found.train.average_weights, found.model.config["input_norm"]) == (
@@ -47,6 +58,32 @@ def test_a_small_log_and_a_tuned_job_keep_adamw(keys, tmp_path):
         None,
         False,
     )
+
+
+def test_other_keys_change_only_themselves(tmp_path):
+    keys = {"batch_size": 50, "embedding_l2": 0.001, "embedding_update": "lazy", "schedule": "cosine"}
+    found = settled(tmp_path, model={"config": {"dropout": 0.1, "embedding_size": 4}}, **keys)
+    assert found.train.optimizer == "muon" and {key: getattr(found.train, key) for key in keys} == keys
+    assert [found.model.config[key] for key in ("dropout", "embedding_size", "input_norm")] == [0.1, 4, True]
+
+
+@pytest.mark.parametrize(
+    ("rows", "batch_size", "epochs"), [(1000, 50, 8), (1000, 100, 8), (1000, 400, 32), (2_000_000, 400, 4)]
+)
+def test_a_large_batch_leaves_enough_steps(rows, batch_size, epochs, tmp_path):
+    assert large_logs.loop_defaults(load_job(job(tmp_path, batch_size=batch_size)), rows)["epochs"] == epochs
+
+
+def test_rare_positives_are_learnt_from_ids(tmp_path):
+    random = np.random.default_rng(0)
+    item = random.integers(300, size=12_000)
+    rows = pa.table({"item_id": item, "click": random.random(len(item)) < np.where(item % 10 == 0, 0.1, 0.001)})
+    keys = job(tmp_path, model={"name": "deepfm", "config": {"hidden_units": [16]}}, metric="log_loss")
+    keys["data"] |= {"train": rows.slice(0, 8000), "valid": rows.slice(8000)}
+    result = scarabs.train(keys)
+    rate = rows["click"].to_numpy()[:8000].mean()
+    assert load_job(tmp_path / "job.yaml").train.embedding_l2 == pytest.approx(0.25 * rate * (1 - rate), rel=0.05)
+    assert result.metrics["valid"]["normalized_entropy"] < 0.85
 
 
 def test_the_default_search_stays_with_the_optimizer_that_its_rates_are_for(tmp_path):
