@@ -1,18 +1,13 @@
 """How the memory of `predict` and `evaluate` on Ray grows with the input, for a model with a large table."""
 
-import subprocess
-import sys
 import tempfile
-import time
-from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 from common import arguments, report
+from watching import DRIVER, watched
 
 import scarabs
 from scarabs.core.console import console
@@ -21,19 +16,9 @@ TABLE_ROWS, WIDTH, FILE_ROWS = 8_000_000, 16, 250_000
 
 
 def peaks(*command: object) -> list[str]:
-    """The most private memory that the driver and the worker had, in MB. Pages of a mapped file are not private."""
-    words = [sys.executable, "-m", "scarabs", *map(str, command), "cluster.workers=1"]
-    driver, found = psutil.Popen(words, stdout=subprocess.DEVNULL), Counter[str]()
-    while driver.poll() is None:
-        for process in [driver, *driver.children(recursive=True)]:
-            with suppress(psutil.Error):
-                role = "driver" if process is driver else " ".join(process.cmdline())[:14]
-                memory = process.memory_info()
-                found[role] = max(found[role], memory.rss - memory.shared)
-        time.sleep(0.2)
-    if driver.returncode:
-        sys.exit("The command failed.")
-    return [f"{found[role] / 1e6:,.0f}" for role in ("driver", "ray::MapWorker")]
+    """The most private memory that the driver and the worker had, in MB."""
+    _, usage = watched("-m", "scarabs", *command, "cluster.workers=1")
+    return [usage.peak_megabytes(title, private=True) for title in (DRIVER, "ray::MapWorker")]
 
 
 def measure(folder: Path, file_counts: list[int]) -> None:

@@ -9,7 +9,6 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -69,15 +68,21 @@ def own_tokenizer(data: Path, folder: Path) -> str:
     return str(folder)
 
 
-def run_timed(*command: object) -> tuple[float, Any]:
+def run_timed(*command: object, is_peer: bool = False) -> tuple[float, Any]:
     """A process's wall time, and the JSON on the last line that it printed."""
-    started = time.perf_counter()
-    done = subprocess.run(
-        list(map(str, command)), capture_output=True, text=True, env=os.environ | {"THREADS": str(cores())}
-    )
-    if done.returncode:
-        sys.exit(done.stderr)
-    return time.perf_counter() - started, json.loads(done.stdout.splitlines()[-1])
+    environment = os.environ | {"THREADS": str(cores())}
+    if is_peer:  # importing scarabs has shortened the time that OpenMP's threads spin, which could slow a peer
+        environment.pop("GOMP_SPINCOUNT", None)
+    # Into files, since a pipe would stay open for as long as any process that the command has left behind.
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        started = time.perf_counter()
+        done = subprocess.run(list(map(str, command)), stdout=output, stderr=errors, env=environment)
+        seconds = time.perf_counter() - started
+        output.seek(0)
+        errors.seek(0)
+        if done.returncode:
+            sys.exit(f"This failed: {command}\n{errors.read()}")
+        return seconds, json.loads(output.readlines()[-1])
 
 
 @contextmanager
@@ -106,27 +111,6 @@ def cpu_seconds(process: psutil.Process) -> float:
     return total
 
 
-def watched(*arguments: object) -> tuple[str, list[str]]:
-    """The last word that Python prints; and its seconds, CPU seconds and peak MB in the driver and any Ray worker."""
-    with tempfile.TemporaryFile("w+") as output:
-        started, peaks, used = time.perf_counter(), Counter[str](), dict[int, float]()
-        driver = psutil.Popen([sys.executable, *map(str, arguments)], stdout=output, stderr=subprocess.DEVNULL)
-        while driver.poll() is None:
-            for process in [driver, *driver.children(recursive=True)]:
-                with suppress(psutil.Error):
-                    role = "driver" if process is driver else "worker" if process.name().startswith("ray::") else ""
-                    peaks[role] = max(peaks[role], process.memory_info().rss)
-                    used[process.pid] = sum(process.cpu_times()[:2])
-            time.sleep(0.2)
-        if driver.returncode:
-            sys.exit(f"This failed: {arguments}")
-        seconds = time.perf_counter() - started
-        output.seek(0)
-        printed = output.read().split()[-1]
-    megabytes = [f"{peaks[role] / 1e6:,.0f}" for role in ("driver", "worker")]
-    return printed, [f"{seconds:.0f}", f"{sum(used.values()):.0f}", *megabytes]
-
-
 def run_workers(script: str, workers: int, jobs: list[dict[str, Any]]) -> None:
     """Start `script --work JOBS` under torchrun, on this machine's loopback interface."""
     with socket.socket() as probe:
@@ -141,7 +125,7 @@ def run_peer(python: str, script: str, job: dict[str, Any]) -> tuple[float, Any]
     if not Path(python).exists():
         print(f"{script} is left out: {python} is missing. Run `make peers`, or pass --peers.", file=sys.stderr)
         return None
-    return run_timed(python, HERE / "peers" / script, json.dumps(job, default=str))
+    return run_timed(python, HERE / "peers" / script, json.dumps(job, default=str), is_peer=True)
 
 
 def report(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

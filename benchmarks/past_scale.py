@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from common import HERE, arguments, report, watched
+from common import HERE, arguments, report
+from watching import watched
 
 BLOCK = 100_000
 
@@ -36,8 +37,8 @@ if __name__ == "__main__":
             for events in options.events:
                 write_log(events, hot_share, file := Path(folder, "log.parquet"))
                 data = {"train": str(file), "labels": ["label"], "columns": {"time": "time"}, "past": True}
-                stored, figures = watched(HERE / "past_only.py", json.dumps({"task": "ctr", "data": data}))
-                rows.append([f"{hot_share:.0%}", f"{events:,}", *figures, f"{int(stored):,}"])
+                stored, usage = watched(HERE / "past_only.py", json.dumps({"task": "ctr", "data": data}))
+                rows.append([f"{hot_share:.0%}", f"{events:,}", *usage.cells(), f"{int(stored.split()[-1]):,}"])
     header = [
         "Hot share",
         "Events",

@@ -5,12 +5,7 @@ The larger input is the smaller one ten times over, so that the vocabulary stays
 
 import json
 import shutil
-import subprocess
-import sys
 import tempfile
-import time
-from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +14,7 @@ import pyarrow.parquet as pq
 from common import arguments, report
 from made_up import criteo_shaped, repeated_text
 from safetensors import safe_open
+from watching import DRIVER, watched
 
 import scarabs
 from scarabs.core.console import console
@@ -29,27 +25,15 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
 GROWTH = ["Input", "Seconds", "Driver, MB", "A Ray Data worker", "The training worker"]
 # The smallest input would be prepared by the driver, and so not be comparable.
 ON_RAY_DATA = "from scarabs import cli; from scarabs.commands import planning; planning.WORTH_RAY_DATA = 0; cli.main()"
-ROLES = {"ray::RayTrainWorker": "training", "ray::Map": "data", "ray::Read": "data"}
+TITLES = [[DRIVER], ["ray::Map", "ray::Read"], ["ray::RayTrainWorker"]]
 
 
-def watched(job: dict[str, Any], folder: Path) -> list[str]:
-    """Seconds, and the most private memory that the driver and any worker of each kind had, five times a second."""
+def measured(job: dict[str, Any], folder: Path) -> list[str]:
+    """Seconds, and the most private memory that the driver and any worker of each kind had."""
     with tempfile.TemporaryDirectory(dir=folder) as output:
         Path(folder, "job.yaml").write_text(json.dumps(job | {"output_dir": output}, default=str))
-        command, started = [sys.executable, "-c", ON_RAY_DATA, "train", folder / "job.yaml"], time.perf_counter()
-        driver, peaks = psutil.Popen(command, stdout=subprocess.DEVNULL), Counter[str]()
-        while driver.poll() is None:
-            for process in [driver, *driver.children(recursive=True)]:
-                with suppress(psutil.Error):
-                    title, memory = " ".join(process.cmdline()), process.memory_info()
-                    role = next((role for start, role in ROLES.items() if title.startswith(start)), "other")
-                    role = "driver" if process is driver else role
-                    peaks[role] = max(peaks[role], memory.rss - memory.shared)
-            time.sleep(0.2)
-    if driver.returncode:
-        sys.exit("The run failed.")
-    seconds = time.perf_counter() - started
-    return [f"{seconds:.0f}", *(f"{peaks[role] / 1e6:,.0f}" for role in ("driver", "data", "training"))]
+        _, usage = watched("-c", ON_RAY_DATA, "train", folder / "job.yaml")
+    return [f"{usage.seconds:.0f}", *(usage.peak_megabytes(*titles, private=True) for titles in TITLES)]
 
 
 def rows_growth(data: Path, folder: Path) -> None:
@@ -63,7 +47,7 @@ def rows_growth(data: Path, folder: Path) -> None:
             "model": {"name": "lr"},  # so that the data's own costs show
             "train": {"epochs": 1, "report": False},
         }
-        rows.append([f"{2 * copies} million rows, one epoch", *watched(job, folder)])
+        rows.append([f"{2 * copies} million rows, one epoch", *measured(job, folder)])
     report(GROWTH, rows)
 
 
@@ -77,7 +61,7 @@ def text_growth(data: Path, folder: Path) -> None:
             "model": {"tokenizer": TOKENIZER, "config": SMALL_LLAMA},
             "train": {"max_steps": 3, "report": False},
         }
-        rows.append([f"{megabytes} MB of text, three steps", *watched(job, folder)])
+        rows.append([f"{megabytes} MB of text, three steps", *measured(job, folder)])
     report(GROWTH, rows)
 
 
@@ -102,7 +86,8 @@ def traffic(data: Path, folder: Path) -> None:
     table = {"task": "ctr", "data": {"train": folder / "log/0.parquet", "labels": ["label"], "valid_fraction": 0}}
     text = {"train": repeated_text(data, 20, folder / "text.jsonl"), "valid_fraction": 0, "max_length": 32}
     language = {"task": "pretrain", "data": text, "model": {"tokenizer": TOKENIZER, "config": SMALL_LLAMA}}
-    works = {"DeepFM": (table, {"max_steps": 40}), "Llama, ZeRO-3": (language, {"max_steps": 6, "zero_stage": 3})}
+    sharded = {"max_steps": 6, "zero_stage": 3, "precision": "fp32"}  # on every machine, as cost_model.py has it
+    works = {"DeepFM": (table, {"max_steps": 40}), "Llama, ZeRO-3, fp32": (language, sharded)}
     rows, output = [], folder / "run"
     for name, (job, keys) in works.items():
         for workers in 1, 2, 4:

@@ -6,10 +6,8 @@ after one look at their test rows, also of four in `HELD_BACK`. docs/benchmarks.
 
 import json
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from statistics import mean
@@ -17,6 +15,7 @@ from typing import Any
 
 import psutil
 from common import arguments, data_section, report, run_peer, train
+from watching import watching
 
 import scarabs
 from scarabs.core.console import console
@@ -53,21 +52,12 @@ def run_scarabs(folder: Path, seed: int) -> Scores:
 
 
 def tune_scarabs(folder: Path, seed: int) -> Scores:
-    """The seconds include Ray's processes. Nothing waits for most of those, so they are watched while they run."""
-    used, has_ended, started = dict[int, float](), threading.Event(), time.process_time()
-
-    def watch() -> None:
-        while not has_ended.wait(0.5):
-            for process in psutil.Process().children(recursive=True):
-                with suppress(psutil.Error):
-                    used[process.pid] = sum(process.cpu_times()[:2])
-
-    threading.Thread(target=watch, daemon=True).start()
-    with tempfile.TemporaryDirectory() as output:
+    """The seconds include Ray's processes."""
+    before = time.process_time()
+    with tempfile.TemporaryDirectory() as output, watching(psutil.Process()) as usage:
         job = job_for(folder, seed) | {"output_dir": output, "train": {"report": False}}
         result = scarabs.tune(job, trials=20, concurrent=1)
-    has_ended.set()
-    return {"scarabs": {"error": error_of(result), "seconds": time.process_time() - started + sum(used.values())}}
+    return {"scarabs": {"error": error_of(result), "seconds": usage.cpu_seconds - before}}
 
 
 def run_trees(python: str, folder: Path, seed: int, **tuning: float) -> Scores:

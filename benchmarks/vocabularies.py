@@ -5,12 +5,14 @@ Each id occurs once, except for one in a hundred, which occurs five times. Each 
 
 import json
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from common import HERE, arguments, report, watched
+from common import HERE, arguments, report
+from watching import watched
 
 # For comparison: counting and filtering alone, with Ray Data's own aggregation.
 GROUP_BY = """
@@ -34,25 +36,27 @@ def write_log(distinct: int, file: Path) -> None:
 
 
 def counted(*command: object) -> list[str]:
-    printed, figures = watched(*command)
-    return [f"{int(printed) - 1:,}", *figures]
+    printed, usage = watched(*command)
+    return [f"{int(printed.split()[-1]) - 1:,}", *usage.cells()]
+
+
+def rows(sizes: list[int], min_counts: list[int]) -> Iterator[list[str]]:
+    with tempfile.TemporaryDirectory() as folder:
+        for distinct in sizes:
+            write_log(distinct, file := Path(folder, "log.parquet"))
+            for least in min_counts:
+                data = {"train": str(file), "labels": ["label"], "valid_fraction": 0, "min_count": least}
+                found = counted(HERE / "prepare_only.py", json.dumps({"task": "ctr", "data": data}))
+                yield [f"{distinct:,}", f"scarabs, min_count {least}", *found]
+            yield [f"{distinct:,}", "groupby, min_count 5", *counted("-c", GROUP_BY, file)]
 
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("--ids", type=int, nargs="+", default=[2_000_000, 20_000_000])
     parser.add_argument("--min-counts", type=int, nargs="*", default=[5, 1])
-    parser.add_argument("--group-by", action="store_true", help="also count with Ray Data's groupby")
-    options, rows = parser.parse_args(), []
-    with tempfile.TemporaryDirectory() as folder:
-        for distinct in options.ids:
-            write_log(distinct, file := Path(folder, "log.parquet"))
-            for least in options.min_counts:
-                data = {"train": str(file), "labels": ["label"], "valid_fraction": 0, "min_count": least}
-                found = counted(HERE / "prepare_only.py", json.dumps({"task": "ctr", "data": data}))
-                rows.append([f"{distinct:,}", f"scarabs, min_count {least}", *found])
-            if options.group_by:
-                rows.append([f"{distinct:,}", "groupby, min_count 5", *counted("-c", GROUP_BY, file)])
+    options = parser.parse_args()
     report(
-        ["Distinct ids", "Counted by", "Kept", "Seconds", "CPU seconds", "Driver, MB", "A Ray Data worker, MB"], rows
+        ["Distinct ids", "Counted by", "Kept", "Seconds", "CPU seconds", "Driver, MB", "A Ray Data worker, MB"],
+        rows(options.ids, options.min_counts),
     )
