@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL ?= $(BIN)/python -m pip install --quiet --no-compile
+COMPILE := -W ignore -m compileall -qq -j 0 -x '/tests?/'
 
 .PHONY: benchmarks check demo gpu-check test test-all lint format docs peers
 
@@ -38,8 +39,13 @@ format: $(VENV)/installed
 docs: $(VENV)/installed
 	$(BIN)/python docs/generate_keys.py
 
-benchmarks: $(VENV)/installed peers
-	$(BIN)/python benchmarks/run.py $(DATA)
+# PEERS=path names a Python that already has benchmarks/peers/requirements.txt.
+benchmarks: PEERS_PYTHON := $(or $(PEERS),.venv-peers/bin/python)
+benchmarks: $(VENV)/installed $(if $(PEERS),,peers)
+	@# Whole processes are timed, so none may have to compile what it imports.
+	$(BIN)/python $(COMPILE) scarabs $(VENV)/lib || true
+	$(PEERS_PYTHON) $(COMPILE) $(dir $(PEERS_PYTHON))../lib || true
+	$(BIN)/python benchmarks/run.py $(DATA) --peers $(PEERS_PYTHON)
 
 peers: .venv-peers/installed
 
@@ -54,5 +60,5 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) --constraint constraints.txt --editable '.[dev]'
 	@# pip would compile on one core. Some packages ship files that are not for this Python.
-	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib || true
+	$(BIN)/python $(COMPILE) $(VENV)/lib || true
 	touch $@

@@ -64,8 +64,8 @@ async def measured(name: str, url: str, process: psutil.Process, tokens: int, co
 if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=128, help="of each answer")
-    parser.add_argument("--compared", type=int, default=len(CHATS), help="how many answers predict gives too")
+    parser.add_argument("--tokens", type=int, default=64, help="of each answer")
+    parser.add_argument("--compared", type=int, default=2, help="how many answers predict gives too")
     parser.add_argument("--replicas", type=int, default=1)
     options = parser.parse_args()
     with server(options.model, "--replicas", options.replicas) as (address, serving):

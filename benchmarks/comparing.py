@@ -61,10 +61,10 @@ def speed(count: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=200)
+    parser.add_argument("--coverage", type=int, metavar="TRIALS", help="check so many intervals, and time nothing")
     parser.add_argument("--rows", type=int, default=1_000_000)
     options = parser.parse_args()
-    if options.trials:
-        coverage(options.trials)
-    if options.rows:
+    if options.coverage:
+        coverage(options.coverage)
+    else:
         speed(options.rows)

@@ -259,7 +259,7 @@ class Trials:
 
 def main() -> int:
     parser = arguments(__doc__)
-    parser.add_argument("--faults", type=int, default=300)
+    parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--first", type=int, default=0, help="the number of the first fault, to repeat just one")
     parser.add_argument("--job", help="the name of one of the jobs in fault_jobs.py. Unset: all of them")

@@ -60,16 +60,15 @@ def quality(base: str, data: Path, folder: Path) -> list[str]:
 
 if __name__ == "__main__":
     parser = arguments(__doc__, data=True)
-    parser.add_argument("--only", choices=["memory", "quality"])
+    parser.add_argument("--quality", action="store_true", help="train for an epoch, and give losses in place of memory")
     parser.add_argument("--weigh", choices=BASES, help="measure this one's memory, in this process")
     options, console.quiet = parser.parse_args(), True
     with tempfile.TemporaryDirectory() as scratch:
         if options.weigh:
             print(json.dumps(memory(options.weigh, Path(scratch))))
-            sys.exit()
-        if options.only != "quality":
-            rows = (run_timed(sys.executable, __file__, options.data, "--weigh", base)[1] for base in BASES)
-            report(["Base", "MB of the base", "Peak MB above the imports"], rows)
-        if options.only != "memory":
+        elif options.quality:
             header = ["Base", "CPU seconds", "Loss at the start", "After", "evaluate", "Merged", "On the original base"]
             report(header, (quality(base, options.data, Path(scratch, base)) for base in ("bf16", "nf4")))
+        else:
+            rows = (run_timed(sys.executable, __file__, options.data, "--weigh", base)[1] for base in BASES)
+            report(["Base", "MB of the base", "Peak MB above the imports"], rows)

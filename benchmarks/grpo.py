@@ -20,14 +20,7 @@ from scarabs.simulate import sums
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, GENERATIONS, NEW_TOKENS = 4, 8, 48
-PEERS = {
-    "TRL, defaults": {},
-    "TRL, no checkpointing": {"activation_checkpointing": False},
-    "TRL, no checkpointing, weights in bf16": {
-        "activation_checkpointing": False,
-        "model_init_kwargs": {"dtype": "bfloat16"},
-    },
-}
+PEERS = {"TRL, defaults": {}, "TRL, no checkpointing": {"activation_checkpointing": False}}
 
 
 def with_scarabs(name: str, rows: list[Any], times: list[float]) -> float:
@@ -77,11 +70,12 @@ def measure(name: str, steps: int) -> None:
 
 
 def speed(steps: int) -> None:
-    names = [*(name for name in PEERS if "bf16" in PRECISIONS or "bf16" not in name)]
-    names += [f"scarabs, {precision}" for precision in PRECISIONS]
-    found = {name: run_timed(sys.executable, __file__, "--one", name, steps)[1] for name in names}
+    names = [*PEERS, *(f"scarabs, {precision}" for precision in PRECISIONS)]
+    found = {
+        name: run_timed(sys.executable, __file__, "--one", name, steps, is_peer=name in PEERS)[1] for name in names
+    }
     best = max(rate for name, (rate, _) in found.items() if name in PEERS)
-    lines = [[name, f"{rate:.1f}", f"{rate / best:.2f}", f"{length:.1f}"] for name, (rate, length) in found.items()]
+    lines = [[name, f"{rate:.2f}", f"{rate / best:.2f}", f"{length:.1f}"] for name, (rate, length) in found.items()]
     report(["Trainer", "Steps a minute", "Times TRL's best", "Tokens in an answer"], lines)
 
 
@@ -104,6 +98,6 @@ if __name__ == "__main__":
         sys.exit(measure(sys.argv[2], int(sys.argv[3])))
     parser = arguments(__doc__)
     parser.add_argument("--learn", type=int, metavar="STEPS", help="train for so many steps, and time nothing")
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=2)
     options = parser.parse_args()
     learning(options.learn) if options.learn else speed(options.steps)

@@ -1,6 +1,6 @@
 """DeepFM on Frappe in use: the same scores by every route, one row beside 0.1.2, a whole file, and the server.
 
-0.1.2 needs the environment that old_program.py describes.
+0.1.2 is left out unless it has the environment that old_program.py describes.
 """
 
 import asyncio
@@ -101,11 +101,11 @@ def measured(frappe: Path, folder: Path, old_python: str, seconds: float) -> Ite
     ]
 
     rows = found.drop(columns=["label", "prediction", "probability"]).to_dict("records")
-    (folder / "rows.json").write_text(json.dumps(rows[:ROWS_TIMED]))
-    has_old = Path(old_python).exists()
-    old = run_timed(old_python, "-I", HERE / "peers/old_inference.py", folder)[1] if has_old else float("nan")
-    new = one_row_milliseconds(scarabs.load(result.model_dir), rows[:ROWS_TIMED])
-    yield ["One row: now; in 0.1.2; ratio", f"{new:.2f} ms; {old:.2f} ms; {new / old:.2f}"]
+    yield ["One row", f"{one_row_milliseconds(scarabs.load(result.model_dir), rows[:ROWS_TIMED]):.2f} ms"]
+    if Path(old_python).exists():
+        (folder / "rows.json").write_text(json.dumps(rows[:ROWS_TIMED]))
+        _, old = run_timed(old_python, "-I", HERE / "peers/old_inference.py", folder, is_peer=True)
+        yield ["One row in 0.1.2", f"{old:.2f} ms"]
     if seconds:
         with server(result.model_dir) as (url, process):
             yield from asyncio.run(loaded(f"{url}/predict", process, rows, found.probability.to_numpy(), seconds))
@@ -114,7 +114,7 @@ def measured(frappe: Path, folder: Path, old_python: str, seconds: float) -> Ite
 if __name__ == "__main__":
     parser = arguments(__doc__, data=True)
     parser.add_argument("--old", default=".venv-old/bin/python", help="a Python that has scarabs 0.1.2")
-    parser.add_argument("--seconds", type=float, default=60, help="of load on the server")
+    parser.add_argument("--seconds", type=float, default=20, help="of load on the server")
     options, console.quiet = parser.parse_args(), True
     with tempfile.TemporaryDirectory() as scratch:
         report(["What", "Measured"], measured(options.data / "frappe", Path(scratch), options.old, options.seconds))

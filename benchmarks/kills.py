@@ -37,7 +37,7 @@ if __name__ == "__main__":
             with start(frappe, broken) as run:
                 # Most kills wait for the first step; the others fall into preparing, loading and resuming.
                 if moments.random() < 0.8:
-                    next(line for line in run.stderr or () if line.startswith("Training"))
+                    next((line for line in run.stderr or () if line.startswith("Training")), None)
                 time.sleep(moments.uniform(0.2, 1.5))
                 killed += run.poll() is None
                 run.kill()

@@ -3,6 +3,7 @@
 import json
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -10,15 +11,20 @@ from common import CLUSTERS, HERE, arguments, report, run_peer, run_timed
 from made_up import criteo_shaped
 from pyarrow import csv
 
+PLAIN_CSV = csv.WriteOptions(quoting_style="none", quoting_header="none")
+WRITERS = {"csv": partial(csv.write_csv, write_options=PLAIN_CSV), "parquet": pq.write_table}
+
 if __name__ == "__main__":
     parser = arguments(__doc__, peers=True)
     parser.add_argument("--rows", type=int, default=5_000_000)
     parser.add_argument("--ids", type=int, default=1_000_000)
+    parser.add_argument("--formats", nargs="+", choices=WRITERS, default=["csv"])
     options, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
-        table, files = criteo_shaped(options.rows, options.ids), [Path(folder, "log.csv"), Path(folder, "log.parquet")]
-        csv.write_csv(table, files[0], csv.WriteOptions(quoting_style="none", quoting_header="none"))
-        pq.write_table(table, files[1])
+        table = criteo_shaped(options.rows, options.ids)
+        files = [Path(folder, f"log.{suffix}") for suffix in options.formats]
+        for file in files:
+            WRITERS[file.suffix[1:]](table, file)
         del table
         for file in files:
             job = {"task": "ctr", "data": {"train": str(file), "labels": ["label"], "valid_fraction": 0}}

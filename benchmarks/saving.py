@@ -36,7 +36,7 @@ if __name__ == "__main__":
     time_calls("The proof", delivery, "prove")
     data = data_section(arguments(__doc__, data=True).parse_args().data / "frappe")
     started = time.perf_counter()
-    train({"data": data, "train": {"epochs": 8}, "cluster": {"workers": 0}})
+    train({"data": data, "cluster": {"workers": 0}})
     whole = time.perf_counter() - started
     rows = [[part, f"{spent:.2f}", f"{spent / whole:.1%}"] for part, spent in seconds.items()]
     report(["Part", "Seconds", "Of the run"], [*rows, ["The run", f"{whole:.1f}", ""]])

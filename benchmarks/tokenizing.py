@@ -34,7 +34,7 @@ if __name__ == "__main__":
     from scarabs.core.machine import cores
 
     parser = arguments(__doc__, data=True)
-    parser.add_argument("--megabytes", type=int, default=200)
+    parser.add_argument("--megabytes", type=int, default=100)
     parser.add_argument("--only", choices=["SmolLM2", "SentencePiece"])
     options, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
@@ -43,13 +43,14 @@ if __name__ == "__main__":
             name = MODEL if kind == "SmolLM2" else own_tokenizer(options.data, Path(folder, "tokenizer"))
             model = {"name": "llama", "tokenizer": name}
             job = {"task": "pretrain", "data": {"train": text, "valid_fraction": 0}, "model": model}
+            peer = sys.executable, __file__, "--one", name, text
             runs = {
-                "`datasets.map`, batched": run_timed(sys.executable, __file__, "--one", name, text, 0),
-                "`datasets.map`, a process a core": run_timed(sys.executable, __file__, "--one", name, text, cores()),
+                "`datasets.map`, batched": run_timed(*peer, 0, is_peer=True),
+                "`datasets.map`, a process a core": run_timed(*peer, cores(), is_peer=True),
                 "scarabs": run_timed(sys.executable, HERE / "prepare_only.py", json.dumps(job)),
             }
             best = min(seconds for tool, (seconds, _) in runs.items() if tool != "scarabs")
             rows += [
-                [kind, tool, f"{took:.0f}", f"{best / took:.2f}", f"{count:,}"] for tool, (took, count) in runs.items()
+                [kind, tool, f"{took:.1f}", f"{best / took:.2f}", f"{count:,}"] for tool, (took, count) in runs.items()
             ]
     report(["Tokenizer", "Tokenized by", "Seconds", "Times `datasets` at its best", "Tokens"], rows)
