@@ -11,7 +11,6 @@ from scarabs.pretrained.causal.other_models import check_frozen, other_models
 from scarabs.pretrained.heads import CAUSAL, Head
 from scarabs.pretrained.model_source import Transformers, prepare_for_training
 from scarabs.pretrained.named import Named
-from scarabs.pretrained.tying import says_tied
 from scarabs.training.engines.deepspeed_settings import uses_deepspeed
 from scarabs.training.preparation.origin import Origin
 from scarabs.training.tasks.model_source import Reasons
@@ -109,6 +108,8 @@ class CausalModel(Transformers):
 
     def loads_in_shards(self, job: Job, continues: bool) -> bool:
         """A new model is drawn whole, to start alike on any engine. peft needs whole weights to fold or add rows."""
+        from scarabs.pretrained.tying import says_tied
+
         if continues and not job.model.lora:
             return True
         if job.model.lora and job.model.lora.targets and says_tied(self.start_config(job)):
