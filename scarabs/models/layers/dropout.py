@@ -46,14 +46,19 @@ def cheapen_dropout(model: nn.Module) -> None:
 
 
 class _Rectified(torch.autograd.Function):
-    """The gradient passes where the output is positive, so the mask need not be kept."""
+    """The gradient passes where the output is positive, so the mask need not be kept.
+
+    Half-precision numbers are kept or zeroed as integers, which have the same sign. That spares widening each to fp32.
+    """
 
     @staticmethod
     def forward(context: Any, values: Tensor, rate: float) -> Tensor:
         context.scale = _scale(rate)
-        values.relu_()
+        bits = values.view(torch.int16) if values.element_size() == 2 else values
+        bits.clamp_min_(0)
         if rate:
-            values.mul_(_mask(values, rate)).mul_(context.scale)
+            bits.mul_(_mask(bits, rate))
+            values.mul_(context.scale)
         context.mark_dirty(values)
         context.save_for_backward(values)
         return values
@@ -61,7 +66,7 @@ class _Rectified(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         (output,) = context.saved_tensors
-        if output.element_size() == 2:  # as integers, which spares widening every element to fp32 and back
+        if output.element_size() == 2:
             passed = output.view(torch.int16).clamp(0, 1).mul_(gradient.view(torch.int16)).view(output.dtype)
         else:
             passed = torch.ops.aten.threshold_backward(gradient, output, 0)
