@@ -19,7 +19,7 @@ from scarabs.training import hardware
 from scarabs.training.engines.averaging import UNAVERAGED, WeightAverage
 from scarabs.training.engines.embedding_updates import DenseUpdate, LazyUpdate, Prior, ReplicatedGradients, RowGradients
 from scarabs.training.engines.engine import Engine, Shard
-from scarabs.training.engines.muon import mark_layer_matrices
+from scarabs.training.engines.muon import mark_layer_matrices, mark_matrix
 from scarabs.training.engines.optimizers import build_optimizer, new_moments
 from scarabs.training.engines.rounding import Rounding
 from scarabs.training.world import World
@@ -57,7 +57,8 @@ class DdpEngine(Engine):
             self._average = WeightAverage(dense, train.average_weights) if dense else None
         if isinstance(model, TabularModel) and train.optimizer == "muon":
             for matrix in model.hidden_matrices():
-                matrix.is_hidden, matrix.rate_factor = True, model.muon_rate  # type: ignore[attr-defined]
+                mark_matrix(matrix, train.precision)
+                matrix.rate_factor = model.muon_rate  # type: ignore[attr-defined]
             for table in self.tables.values():
                 table.parameter.is_decayed = not train.embedding_l2  # type: ignore[attr-defined]
         elif train.optimizer == "muon":

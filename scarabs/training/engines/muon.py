@@ -31,16 +31,20 @@ def _layer_matrices(model: nn.Module) -> list[Tensor]:
 
 
 def mark_layer_matrices(model: nn.Module, precision: str) -> None:
-    """Has `Muon` take them.
+    if not (matrices := _layer_matrices(model)):
+        raise InputError("train.optimizer is muon, and the model trains no matrix in a stack of layers. Use adamw.")
+    for matrix in matrices:
+        mark_matrix(matrix, precision)
+
+
+def mark_matrix(matrix: Tensor, precision: str) -> None:
+    """Has `Muon` take it.
 
     Orthogonalising in bf16 is three times as fast, but magnifies the last bits in which the sums of one and of several
     workers differ. So it is only for gradients that come from bf16 passes, and differ by as much already.
     """
-    if not (matrices := _layer_matrices(model)):
-        raise InputError("train.optimizer is muon, and the model trains no matrix in a stack of layers. Use adamw.")
-    in_bf16 = precision == "bf16" and is_native("bf16", matrices[0].device)
-    for matrix in matrices:
-        vars(matrix).update(is_hidden=True, orthogonalised_in=torch.bfloat16 if in_bf16 else torch.float32)
+    in_bf16 = precision == "bf16" and is_native("bf16", matrix.device)
+    vars(matrix).update(is_hidden=True, orthogonalised_in=torch.bfloat16 if in_bf16 else torch.float32)
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
