@@ -12,7 +12,8 @@ import torch
 from common import BARE, BARS_REGULARISERS, DEVICE, PRECISIONS, arguments, report, run_peer, train
 from made_up import id_counts, numbered_clicks
 
-from scarabs.core.machine import cores
+from scarabs.core.machine import cores, keeping_all_freed_memory
+from scarabs.models.layers.linear import linear
 from scarabs.training.hardware import DTYPES, fast_products
 
 PEERS = {
@@ -23,15 +24,18 @@ PEERS = {
 
 
 def multiplication_limit(precision: str, fields: int) -> float:
-    """Rows a second if a step were nothing but torch's three matrix products for each hidden layer."""
+    """Rows a second if a step were nothing but three matrix products for each hidden layer, by the fastest kernel."""
     torch.set_num_threads(cores())
     keys, times = {"dtype": DTYPES.get(precision, torch.float32), "device": DEVICE}, []
     shapes = [[(4096, size), (400, size), (4096, 400)] * 2 for size in (10 * fields, 400, 400)]
     layers = [[torch.randn(shape, **keys) for shape in layer] for layer in shapes]
-    with fast_products(precision, DEVICE):
+    with fast_products(precision, DEVICE), keeping_all_freed_memory():
         for _ in range(40):
             started = time.perf_counter()
             for inputs, weight, gradient, input_gradient, weight_gradient, outputs in layers:
+                if precision == "fp32":  # oneDNN's, on a processor where they beat torch's own
+                    linear(inputs, weight), linear(gradient, weight.T), linear(gradient.T, inputs.T)
+                    continue
                 torch.mm(inputs, weight.T, out=outputs)
                 torch.mm(gradient, weight, out=input_gradient)
                 torch.mm(gradient.T, inputs, out=weight_gradient)
@@ -74,8 +78,8 @@ def ours(work: dict[str, Any], precision: str) -> list[float]:
     return [result.examples_per_second, result.metrics["valid"]["roc_auc"]]
 
 
-def one_round(work: dict[str, Any], python: str) -> dict[str, list[float]]:
-    runs = {name: run_peer(python, script, work | {"loader": loader}) for name, (script, loader) in PEERS.items()}
+def one_round(work: dict[str, Any], python: str, peers: list[str]) -> dict[str, list[float]]:
+    runs = {name: run_peer(python, PEERS[name][0], work | {"loader": PEERS[name][1]}) for name in peers}
     found = {name: run[1] for name, run in runs.items() if run}
     for precision in PRECISIONS:
         found[f"scarabs, {precision}"] = ours(work, precision)
@@ -93,9 +97,11 @@ if __name__ == "__main__":
             work = BARE | {split: f"{scratch}/{split}.parquet" for split in ("train", "valid")}
             work |= criteo(Path(scratch)) if title == "criteo" else frappe(options.data, Path(scratch))
             work |= BARS_REGULARISERS if title == "regularised" else {}
-            # Interleaved, so that a busy minute slows everyone.
-            rounds = [one_round(work, options.peers) for _ in range(options.rounds)]
-        rates = {name: median(found[name][0] for found in rounds) for name in rounds[0]}
+            # Interleaved, so that a busy minute slows everyone. The slower peers run once.
+            rounds = [one_round(work, options.peers, list(PEERS))]
+            repeats = 0 if title == "criteo" else options.rounds - 1
+            rounds += [one_round(work, options.peers, ["FuxiCTR, best"]) for _ in range(repeats)]
+        rates = {name: median(found[name][0] for found in rounds if name in found) for name in rounds[0]}
         best = max((rate for name, rate in rates.items() if name.startswith("FuxiCTR")), default=float("nan"))
         lines += [
             [title, name, f"{rate:,.0f}", f"{rate / best:.2f}", "".join(f"{auc:.4f}" for auc in rounds[0][name][1:])]
