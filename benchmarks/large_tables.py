@@ -23,15 +23,14 @@ def step_seconds(table: pa.Table, rows: int, hidden_units: list[int]) -> float:
 if __name__ == "__main__":
     parser = arguments(__doc__)
     parser.add_argument("--rounds", type=int, default=1)
-    options = parser.parse_args()
-    random, size, rows = np.random.default_rng(0), 4096 * STEPS, []
+    # A small network leaves little but the table's own cost, as fast matrix hardware would.
+    parser.add_argument("--units", type=int, nargs="+", default=[64], help="of the hidden layers")
+    options, random, size = parser.parse_args(), np.random.default_rng(0), 4096 * STEPS
     table = pa.table(
         {"label": random.random(size) < 0.3} | {f"C{n}": random.integers(2**40, size=size) for n in range(FIELDS)}
     )
-    # The small network leaves little but the table's own cost, as fast matrix hardware would.
-    for hidden_units in ([400, 400, 400], [64]):
-        step_seconds(table, TABLE_ROWS[0], hidden_units)  # or the smaller table alone would pay for the warm-up
-        rounds = [[step_seconds(table, count, hidden_units) for count in TABLE_ROWS] for _ in range(options.rounds)]
-        small, large = map(median, zip(*rounds, strict=True))
-        rows.append([hidden_units, f"{small * 1000:.1f}", f"{large * 1000:.1f}", f"{large / small:.2f}"])
-    report(["Hidden units", "2 million rows, ms a step", "20 million", "Ratio"], rows)
+    step_seconds(table, TABLE_ROWS[0], options.units)  # or the smaller table alone would pay for the warm-up
+    rounds = [[step_seconds(table, count, options.units) for count in TABLE_ROWS] for _ in range(options.rounds)]
+    small, large = map(median, zip(*rounds, strict=True))
+    row = [options.units, f"{small * 1000:.1f}", f"{large * 1000:.1f}", f"{large / small:.2f}"]
+    report(["Hidden units", "2 million rows, ms a step", "20 million", "Ratio"], [row])

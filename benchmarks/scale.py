@@ -90,7 +90,7 @@ def traffic(data: Path, folder: Path) -> None:
     works = {"DeepFM": (table, {"max_steps": 40}), "Llama, ZeRO-3, fp32": (language, sharded)}
     rows, output = [], folder / "run"
     for name, (job, keys) in works.items():
-        for workers in 1, 2, 4:
+        for workers in 2, 4:
             shared = {"output_dir": output, "overwrite": True, "cluster": {"workers": workers}}
             data_keys = job["data"] | {"cache_dir": folder / name}
             scarabs.train(

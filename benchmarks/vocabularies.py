@@ -53,7 +53,7 @@ def rows(sizes: list[int], min_counts: list[int]) -> Iterator[list[str]]:
 
 if __name__ == "__main__":
     parser = arguments(__doc__)
-    parser.add_argument("--ids", type=int, nargs="+", default=[2_000_000, 20_000_000])
+    parser.add_argument("--ids", type=int, nargs="+", default=[1_000_000, 10_000_000])
     parser.add_argument("--min-counts", type=int, nargs="*", default=[5, 1])
     options = parser.parse_args()
     report(
