@@ -40,7 +40,7 @@ SPEED = {
     "past_scale": 2,
     "vocabularies": 1.5,
     "sharding": 3,
-    "scale {data}": 5.3,
+    "scale {data}": 6,
 }
 OTHERS = [
     "quality {data}",

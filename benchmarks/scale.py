@@ -86,8 +86,9 @@ def traffic(data: Path, folder: Path) -> None:
     table = {"task": "ctr", "data": {"train": folder / "log/0.parquet", "labels": ["label"], "valid_fraction": 0}}
     text = {"train": repeated_text(data, 20, folder / "text.jsonl"), "valid_fraction": 0, "max_length": 32}
     language = {"task": "pretrain", "data": text, "model": {"tokenizer": TOKENIZER, "config": SMALL_LLAMA}}
-    sharded = {"max_steps": 6, "zero_stage": 3, "precision": "fp32"}  # on every machine, as cost_model.py has it
-    works = {"DeepFM": (table, {"max_steps": 40}), "Llama, ZeRO-3, fp32": (language, sharded)}
+    works = {"DeepFM": (table, {"max_steps": 40})}
+    for stage in 2, 3:  # in bf16 on every machine, as cost_model.py has it
+        works[f"Llama, ZeRO-{stage}, bf16"] = language, {"max_steps": 6, "zero_stage": stage, "precision": "bf16"}
     rows, output = [], folder / "run"
     for name, (job, keys) in works.items():
         for workers in 2, 4:
