@@ -26,11 +26,11 @@ def searched(job: dict[str, Any], scheduler: str, trials: int) -> list[Any]:
 if __name__ == "__main__":
     parser = arguments(__doc__, data=True)
     parser.add_argument("--trials", type=int, default=16)
-    parser.add_argument("--units", type=int, nargs="+", help="hidden layers for the searches, to save time")
+    parser.add_argument("--units", type=int, nargs="+", help="search a DeepFM of these hidden layers, with AdamW")
     parser.add_argument("--only", nargs="+", default=["asha", "default", "none"])
     options, console.quiet = parser.parse_args(), True
     job = {"task": "ctr", "data": data_section(options.data / "frappe", test=None), "train": {"report": False}}
-    narrow = {"model": {"config": {"hidden_units": options.units}}} if options.units else {}
+    narrow = {"model": {"name": "deepfm", "config": {"hidden_units": options.units}}} if options.units else {}
 
     def row(name: str) -> list[Any]:
         if name != "default":

@@ -14,7 +14,7 @@ from scarabs.core.job import Job
 from scarabs.core.storage import Place
 from scarabs.core.zoo import MODEL_TYPE_PREFIX, ZOO, complete_config, reads_histories, stored_config
 from scarabs.core.zoo.entry import PRODUCTS, Entry
-from scarabs.tables import large_logs, small_tables
+from scarabs.tables import click_logs, small_tables
 from scarabs.tables.encoder import FeatureEncoder
 from scarabs.tables.features import growth
 from scarabs.tables.features.fitting import SHORT_LIST
@@ -66,7 +66,7 @@ class Zoo(ModelSource):
         name = architecture(job, origin)
         layout = self.encoder.features.model_layout()
         is_quick = _is_deepfm_with_muon(job, origin)
-        stated = large_logs.CONFIG | job.model.config if is_quick else job.model.config
+        stated = click_logs.CONFIG | job.model.config if is_quick else job.model.config
         config = _inherited_config(job, origin) if origin else complete_config(name, stated)
         if ZOO[name].is_for_small_tables and config["penalty"] is None:
             config["penalty"] = float(f"{1 / examples:.2g}")
@@ -78,7 +78,7 @@ class Zoo(ModelSource):
         width = config.get("embedding_size", 1) * (config["members"] if ZOO[name].is_for_small_tables else 1)
         sharding = "rows" if rows * width >= SHARDED_FROM_WEIGHTS else "replicated"
         defaults = {**self._defaults(job, examples, rows, ZOO[name]), **defaults}
-        defaults |= large_logs.step_defaults(job, examples) if is_quick else {}
+        defaults |= click_logs.step_defaults(job, examples) if is_quick else {}
         longest = max(field.get("length", 1) for field in layout["fields"])
         if ZOO[name].group == "sequence" and longest > SHORT_LIST:
             power = 1 if ZOO[name].searches_histories else 2  # attention's memory grows with the square
@@ -92,12 +92,12 @@ class Zoo(ModelSource):
         if ZOO[architecture(job, origin)].is_for_small_tables:
             return "muon"
         rows = sum(table["rows"] for table in self.encoder.features.model_layout()["tables"])
-        is_large_log = examples >= large_logs.FROM_ROWS and rows < LAZY_FROM_ROWS and not job.data.negatives
-        return "muon" if is_large_log and not origin and large_logs.is_untuned(job) else "adamw"
+        suits_muon = examples >= click_logs.FROM_ROWS and rows < LAZY_FROM_ROWS and not job.data.negatives
+        return "muon" if suits_muon and not origin and click_logs.is_untuned(job) else "adamw"
 
     def loop_defaults(self, job: Job, examples: int, origin: Origin | None) -> Mapping[str, Any]:
         if _is_deepfm_with_muon(job, origin):
-            return large_logs.loop_defaults(job, examples)
+            return click_logs.loop_defaults(job, examples)
         if not ZOO[architecture(job, origin)].is_for_small_tables:
             return {}
         has_classes = job.task == "tabular_classification" and len(job.data.labels) == 1

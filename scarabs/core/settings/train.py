@@ -60,18 +60,18 @@ class Train(Settings):
     weight_decay: NonNegative | None = None
     """Applies to weight matrices and embeddings. It is decoupled in AdamW, Lion and Muon. Muon spares embeddings
     that have an L2 penalty. Unset: 0, except [for `tabm`](tables.md#defaults) and [large click
-    logs](training.md#large-click-logs)."""
+    logs](training.md#the-default-click-model)."""
     average_weights: Annotated[Rate | None, Key(used_by="features")] = None
     """Validates and saves a running average of the weights, over about this share of the steps so far. The embeddings
     of `tabm`, and any with lazy updates, are not averaged. 0 turns it off. Unset: 0, except [for
-    `tabm`](tables.md#defaults) and [large click logs](training.md#large-click-logs)."""
+    `tabm`](tables.md#defaults) and [the default click model](training.md#the-default-click-model)."""
     max_grad_norm: NonNegative | None = None
     """Clips the gradient's norm. 0 turns it off. Unset: 10 for tables and retrieval, or else 1."""
     schedule: Literal["constant", "linear", "cosine", "wsd", "plateau"] | None = None
     """The learning rate schedule. `linear` and `cosine` decay to zero. `wsd` (warm-up, stable, decay) holds the rate
     for half of the run, and then decays linearly. Unset: `wsd` for a new language model under Muon; `linear` for other
-    language models, text, images, `tabm`, next-item models and large click logs; otherwise `plateau`, or `constant`
-    without a validation set."""
+    language models, text, images, `tabm`, next-item models and the default click model; otherwise `plateau`, or
+    `constant` without a validation set."""
     warmup_steps: Whole | None = None
     """Steps of learning rate warm-up. Evaluations during them do not count towards any patience. Unset: the task's
     default, which is 0 for tables."""

@@ -10,7 +10,7 @@ import scarabs
 from scarabs.commands.sweep.space import default_space
 from scarabs.core.job_file import load_job
 from scarabs.simulate import click_log
-from scarabs.tables import large_logs
+from scarabs.tables import click_logs
 from tests.helpers import assert_same_weights, last_checkpoint, tensors_in, weights
 
 ROWS = click_log(900, users=20, items=30).drop_columns(["time"])
@@ -19,8 +19,7 @@ TABLE = "embedding.table.weight"
 
 @pytest.fixture(autouse=True)
 def few_are_many(monkeypatch):
-    monkeypatch.setattr(large_logs, "FROM_ROWS", 500)
-    monkeypatch.setattr(large_logs, "_BATCH_SIZE", 100)
+    monkeypatch.setattr(click_logs, "FROM_ROWS", 500)
 
 
 def job(folder, rows=600, model=None, **train):
@@ -68,10 +67,26 @@ def test_other_keys_change_only_themselves(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rows", "batch_size", "epochs"), [(1000, 50, 8), (1000, 100, 8), (1000, 400, 32), (2_000_000, 400, 4)]
+    ("rows", "batch_size", "epochs"), [(8000, 64, 8), (8000, 128, 8), (8000, 640, 32), (2_000_000, 8192, 4)]
 )
 def test_a_large_batch_leaves_enough_steps(rows, batch_size, epochs, tmp_path):
-    assert large_logs.loop_defaults(load_job(job(tmp_path, batch_size=batch_size)), rows)["epochs"] == epochs
+    assert click_logs.loop_defaults(load_job(job(tmp_path, batch_size=batch_size)), rows)["epochs"] == epochs
+
+
+@pytest.mark.parametrize(("rows", "batch_size"), [(100, 32), (8000, 128), (80_000, 1024), (10**8, 2048)])
+def test_the_batch_size_follows_the_rows(rows, batch_size, tmp_path):
+    assert click_logs.step_defaults(load_job(job(tmp_path)), rows)["batch_size"] == batch_size
+
+
+def test_what_only_pairs_of_ids_tell_is_learnt(tmp_path):
+    random = np.random.default_rng(0)
+    user, item = random.integers(100, size=(2, 8000))
+    chance = np.where(user % 2 == item % 2, 0.8, 0.2)  # so every user and item has the same rate
+    rows = pa.table({"user_id": user, "item_id": item, "click": random.random(len(user)) < chance})
+    keys = job(tmp_path, model={"config": {"hidden_units": [32]}})
+    keys["data"] |= {"train": rows.slice(0, 6000), "valid": rows.slice(6000)}
+    best = roc_auc_score(rows["click"][6000:], chance[6000:])
+    assert scarabs.train(keys).metrics["valid"]["roc_auc"] > best - 0.03
 
 
 def test_rare_positives_are_learnt_from_ids(tmp_path):
@@ -98,14 +113,14 @@ def test_it_learns_resumes_exactly_and_can_be_updated(tmp_path):
                 stops.append(run.step)
                 raise KeyboardInterrupt
 
-    result, stops = scarabs.train(job(tmp_path / "whole")), []
+    result, stops = scarabs.train(job(tmp_path / "whole", batch_size=100)), []
     found = scarabs.load(result.model_dir).predict(ROWS.slice(600))
     auc = roc_auc_score([row["click"] for row in found], [row["probability"] for row in found])
     assert result.metrics["valid"]["roc_auc"] == pytest.approx(auc) and auc > 0.65 and result.steps <= 8 * 6
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setitem(scarabs.core.plugins.CALLBACKS, "stop", Stop)
-        scarabs.train(job(tmp_path / "broken", callbacks=["stop"]))
-    assert scarabs.train(job(tmp_path / "broken")).resumed_from_step == 12
+        scarabs.train(job(tmp_path / "broken", batch_size=100, callbacks=["stop"]))
+    assert scarabs.train(job(tmp_path / "broken", batch_size=100)).resumed_from_step == 12
     assert_same_weights(tmp_path / "broken", tmp_path / "whole")
     updated = scarabs.train(job(tmp_path / "next", model={"name": result.model_dir}, max_steps=2))
     assert updated.start["roc_auc"] == pytest.approx(auc, abs=1e-3)
