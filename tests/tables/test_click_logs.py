@@ -80,7 +80,7 @@ def test_the_batch_size_follows_the_rows(rows, batch_size, tmp_path):
 
 def test_what_only_pairs_of_ids_tell_is_learnt(tmp_path):
     random = np.random.default_rng(0)
-    user, item = random.integers(100, size=(2, 8000))
+    user, item = random.integers(300, size=(2, 8000))
     chance = np.where(user % 2 == item % 2, 0.8, 0.2)  # so every user and item has the same rate
     rows = pa.table({"user_id": user, "item_id": item, "click": random.random(len(user)) < chance})
     keys = job(tmp_path, model={"config": {"hidden_units": [32]}})
