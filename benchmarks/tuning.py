@@ -30,7 +30,9 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", default=["asha", "default", "none"])
     options, console.quiet = parser.parse_args(), True
     job = {"task": "ctr", "data": data_section(options.data / "frappe", test=None), "train": {"report": False}}
-    narrow = {"model": {"name": "deepfm", "config": {"hidden_units": options.units}}} if options.units else {}
+    narrow = {}
+    if options.units:
+        narrow = {"model": {"config": {"hidden_units": options.units}}, "train": job["train"] | {"optimizer": "adamw"}}
 
     def row(name: str) -> list[Any]:
         if name != "default":
