@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from scarabs.core.arrays import places_of, starts_of
+from scarabs.core.arrays import starts_of
 from scarabs.core.errors import InputError
 from scarabs.core.hashing import seeded
 from scarabs.core.job import Job
 from scarabs.core.zoo import reads_histories
 from scarabs.data.cache import matrix_column
 from scarabs.data.loader import Examples
+from scarabs.data.source import column_of
+from scarabs.tables.item_filters import Lists
 from scarabs.tables.next_item_encoder import NextItemEncoder
 from scarabs.tables.next_item_rivals import Rivals
 from scarabs.tables.next_item_source import NextItemZoo
@@ -106,9 +108,11 @@ class NextItemObjective(RecommendingObjective):
     # Scoring
 
     def collate(self, table: pa.Table) -> Batch:
-        if "history" not in table.column_names:
-            return super().collate(table)
-        return super().collate(table.drop_columns(["history", "gaps"])) | {"history": Sequences.in_table(table)}
+        names = table.column_names
+        batch = super().collate(table.select([name for name in names if name not in ("history", "gaps", "earlier")]))
+        if "earlier" in names:
+            batch["earlier"] = Lists.of_column(column_of(table, "earlier"))
+        return batch | ({"history": Sequences.in_table(table)} if "history" in names else {})
 
     def _embedded(self, model: Any, numbers: np.ndarray | slice) -> Tensor:
         import torch
@@ -168,7 +172,7 @@ class NextItemObjective(RecommendingObjective):
 def _read_so_far(windows: Windows, values: np.ndarray) -> np.ndarray:
     """For each target, the `values` of its window's steps up to its source, padded with -1."""
     lengths, owners = windows.inputs.lengths, windows.inputs.owners
-    positions = places_of(lengths)
+    positions = np.arange(len(owners)) - starts_of(lengths)[owners]
     grid = np.full((len(lengths), lengths.max()), -1)
     grid[owners, positions] = values
     return np.where(np.arange(grid.shape[1]) <= positions[windows.sources, None], grid[owners[windows.sources]], -1)

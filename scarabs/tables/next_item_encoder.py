@@ -21,9 +21,10 @@ from scarabs.data.cache import Part, column_matrix, list_column, write_part
 from scarabs.data.labels.binary import BinaryLabel
 from scarabs.data.labels.scan import LabelScan
 from scarabs.data.labels.targets import Targets
-from scarabs.data.source import BadValue, Chunk, Source
-from scarabs.data.splits import Mapper, Share
-from scarabs.tables.encoder import matrix_table
+from scarabs.data.source import BadValue, Chunk, Source, every_source
+from scarabs.data.splits import Mapper, Sampler, Share
+from scarabs.tables import retrieval_jobs
+from scarabs.tables.encoder import FeatureEncoder, matrix_table
 from scarabs.tables.events.store import Events
 from scarabs.tables.events.timeline import Histories, TimelinePart
 from scarabs.tables.features import coverage, diagnostics
@@ -32,7 +33,7 @@ from scarabs.tables.features.fitting import fit_table, left_out
 from scarabs.tables.features.interactions import Interactions, side_columns
 from scarabs.tables.next_item_windows import Sequences, windows_of
 from scarabs.tables.offer import FEW_REPEATS, FEW_REPEATS_NOTE, Offer
-from scarabs.tables.retrieval_encoder import RetrievalEncoder
+from scarabs.training.preparation.origin import Origin
 from scarabs.training.tasks.encoder import Findings, Tallies, Use, with_tally
 
 WHOLE_HISTORY = 2**31 - 1
@@ -50,14 +51,38 @@ class LogShape(NamedTuple):
     is_evenly_spaced: bool = False
 
 
-class NextItemEncoder(RetrievalEncoder):
+class NextItemEncoder(FeatureEncoder):
     """Its features are the item's alone. A user is known by what the store has of them."""
 
+    roles, key_groups = retrieval_jobs.ROLES, retrieval_jobs.KEY_GROUPS
+    label_kind = "binary"
+    offer: Offer
     share_rows = 8192  # a scored row holds its user's history
     events: Events
     architecture: str
     max_history: int | None  # `None` for a baseline, which reads all of it
     shape: LogShape
+
+    def check_job(self, job: Job) -> None:
+        retrieval_jobs.check_job(job)
+
+    def check_input(self, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
+        self.require_targets(job, every_source(sources), sources["train"])
+        if origin:
+            retrieval_jobs.check_inherited_input(self, self.offer.rows, job, sources, origin)
+        else:
+            retrieval_jobs.check_new_input(job, sources)
+
+    def fill_defaults(self, job: Job) -> Job:
+        return retrieval_jobs.with_defaults(job, self.offer)
+
+    def sampler(self, job: Job) -> Sampler | None:
+        return retrieval_jobs.only_choices(job)
+
+    def take_options(self, options: dict[str, Any]) -> None:
+        super().take_options(options)
+        self.offer = self.offer.taking(options)
+        self._check_ranking()
 
     def history_length(self, job: Job) -> int:
         """`fit` lowers it if the model can do with less."""
@@ -175,7 +200,8 @@ class NextItemEncoder(RetrievalEncoder):
         return with_tally(encoded, tally)
 
     def review_tallies(self, tallies: Tallies, findings: Findings) -> None:
-        super().review_tallies(tallies, findings)
+        self.note_coverage(tallies, findings)
+        retrieval_jobs.require_choices(tallies)
         valid = tallies.get("valid", Counter())
         if "train" in tallies:
             self.shape = self.shape._replace(validation_rows=int(valid["weight"]), validation_steps=valid[_STEPS])

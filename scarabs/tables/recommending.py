@@ -15,8 +15,9 @@ from scarabs.data.loader import evaluation_batches
 from scarabs.data.source import column_of
 from scarabs.tables.encoder import matrix_batch
 from scarabs.tables.item_filters import Lists
+from scarabs.tables.next_item_encoder import NextItemEncoder
 from scarabs.tables.offer import DEFAULT_TOP_K
-from scarabs.tables.retrieval_encoder import RetrievalEncoder
+from scarabs.tables.tower_encoder import TowerEncoder
 from scarabs.training.tasks.objective import Batch, Metrics, Objective, Observed
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
     from scarabs.tables.search import Found, Search
 
+RecommendingEncoder = TowerEncoder | NextItemEncoder
 FULL_BATCH = 1024
 _USERS_TO_TUNE_ON = 256
 
@@ -31,7 +33,7 @@ _USERS_TO_TUNE_ON = 256
 class RecommendingObjective(Objective):
     """A model has the attribute `search`, which it clears whenever its weights may have changed."""
 
-    encoder: RetrievalEncoder
+    encoder: RecommendingEncoder
     metric_signs: Mapping[str, int] = {"recall_at_k": 1, "ndcg_at_k": 1, "coverage": 1}
     scoring_batch_size = FULL_BATCH
     takes_own_metrics = False

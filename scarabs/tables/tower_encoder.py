@@ -15,26 +15,51 @@ from scarabs.core.zoo import ZOO
 from scarabs.data.labels.binary import BinaryLabel
 from scarabs.data.labels.scan import LabelFindings, LabelScan
 from scarabs.data.labels.targets import Targets
-from scarabs.data.source import Chunk
-from scarabs.data.splits import Mapper, Share
-from scarabs.tables.encoder import matrix_table
+from scarabs.data.source import Chunk, Source, every_source
+from scarabs.data.splits import Mapper, Sampler, Share
+from scarabs.tables import retrieval_jobs
+from scarabs.tables.encoder import FeatureEncoder, matrix_table
 from scarabs.tables.features import coverage, diagnostics
 from scarabs.tables.features.choices import Choices, Earlier
 from scarabs.tables.features.fitting import fit_table, left_out
 from scarabs.tables.features.interactions import Interactions, id_column, side_columns
 from scarabs.tables.features.scan import scan
 from scarabs.tables.offer import FEW_REPEATS, FEW_REPEATS_NOTE, Offer
-from scarabs.tables.retrieval_encoder import RetrievalEncoder
-from scarabs.training.tasks.encoder import Findings, Use, with_tally
+from scarabs.training.preparation.origin import Origin
+from scarabs.training.tasks.encoder import Findings, Tallies, Use, with_tally
 
 CHOICES_FILE = "choices.parquet"
 MOST_CHOICES_UNASKED = 20_000_000  # unasked, earlier choices are passed over only if the driver can well hold them all
 
 
-class TowerEncoder(RetrievalEncoder):
+class TowerEncoder(FeatureEncoder):
+    roles, key_groups = retrieval_jobs.ROLES, retrieval_jobs.KEY_GROUPS
+    label_kind = "binary"
+    offer: Offer
     choices: Earlier
     # Whether a user of whom nothing is known gets the most popular items. Older models keep their own answers.
     falls_back = False
+
+    def check_job(self, job: Job) -> None:
+        retrieval_jobs.check_job(job)
+
+    def check_input(self, job: Job, sources: Mapping[str, Sequence[Source]], origin: Origin | None) -> None:
+        self.require_targets(job, every_source(sources), sources["train"])
+        if origin:
+            retrieval_jobs.check_inherited_input(self, self.offer.rows, job, sources, origin)
+        else:
+            retrieval_jobs.check_new_input(job, sources)
+
+    def fill_defaults(self, job: Job) -> Job:
+        return retrieval_jobs.with_defaults(job, self.offer)
+
+    def sampler(self, job: Job) -> Sampler | None:
+        return retrieval_jobs.only_choices(job)
+
+    def take_options(self, options: dict[str, Any]) -> None:
+        super().take_options(options)
+        self.offer = self.offer.taking(options)
+        self._check_ranking()
 
     def _check_ranking(self) -> None:
         if self.offer.ranking.exclude_history and not (self.choices or self.offer.rows.histories):
@@ -119,6 +144,10 @@ class TowerEncoder(RetrievalEncoder):
         tally = {"weight": weight, "rows_skipped": int(np.count_nonzero(~chosen))}
         encoded = matrix_table({name: matrix[chosen] for name, matrix in matrices.items()})
         return with_tally(encoded, tally | coverage.count(self.features, ids[chosen]))
+
+    def review_tallies(self, tallies: Tallies, findings: Findings) -> None:
+        self.note_coverage(tallies, findings)
+        retrieval_jobs.require_choices(tallies)
 
     def check_model(self, job: Job, architecture: str) -> None:
         for key, value in ("train.micro_batch_size", job.train.micro_batch_size), ("data.weight", job.data.weight):

@@ -16,7 +16,7 @@ from scarabs.data.known import KnownColumns
 from scarabs.data.source import Chunk
 from scarabs.data.splits import Mapper, Share
 from scarabs.tables.encoder import FeatureEncoder, FeatureObjective, matrix_table
-from scarabs.tables.retrieval_encoder import RetrievalEncoder
+from scarabs.tables.recommending import RecommendingEncoder
 from scarabs.training.tasks.encoder import Findings, Use
 from scarabs.training.tasks.objective import Batch, Metrics, Observed
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 class VectorEncoder(FeatureEncoder):
     """Encodes one side of a retrieval model's rows."""
 
-    def __init__(self, fitted: RetrievalEncoder, side: str, has_input: bool) -> None:
+    def __init__(self, fitted: RecommendingEncoder, side: str, has_input: bool) -> None:
         if side not in fitted.offer.rows.sides:
             raise InputError(f"The side cannot be {quoted(side)}. It is 'user' or 'item'.")
         if side == "user" and not has_input:

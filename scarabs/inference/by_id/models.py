@@ -20,7 +20,7 @@ from scarabs.tables.events.index import keys_of
 from scarabs.tables.events.log import label_sides
 from scarabs.tables.events.store import Events, no_use_for_events
 from scarabs.tables.features.requests import RequestEncoder
-from scarabs.tables.retrieval_encoder import RetrievalEncoder
+from scarabs.tables.recommending import RecommendingEncoder
 from scarabs.tables.tabular import TabularEncoder
 from scarabs.training.tasks.task import Task
 
@@ -92,7 +92,7 @@ class _Model:
 class Retriever(_Model):
     def __init__(self, predictor: Predictor) -> None:
         encoder = predictor.task.encoder
-        assert isinstance(encoder, RetrievalEncoder)
+        assert isinstance(encoder, RecommendingEncoder)
         super().__init__(predictor, *encoder.offer.id_columns())
         self.catalogue, self.ranking, self._labels = (
             encoder.offer.catalogue,

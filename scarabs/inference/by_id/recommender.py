@@ -11,7 +11,7 @@ from scarabs.inference.by_id.fields import MOST_ITEMS, Row, TooLarge
 from scarabs.inference.by_id.models import Ranked, Ranker, Retriever
 from scarabs.tables.events.store import no_use_for_events
 from scarabs.tables.offer import DEFAULT_TOP_K
-from scarabs.tables.retrieval_encoder import RetrievalEncoder
+from scarabs.tables.recommending import RecommendingEncoder
 from scarabs.training.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -21,11 +21,11 @@ DEFAULT_CANDIDATES = 200
 
 
 def can_recommend(task: Task) -> bool:
-    return isinstance(task.encoder, RetrievalEncoder)
+    return isinstance(task.encoder, RecommendingEncoder)
 
 
 def check_chain(retrieval: Task, ranking: Task) -> None:
-    if not isinstance(retrieval.encoder, RetrievalEncoder):
+    if not isinstance(retrieval.encoder, RecommendingEncoder):
         raise InputError(f"A ranker orders the items of a model for retrieval, and this one is for {retrieval.name}.")
     ids, ranked_ids = retrieval.encoder.offer.id_columns(), Ranker.id_columns(ranking)
     if any(own and other and own != other for own, other in zip(ids, ranked_ids, strict=True)):

@@ -12,7 +12,7 @@ from scarabs.core.errors import InputError, counted, listed, quoted
 from scarabs.data.labels.classes import UNSEEN, ClassLabel
 from scarabs.data.source import Source
 from scarabs.inference.comparison.scoring import Scores
-from scarabs.tables.retrieval_encoder import RetrievalEncoder
+from scarabs.tables.recommending import RecommendingEncoder
 from scarabs.tables.tabular import TabularEncoder
 from scarabs.training.tasks.abilities import ScoresRowsOnce
 from scarabs.training.tasks.objective import Metrics, Observed
@@ -35,7 +35,7 @@ def check_alike(tasks: Mapping[str, Task]) -> None:
                 f"{first_name} predicts {listed(labels[0])}, and {name} {listed(labels[1])}. Compare models of the "
                 "same labels."
             )
-        if isinstance(first.encoder, RetrievalEncoder):
+        if isinstance(first.encoder, RecommendingEncoder):
             _check_rankings(both, first.encoder, task.encoder)
         if len({getattr(_negatives(own), "count", 0) for own in (first, task)}) > 1:
             raise InputError(
@@ -43,7 +43,7 @@ def check_alike(tasks: Mapping[str, Task]) -> None:
             )
 
 
-def _check_rankings(both: str, first: RetrievalEncoder, second: Any) -> None:
+def _check_rankings(both: str, first: RecommendingEncoder, second: Any) -> None:
     if (top_k := first.offer.ranking.top_k) != (other_top_k := second.offer.ranking.top_k):
         raise InputError(f"{both} recommend {top_k} and {other_top_k} items. Give both one number, as in top_k=10.")
     if (item := first.offer.id_columns()[1]) != (other := second.offer.id_columns()[1]):
@@ -203,7 +203,7 @@ def _unfair_metrics(first: Scores, other: Scores) -> dict[str, str]:
     """Each with the reason."""
     if isinstance(first.task.encoder, TabularEncoder):
         return _unfair_in_tables(first, other)
-    if isinstance(first.task.encoder, RetrievalEncoder):
+    if isinstance(first.task.encoder, RecommendingEncoder):
         return {"coverage": "it is a property of the whole list of recommendations, and not of a row"}
     if "nats" in first.observed:
         counts = [int(own.observed["tokens"].sum()) for own in (first, other)]

@@ -12,7 +12,7 @@ from scarabs.core.errors import InputError
 from scarabs.data.source import Chunk, Piece
 from scarabs.inference.predictor import Predictor, warn_about_input
 from scarabs.inference.reading import chunks_to_score
-from scarabs.tables.retrieval_encoder import RetrievalEncoder
+from scarabs.tables.recommending import RecommendingEncoder
 from scarabs.training.tasks.encoder import Encoder, tally_of
 from scarabs.training.tasks.task import Task
 
@@ -58,7 +58,7 @@ def _traced(encoder: Encoder, chunk: Chunk, encoded: pa.Table) -> tuple[pa.Table
     joins_rows = type(encoder).examples_of is not Encoder.examples_of
     if len(encoded) == len(chunk) and not tally_of(encoded).get("rows_skipped") and not joins_rows:
         return encoded, chunk.rows
-    if isinstance(encoder, RetrievalEncoder):  # its logs are too long to encode a row at a time
+    if isinstance(encoder, RecommendingEncoder):  # its logs are too long to encode a row at a time
         return encoded, chunk.rows[encoder.targets.encode(chunk.table)["labels"][:, 0] == 1]
     by_row = [encoder.encode(row, "score") for row in chunk.cut(1)]
     by_row = [encoder.examples_of(own) if len(own) else own for own in by_row]

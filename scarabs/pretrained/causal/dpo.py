@@ -21,16 +21,18 @@ from scarabs.pretrained.causal.chat_encoder import ChatEncoder
 from scarabs.pretrained.causal.chat_rows import ChatRows
 from scarabs.pretrained.causal.chats.examples import Answers
 from scarabs.pretrained.causal.model_source import CausalModel
-from scarabs.pretrained.causal.objective import sums_by_sequence
+from scarabs.pretrained.causal.objective import NextTokens, sums_by_sequence
+from scarabs.pretrained.causal.other_models import stored_reference
 from scarabs.pretrained.causal.packing import ids_of, sequences_in, token_column
-from scarabs.pretrained.causal.pairs import PAIR_ROLES, PAIR_SIGNS, pair_metrics
-from scarabs.pretrained.causal.preferring import DEFAULT_BETA, Preferring
+from scarabs.pretrained.causal.pairs import DEFAULTS, PAIR_ROLES, PAIR_SIGNS, check_beta, pair_metrics
 from scarabs.training.tasks.objective import Batch, Metrics, Observed
 from scarabs.training.tasks.task import Task
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from scarabs.training.engines.engine import Engine
+    from scarabs.training.plan import Channel, Plan
     from scarabs.training.world import World
 
 LOSSES = ("sigmoid", "ipo", "simpo", "orpo")
@@ -43,7 +45,7 @@ def dpo() -> Task:
 
 
 def _beta_of(job: Job) -> float:
-    return job.train.beta or (2.0 if job.train.loss == "simpo" else DEFAULT_BETA)
+    return job.train.beta or (2.0 if job.train.loss == "simpo" else DEFAULTS["beta"])
 
 
 class _Scores(NamedTuple):
@@ -54,19 +56,25 @@ class _Scores(NamedTuple):
     nats: Tensor  # of all the targets of the chosen sequence
 
 
-class Preferences(Preferring):
-    key_groups = (*Preferring.key_groups, "beta", "losses")
+class Preferences(NextTokens):
+    key_groups = (*NextTokens.key_groups, "beta", "losses")
     usual_signs = PAIR_SIGNS
     defining_keys: Mapping[str, Sequence[str]] = {
-        **Preferring.defining_keys,
+        **NextTokens.defining_keys,
         "loss": ("train.loss", "train.simpo_gamma"),
         "reward_margin": ("train.loss",),
     }
     stored = ("beta", "reference", "loss_name", "simpo_gamma")
+    defaults, small_model_rate = DEFAULTS, 5e-5
+    rounding_scale = 30  # a margin is the small difference of two sums over many tokens, and has the errors of both
+    beta: float
+    reference: str | None  # names the model that training started from, if the loss needs it
     loss_name, simpo_gamma = "sigmoid", 0.0
+    _reference_model: Any = None
 
     def check_job(self, job: Job) -> None:
         super().check_job(job)
+        check_beta(job)
         if job.train.loss not in (None, *LOSSES):
             raise InputError(f"train.loss is {job.train.loss}, which dpo lacks. Choose from {listed(LOSSES)}.")
         if job.train.loss != "simpo" and not job.is_default("train.simpo_gamma"):
@@ -81,6 +89,14 @@ class Preferences(Preferring):
 
     def train_defaults(self, job: Job) -> Mapping[str, Any]:
         return {**super().train_defaults(job), "beta": _beta_of(job)}
+
+    def prepare_run(self, plan: Plan, world: World, first_engine: Callable[[], Engine], channel: Channel) -> Plan:
+        from scarabs.pretrained.causal.reference import with_reference
+
+        return with_reference(plan, self, ["reference"], world, first_engine, channel) if self.reference else plan
+
+    def loss_terms(self, examples: Examples) -> int:
+        return len(examples)
 
     def collate(self, table: pa.Table, reads_last_tokens: bool = False) -> Batch:
         import torch
@@ -145,7 +161,8 @@ class Preferences(Preferring):
     def observe_examples(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         reference = batch.get("reference", 0.0)
         if self.reference and "reference" not in batch:
-            reference = self._odds(self.reference_model(model), batch)
+            self._reference_model = self._reference_model or stored_reference(self.model_source, self.reference, model)
+            reference = self._odds(self._reference_model, batch)
         scores = self._scores(self.log_probabilities(model, batch), batch)
         observed = dict(zip(("losses", "margins"), self._losses(scores, reference), strict=True))
         if self.loss_name == "orpo":

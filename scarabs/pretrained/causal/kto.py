@@ -23,9 +23,10 @@ from scarabs.pretrained.causal.chat_rows import ChatRoles, ChatRows
 from scarabs.pretrained.causal.chats.examples import Answers
 from scarabs.pretrained.causal.chats.formats import Row
 from scarabs.pretrained.causal.model_source import CausalModel
-from scarabs.pretrained.causal.objective import sums_by_sequence
+from scarabs.pretrained.causal.objective import NextTokens, sums_by_sequence
+from scarabs.pretrained.causal.other_models import stored_reference
 from scarabs.pretrained.causal.packing import sequences_in, split_answer, token_column
-from scarabs.pretrained.causal.preferring import DEFAULT_BETA, Preferring
+from scarabs.pretrained.causal.pairs import DEFAULTS, check_beta
 from scarabs.training.tasks.encoder import Findings, Tallies
 from scarabs.training.tasks.objective import Batch, Metrics, Observed
 from scarabs.training.tasks.task import Task
@@ -33,12 +34,15 @@ from scarabs.training.tasks.task import Task
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from scarabs.training.engines.engine import Engine
+    from scarabs.training.plan import Channel, Plan
     from scarabs.training.world import World
 
 ROLES = ChatRoles(
     ["prompt"], ["completion", "label"], ["messages", "chosen", "rejected", "input", "system", "history", "tools"]
 )
 _KINDS = ("false", "true")  # as `train.class_weights` names them
+_REFERENCE_COLUMNS = ("reference", "mismatched_reference")  # what `probe` gives under the first model
 _MOST_IMBALANCE = 2
 
 
@@ -92,30 +96,43 @@ def _mismatched(sequences: Sequence[np.ndarray]) -> list[np.ndarray]:
     return mismatched
 
 
-class Verdicts(Preferring):
+class Verdicts(NextTokens):
     encoder: ChatEncoder
-    key_groups = (*Preferring.key_groups, "beta", "classifier")
+    key_groups = (*NextTokens.key_groups, "beta", "classifier")
     usual_signs: Mapping[str, int] = {"loss": -1, "reward_margin": 1, "reward_auc": 1}
     defining_keys: Mapping[str, Sequence[str]] = {
-        **Preferring.defining_keys,
+        **NextTokens.defining_keys,
         "loss": ("train.beta", "train.class_weights"),
         "reward_margin": ("train.beta",),
     }
     stored = ("beta", "reference", "class_weights")
-    reference_columns = ("reference", "mismatched_reference")
+    defaults, small_model_rate = DEFAULTS, 5e-5
+    rounding_scale = 30  # as in `dpo`
+    beta: float
+    reference: str  # names the model that training started from
+    _reference_model: Any = None
     class_weights: Any = None  # as the job states them
 
     def check_job(self, job: Job) -> None:
         super().check_job(job)
+        check_beta(job)
         if isinstance(given := job.train.class_weights, dict) and (odd := given.keys() - set(_KINDS)):
             raise InputError(f"train.class_weights names {quoted(min(odd))}. For kto, its keys are true and false.")
 
     def cache_settings(self, job: Job) -> Any:
-        return [super().cache_settings(job), job.train.beta or DEFAULT_BETA, job.train.class_weights]
+        return [super().cache_settings(job), job.train.beta or DEFAULTS["beta"], job.train.class_weights]
 
     def fit(self, job: Job) -> None:
-        self.beta, self.class_weights = job.train.beta or DEFAULT_BETA, job.train.class_weights
+        self.beta, self.class_weights = job.train.beta or DEFAULTS["beta"], job.train.class_weights
         self.reference = self.model_source.model_of(job)[0]
+
+    def prepare_run(self, plan: Plan, world: World, first_engine: Callable[[], Engine], channel: Channel) -> Plan:
+        from scarabs.pretrained.causal.reference import with_reference
+
+        return with_reference(plan, self, _REFERENCE_COLUMNS, world, first_engine, channel)
+
+    def loss_terms(self, examples: Examples) -> int:
+        return len(examples)
 
     @property
     def weights(self) -> np.ndarray:
@@ -176,9 +193,10 @@ class Verdicts(Preferring):
 
     def observe_examples(self, model: Any, batch: Batch) -> dict[str, np.ndarray]:
         if "reference" in batch:
-            reference = np.stack([batch[name].cpu().numpy() for name in self.reference_columns], 1)
+            reference = np.stack([batch[name].cpu().numpy() for name in _REFERENCE_COLUMNS], 1)
         else:
-            reference = self.probe(self.reference_model(model), batch)["scores"]
+            self._reference_model = self._reference_model or stored_reference(self.model_source, self.reference, model)
+            reference = self.probe(self._reference_model, batch)["scores"]
         return {"gains": self.probe(model, batch)["scores"] - reference, "is_good": batch["is_good"].cpu().numpy()}
 
     def usual_metrics(self, observed: Observed) -> Metrics:
