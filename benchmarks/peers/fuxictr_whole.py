@@ -33,7 +33,7 @@ with tempfile.TemporaryDirectory() as folder:
     loader = {"data_format": "parquet"}
     if job["best"]:
         files, loader = map(as_npz, files), {"data_format": "npz", "num_workers": 0}
-    batches, held = RankDataLoader(processor.feature_map, "train", *files, batch_size=4096, **loader).make_iterator()
+    batches, held = RankDataLoader(processor.feature_map, "train", *files, batch_size=4096, **loader)
     model = UntilGoodEnough(processor.feature_map, folder, job)
     model._early_stop_patience = 3
     model.fit(batches, epochs=100, validation_data=held)
