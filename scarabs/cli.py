@@ -244,8 +244,8 @@ def serve(
         from scarabs.inference.serving.server import serve_until_stopped
 
         opening, ranking = ModelRequest.of(model, settings or []), ModelRequest.of(ranker, []) if ranker else None
-        name = as_location(model).rstrip("/")
-        options = ServerOptions(host, port, replicas, timeout, candidates, max_length, key, name)
+        name, ranker_name = as_location(model).rstrip("/"), as_location(ranker or "").rstrip("/")
+        options = ServerOptions(host, port, replicas, timeout, candidates, max_length, key, name, ranker_name)
         serve_until_stopped(opening, options, ranking)
 
 

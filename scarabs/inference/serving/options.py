@@ -17,6 +17,7 @@ class ServerOptions:
     max_length: int | None = None  # of a prompt with its answer, in tokens
     key: ApiKey | None = None
     model_name: str = "model"  # as the user wrote it, but for any secrets
+    ranker_name: str = "ranker"  # likewise
 
     @property
     def address(self) -> str:

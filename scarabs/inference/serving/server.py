@@ -85,7 +85,7 @@ def serving(opening: ModelRequest, options: ServerOptions, ranker: ModelRequest 
     with start(opening, task, (ranker, ranking) if ranker and ranking else None, options):
         if not (options.key or is_loopback(options.host)):
             warn("The server has no API key. Anyone who can reach this address can use the model.")
-        served = f"{options.model_name} and {ranker.folder}" if ranker else options.model_name
+        served = f"{options.model_name} and {options.ranker_name}" if ranker else options.model_name
         route = "recommend" if can_recommend(task) else "v1" if prompter_of(task) else "predict"
         say(f"Serving {served} at http://{options.address}/{route}, with {counted(options.replicas, 'replica')}.")
         yield
