@@ -56,7 +56,7 @@ def milliseconds(ask: Callable[[int, list[int]], object], requests: int) -> list
 def measured(models: dict[str, Any], requests: int) -> Iterator[list[str]]:
     torch.set_num_threads(1)
     ranker, context = models["ranker"], {"device": "phone", "time": "2025-01-29 09:00:00"}
-    events, scorer = [{"item_id": item, "click": 1} for item in (3, 9, 15)], Scorer(ranker, ranker.task)
+    events, scorer = [{"item_id": item, "click": 1} for item in (3, 9, 15)], Scorer(ranker)
 
     def as_served(user: int, items: list[int]) -> None:
         work = Work(json.dumps({"user": user, "items": items, "context": context}).encode(), "/rank")

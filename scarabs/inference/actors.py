@@ -77,5 +77,5 @@ class _Scorer:
             install(self.code)
             torch.set_num_threads(threads_for(self.cpus))
             console.quiet = True
-            self.predictor, _ = self.snapshot.load(self.device)
+            self.predictor = self.snapshot.load(self.device)
         return self.work(self.predictor, piece)

@@ -30,7 +30,7 @@ class Snapshot:
     files: DriverFiles | LocalFiles
     checksum: str  # tells this model from any other that has lain in the folder
 
-    def load(self, device: str = "auto") -> tuple[Predictor, Task]:
+    def load(self, device: str = "auto") -> Predictor:
         """The node's copy lasts as long as the predictor, so processes that map a table from it share its pages."""
         with ExitStack() as stack:
             with disk_errors("a node's temporary folder"):
@@ -41,7 +41,7 @@ class Snapshot:
             except InputError as error:
                 raise InputError(str(error).replace(str(folder), str(self.opening.folder))) from None
             weakref.finalize(predictor, stack.pop_all().close)
-        return predictor, task
+        return predictor
 
 
 @contextmanager

@@ -139,7 +139,7 @@ def test_another_node_gets_one_copy_with_dpos_reference(llama, tmp_path, monkeyp
     with snapshot_of(opening, opening.task(), with_reference=True) as kept, monkeypatch.context() as elsewhere:
         shutil.rmtree(tmp_path / "all")
         elsewhere.setattr(tempfile, "tempdir", str(tmp_path / "node"))
-        predictors = [kept.load()[0] for _ in range(2)]
+        predictors = [kept.load() for _ in range(2)]
         assert [predictor.evaluate(pairs) for predictor in predictors] == [expected] * 2
         assert len(list(tmp_path.glob("node/*/*/files/model/model.safetensors"))) == 1
         del predictors

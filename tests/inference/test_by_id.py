@@ -55,7 +55,7 @@ def chain(models):
 
 def server(model, ranker=None, candidates=None):
     """Gives the answer, or the status and the message. What it accepts must fit its own description."""
-    scorer = Scorer(model, model.task, ranker, candidates)
+    scorer = Scorer(model, ranker, candidates)
     paths = described(scorer.task, scorer.by_id.recommender)["paths"]
 
     def post(route, **body):

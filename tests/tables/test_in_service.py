@@ -96,7 +96,7 @@ def answers_of(scorer, bodies):
 def test_every_task_answers_requests_as_predict_does(folder):
     rows = json.loads((folder / "expected.json").read_text())["rows"][:3]
     opening = ModelRequest.of(str(folder), ["max_new_tokens=3"] if folder.name in ("pretrain", "sft") else [])
-    scorer = Scorer(Predictor(opening.folder, task := opening.task()), task)
+    scorer = Scorer(Predictor(opening.folder, opening.task()))
     bodies = [{"rows": rows[:1]}, {"rows": [rows[0], {}]}, {"rows": rows[1:]}]
     (ok, first), (bad, error), (_, rest) = answers_of(scorer, [json.dumps(body).encode() for body in bodies])
     assert (ok, bad) == (200, 422)
@@ -104,7 +104,7 @@ def test_every_task_answers_requests_as_predict_does(folder):
     found = json.loads(first)["predictions"] + json.loads(rest)["predictions"]
     expected = scarabs.load(folder).predict(rows, **opening.options)
     assert found == nearly([{key: row[key] for key in own} for row, own in zip(expected, found, strict=True)])
-    request = described(task)["paths"]["/predict"]["post"]["requestBody"]
+    request = described(scorer.task)["paths"]["/predict"]["post"]["requestBody"]
     jsonschema.validate(bodies[0], request["content"]["application/json"]["schema"])
 
 
@@ -112,7 +112,7 @@ def test_a_request_cannot_name_a_file_of_the_server(tmp_path):
     tasks.write_photos(tmp_path, 1)
     (photo,) = tmp_path.rglob("*.png")
     opening = ModelRequest.of(str(ROOT / "tests/fixtures/tasks-1/image_classification"), [])
-    scorer = Scorer(Predictor(opening.folder, task := opening.task()), task)
+    scorer = Scorer(Predictor(opening.folder, opening.task()))
     images = str(photo), {"path": str(photo)}, photo.read_bytes()
     answers = answers_of(scorer, [json.dumps({"rows": as_sent([{"image": image}])}).encode() for image in images])
     assert [status for status, _ in answers] == [422, 422, 200]
@@ -120,7 +120,7 @@ def test_a_request_cannot_name_a_file_of_the_server(tmp_path):
 
 def scorer_of(folder, *settings):
     opening = ModelRequest.of(str(folder), settings)
-    return Scorer(Predictor(opening.folder, task := opening.task()), task)
+    return Scorer(Predictor(opening.folder, opening.task()))
 
 
 def as_body(rows):
@@ -187,7 +187,7 @@ def test_a_replica_that_starts_late_gets_the_model_of_the_start(kind, files, lla
         for file in (tmp_path / "all").rglob("*.safetensors"):
             file.write_bytes(b"overwritten in place")
         shutil.rmtree(tmp_path / "all")
-        assert kept.load()[0].predict(rows, **settings) == expected
+        assert kept.load().predict(rows, **settings) == expected
 
 
 def test_predict_replaces_neither_its_models_data_nor_a_run(files, tmp_path):

@@ -30,7 +30,7 @@ class Routes:
     ) -> None:
         """`health` is what /health says of the models."""
         self.options, self.methods = options, dict(_METHODS)
-        scorer, batch = Scorer(predictor, predictor.task, ranker, options.candidates), None
+        scorer, batch = Scorer(predictor, ranker, options.candidates), None
         pages = {
             "/health": {"status": "ok", **health},
             "/openapi.json": described(predictor.task, scorer.by_id.recommender, needs_key=bool(options.key)),
@@ -89,7 +89,7 @@ def loaded_routes(model: Snapshot, ranker: Snapshot | None, options: ServerOptio
     health = {"model": str(model.opening.folder), "checksum": model.checksum}
     if ranker:
         health |= {"ranker": str(ranker.opening.folder), "ranker_checksum": ranker.checksum}
-    return Routes(model.load(device)[0], ranker.load(device)[0] if ranker else None, options, health)
+    return Routes(model.load(device), ranker.load(device) if ranker else None, options, health)
 
 
 def json_response(status: int, text: str) -> Response:

@@ -51,11 +51,10 @@ class _Abandoned(Exception):
 
 
 class Scorer:
-    def __init__(
-        self, predictor: Predictor, task: Task, ranker: Predictor | None = None, candidates: int | None = None
-    ) -> None:
-        self.predictor, self.task, self.names = predictor, task, task.encoder.known_columns().names
-        self.predicts_labels = isinstance(task.objective, TabularObjective)
+    def __init__(self, predictor: Predictor, ranker: Predictor | None = None, candidates: int | None = None) -> None:
+        self.predictor, self.task = predictor, predictor.task
+        self.names = self.task.encoder.known_columns().names
+        self.predicts_labels = isinstance(self.task.objective, TabularObjective)
         plain = predictor.with_options({"explain": False}) if self.predicts_labels else predictor
         self.by_id = ByIdRoutes(plain, ranker, candidates)  # whose answers have only scores
         self._in_the_model: Sequence[Work] = ()
