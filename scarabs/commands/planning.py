@@ -279,11 +279,5 @@ def make_plan(
         began=record,
         continues=bool(earlier),
         sample=load_sample(prepared.folder, sources),
-        inputs=[_path_digest(source.place) for source in every_input(inputs.sources) if isinstance(source, File)],
+        inputs=[checksums.path_checksum(one.place) for one in every_input(inputs.sources) if isinstance(one, File)],
     )
-
-
-def _path_digest(file: Place) -> str:
-    """By this a model knows its own inputs, without telling where they lie."""
-    path = os.path.realpath(file.path) if file.is_local else str(file)
-    return checksums.checksum(path.encode(errors="surrogateescape"))

@@ -29,6 +29,12 @@ def file_checksum(file: Place) -> str:
     return digest.hexdigest()
 
 
+def path_checksum(file: Place) -> str:
+    """By this a model knows its own inputs, without telling where they lie."""
+    path = file.resolved().path if file.is_local else str(file)
+    return checksum(path.encode(errors="surrogateescape"))
+
+
 def write_record(file: Place, record: Mapping[str, Any]) -> None:
     """A JSON object that carries its own checksum."""
     content = json.loads(json.dumps({key: value for key, value in record.items() if key != "checksum"}))

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from scarabs.core.checksums import checksum, read_checksums
+from scarabs.core.checksums import path_checksum, read_checksums
 from scarabs.core.errors import InputError
 from scarabs.core.job import SPLITS
 from scarabs.core.job_file import parse_job_text, read_job_file
@@ -29,7 +29,7 @@ def refuse_replacing(output: Place, inputs: Iterable[Place], model: Place | None
     if model is None:
         return
     noted = set((read_checksums(model) or {}).get("inputs", ()))
-    is_noted = any(checksum(os.fsencode(str(file.resolved()))) in noted for file in replaced)
+    is_noted = any(path_checksum(file) in noted for file in replaced)
     if is_noted or _is_data_of(_run_of(model), replaced):
         raise InputError(f"--output {output} would replace the model's own data. Choose another path.")
     if model.holds(output) or _belongs_to_a_run(output) or _belongs_to_a_run(output.resolved()):
