@@ -46,6 +46,6 @@ def _merged(checkpoint: Place, near: Place, world: World) -> Iterator[Place]:
         own = world.run_on_each(
             lambda: merge_weights(checkpoint, whole, world.rank, writers) if world.rank < writers else {}
         )
-        written = {name: file for part in world.gather(own) for name, file in part.items()}
+        written = world.merge(own)
         world.run_on_first(lambda: complete_merged(checkpoint, whole, written))
         yield whole

@@ -86,7 +86,7 @@ class Saver:
         def finish() -> None:
             with publishing:
                 own = world.run_on_each(lambda: {name: file.write(target / name) for name, file in files.items()})
-                written = {name: file for part in world.gather(own) for name, file in part.items()}
+                written = world.merge(own)
                 if shard.spreads_weights:
                     _index(files, Place.of(staging), world)
                 world.run_on_first(lambda: complete(Place.of(staging), written))
@@ -161,7 +161,7 @@ def _index(files: Files, staging: Place, world: World) -> None:
     """With it, transformers loads a checkpoint whose files each have whole tensors."""
     own = {name: file for name, file in files.items() if is_weights_shard(name)}
     sizes = {file_name: {name: held.nbytes for name, held in file.tensors.items()} for file_name, file in own.items()}
-    gathered = {file_name: tensors for part in world.gather(sizes) for file_name, tensors in part.items()}
+    gathered = world.merge(sizes)
     world.run_on_first(lambda: write_index(staging, gathered))
 
 

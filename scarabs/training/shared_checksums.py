@@ -19,8 +19,7 @@ class SharedChecksums:
         world = self.world
         names = world.run_on_first(lambda: list(filter(is_wanted, _largest_first(folder))))
         own = world.run_on_each(lambda: _checksums([folder / name for name in names[world.rank :: world.size]]))
-        for part in world.gather(own):
-            self._known |= part
+        self._known |= world.merge(own)
 
     def of(self, file: Place) -> str:
         """A file that the workers have not read together is read now, by this one."""

@@ -115,6 +115,10 @@ class World:
         dist.all_gather_object(gathered, value, group=self._hosts)
         return gathered
 
+    def merge(self, own: dict[str, T]) -> dict[str, T]:
+        """All workers' entries in one dict."""
+        return {name: value for part in self.gather(own) for name, value in part.items()}
+
     def gather_on_first(self, value: T) -> list[T]:
         """As `gather`, but the other workers get an empty list."""
         if self.size == 1:
