@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from scarabs.cluster.nodes import alive, on_node
 from scarabs.core.node_copies import node_copy, remove_copy
 from scarabs.core.storage import Place
 
@@ -46,9 +46,9 @@ class DriverFiles:
         """Ray kills the workers, which then cannot remove their copies."""
         ray.kill(self.reader)
         here = ray.get_runtime_context().get_node_id()
-        others = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["NodeID"] != here]
+        others = [node["NodeID"] for node in alive() if node["NodeID"] != here]
         removal = ray.remote(remove_copy)
-        if asked := [removal.options(**_on_node(node)).remote(self.key) for node in others]:
+        if asked := [removal.options(**_options_for(node)).remote(self.key) for node in others]:
             ray.wait(asked, num_returns=len(asked), timeout=_PATIENCE_SECONDS)
 
 
@@ -74,7 +74,7 @@ def driver_files(names: Sequence[str], write: Callable[[str, Path], object]) -> 
     key = uuid.uuid4().hex
     try:
         with node_copy(key, names, write) as folder:
-            here = _on_node(ray.get_runtime_context().get_node_id())
+            here = _options_for(ray.get_runtime_context().get_node_id())
             reader = ray.remote(_Reader).options(max_concurrency=4, max_restarts=-1, max_task_retries=-1, **here)
             with closing(DriverFiles(key, Place.of(folder).sizes(), reader.remote(folder))) as files:
                 yield files
@@ -82,5 +82,5 @@ def driver_files(names: Sequence[str], write: Callable[[str, Path], object]) -> 
         remove_copy(key)
 
 
-def _on_node(node: str) -> dict[str, Any]:
-    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
+def _options_for(node: str) -> dict[str, Any]:
+    return {"num_cpus": 0, "scheduling_strategy": on_node(node)}

@@ -5,12 +5,11 @@ from contextlib import suppress
 
 import ray
 
-from scarabs.cluster.nodes import alive, on_node
+from scarabs.cluster.nodes import ANSWER_SECONDS, alive, on_node
 from scarabs.core.console import warn_once
 from scarabs.core.errors import InputError, listed
 from scarabs.core.job import Cluster
 
-_PATIENCE_SECONDS = 300  # a node may first have to set up the job's environment
 _has_cuda: dict[str, bool] = {}  # by node id
 
 
@@ -32,7 +31,7 @@ def with_usable_device(cluster: Cluster) -> Cluster:
     answers = [_torch_has_cuda.options(scheduling_strategy=on_node(node)).remote() for node in unasked]
     for node, answer in zip(unasked, answers, strict=True):
         with suppress(ray.exceptions.RayError):  # a node that has just gone will run no worker
-            _has_cuda[node] = ray.get(answer, timeout=_PATIENCE_SECONDS)
+            _has_cuda[node] = ray.get(answer, timeout=ANSWER_SECONDS)
     unusable = [address for node, address in addresses.items() if _has_cuda.get(node) is False]
     if not unusable:
         return cluster

@@ -12,6 +12,7 @@ from scarabs.cluster.workarounds import is_embedded
 
 Nodes = list[tuple[dict[str, float], int]]  # the resources of a type of node, and how many there are
 
+ANSWER_SECONDS = 300  # for a question to a node, which may first have to set up the job's environment
 _ON_HEAD = "node:__internal_head__"  # a resource that only the head has
 
 

@@ -7,11 +7,10 @@ from itertools import islice
 
 import ray
 
-from scarabs.cluster.nodes import alive, on_node
+from scarabs.cluster.nodes import ANSWER_SECONDS, alive, on_node
 from scarabs.core.errors import not_shared
 from scarabs.core.storage import Place, partial_name
 
-_PATIENCE_SECONDS = 300  # a node may first have to set up the job's environment
 _ENTRIES = 8  # by which a folder is known. One of images may have millions
 
 
@@ -54,7 +53,7 @@ def check_visible(read: Mapping[str, Sequence[Place]], written: Mapping[str, Pla
         asked = [_first_missing.options(scheduling_strategy=on_node(node["NodeID"])).remote(sizes) for node in others]
         for node, answer in zip(others, asked, strict=True):
             with suppress(ray.exceptions.RayError):  # a node that has just gone will run no worker
-                if missing := ray.get(answer, timeout=_PATIENCE_SECONDS):
+                if missing := ray.get(answer, timeout=ANSWER_SECONDS):
                     key, place = keys[missing]
                     raise not_shared(f"{key} ({place})", f"The node {node['NodeManagerAddress']}")
     finally:
