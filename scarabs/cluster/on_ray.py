@@ -20,12 +20,22 @@ if TYPE_CHECKING:
     from scarabs.cluster.resources import Workers
 
 
+def has_ray_address() -> bool:
+    """Whether the user has named a cluster to join."""
+    return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+
+
 class OnRay(Backend):
     def __init__(self, cluster: Cluster) -> None:
         self.cluster, self._stack, self._is_started = cluster, ExitStack(), False
         self.log = RayLog()
         if "ray.data" in sys.modules:  # a Ray Dataset among the inputs runs before `start`
             self._stack.enter_context(self.log.capturing())
+
+    @staticmethod
+    def without_training(cluster: Cluster) -> "OnRay":
+        """For a command that places its own actors or trials. The cluster need only have room for one worker."""
+        return OnRay(cluster.model_copy(update={"workers": 1}))
 
     def start(self, shared: Shared) -> None:
         if self._is_started:
@@ -42,7 +52,7 @@ class OnRay(Backend):
         if within_working_copy(os.getcwd()) is not None:
             # A second node on this machine unpacks that folder anew, and torch cannot load without a current one.
             self._stack.enter_context(chdir(tempfile.gettempdir()))
-        is_embedded = not ray.is_initialized() and os.environ.get("RAY_ADDRESS", "") in ("", "local")
+        is_embedded = not ray.is_initialized() and not has_ray_address()
         if is_embedded:  # Ray would count cores that an affinity, such as a scheduler sets, keeps us from using
             self._stack.enter_context(workarounds.embedded_ray(num_cpus=machine_cores()))
         elif not ray.is_initialized():

@@ -75,7 +75,7 @@ def scorers_for(
     with ExitStack() as stack:
         # Before the backend, whose own changes to the environment must end first.
         stack.enter_context(patch.dict(os.environ, _QUIET_CORE | dict(os.environ)))
-        backend = stack.enter_context(closing(OnRay(cluster.model_copy(update={"workers": 1}))))
+        backend = stack.enter_context(closing(OnRay.without_training(cluster)))
         files = [source.place for source in sources if isinstance(source, File) and not source.place.is_folder()]
         cache = Place.of(opening.cache_dir) if opening.cache_dir else None
         mapper = backend.mapper(Shared({"INPUT": files}, {"data.cache_dir": cache} if cache else {}))

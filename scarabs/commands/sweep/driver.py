@@ -74,7 +74,7 @@ def tune(
     if "TORCHELASTIC_RUN_ID" in os.environ:
         raise InputError("A search starts its own workers on Ray. Run it without torchrun.")
     stop = StopRequest()
-    with stop.listening(), closing(OnRay(job.cluster.model_copy(update={"workers": 1}))) as cluster:
+    with stop.listening(), closing(OnRay.without_training(job.cluster)) as cluster:
         sweep = _Sweep(job, objects, cluster, stop)
         with disk_errors(sweep.ledger.place), sweep.ledger.run.claimed(sweep.ledger.refuse_foreign_files):
             return sweep.run()

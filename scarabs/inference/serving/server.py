@@ -1,7 +1,6 @@
 """`scarabs serve`: starting one replica in this process, or any number on Ray Serve."""
 
 import math
-import os
 import signal
 import socket
 import time
@@ -9,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from scarabs.cluster.backends import Shared
-from scarabs.cluster.on_ray import OnRay
+from scarabs.cluster.on_ray import OnRay, has_ray_address
 from scarabs.core.console import say, warn
 from scarabs.core.errors import InputError, TrainingError, counted, optional, quoted
 from scarabs.core.machine import importing, machine_cores, threads_for
@@ -80,8 +79,7 @@ def serving(opening: ModelRequest, options: ServerOptions, ranker: ModelRequest 
     """A `ranker` orders the candidates of a retrieval model."""
     task = _check(opening, options)
     ranking = _check_ranker(task, ranker, options.candidates)
-    is_here = os.environ.get("RAY_ADDRESS", "") in ("", "local")
-    start = _in_this_process if is_here and options.replicas == 1 else _on_ray_serve
+    start = _on_ray_serve if has_ray_address() or options.replicas != 1 else _in_this_process
     with start(opening, task, (ranker, ranking) if ranker and ranking else None, options):
         if not (options.key or is_loopback(options.host)):
             warn("The server has no API key. Anyone who can reach this address can use the model.")
@@ -128,7 +126,7 @@ def _on_ray_serve(opening: ModelRequest, task: Task, ranker: _Ranker, options: S
     from scarabs.inference.snapshot import snapshot_of
 
     replicas = options.replicas
-    with closing(OnRay(opening.cluster.model_copy(update={"workers": 1}))) as cluster, ExitStack() as stack:
+    with closing(OnRay.without_training(opening.cluster)) as cluster, ExitStack() as stack:
         with hiding_arguments("scarabs serve"):
             cluster.start(Shared({}))
         # Serve has one address for a whole cluster, so joining it could publish the model somewhere unasked.
