@@ -24,6 +24,7 @@ from scarabs.training.engines.deepspeed_settings import deepspeed_settings
 from scarabs.training.engines.engine import Engine, Shard
 from scarabs.training.engines.optimizers import allocate_state, empty_optimizer, moment_names
 from scarabs.training.engines.rounding import Rounding, is_from_transformers
+from scarabs.training.engines.shapes import whole_size
 from scarabs.training.world import World
 
 
@@ -142,7 +143,7 @@ class DeepSpeedEngine(Engine):
         if stored.names != {f"{name}/{key}" for name in self.parameters for key in keys}:
             return False
         for name, parameter in self.parameters.items():
-            size = getattr(parameter, "ds_numel", parameter.numel())
+            size = whole_size(parameter)
             if any(math.prod(stored.shape(f"{name}/{key}")) != size for key in moments):
                 return False
         for name, parameter in self.parameters.items():
@@ -177,7 +178,7 @@ class DeepSpeedEngine(Engine):
         savers, loads = dict[int, int](), [0] * self.world.size
         for parameters in blocks.values():
             saver = loads.index(min(loads))
-            loads[saver] += sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in parameters)
+            loads[saver] += sum(whole_size(parameter) for parameter in parameters)
             savers |= dict.fromkeys(map(id, parameters), saver)
         return savers
 

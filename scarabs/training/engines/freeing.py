@@ -4,6 +4,7 @@ from torch import nn
 
 from scarabs.core.machine import return_freed_memory
 from scarabs.training.engines.engine import Engine
+from scarabs.training.engines.shapes import whole_size
 
 LARGE_FROM_WEIGHTS = 20_000_000
 
@@ -14,9 +15,9 @@ def free_engine(engine: Engine) -> None:
 
 
 def free_model(model: nn.Module) -> None:
-    """Under ZeRO-3, a parameter is empty, and its size and this worker's shard are kept beside it."""
+    """Under ZeRO-3, a parameter is empty, and this worker's shard is kept beside it."""
     parameters = list(model.parameters())
-    if sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in parameters) <= LARGE_FROM_WEIGHTS:
+    if sum(whole_size(parameter) for parameter in parameters) <= LARGE_FROM_WEIGHTS:
         return
     for parameter in parameters:
         for held in parameter, getattr(parameter, "ds_tensor", parameter):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from scarabs.core.job import Train
 from scarabs.training.engines.muon import Muon
+from scarabs.training.engines.shapes import whole_shape
 
 
 class Lion(torch.optim.Optimizer):
@@ -72,8 +73,8 @@ def build_optimizer(parameters: list[Tensor], train: Train) -> torch.optim.Optim
 
 
 def _is_decayed(parameter: Tensor) -> bool:
-    """Biases and the scales of norms are not. Under ZeRO-3, a parameter's shape is kept beside it."""
-    return len(getattr(parameter, "ds_shape", parameter.shape)) > 1 and getattr(parameter, "is_decayed", True)
+    """Biases and the scales of norms are not."""
+    return len(whole_shape(parameter)) > 1 and getattr(parameter, "is_decayed", True)
 
 
 def empty_optimizer(parameters: list[Tensor], train: Train, device: torch.device) -> torch.optim.Optimizer:
@@ -83,7 +84,7 @@ def empty_optimizer(parameters: list[Tensor], train: Train, device: torch.device
             "params": [
                 parameter for parameter, kind in zip(parameters, kinds, strict=True) if kind == (is_spared, factor)
             ],
-            "weight_decay": (train.weight_decay or 0.0) * (not is_spared) / factor,
+            "weight_decay": 0.0 if is_spared else (train.weight_decay or 0.0) / factor,
             "rate_factor": factor,  # which a task may set on the parameters of a new head
         }
         for is_spared, factor in sorted(set(kinds))

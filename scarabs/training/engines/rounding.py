@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from scarabs.training.engines.shapes import whole_shape
+
 _DROPPED_BITS = {"bf16": 16, "fp16": 13}  # of fp32's mantissa
 _PERIOD = 262_139  # after which the thresholds repeat: a prime, so that no two rows of a matrix have the same
 
@@ -38,8 +40,7 @@ def _published_weights(model: nn.Module) -> dict[str, nn.Parameter]:
     cast = set[int]()
     for layer in layers:
         own = list(layer.parameters(recurse=False))
-        # Under ZeRO-3, a parameter's shape is kept beside it.
-        has_matrix = any(len(getattr(parameter, "ds_shape", parameter.shape)) > 1 for parameter in own)
+        has_matrix = any(len(whole_shape(parameter)) > 1 for parameter in own)
         if has_matrix and not isinstance(layer, nn.Embedding):
             cast.update(map(id, own))
     return {
