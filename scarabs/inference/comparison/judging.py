@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
+from scarabs.core.arrays import ranges, starts_of
 from scarabs.core.errors import InputError
 from scarabs.core.settings.base import Count, Names, NonNegative, Settings, Whole
 from scarabs.inference.comparison import bootstrap
@@ -40,14 +41,12 @@ class _Members:
         examples = np.flatnonzero(np.isin(example_rows, rows))
         units = unit_of_row[np.searchsorted(rows, example_rows[examples])]
         self.examples, self.sizes = examples[np.argsort(units, kind="stable")], np.bincount(units)
-        self.starts = np.cumsum(self.sizes) - self.sizes
+        self.starts = starts_of(self.sizes)
 
     def of(self, units: np.ndarray) -> np.ndarray:
         if len(self.examples) == len(self.sizes):
             return self.examples[units]
-        sizes = self.sizes[units]
-        ends = np.cumsum(sizes)
-        return self.examples[np.arange(ends[-1]) + np.repeat(self.starts[units] - (ends - sizes), sizes)]
+        return self.examples[ranges(self.starts[units], self.sizes[units])]
 
 
 @dataclass(frozen=True)
