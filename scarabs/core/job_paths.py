@@ -107,20 +107,19 @@ def moved_job(keys: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
         section, _, name = key.rpartition(".")
         holder = moved.get(section) if section else moved
         if isinstance(holder, dict) and (value := holder.get(name)):
-            is_output = key in ("output_dir", "data.cache_dir")
-            paths = [_moved(path, old, new, is_output) for path in (value if isinstance(value, list) else [value])]
-            holder[name] = paths if isinstance(value, list) else paths[0]
+            holder[name] = _moved_paths(value, old, new, is_output=key in ("output_dir", "data.cache_dir"))
     if isinstance(data := moved.get("data"), dict) and "join" in data:
-        data["join"] = with_side_tables(data["join"], lambda table: _moved_input(table, old, new))
+        data["join"] = with_side_tables(data["join"], lambda table: _moved_paths(table, old, new))
     if isinstance(data, dict) and isinstance(vectors := data.get("vectors"), Mapping):
-        data["vectors"] = {name: _moved_input(path, old, new) for name, path in vectors.items()}
+        data["vectors"] = {name: _moved_paths(path, old, new) for name, path in vectors.items()}
     return moved
 
 
-def _moved_input(paths: Any, old: str, new: str) -> Any:
+def _moved_paths(paths: Any, old: str, new: str, is_output: bool = False) -> Any:
+    """One path, or a list of them."""
     if isinstance(paths, list):
-        return [_moved(path, old, new, is_output=False) for path in paths]
-    return _moved(paths, old, new, is_output=False)
+        return [_moved(path, old, new, is_output) for path in paths]
+    return _moved(paths, old, new, is_output)
 
 
 def _relative(path: Any, folder: str) -> str | None:
