@@ -1,1 +1,1 @@
-"""Everything that knows Ray or `torchrun`."""
+"""Where work runs: in this process, on Ray or under `torchrun`."""

@@ -92,7 +92,7 @@ def _ordered(dataset: ray.data.Dataset) -> ray.data.Dataset:
 def _results(results: ray.data.Dataset) -> Iterator[Any]:
     for batch in results.iter_batches(batch_size=None, batch_format="pyarrow"):
         for pickled in batch["result"]:
-            result = pickle.loads(pickled.as_buffer())  # made by the function above, never read from a file
+            result = pickle.loads(pickled.as_buffer())  # made by `_packed`, never read from a file
             if isinstance(result, Exception):
                 raise result
             yield result

@@ -138,7 +138,7 @@ def _finish_run(plan: Plan, refit: Plan | None, report: dict[str, Any]) -> None:
     """`result.json` comes last, and marks the run as finished."""
     folder = plan.folder
     write_card(refit or plan, report, folder)
-    folder.keep_choices([*plan.prepared.private_files, *facts_of(folder.model).get("beside", ())])
+    folder.keep_private_files([*plan.prepared.private_files, *facts_of(folder.model).get("beside", ())])
     if not refit and folder.final.run_id():  # of the run that this one replaced
         folder.final.remove()
     remove_unused(folder)

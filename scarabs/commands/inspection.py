@@ -91,7 +91,8 @@ def _examine(encoder: Encoder, share: Share) -> list[tuple[tuple[str, str], _See
                 _examine_feature(seen, encoder, column, feature_column(chunk.table, name, column.feature))
             else:
                 is_text = array.type in (pa.string(), pa.large_string())
-                seen.counts["missing"] = array.null_count + (is_text and int(values.matches(array, r"^\s*$").sum()))
+                blank = int(values.matches(array, r"^\s*$").sum()) if is_text else 0
+                seen.counts["missing"] = array.null_count + blank
             if name in labels:
                 with suppress(BadValue):
                     is_list = name == encoder.names.get("tags")

@@ -1,1 +1,1 @@
-"""`load`, `predict`, `evaluate`, serving and exports."""
+"""`load`, `predict`, `evaluate`, `compare`, serving and exports."""

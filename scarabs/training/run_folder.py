@@ -153,7 +153,7 @@ class RunFolder:
         """All that scarabs wrote for a run whose model lies elsewhere."""
         self.clear()
         self.tidy()
-        self.keep_choices(())
+        self.keep_private_files(())
         remove_model(self.place / "origin")
         for place in (self.job, self.record):
             place.remove()
@@ -183,8 +183,8 @@ class RunFolder:
             if _CACHE_ENTRY.fullmatch(place.name) and not (cache_in_use and place.path == cache_in_use.path):
                 place.remove()
 
-    def keep_choices(self, names: Collection[str]) -> None:
-        """Those that lay beside a model that has been replaced are removed."""
+    def keep_private_files(self, names: Collection[str]) -> None:
+        """Remove the other files of choices and events, which lay beside a model that has been replaced."""
         for place in self.place.children():
             if _PRIVATE_FILE.fullmatch(place.name) and place.name not in names:
                 place.remove()

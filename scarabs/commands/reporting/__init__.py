@@ -1,1 +1,1 @@
-"""What a finished run or sweep tells people: report.html, the model card, and MLflow."""
+"""What a finished run or sweep tells people: report.html and MLflow."""

@@ -121,7 +121,7 @@ def trials(axes: Any, settings: Sequence[Any], scores: Sequence[float], has_ende
     if not all(type(value) in (int, float) for value in settings):
         names = sorted(set(map(str, settings)))
         places = [names.index(str(value)) for value in settings]
-        axes.set_xticks(range(len(names)), [_short(name, 14) for name in names], rotation=20 * (len(names) > 3))
+        axes.set_xticks(range(len(names)), [_short(name, 14) for name in names], rotation=20 if len(names) > 3 else 0)
         axes.set_xlim(-0.5, len(names) - 0.5)
     elif 0 < 8 * min(settings) < max(settings):
         axes.set_xscale("log")

@@ -107,6 +107,7 @@ class _Shuffler:
                     if values.dtype.kind == "f"
                 )
                 shift.append(sum(map(np.nansum, moves)))
+        # Adding zero turns -0.0 into 0.0, which is printed without a sign.
         return np.array(harm) * self.objective.metric_signs[self.metric] + 0.0, np.array(shift)
 
     def _observed(self, groups: Sequence[Any] | np.ndarray) -> list[Observed]:

@@ -182,7 +182,7 @@ class Ledger:
                         continue
                     folder.checkpoints.remove()
                     folder.model.remove()
-                    folder.keep_choices(())
+                    folder.keep_private_files(())
                     remove_unused(folder)
             except InUse:
                 kept.append(trial)
@@ -199,7 +199,7 @@ class Ledger:
             keep_start_of(folder.model, run.place)
             publish_model(folder.model, run.model)
             remove_unused(run)
-            run.keep_choices(facts_of(run.model).get("beside", ()))
+            run.keep_private_files(facts_of(run.model).get("beside", ()))
             if (folder.model / CARD_FILE).exists() and run.may_write_card():
                 (folder.model / CARD_FILE).copy_to(run.model / CARD_FILE)
             folder.metrics.copy_to(run.metrics)
