@@ -35,9 +35,6 @@ class Spill:
     bounds: np.ndarray  # the first key of each batch, and then the last key of all
     offsets: np.ndarray  # where each batch starts, and the last one ends
 
-    def whole(self) -> "Range":
-        return Range(None, None, [_Stretch(self.place, self.schema, 0, int(self.offsets[-1]))])
-
 
 def spill(folder: Place, table: pa.Table) -> list[Spill]:
     """A list of one, or of none for an empty table. Every call makes a new file, so a task can be tried again."""
