@@ -8,7 +8,7 @@ passes, which the output of a streaming shuffle does not.
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -107,6 +107,12 @@ def even_edges(spills: Sequence[Spill], task_rows: int | None = None) -> np.ndar
     tasks = -(-rows // (task_rows or TASK_ROWS))
     places = np.searchsorted(np.cumsum(sizes[order]), np.arange(1, tasks) * (rows // tasks), side="right")
     return np.unique(firsts[order[places]])
+
+
+@lru_cache(maxsize=64)
+def hash_edges(parts: int) -> np.ndarray:
+    """The lowest 64-bit hash of each of so many equal parts but the first. Stored files are divided by these."""
+    return np.array([(part << 64) // parts for part in range(1, parts)], np.uint64)
 
 
 def ranges_between(spills: Sequence[Spill], edges: np.ndarray) -> list[Range]:

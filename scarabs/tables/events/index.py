@@ -1,7 +1,6 @@
 """Finding rows by key and time. Keys are hashes, which are divided evenly among parts and sorted within each."""
 
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -75,17 +74,12 @@ def keys_of(table: pa.Table, columns: Sequence[str]) -> np.ndarray:
     return keys
 
 
-@lru_cache(maxsize=64)
-def part_edges(parts: int) -> np.ndarray:
-    return np.array([(part << 64) // parts for part in range(1, parts)], np.uint64)
-
-
 def by_part(keys: np.ndarray, parts: int) -> Iterator[tuple[int, np.ndarray]]:
     """Each part that some of the keys belong to, and the places of those."""
     if parts == 1 or not len(keys):
         yield 0, np.arange(len(keys))
         return
-    numbers = np.searchsorted(part_edges(parts), keys, side="right")
+    numbers = np.searchsorted(shuffle.hash_edges(parts), keys, side="right")
     order = np.argsort(numbers, kind="stable")
     ends = np.cumsum(np.bincount(numbers, minlength=parts)).tolist()
     for part, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
@@ -95,7 +89,7 @@ def by_part(keys: np.ndarray, parts: int) -> Iterator[tuple[int, np.ndarray]]:
 
 def ranges_of(spills: Sequence[shuffle.Spill], parts: int, mapper: Mapper) -> list[shuffle.Range]:
     """The spilled rows of each part."""
-    return shuffle.ranges_between(shuffle.consolidated(spills, mapper), part_edges(parts))
+    return shuffle.ranges_between(shuffle.consolidated(spills, mapper), shuffle.hash_edges(parts))
 
 
 def gathered(part: shuffle.Range, schema: pa.Schema) -> pa.Table:

@@ -135,7 +135,7 @@ def _tasks(questions: Sequence[shuffle.Spill], parts: int, rows: int) -> list[sh
     """Each asks one part. A small table has one part, and may be asked by very many rows."""
     if not questions:
         return []
-    edges = np.union1d(index.part_edges(parts), shuffle.even_edges(questions, 2 * rows))
+    edges = np.union1d(shuffle.hash_edges(parts), shuffle.even_edges(questions, 2 * rows))
     return [part for part in shuffle.ranges_between(questions, edges) if part.stretches]
 
 

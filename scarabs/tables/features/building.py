@@ -35,7 +35,6 @@ from scarabs.tables.features.parted_vocabulary import (
     INDEX,
     AnyVocabulary,
     PartedVocabulary,
-    hash_edges,
     part_file,
     write_index,
 )
@@ -262,7 +261,7 @@ def _write_parts(parts: Sequence[list[_Excerpt]], scratch: Place, mapper: Mapper
     for column in ("count", "idle_runs"):  # as in `Vocabulary.digest`
         for numbers in PartedVocabulary(folder, sizes, "").parts(column):
             digest.update(numbers.to_numpy())
-    ranges = shuffle.ranges_between(shuffle.consolidated(entries, mapper), hash_edges(len(parts)))
+    ranges = shuffle.ranges_between(shuffle.consolidated(entries, mapper), shuffle.hash_edges(len(parts)))
     list(mapper(partial(_write_index, folder, digest.hexdigest()), list(enumerate(ranges))))
     return PartedVocabulary(folder, sizes, digest.hexdigest())
 

@@ -20,6 +20,7 @@ from scarabs.core import checksums
 from scarabs.core.hashing import hash_text
 from scarabs.core.machine import release_mapped_pages
 from scarabs.core.storage import Place
+from scarabs.data.shuffle import hash_edges
 from scarabs.data.source import column_of
 from scarabs.data.splits import map_in_threads
 from scarabs.data.values import flags
@@ -37,11 +38,6 @@ def part_file(number: int) -> str:
 
 def _index_file(number: int) -> str:
     return f"_index-{number:05d}.arrow"
-
-
-def hash_edges(parts: int) -> np.ndarray:
-    """The lowest hash of each part of the index but the first."""
-    return np.array([number * 2**64 // parts for number in range(1, parts)], np.uint64)
 
 
 def write_index(folder: Place, number: int, table: pa.Table, digest: str) -> None:
