@@ -26,3 +26,10 @@ def places_of(lengths: np.ndarray) -> np.ndarray:
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """So many numbers from each start on, end to end."""
     return np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())
+
+
+def first_of_group(*columns: np.ndarray) -> np.ndarray:
+    """For sorted rows: which of them differ from the row before in any of the columns."""
+    is_first = np.ones(len(columns[0]), bool)
+    is_first[1:] = np.logical_or.reduce([column[1:] != column[:-1] for column in columns])
+    return is_first

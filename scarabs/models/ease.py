@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from scarabs.core.arrays import distinct
+from scarabs.core.arrays import distinct, owners_of
 from scarabs.core.machine import memory_at_hand, require_memory
 from scarabs.core.settings.base import Count, Positive
 from scarabs.core.zoo.entry import Entry
@@ -60,7 +60,7 @@ class EASE(Baseline):
         size = len(self.items)
         places = np.full(self.config.catalogue_size, -1)
         places[self.items.cpu().numpy()] = np.arange(size)
-        pairs = np.repeat(np.arange(len(lengths)), lengths) * size + places[numbers]
+        pairs = owners_of(lengths) * size + places[numbers]
         kept = torch.as_tensor(distinct(pairs[places[numbers] >= 0]), device=self.items.device)
         return kept // size, kept % size
 

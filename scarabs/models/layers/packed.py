@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from scarabs.core.arrays import places_of, starts_of
+
 _GROUPS_IN_A_DOUBLING, _SHORTEST_GROUP = 1.5, 8
 
 
@@ -17,7 +19,7 @@ class Packed:
     """
 
     def __init__(self, lengths: np.ndarray, device: torch.device) -> None:
-        starts = np.cumsum(lengths) - lengths
+        starts = starts_of(lengths)
         kinds = np.ceil(np.log2(lengths.clip(_SHORTEST_GROUP)) * _GROUPS_IN_A_DOUBLING)
         grids, are_real = [], []
         for kind in np.unique(kinds):
@@ -31,7 +33,7 @@ class Packed:
 
         self.shapes = [grid.shape for grid in grids]
         self.longest = int(lengths.max())
-        self.positions = torch.as_tensor(np.arange(lengths.sum()) - np.repeat(starts, lengths), device=device)
+        self.positions = torch.as_tensor(places_of(lengths), device=device)
         self._steps = torch.as_tensor(steps, device=device)
         self._padded_places = torch.as_tensor(padded_places, device=device)
 

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scarabs.core.arrays import first_of_group
 from scarabs.core.hashing import mix
 from scarabs.data import shuffle, values
 from scarabs.data.cache import column_matrix, matrix_column
@@ -94,13 +95,6 @@ def ranges_of(spills: Sequence[shuffle.Spill], parts: int, mapper: Mapper) -> li
 
 def gathered(part: shuffle.Range, schema: pa.Schema) -> pa.Table:
     return pa.concat_tables([schema.empty_table(), *part.tables()])
-
-
-def first_of_group(*columns: np.ndarray) -> np.ndarray:
-    """For sorted rows: which of them differ from the row before in any of the columns."""
-    is_first = np.ones(len(columns[0]), bool)
-    is_first[1:] = np.logical_or.reduce([column[1:] != column[:-1] for column in columns])
-    return is_first
 
 
 def order_by(keys: np.ndarray, times: np.ndarray, *tie_breakers: np.ndarray) -> np.ndarray:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from scarabs.core.arrays import owners_of, places_of, starts_of
+from scarabs.core.arrays import first_of_group, owners_of, places_of, starts_of
 from scarabs.core.hashing import mix, seeded
 from scarabs.data.cache import list_column
 from scarabs.data.source import Chunk
-from scarabs.tables.events.index import Answers, Questions, first_of_group
+from scarabs.tables.events.index import Answers, Questions
 from scarabs.tables.events.log import CHOSEN, Log, label_sides
 from scarabs.tables.events.timeline import HELD_OUT, Timeline, TimelinePart
 

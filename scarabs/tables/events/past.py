@@ -7,8 +7,9 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
+from scarabs.core.arrays import first_of_group
 from scarabs.core.settings.events import Past, window_length
-from scarabs.tables.events.index import NO_KEY, Answers, Questions, first_of_group, order_by
+from scarabs.tables.events.index import NO_KEY, Answers, Questions, order_by
 from scarabs.tables.events.log import CHOSEN, EVENTS, FIRST_LABEL, Clock
 from scarabs.tables.events.timeline import Rows, Timeline, no_names
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from scarabs.tables.events.index import first_of_group
+from scarabs.core.arrays import first_of_group
 from scarabs.tables.events.log import Clock
 from scarabs.tables.events.side_table import as_text
 

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from scarabs.core.arrays import first_of_group
 from scarabs.core.errors import InputError, counted, listed, quoted
 from scarabs.core.job import Join
 from scarabs.core.storage import Place
@@ -144,7 +145,7 @@ def _write_part(
     table = index.gathered(part, schema)
     keys, times, pieces, rows = (table[name].to_numpy() for name, _ in _RECORD)
     order = np.lexsort((rows, pieces, times, keys))
-    if len(repeats := np.flatnonzero(~index.first_of_group(keys[order], times[order]))):
+    if len(repeats := np.flatnonzero(~first_of_group(keys[order], times[order]))):
         at = repeats[np.lexsort((rows[order[repeats]], pieces[order[repeats]]))[0]]
         return _Repeat(*((int(pieces[row]), int(rows[row])) for row in order[at - 1 : at + 1]))
     columns = index.index_columns(keys[order], times[order])

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from scarabs.core.arrays import first_of_group
 from scarabs.core.storage import Place
 from scarabs.data import shuffle
 from scarabs.data.cache import column_matrix, matrix_column
@@ -51,7 +52,7 @@ class Slices:
     @staticmethod
     def write(folder: Place, starts: "Starts", summaries: Sequence[Sequence[Summary]]) -> "Slices":
         """Each slice has a summary of all its events, and one of those that are trained on."""
-        columns, is_first = index.index_columns(starts.keys, starts.times), index.first_of_group(starts.keys)
+        columns, is_first = index.index_columns(starts.keys, starts.times), first_of_group(starts.keys)
         for view, own in zip(_VIEWS, zip(*summaries, strict=True), strict=True):
             empty = np.zeros_like(own[0].counts), -np.inf, -1
             rows = [empty]  # as in the index

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from scarabs.core.arrays import owners_of, ranges
+from scarabs.core.arrays import first_of_group, owners_of, ranges
 from scarabs.data.cache import column_matrix, matrix_column
 from scarabs.data.source import column_of
 from scarabs.tables.events.files import StoredFile
-from scarabs.tables.events.index import NO_KEY, Index, by_part, first_of_group, index_columns, order_by
+from scarabs.tables.events.index import NO_KEY, Index, by_part, index_columns, order_by
 from scarabs.tables.events.log import CHOSEN, Records
 from scarabs.tables.events.slices import Slices, by_slice
 

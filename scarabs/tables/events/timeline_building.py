@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from scarabs.core.arrays import first_of_group
 from scarabs.core.errors import counted, quoted
 from scarabs.core.job import SPLITS
 from scarabs.core.settings.events import window_length
@@ -165,7 +166,7 @@ def _write_part(schema: pa.Schema, folding: _Folding, clock: Clock, folder: Plac
     order = rows.order()
     rows, origins = rows.take(order), table["origin"].to_numpy()[order]
 
-    is_first = index.first_of_group(rows.key, rows.time, rows.other)
+    is_first = first_of_group(rows.key, rows.time, rows.other)
     first_origins = np.minimum.reduceat(origins, np.flatnonzero(is_first))[np.cumsum(is_first) - 1]
     is_kept, is_carried = (origins == first_origins) | (rows.kind == FOLDED), origins == _CARRIED
     signs = np.where(is_carried, is_kept - 1, is_kept)  # the earlier store has counted its own
@@ -184,13 +185,13 @@ def _folded(rows: Rows, is_carried: np.ndarray, folding: _Folding) -> Rows:
         return rows
     is_chosen = (rows.counts[:, CHOSEN] > 0) & (rows.time < folding.start)
     if folding.kept is not None:
-        is_first, so_far = index.first_of_group(rows.key), np.cumsum(is_chosen)
+        is_first, so_far = first_of_group(rows.key), np.cumsum(is_chosen)
         at_the_end = so_far[np.append(np.flatnonzero(is_first)[1:], len(so_far)) - 1]
         is_chosen &= at_the_end[np.cumsum(is_first) - 1] - so_far < folding.kept
     if not (is_old := is_old & ~is_chosen).any():
         return rows
     old = rows.take(np.flatnonzero(is_old))
-    starts = np.flatnonzero(index.first_of_group(old.key))
+    starts = np.flatnonzero(first_of_group(old.key))
     counts, lasts = np.add.reduceat(old.counts, starts), np.append(starts[1:], len(old.key)) - 1
     counts[:, CHOSEN] = 0
     others, kinds = np.zeros(len(starts), np.uint64), np.full(len(starts), FOLDED, np.int8)

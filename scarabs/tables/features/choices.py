@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from scarabs.core.arrays import owners_of, ranges
+from scarabs.core.arrays import first_of_group, owners_of, ranges
 from scarabs.core.errors import InputError
 from scarabs.core.storage import Place
 from scarabs.tables.features.vocabulary import stored_table
@@ -30,8 +30,7 @@ class Choices:
         items = np.concatenate([np.zeros(0, np.int32), *(part.items for part in parts)])
         order = np.lexsort((items, users))
         users, items = users[order], items[order]
-        is_new = np.ones(len(users), bool)
-        is_new[1:] = (users[1:] != users[:-1]) | (items[1:] != items[:-1])
+        is_new = first_of_group(users, items)
         return Choices(users[is_new], items[is_new])
 
     def of(self, users: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

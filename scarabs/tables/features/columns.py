@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from scarabs.core.arrays import owners_of, places_of
+from scarabs.core.arrays import owners_of, places_of, starts_of
 from scarabs.core.hashing import hash_text
 from scarabs.core.settings import features as settings
 from scarabs.data import values
@@ -425,7 +425,7 @@ class NovaColumn(Column[settings.Nova]):
         places = np.arange(self.feature.length)
         present = places < lists.lengths[:, None]
         matrix = np.full(present.shape, padding, items.dtype)
-        matrix[present] = items[((np.cumsum(lists.lengths) - lists.lengths)[:, None] + places)[present]]
+        matrix[present] = items[(starts_of(lists.lengths)[:, None] + places)[present]]
         return matrix
 
 
