@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from rich.console import Console, RenderableType
 from rich.text import Text
 
@@ -109,10 +108,7 @@ def _examine_feature(seen: _Seen, encoder: FeatureEncoder, column: Column[Any], 
     lists = read_items(array, feature) if isinstance(feature, settings.Items | settings.Vector) else None
     array = read_quantities(array, feature) if isinstance(feature, settings.Quantity) else array
     keys = values.keys(lists.items if lists else array, getattr(feature, "normalize", True))
-    if isinstance(feature, settings.Ids):
-        is_missing = values.flags(pc.equal(keys.texts, values.GAP))
-    else:
-        is_missing = values.gap_words(keys.texts)
+    is_missing = values.gaps(keys.texts) if isinstance(feature, settings.Ids) else values.gap_words(keys.texts)
     seen.counts["missing"] = int((lists.lengths == 0 if lists else is_missing[keys.codes]).sum())
     if column.owner in encoder.features.vocabularies:
         is_unseen = (encoder.features.vocabularies[column.owner].lookup(keys.texts) == UNKNOWN) & ~is_missing

@@ -54,6 +54,10 @@ class Keys(NamedTuple):
     codes: np.ndarray
     texts: pa.Array
 
+    def by_row(self) -> pa.Array:
+        """The text of each row."""
+        return self.texts.take(self.codes)
+
     def first_row(self, chosen: np.ndarray) -> tuple[int, str]:
         row = int(np.argmax(chosen[self.codes]))
         return row, self.texts[int(self.codes[row])].as_py()
@@ -74,6 +78,11 @@ class Lists(NamedTuple):
 
 def flags(array: pa.Array) -> np.ndarray:
     return (array.fill_null(False) if array.null_count else array).to_numpy(zero_copy_only=False)
+
+
+def gaps(texts: pa.Array) -> np.ndarray:
+    """Which of the texts of `keys` stand for a missing value. Words such as `NA` are found by `gap_words`."""
+    return flags(pc.equal(texts, GAP))
 
 
 def matches(texts: pa.Array, pattern: str) -> np.ndarray:

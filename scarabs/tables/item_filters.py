@@ -77,7 +77,7 @@ def row_filters(rows: pa.Table, catalogue: Catalogue, taken: Collection[str]) ->
 def _top_k(cells: pa.Array, items: int) -> np.ndarray:
     """0 where a row leaves it open."""
     found = values.keys(cells)
-    is_given = ~values.flags(pc.equal(found.texts, values.GAP))
+    is_given = ~values.gaps(found.texts)
     if (is_bad := is_given & ~values.matches(found.texts, r"^[1-9]\d*$")).any():
         row, text = found.first_row(is_bad)
         raise BadValue(row, f"{quoted(text)} is not a whole number of 1 or more. Say how many items you want.")

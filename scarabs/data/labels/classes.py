@@ -78,7 +78,7 @@ class ClassLabel(Classes):
         if len(found.texts) > 2 * MOST_CLASSES:
             raise BadValue(0, f"the label has more than {MOST_CLASSES:,} classes from here on. {_OTHER_TASKS}")
         profile.count(found, chunk, piece_number)
-        is_gap = values.flags(pc.equal(found.texts, values.GAP))[found.codes]
+        is_gap = values.gaps(found.texts)[found.codes]
         return profile, np.where(is_gap, np.nan, found.codes == np.bincount(found.codes).argmax())
 
     @classmethod
@@ -101,7 +101,7 @@ class ClassLabel(Classes):
         alike = pc.index_in(values.normalized(texts), values.normalized(known))
         numbers = pc.coalesce(pc.index_in(texts, known), alike).fill_null(UNSEEN).to_numpy().astype(np.float32)
         has_words = values.parse_numbers(known)[1].any()
-        is_gap = values.flags(pc.equal(texts, values.GAP)) if has_words else values.gap_words(texts)
+        is_gap = values.gaps(texts) if has_words else values.gap_words(texts)
         return np.where(is_gap & (numbers == UNSEEN), np.float32(np.nan), numbers)
 
     def refuse_new_classes(self, profile: LabelProfile, pieces: Sequence[Piece]) -> None:

@@ -209,7 +209,7 @@ def _first_mentions(ids: list[Any]) -> list[int]:
     """7 and "7" are one item."""
     if (keys := values.plain_keys(ids)) is None:
         found = values.keys(array_from_values(ids), normalize=True)
-        keys = found.texts.take(found.codes).to_pylist()
+        keys = found.by_row().to_pylist()
     places: dict[str, int] = {}
     for place, key in enumerate(keys):
         places.setdefault(key, place)

@@ -5,7 +5,6 @@ from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from scarabs.core.errors import InputError, counted, quoted, suggestion
 from scarabs.data import values
@@ -48,7 +47,7 @@ def read_keys(sources: Sequence[Source], name: str, option: str) -> pa.Array:
 def units_of(keys: pa.Array) -> np.ndarray:
     """A number for each row. One without a value is a unit of its own."""
     codes = keys.dictionary_encode().indices.to_numpy().astype(np.int64)
-    return np.where(values.flags(pc.equal(keys, values.GAP)), len(keys) + np.arange(len(keys)), codes)
+    return np.where(values.gaps(keys), len(keys) + np.arange(len(keys)), codes)
 
 
 def slices_of(keys: pa.Array, most: int, name: str, notes: list[str]) -> dict[str, np.ndarray]:
@@ -57,7 +56,7 @@ def slices_of(keys: pa.Array, most: int, name: str, notes: list[str]) -> dict[st
     codes, texts = encoded.indices.to_numpy(), encoded.dictionary
     numbers, is_word = values.parse_numbers(texts)
     are_numbers = not is_word.any()
-    is_gap = np.isnan(numbers) if are_numbers else values.flags(pc.equal(texts, values.GAP))
+    is_gap = np.isnan(numbers) if are_numbers else values.gaps(texts)
     present = np.flatnonzero(~is_gap)
     if are_numbers and len(present) > most:
         slices = _ranges(numbers[codes], min(_RANGES, most))

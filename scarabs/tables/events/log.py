@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from scarabs.core.settings.features import Feature, Timestamp
 from scarabs.data import values
@@ -144,7 +143,7 @@ class Log:
             return pa.repeat(pa.scalar(values.GAP, pa.large_string()), len(table))
         with in_column(str(self.item)):
             found = values.keys(column_of(table, str(self.item)))
-        return pc.take(found.texts, found.codes)
+        return found.by_row()
 
     def records(self, table: pa.Table, times: np.ndarray, all_are_chosen: bool) -> Records:
         """An event without a label counts as chosen, and towards no rate."""

@@ -68,7 +68,7 @@ def as_text(array: pa.Array) -> pa.Array:
         cells = python_values(array)
         return pa.array([None if cell is None else json.dumps(cell, default=str) for cell in cells], pa.large_string())
     found = values.keys(array)
-    return pc.if_else(array.is_valid(), found.texts.take(found.codes), None)
+    return pc.if_else(array.is_valid(), found.by_row(), None)
 
 
 def described_key(row: pa.Table, columns: Sequence[str]) -> str:

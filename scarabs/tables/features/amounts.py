@@ -107,7 +107,7 @@ def as_plain_numbers(texts: pa.Array, unit: str | None, decimal: str | None) -> 
     """Texts that are no such number stay as they are."""
     numbers = parse(texts, unit, decimal)
     plain = values.keys(pa.array(numbers))
-    return pc.if_else(np.isnan(numbers), texts, plain.texts.take(plain.codes))
+    return pc.if_else(np.isnan(numbers), texts, plain.by_row())
 
 
 def _decimal_mark(digits: pa.Array, is_money: bool) -> str:

@@ -84,7 +84,7 @@ def _countable(feature: Feature, counts: Counts) -> Counts:
     if isinstance(feature, settings.Integer):
         return counts.where(~values.gap_words(counts.values()))
     if isinstance(feature, settings.Items):
-        return counts.where(values.flags(pc.not_equal(counts.values(), values.GAP)))
+        return counts.where(~values.gaps(counts.values()))
     return counts
 
 

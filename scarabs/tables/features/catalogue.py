@@ -93,4 +93,4 @@ class Catalogue:
         dense = column_matrix(table, "values") if has_dense else np.zeros((len(table), 0), np.float32)
         names = values.keys(column_of(table, "item"))
         counts, is_text = table["count"].to_numpy(), table["item"].type == pa.string()
-        return Catalogue(names.texts.take(names.codes), counts, column_matrix(table, "ids"), dense, is_text, normalize)
+        return Catalogue(names.by_row(), counts, column_matrix(table, "ids"), dense, is_text, normalize)

@@ -49,7 +49,7 @@ class Hashed(NamedTuple):
 
     def lookup(self, texts: pa.Array) -> np.ndarray:
         rows = (hash_text(texts) % np.uint64(self.buckets)).astype(np.int32) + 1
-        return np.where(values.flags(pc.equal(texts, values.GAP)), UNKNOWN, rows)
+        return np.where(values.gaps(texts), UNKNOWN, rows)
 
 
 Lookups = Mapping[str, Lookup]
@@ -142,7 +142,7 @@ class ItemsColumn(Column[Any]):
         length, rows = self.feature.length or 1, len(lists.lengths)
         with lists.blame_rows():
             found = values.keys(lists.items, self.feature.normalize)
-        present = ~values.flags(pc.equal(found.texts, values.GAP))[found.codes]
+        present = ~values.gaps(found.texts)[found.codes]
         row = owners_of(lists.lengths)[present]
         lengths = np.bincount(row, minlength=rows)
         place = places_of(lengths)

@@ -6,7 +6,6 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from scarabs.core.errors import InputError, listed, quoted
 from scarabs.core.hashing import hash_text
@@ -79,9 +78,9 @@ class Interactions:
     def item_names(self, table: pa.Table) -> pa.Array:
         with in_column(self.item):
             found = values.keys(column_of(table, self.item))
-            if (gaps := values.flags(pc.equal(found.texts, values.GAP))).any():
+            if (gaps := values.gaps(found.texts)).any():
                 raise BadValue(found.first_row(gaps)[0], "the item is missing. Fill it in, or remove such rows.")
-        return found.texts.take(found.codes)
+        return found.by_row()
 
     def earlier_items(self, table: pa.Table, catalogue: Catalogue) -> np.ndarray:
         """The catalogue's numbers of each row's histories, with negative ones for padding and other items."""
@@ -105,7 +104,7 @@ class Interactions:
                 is_known |= values.flags(cells.is_valid())
             else:
                 found = values.keys(cells)
-                is_known |= values.flags(pc.not_equal(found.texts, values.GAP))[found.codes]
+                is_known |= ~values.gaps(found.texts)[found.codes]
         return ~is_known
 
     def catalogue(self, shares: Sequence[Share], mapper: Mapper, earlier: Sequence[Catalogue] = ()) -> Catalogue:

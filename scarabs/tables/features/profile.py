@@ -194,7 +194,7 @@ def _profile_keys(profile: Profile, array: pa.Array, feature: settings.Nova, lab
     lists = nova_keys.read_lists(array, feature)
     with lists.blame_rows():
         counts = _counts(nova_keys.read_keys(lists.items, feature), np.repeat(labels, lists.lengths))
-    profile.counts = counts.where(values.flags(pc.not_equal(counts.values(), values.GAP)))
+    profile.counts = counts.where(~values.gaps(counts.values()))
     if feature.length > 1:
         profile.lengths[feature.length] = len(array)
 

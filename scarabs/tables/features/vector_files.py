@@ -60,7 +60,7 @@ def read_pretrained(name: str, path: str, normalize: bool | None) -> Pretrained:
         if not np.array_equal(matrix[row], matrix[firsts[row]]):
             raise InputError(f"{path} has two different vectors for the id {quoted(ids[row].as_py())}. Keep one.")
     ids = values.normalized(ids) if normalize else ids  # of spellings that then meet, the first stays
-    kept = (pc.index_in(ids, ids).to_numpy() == np.arange(len(ids))) & ~values.flags(pc.equal(ids, values.GAP))
+    kept = (pc.index_in(ids, ids).to_numpy() == np.arange(len(ids))) & ~values.gaps(ids)
     return Pretrained.of(ids.filter(kept), matrix if kept.all() else matrix[kept])
 
 
@@ -111,11 +111,11 @@ def _table_blocks(name: str, path: str) -> Iterator[Block]:
 def _ids(chunk: Chunk, name: str) -> pa.Array:
     with in_column(name):
         found = values.keys(column_of(chunk.table, name))
-        if (is_gap := values.flags(pc.equal(found.texts, values.GAP))[found.codes]).any():
+        if (is_gap := values.gaps(found.texts)[found.codes]).any():
             raise BadValue(int(np.argmax(is_gap)), "the id is missing. Fill it in, or remove such rows.")
         if values.matches(found.texts, r"^-?\d+\.\d+$").all():
             raise BadValue(0, "these are fractions, and not ids. Put the ids first, or name their column 'id'.")
-    return found.texts.take(found.codes)
+    return found.by_row()
 
 
 def _matrix(chunk: Chunk, names: list[str]) -> np.ndarray:
@@ -184,7 +184,7 @@ def _word2vec_blocks(path: str) -> Iterator[Block]:
                     vectors.append(_vector(cells, size, f"{path}, line {number:,}"))
             if ids:
                 keys, found = values.keys(pa.array(ids, pa.large_string())), found + len(ids)
-                yield keys.texts.take(keys.codes), np.stack(vectors)
+                yield keys.by_row(), np.stack(vectors)
     if promised not in (None, found):
         raise InputError(f"{path} has {found:,} vectors, but its first line says {promised:,}. Copy it again.")
 
