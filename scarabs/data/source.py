@@ -294,7 +294,7 @@ class Chunk:
         for name, classes in self.piece.source.class_columns.items():
             if name in table.column_names:
                 translated = classes.translated(column_of(table, name))
-                table = table.set_column(table.column_names.index(name), name, translated)
+                table = replace_column(table, name, translated)
         return self if table is self.table else replace(self, table=table)
 
     def rewritten(self) -> "Chunk":
@@ -302,7 +302,7 @@ class Chunk:
         for name, rewrite in self.piece.source.rewrites.items():
             if name in table.column_names:
                 with self.blame(), in_column(name):
-                    table = table.set_column(table.column_names.index(name), name, rewrite(table, name))
+                    table = replace_column(table, name, rewrite(table, name))
         return self if table is self.table else replace(self, table=table)
 
     @contextmanager
@@ -356,6 +356,10 @@ def with_columns(table: pa.Table, names: Iterable[str]) -> pa.Table:
         if name not in present:
             table = table.append_column(name, pa.nulls(len(table)))
     return table
+
+
+def replace_column(table: pa.Table, name: str, cells: pa.Array) -> pa.Table:
+    return table.set_column(table.column_names.index(name), name, cells)
 
 
 def rows_as_written(table: pa.Table) -> list[dict[str, Any]]:

@@ -12,7 +12,7 @@ from scarabs.core.hashing import mix
 from scarabs.data import shuffle, values
 from scarabs.data.cache import column_matrix, matrix_column
 from scarabs.data.labels.targets import hashed_keys
-from scarabs.data.source import column_of
+from scarabs.data.source import column_of, replace_column
 from scarabs.data.splits import Mapper
 
 PART_ROWS = 1 << 19  # about what a task holds at once
@@ -61,7 +61,7 @@ def plain_ids(table: pa.Table, name: str) -> pa.Array:
 def with_plain_ids(table: pa.Table, columns: Sequence[str]) -> pa.Table:
     for name in columns:
         if name in table.column_names and values.decimal_mark(table, name) == ",":
-            table = table.set_column(table.column_names.index(name), name, plain_ids(table, name))
+            table = replace_column(table, name, plain_ids(table, name))
     return table
 
 

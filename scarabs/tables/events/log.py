@@ -13,7 +13,7 @@ from scarabs.data import values
 from scarabs.data.holdout import day_first_in
 from scarabs.data.labels.binary import sides
 from scarabs.data.labels.number import plain_numbers
-from scarabs.data.source import BadValue, Piece, Source, column_of, in_column
+from scarabs.data.source import BadValue, Piece, Source, column_of, in_column, replace_column
 from scarabs.tables.events.index import NO_KEY, keys_of, plain_ids
 from scarabs.tables.features.profile import COMPACT_TIMES
 from scarabs.tables.features.reading import feature_column, seconds_from_numbers
@@ -129,7 +129,7 @@ class Log:
         for name, least in self.thresholds.items():
             if name in table.column_names:
                 with in_column(name):
-                    table = table.set_column(table.column_names.index(name), name, Threshold(least)(table, name))
+                    table = replace_column(table, name, Threshold(least)(table, name))
         return table
 
     def times(self, table: pa.Table) -> np.ndarray:

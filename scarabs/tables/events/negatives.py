@@ -14,7 +14,7 @@ import pyarrow as pa
 from scarabs.core.arrays import first_of_group, owners_of, places_of, starts_of
 from scarabs.core.hashing import mix, seeded
 from scarabs.data.cache import list_column
-from scarabs.data.source import Chunk
+from scarabs.data.source import Chunk, replace_column
 from scarabs.tables.events.index import Answers, Questions
 from scarabs.tables.events.log import CHOSEN, Log, label_sides
 from scarabs.tables.events.timeline import HELD_OUT, Timeline, TimelinePart
@@ -136,5 +136,5 @@ def with_negatives(chunk: Chunk, drawn: pa.Array, log: Log, label: str) -> Chunk
     labels = pa.array(np.where(slots > 0, 0, classes[rows]), from_pandas=True).cast(pa.int8())
     table = chunk.table.take(rows)
     for name, array in (log.item, items), (label, labels):
-        table = table.set_column(table.column_names.index(name), name, array)
+        table = replace_column(table, name, array)
     return replace(chunk, table=table, rows=chunk.rows[rows])
