@@ -26,6 +26,11 @@ class Lists(NamedTuple):
     numbers: np.ndarray
 
     @staticmethod
+    def empty(count: int) -> "Lists":
+        """For `count` rows."""
+        return Lists(np.zeros(count, np.int64), np.zeros(0, np.int64))
+
+    @staticmethod
     def of_pairs(rows: np.ndarray, numbers: np.ndarray, count: int) -> "Lists":
         """For `count` rows. Each item is kept once, in order, and negative numbers are left out."""
         pairs = distinct(((rows.astype(np.int64) << 32) | numbers)[numbers >= 0])
@@ -59,7 +64,7 @@ def row_filters(rows: pa.Table, catalogue: Catalogue, taken: Collection[str]) ->
     stated = [name for name in FIELDS if name in rows.column_names and name not in taken]
     given = {name: column_of(rows, name) for name in stated}
     top_k, has_among = np.zeros(len(rows), np.int32), np.zeros(len(rows), np.int8)
-    lists = dict.fromkeys(("exclude", "among"), Lists(np.zeros(len(rows), np.int64), np.zeros(0, np.int64)))
+    lists = dict.fromkeys(("exclude", "among"), Lists.empty(len(rows)))
     for name, cells in given.items():
         with in_column(name):
             if name == "top_k":

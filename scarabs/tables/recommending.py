@@ -59,7 +59,7 @@ class RecommendingObjective(Objective):
 
     def earlier_items(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         """What the users chose before and are not to be offered, as pairs of a row and an item."""
-        earlier = batch.get("earlier", Lists(np.zeros(0, np.int64), np.zeros(0, np.int64)))
+        earlier = batch.get("earlier", Lists.empty(0))
         if isinstance(earlier, Lists):
             return earlier.rows, earlier.numbers
         matrix = earlier.cpu().numpy()

@@ -66,7 +66,7 @@ class Search:
         from scarabs.tables.item_index import ItemIndex
 
         assert self.items is not None
-        nothing = Lists(np.zeros(len(users), np.int64), np.zeros(0, np.int64))
+        nothing = Lists.empty(len(users))
         self.index = ItemIndex(self.items, users, self.exact(users, _MOST_INDEXED_DEPTH, nothing).numbers)
 
     def exact(self, users: Tensor, k: int, barred: Lists, allowed: np.ndarray | None = None) -> Found:
