@@ -98,6 +98,10 @@ class TableEncoder:
                 tables[field["tables"][0]]["penalty"] = column.fitted["penalty"]
         return {"tables": tables, "fields": fields}
 
+    def vocabulary_of(self, table: Mapping[str, Any]) -> AnyVocabulary | None:
+        """For one of the `tables` of a layout. Those of hashed ids, buckets and the calendar have none."""
+        return self.vocabularies.get(table["column"]) if table["role"] == "values" else None
+
     def model_layout(self) -> dict[str, list[dict[str, Any]]]:
         """The same as a model's config has it, whose architecture knows only the fields that it was built for."""
         layout, count = self.layout(), sum("added" not in column.fitted for column in self.columns)
@@ -146,6 +150,11 @@ class TableEncoder:
                 vectors[name] = Pretrained.load(stored, folder)
             columns.append(COLUMNS[entry["kind"]](name, settings.parse_feature(name, entry), fitted))
         return TableEncoder(columns, vocabularies, vectors)
+
+
+def tables_of_slots(fields: Sequence[Mapping[str, Any]]) -> list[int]:
+    """For each id in a row of these `fields` of a layout, the number of its table."""
+    return [table for field in fields for table in field["tables"] * field.get("length", 1)]
 
 
 def _side_by_side(parts: Sequence[Encoded], rows: int) -> tuple[np.ndarray, np.ndarray]:

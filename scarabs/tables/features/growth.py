@@ -90,9 +90,9 @@ def _with_limits(column: Column[Any], data: Data) -> Column[Any]:
 
 def rows_in(other: TableEncoder, own: TableEncoder, table: dict[str, Any]) -> np.ndarray | None:
     """For each row of one of `own`'s tables, the row that its value has in `other`; `None` if it has no vocabulary."""
-    if table["role"] != "values" or (name := table["column"]) not in own.vocabularies:
+    if not (vocabulary := own.vocabulary_of(table)):
         return None
-    return np.concatenate([[UNKNOWN], *map(other.vocabularies[name].lookup, own.vocabularies[name].parts("value"))])
+    return np.concatenate([[UNKNOWN], *map(other.vocabularies[table["column"]].lookup, vocabulary.parts("value"))])
 
 
 def row_origins(old: TableEncoder, new: TableEncoder) -> RowsAndNew:
@@ -113,10 +113,10 @@ def _origins(old: TableEncoder, new: TableEncoder) -> Iterator[np.ndarray]:
     yield np.zeros(1)  # row 0 is for padding
     start = 1
     for table in old.layout()["tables"]:
-        if table["role"] == "values" and (name := table["column"]) in new.vocabularies:
+        if vocabulary := new.vocabulary_of(table):
             yield np.array([start + UNKNOWN])
-            for values in new.vocabularies[name].parts("value"):
-                yield start + old.vocabularies[name].lookup(values).astype(np.int64)
+            for values in vocabulary.parts("value"):
+                yield start + old.vocabularies[table["column"]].lookup(values).astype(np.int64)
         else:
             yield from (start + rows for rows in _blocks(table["rows"]))
         start += table["rows"]
@@ -171,9 +171,9 @@ def _firmness(old: TableEncoder, examples: int) -> Iterator[np.ndarray]:
 
 def _examples_of_rows(old: TableEncoder, table: dict[str, Any], examples: int) -> Iterator[np.ndarray]:
     mean = examples / table["rows"]
-    if table["role"] == "values" and table["column"] in old.vocabularies:
+    if vocabulary := old.vocabulary_of(table):
         yield np.array([mean])  # for the unknown row
-        yield from (part.to_numpy() for part in old.vocabularies[table["column"]].parts("count"))
+        yield from (part.to_numpy() for part in vocabulary.parts("count"))
     else:
         each = max(mean, _EXAMPLES_OF_HASHED_ROW) if table["role"] == "values" else mean
         yield from (np.full(len(rows), each) for rows in _blocks(table["rows"]))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from scarabs.core.hashing import seeded
-from scarabs.tables.features.encoder import TableEncoder
+from scarabs.tables.features.encoder import TableEncoder, tables_of_slots
 from scarabs.tables.features.parted_vocabulary import AnyVocabulary
 from scarabs.tables.features.row_arrays import row_array
 from scarabs.tables.features.vocabulary import UNKNOWN
@@ -30,11 +30,10 @@ class IdDropout:
         layout, self.seed = encoder.layout(), seed
         vocabularies, starts, size = [], {}, 0
         for index, table in enumerate(layout["tables"]):
-            if table["role"] == "values" and table["column"] in encoder.vocabularies:
-                vocabulary = encoder.vocabularies[table["column"]]
+            if vocabulary := encoder.vocabulary_of(table):
                 vocabularies.append(vocabulary)
                 starts[index], size = size + 1, size + 1 + vocabulary.rows
-        slots = [table for field in layout["fields"] for table in field["tables"] * field.get("length", 1)]
+        slots = tables_of_slots(layout["fields"])
         self.slots = np.array([slot for slot, table in enumerate(slots) if table in starts], np.intp)
         self.starts = np.array([starts[table] for table in slots if table in starts], np.intp)
         blocks = (block for vocabulary in vocabularies for block in _thresholds(vocabulary, rate))

@@ -19,7 +19,7 @@ from scarabs.tables.features import growth
 from scarabs.tables.features.catalogue import Catalogue
 from scarabs.tables.features.choices import Choices
 from scarabs.tables.features.columns import CategoryColumn, ItemsColumn, SequenceColumn
-from scarabs.tables.features.encoder import TableEncoder
+from scarabs.tables.features.encoder import TableEncoder, tables_of_slots
 from scarabs.tables.features.vocabulary import UNKNOWN
 
 
@@ -127,7 +127,7 @@ class Interactions:
         """An earlier catalogue in this encoder's ids. If the run `retires`, without the items that have no row."""
         tables = old.layout()["tables"]
         fields = old.layout()["fields"][self.user_fields :]
-        slots = [table for field in fields for table in field["tables"] * field.get("length", 1)]
+        slots = tables_of_slots(fields)
         ids = catalogue.ids.copy()
         for table in set(slots):
             if (rows := growth.rows_in(self.encoder, old, tables[table])) is not None:
