@@ -15,13 +15,13 @@ from scarabs.core.job import Data, Job
 from scarabs.data import values
 from scarabs.data.event_time import LOG_TASKS, event_time_columns
 from scarabs.data.histogram import Histogram
+from scarabs.data.labels.binary import POSITIVE_WORDS
 from scarabs.data.labels.targets import hashed_keys
 from scarabs.data.source import BadValue, Chunk, Piece, column_of, in_column
 
 Map = Callable[[Any, Sequence[Any]], Iterator[Any]]
 MOST_HELD_OUT = 0.55  # two days of about equal size can still be split
 _FEWEST_HELD_OUT = 0.1  # of the rows that were asked for
-_POSITIVE = ["1", "+1", "true", "yes"]
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ def _spans_in(holdout: LastOfEachUser, marker: str | None, most: int | None, pie
 def _positives(chunk: Chunk, label: str) -> np.ndarray:
     with chunk.blame(), in_column(label):
         found = values.keys(column_of(chunk.table, label))
-    return np.isin(pc.ascii_lower(found.texts).to_numpy(zero_copy_only=False), _POSITIVE)[found.codes]
+    return np.isin(pc.ascii_lower(found.texts).to_numpy(zero_copy_only=False), POSITIVE_WORDS)[found.codes]
 
 
 def _held_fraction(data: Data, rows: int) -> float:

@@ -9,6 +9,7 @@ from scarabs.core.errors import InputError, listed, quoted, suggestion
 from scarabs.core.job import Job, Train
 from scarabs.core.settings.answers import Answers
 from scarabs.core.settings.train import NUMBER_LOSSES
+from scarabs.data.labels.base import class_places
 from scarabs.data.labels.decisions import TWO_CLASS_SIGNS, WEIGHTED_SIGNS
 from scarabs.data.labels.number import NumberLabel
 from scarabs.data.labels.quantiles import QuantileLabel
@@ -36,7 +37,7 @@ def check_keys(job: Job) -> None:
 
 
 def cache_settings(train: Train) -> Any:
-    """`None` for a job without these keys, as before there were any."""
+    """`None` for a job without these keys."""
     stated = [train.loss and _loss_keys(train), train.class_weights, train.threshold]
     return stated if any(value is not None for value in stated) else None
 
@@ -130,5 +131,5 @@ def row_class_weights(targets: Targets, labels: np.ndarray) -> np.ndarray:
     weights = np.ones_like(labels)
     for at, decision in targets.decisions.items():
         if decision.weights is not None:
-            weights[:, at] = decision.weights[np.nan_to_num(labels[:, at]).clip(0).astype(np.intp)]
+            weights[:, at] = decision.weights[class_places(labels[:, at])]
     return weights

@@ -56,6 +56,11 @@ def chosen_of(names: pa.Array, labels: np.ndarray) -> np.ndarray:
     return names.take(places).to_numpy(zero_copy_only=False)
 
 
+def class_places(labels: np.ndarray) -> np.ndarray:
+    """Encoded classes as indices. A missing or unseen one becomes 0, so its row must count for nothing."""
+    return np.nan_to_num(labels).clip(0).astype(np.intp)
+
+
 def refuse_missing(is_missing: np.ndarray) -> None:
     if is_missing.any():
         raise BadValue(int(np.argmax(is_missing)), "the label is missing. Fill it in, or remove such rows.")

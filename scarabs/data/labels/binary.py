@@ -16,6 +16,7 @@ from scarabs.data.labels.base import Label, LabelProfile, Metrics, Observed, cho
 from scarabs.data.source import BadValue, Chunk, Piece
 
 _CLASS_OF = {"0": 0, "-1": 0, "false": 0, "no": 0, "1": 1, "+1": 1, "true": 1, "yes": 1}
+POSITIVE_WORDS = [word for word, side in _CLASS_OF.items() if side == 1]  # in lower case
 _TYPED: dict[str, int | bool] = {"0": 0, "-1": -1, "1": 1, "+1": 1, "false": False, "true": True}
 _FIX = "A binary label is 0/1, -1/1, true/false or yes/no. Correct or remove such rows."
 

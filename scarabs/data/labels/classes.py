@@ -18,7 +18,7 @@ from scarabs.core.errors import InputError, listed, quoted, suggestion
 from scarabs.core.metrics import Weights
 from scarabs.data import values
 from scarabs.data.cells import Cells
-from scarabs.data.labels.base import Label, LabelProfile, Metrics, Observed, chosen_of
+from scarabs.data.labels.base import Label, LabelProfile, Metrics, Observed, chosen_of, class_places
 from scarabs.data.labels.binary import binary_metrics
 from scarabs.data.labels.reading import key_of, single
 from scarabs.data.source import BadValue, Chunk, Piece
@@ -168,7 +168,7 @@ class ClassLabel(Classes):
             log_probability = (logits[:, 1] if self._has_two else highest) - log_sum
         observed = {"best": logits.argmax(1).astype(np.int32), "log_probability": log_probability}
         if labels is not None:
-            truth = np.nan_to_num(labels).clip(0).astype(np.intp)
+            truth = class_places(labels)
             observed["loss"] = log_sum - logits[np.arange(len(logits)), truth]
         return observed
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from scarabs.core import metrics
 from scarabs.core.metrics import Weights
-from scarabs.data.labels.base import Metrics, Observed
+from scarabs.data.labels.base import Metrics, Observed, class_places
 
 # A probability; the name of a metric to maximise; or `precision` or `recall`, with the least that it may be.
 Rule = float | str | Mapping[str, float]
@@ -64,7 +64,7 @@ class Decision:
             best = (logits + self.offsets()).argmax(1)
             observed = {"best": best.astype(np.int32), "log_probability": metrics.log_softmax(logits)[rows, best]}
         if labels is not None and self.weights is not None:
-            truth = np.nan_to_num(labels).clip(0).astype(np.intp)
+            truth = class_places(labels)
             observed["weighted_loss"] = -metrics.log_softmax(logits + np.log(self.weights))[rows, truth]
         return observed
 
