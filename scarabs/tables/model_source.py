@@ -65,8 +65,8 @@ class Zoo(ModelSource):
     def fill_defaults(self, job: Job, examples: int, origin: Origin | None, defaults: Mapping[str, Any]) -> Job:
         name = architecture(job, origin)
         layout = self.encoder.features.model_layout()
-        is_quick = _is_deepfm_with_muon(job, origin)
-        stated = click_logs.CONFIG | job.model.config if is_quick else job.model.config
+        has_click_defaults = _is_deepfm_with_muon(job, origin)
+        stated = click_logs.CONFIG | job.model.config if has_click_defaults else job.model.config
         config = _inherited_config(job, origin) if origin else complete_config(name, stated)
         if ZOO[name].is_for_small_tables and config["penalty"] is None:
             config["penalty"] = float(f"{1 / examples:.2g}")
@@ -78,7 +78,7 @@ class Zoo(ModelSource):
         width = config.get("embedding_size", 1) * (config["members"] if ZOO[name].is_for_small_tables else 1)
         sharding = "rows" if rows * width >= SHARDED_FROM_WEIGHTS else "replicated"
         defaults = {**self._defaults(job, examples, rows, ZOO[name]), **defaults}
-        defaults |= click_logs.step_defaults(job, examples) if is_quick else {}
+        defaults |= click_logs.step_defaults(job, examples) if has_click_defaults else {}
         longest = max(field.get("length", 1) for field in layout["fields"])
         if ZOO[name].group == "sequence" and longest > SHORT_LIST:
             power = 1 if ZOO[name].searches_histories else 2  # attention's memory grows with the square
