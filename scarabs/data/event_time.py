@@ -115,8 +115,8 @@ def _times(job: Job, table: pa.Table, name: str, users: Sequence[np.ndarray]) ->
     if pa.types.is_nested(table[name].type) or not (is_stated or is_named or _starts_like_a_time(table, name)):
         return None
     try:
-        array = values.time_column(table, name)
-        times = _in_either_order(array, getattr(feature, "format", None))
+        array = values.time_column(table, name, pattern := getattr(feature, "format", None))
+        times = _in_either_order(array, pattern)
     except BadValue:
         return None
     if not len(present := times[~np.isnan(times)]):
@@ -149,9 +149,12 @@ def _in_either_order(array: pa.Array, pattern: str | None) -> np.ndarray:
         return values.instants(array, pattern, np.asarray, day_first=False)
 
 
+def are_of_our_time(seconds: np.ndarray) -> np.ndarray:
+    return (seconds > _EARLIEST) & (seconds < _LATEST)
+
+
 def _are_epochs(numbers: np.ndarray) -> bool:
-    seconds = values.epoch_seconds(numbers)
-    return bool(np.mean((seconds > _EARLIEST) & (seconds < _LATEST)) >= 0.95)
+    return bool(np.mean(are_of_our_time(values.epoch_seconds(numbers))) >= 0.95)
 
 
 def _are_dates(name: str, numbers: np.ndarray) -> bool:

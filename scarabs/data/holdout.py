@@ -13,7 +13,7 @@ from scarabs.core.errors import InputError
 from scarabs.core.hashing import seeded
 from scarabs.core.job import Data, Job
 from scarabs.data import values
-from scarabs.data.event_time import LOG_TASKS, event_time_columns
+from scarabs.data.event_time import LOG_TASKS, are_of_our_time, event_time_columns
 from scarabs.data.histogram import Histogram
 from scarabs.data.labels.binary import POSITIVE_WORDS
 from scarabs.data.labels.targets import hashed_keys
@@ -56,6 +56,7 @@ class LatestHoldout:
     since: float = np.inf
     day_first: bool | None = None
     has_gaps: bool = False  # rows without a time, which are trained on
+    ticks: float | None = None  # in a second, if the first rows are dates
 
     @property
     def columns(self) -> Sequence[str]:
@@ -63,15 +64,22 @@ class LatestHoldout:
 
     def order(self, chunk: Chunk) -> np.ndarray:
         with chunk.blame(), in_column(self.column):
-            found = values.instants(
-                values.time_column(chunk.table, self.column), self.pattern, np.asarray, self.day_first
-            )
+            cells = values.time_column(chunk.table, self.column, self.pattern)
+            found = values.instants(cells, self.pattern, np.asarray, self.day_first)
             if not self.has_gaps and (gaps := np.isnan(found)).any():
                 raise BadValue(int(np.argmax(gaps)), "data.split_by needs a value in every row. Fill it in.")
-        return found
+        return _in_ticks(found, self.ticks) if self.ticks else found
 
     def __call__(self, chunk: Chunk, first_row: int) -> np.ndarray:
         return self.order(chunk) >= self.since
+
+
+def _in_ticks(moments: np.ndarray, ticks: float) -> np.ndarray:
+    """Another file may count in another unit, or a spreadsheet may have saved its dates as day numbers."""
+    for seconds in values.epoch_seconds(moments), values.serial_seconds(moments):
+        is_other = are_of_our_time(seconds) & ~are_of_our_time(moments / ticks)
+        moments = np.where(is_other, seconds * ticks, moments)
+    return moments
 
 
 class _Spans(NamedTuple):
@@ -139,7 +147,7 @@ def choose_holdout(job: Job, pieces: list[Piece], mapper: Map) -> SeededHoldout 
 def _last_of_each_user(job: Job, pieces: list[Piece], mapper: Map) -> LastOfEachUser:
     data, time = job.data, _unplaced(job, job.data.columns["time"], pieces)
     holdout = LastOfEachUser(
-        time.column, time.pattern, day_first=time.day_first, has_gaps=True, user=data.columns["user"]
+        time.column, time.pattern, day_first=time.day_first, has_gaps=True, ticks=time.ticks, user=data.columns["user"]
     )
     # Retrieval scores only positive rows, so the last one of those is held out.
     marker = data.labels[0] if data.labels and job.task == "retrieval" else None
@@ -200,7 +208,19 @@ def _unplaced(job: Job, column: str, pieces: list[Piece]) -> LatestHoldout:
     pattern, day_first = getattr(feature, "format", None), getattr(feature, "day_first", None)
     if not pattern and day_first is None:
         day_first = day_first_in(column, pieces)
-    return LatestHoldout(column, pattern, day_first=day_first)
+    holdout = LatestHoldout(column, pattern, day_first=day_first)
+    return replace(holdout, ticks=_ticks_of(replace(holdout, has_gaps=True), pieces))
+
+
+def _ticks_of(holdout: LatestHoldout, pieces: list[Piece]) -> float | None:
+    """How many of the first times' unit make a second. `None` if they are no dates, such as a count of steps."""
+    for chunk in (chunk for piece in pieces for chunk in piece.chunks(holdout.columns, skip_blank_rows=True)):
+        moments = holdout.order(chunk)
+        if len(moments := moments[~np.isnan(moments)]):
+            middle = np.median(moments, keepdims=True)
+            seconds = values.epoch_seconds(middle)
+            return float(np.round(middle / seconds)[0]) if are_of_our_time(seconds)[0] else None
+    return None
 
 
 def _first_held(order: Histogram, data: Data) -> int:

@@ -138,10 +138,10 @@ def number_column(table: pa.Table, name: str) -> pa.Array:
     return plainly_written(column_of(table, name), decimal_mark(table, name))
 
 
-def time_column(table: pa.Table, name: str) -> pa.Array:
-    """With its dates read in the order that `data.day_first` states, if it does."""
+def time_column(table: pa.Table, name: str, pattern: str | None = None) -> pa.Array:
+    """With its dates read in the order that `data.day_first` states, unless the column has a `pattern` of its own."""
     array, stated = column_of(table, name), _notes(table, name).get(DAY_FIRST)
-    if not stated or not is_text(array.type):
+    if pattern or not stated or not is_text(array.type):
         return array
     return dates.as_iso(pc.utf8_trim_whitespace(array), stated == b"True")
 
@@ -356,6 +356,11 @@ def _day_is_first(found: Keys, trained: bool | None) -> bool | None:
 def epoch_seconds(counts: np.ndarray) -> np.ndarray:
     """Counts since 1970 in seconds, ms, µs or ns. From 1973 to 5138, their size tells the unit."""
     return counts / 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], np.abs(np.nan_to_num(counts)), side="right")
+
+
+def serial_seconds(days: np.ndarray) -> np.ndarray:
+    """From a spreadsheet's dates, which count days from the end of 1899."""
+    return np.round((days - 25_569) * 86_400)
 
 
 def instants(

@@ -19,6 +19,7 @@ from scarabs.core.job_file import load_job
 from scarabs.core.signals import Interrupted
 from scarabs.core.storage import Place
 from scarabs.data.holdout import LatestHoldout
+from scarabs.data.inputs import cut_into_pieces
 from scarabs.data.labels.calibration import calibration
 from scarabs.data.splits import divide, map_in_threads, open_splits
 from scarabs.models import TabularModel
@@ -56,6 +57,42 @@ def test_a_log_in_daily_files_is_split_as_one_file_is(task, suffix, log, tmp_pat
     for number, part in enumerate([rows[:5], rows[5:13].drop(columns="note"), rows[13:]]):
         getattr(part, f"to_{suffix}")(tmp_path / f"{number}.{suffix}", index=False)
     assert held_out_by(str(tmp_path), task) == held_out_by(rows, task) == "day"
+
+
+def held_out_numbers(rows, **data):
+    """The values of the column `row` that are held out."""
+    checked = load_job({"task": "ctr", "data": {"train": rows, "labels": ["y"], **data}})
+    sources = open_splits(checked)
+    holdout = divide(checked, sources, map_in_threads)[0].holdout
+    chunks = [chunk for piece in cut_into_pieces(sources["train"]) for chunk in piece.chunks(None)]
+    return sorted(int(row) for chunk in chunks for row in chunk.table["row"].filter(holdout(chunk, 0)).to_pylist())
+
+
+FORMS_OF_TIME = {
+    "text": lambda seconds: pd.to_datetime(seconds, unit="s"),
+    "seconds": lambda seconds: seconds,
+    "milliseconds": lambda seconds: seconds * 1000,
+    "day numbers": lambda seconds: seconds / 86_400 + 25_569,
+}
+
+
+@pytest.mark.parametrize(
+    "forms", [("text", "day numbers"), ("milliseconds", "seconds"), ("milliseconds", "text"), ("text", "milliseconds")]
+)
+def test_the_latest_rows_are_held_out_though_files_write_times_differently(forms, log, tmp_path):
+    rows = log.sort_values("timestamp").assign(row=range(ROWS))
+    for number, (form, part) in enumerate(zip(forms, [rows[: ROWS // 2], rows[ROWS // 2 :]], strict=True)):
+        part.assign(timestamp=FORMS_OF_TIME[form](part.timestamp)).to_csv(tmp_path / f"{number}.csv", index=False)
+    held = held_out_numbers(str(tmp_path))
+    assert held == list(range(held[0], ROWS)) and len(held) == pytest.approx(ROWS / 10, rel=0.2)
+
+
+def test_the_split_reads_times_in_their_columns_own_format(log):
+    rows = log.sort_values("timestamp").assign(row=range(ROWS))
+    rows["timestamp"] = pd.date_range("2025-01-01", periods=ROWS, freq="3h").strftime("%y/%m/%d")
+    features = {"timestamp": {"kind": "timestamp", "format": "%y/%m/%d"}}
+    held = held_out_numbers(rows, day_first=True, features=features)
+    assert held == list(range(held[0], ROWS))
 
 
 def as_time(seconds):

@@ -90,8 +90,8 @@ def read_times(array: pa.Array, feature: settings.Timestamp) -> np.ndarray:
 
 
 def seconds_from_numbers(feature: settings.Timestamp, counts: np.ndarray) -> np.ndarray:
-    """A spreadsheet counts days from the end of 1899. As seconds, those would all lie on one day of 1970."""
+    """As seconds, a spreadsheet's day numbers would all lie on one day of 1970."""
     # On a time line, all such numbers must keep their order.
     low, high = (0, LAST_SERIAL_DAY) if feature.timeline else (20_000, 80_000)
     is_serial = (counts > low) & (counts < high) & bool(feature.serial_days)
-    return np.where(is_serial, np.round((counts - 25_569) * 86_400), values.epoch_seconds(counts))
+    return np.where(is_serial, values.serial_seconds(counts), values.epoch_seconds(counts))
