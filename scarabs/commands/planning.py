@@ -268,6 +268,8 @@ def make_plan(
         data_commits=inputs.data_commits,
     )
     sources = every_source(inputs.sources)
+    files = [source.place for source in every_input(inputs.sources) if isinstance(source, File)]
+    files += map(Place.of, inputs.job.data.vectors.values())
     return Plan(
         job,
         prepared,
@@ -279,5 +281,5 @@ def make_plan(
         began=record,
         continues=bool(earlier),
         sample=load_sample(prepared.folder, sources),
-        inputs=[checksums.path_checksum(one.place) for one in every_input(inputs.sources) if isinstance(one, File)],
+        inputs=list(map(checksums.path_checksum, files)),
     )

@@ -73,7 +73,7 @@ def _named_data(run: Place) -> list[str]:
     except InputError:  # not a file of ours
         return []
     data = keys["data"] if isinstance(keys.get("data"), dict) else {}
-    paths: list[object] = []
+    paths: list[object] = list(data["vectors"].values()) if isinstance(data.get("vectors"), dict) else []
     for value in map(data.get, (*SPLITS, "cache_dir")):
         paths += value if isinstance(value, list) else [value]
     return [path for path in paths if isinstance(path, str)]

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 import scarabs
 from scarabs import InputError
 from scarabs.tables.features.vector_files import read_pretrained
-from tests.helpers import fit, job, labelled, train
+from tests.helpers import fit, invoke, job, labelled, train
 
 VECTORS = np.random.default_rng(0).normal(3, 1, size=(400, 4)).astype(np.float32)
 IDS = np.arange(1000, 1400)
@@ -54,6 +54,15 @@ def trained(tmp_path_factory):
 
 def auc(model, rows):
     return roc_auc_score(rows.y, scarabs.load(model).predict(rows).probability)
+
+
+def test_predict_does_not_replace_the_vectors(tmp_path):
+    LISTS.to_parquet(vectors := tmp_path / "items.parquet")
+    log(range(200)).to_csv(rows := tmp_path / "rows.csv", index=False)
+    result = train(tmp_path / "run", {"train": rows, "labels": ["y"], "vectors": {"item": vectors}}, max_steps=1)
+    for model in result.model_dir, shutil.copytree(result.model_dir, tmp_path / "copy"):
+        assert "would replace the model's own data" in invoke("predict", model, rows, "-o", vectors).stderr
+    assert pd.read_parquet(vectors).columns.equals(LISTS.columns)
 
 
 @pytest.mark.parametrize("name", FILES)
