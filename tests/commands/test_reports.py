@@ -91,7 +91,7 @@ def test_the_report_of_a_refitted_model_shows_the_validated_one(tmp_path):
     data = {"train": rows, "labels": ["y"], "split_by": "timestamp", "ignore": ["note"]}
     result = train(tmp_path, data, epochs=3, learning_rate=0.05, report=True)
     page = html.unescape((tmp_path / "report.html").read_text())
-    said = ["also learnt the latest rows", "600 read, 540 trained on, 60 held out", "not used: 'note'", "baseline"]
+    said = ["also learnt the held-out rows", "600 read, 540 trained on, 60 held out", "not used: 'note'", "baseline"]
     said += [f"AUC {result.metrics['valid']['roc_auc']:.4f}"]
     said += json.loads((tmp_path / "result.json").read_text())["remarks"]
     assert [words for words in said if words not in page] == []

@@ -88,7 +88,7 @@ def _summary(plan: Plan, report: dict[str, Any], unit: str) -> str:
         return f"{speed} The model is from step {report['best_step']:,}."
     return (
         f"{speed} The validation scores and the figures are those of step {report['best_step']:,}. The delivered "
-        f"model also learnt the latest rows: it was trained again on all {report['refit']['rows']:,}."
+        f"model also learnt the held-out rows: it was trained again on all {report['refit']['rows']:,}."
     )
 
 
