@@ -15,7 +15,7 @@ WITHIN_NODE, BETWEEN_NODES, DISK = 300e9, 12.5e9, 500e6  # bytes a second, for e
 TOKENS_IN_A_PASS = 4096
 # Fitted to the measured runs
 WORKER_OVERHEAD = 1.85e9  # libraries, the loader's windows, and freed memory that is kept
-ZERO_3_TRAFFIC = 3.5  # how often a pass sends the weights
+ZERO_TRAFFIC = {2: 8.0, 3: 7.3}  # by stage, the bytes that a pass in bf16 sends for each weight
 
 CRITEO_ROWS, CRITEO_BATCH = 4.4e9, 65_536
 # The distinct ids of its 26 columns. Each of its 13 counts looks up two rows more, in small tables.
@@ -64,12 +64,12 @@ class TableJob:
 
 
 def zero_peak_bytes(weights: float, stage: int, workers: int) -> float:
-    """Of a worker with AdamW in a step, without activations. Stage 3 keeps two bytes more for rounding."""
-    return weights * (4 + 16 / workers if stage == 2 else 18 / workers)
+    """Of a worker with AdamW in a step, without activations. Two of the bytes are for the passes in bf16."""
+    return weights * (6 + 16 / workers if stage == 2 else 18 / workers)
 
 
-def zero_sent_bytes(weights: float, stage: int, workers: int, bytes_each: int = 2) -> float:
-    return (2 if stage == 2 else ZERO_3_TRAFFIC) * (workers - 1) / workers * weights * bytes_each
+def zero_sent_bytes(weights: float, stage: int, workers: int) -> float:
+    return ZERO_TRAFFIC[stage] * (workers - 1) / workers * weights
 
 
 def seconds_to_send(size: float, gpus: int) -> float:
@@ -88,15 +88,15 @@ def comparison() -> Iterable[Sequence[str]]:
     large, small = (TableJob([10**9] * 26, 16, 26 * 16 * 64, 4096, rows // 26) for rows in (20_000_000, 1_000_000))
     found = [
         (f"Peak GB of a worker, of {workers} (fitted)", (WORKER_OVERHEAD + 2 * large.state_bytes(workers)) / 1e9, peak)
-        for workers, peak in ((1, 9.57), (4, 3.76))
+        for workers, peak in ((1, 8.33), (4, 3.75))
     ]
-    for workers, sent, updated in (2, 3.12, 39_287), (4, 2.55, 19_659), (8, 1.69, 9_837):
+    for workers, sent, updated in (2, 3.11, 39_287), (4, 2.55, 19_659), (8, 1.67, 9_837):
         found.append((f"MB sent in a step by a worker, of {workers}", small.sent_bytes(workers) / 1e6, sent))
         found.append((f"Rows updated by a worker, of {workers}", small.updated_rows(workers), updated))
-    for workers, sent in (2, 118), (4, 177):
-        estimate = zero_sent_bytes(16.8e6, 3, workers, bytes_each=4) / 1e6
-        found.append((f"MB sent under ZeRO-3 by a worker, of {workers} (fitted)", estimate, sent))
-    for stage, measured in (2, 12.1), (3, 9.3):
+    for stage, workers, sent in (2, 2, 67.3), (2, 4, 100.9), (3, 2, 61.2), (3, 4, 91.5):
+        estimate = zero_sent_bytes(16.8e6, stage, workers) / 1e6
+        found.append((f"MB sent under ZeRO-{stage} by a worker, of {workers} (fitted)", estimate, sent))
+    for stage, measured in (2, 14.1), (3, 9.6):
         found.append((f"Bytes a weight under ZeRO-{stage}, on 2 workers", zero_peak_bytes(1, stage, 2), measured))
     return ([what, f"{estimate / measured:.2f}"] for what, estimate, measured in found)
 
