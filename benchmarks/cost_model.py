@@ -64,7 +64,7 @@ class TableJob:
 
 
 def zero_peak_bytes(weights: float, stage: int, workers: int) -> float:
-    """Of a worker with AdamW in a step, without activations. Two of the bytes are for the passes in bf16."""
+    """Of a worker with AdamW in a step, without activations. Stage 3 keeps two bytes more for rounding."""
     return weights * (6 + 16 / workers if stage == 2 else 18 / workers)
 
 
