@@ -135,6 +135,6 @@ def with_negatives(chunk: Chunk, drawn: pa.Array, log: Log, label: str) -> Chunk
     items = pa.concat_arrays([own_items, drawn.flatten()]).take(places)
     labels = pa.array(np.where(slots > 0, 0, classes[rows]), from_pandas=True).cast(pa.int8())
     table = chunk.table.take(rows)
-    for name, array in (log.item, items), (label, labels):
+    for name, array in (str(log.item), items), (label, labels):
         table = replace_column(table, name, array)
     return replace(chunk, table=table, rows=chunk.rows[rows])
