@@ -34,7 +34,7 @@ class Update(NamedTuple):
     seconds: float  # of the whole job
 
 
-def update(folder: Path, rows: pa.Table, following: pa.Table, seed: int, model: str, grows: bool) -> Update:
+def update(folder: Path, rows: pa.Table, following: pa.Table, seed: int, model: str | None, grows: bool) -> Update:
     data = {"train": rows, "test": following, "labels": ["label"], "ignore": ["rating"], "grow_vocabulary": grows}
     job = {"task": "ctr", "seed": seed, "data": data, "model": {"name": model}, "cluster": {"workers": 0}}
     started = time.perf_counter()
@@ -49,8 +49,8 @@ def rows_of_absent_users(months: list[Month], index: int) -> pa.Table:
 
 def replay(months: list[Month], seed: int, folder: Path, ways: list[str]) -> list[tuple[list[Update], list[float]]]:
     """For each month: the updates, and the absent users' AUC before the incremental one and after each."""
-    first = update(folder / "first", months[0].learnt, months[1].rows, seed, "deepfm", False).model
-    models, found = [first, first, "deepfm"], []
+    first = update(folder / "first", months[0].learnt, months[1].rows, seed, None, False).model
+    models, found = [first, first, None], []
     for index in range(1, len(months) - 1):
         month, absent = months[index].learnt, rows_of_absent_users(months, index)
         inputs = [month, month, pa.concat_tables([earlier.learnt for earlier in months[: index + 1]])]

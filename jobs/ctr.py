@@ -10,7 +10,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # runs from a chec
 
 from scarabs.script import run_script
 
-JOB = {"task": "ctr", "model": {"name": "deepfm"}}
+JOB = {"task": "ctr"}
 
 
 def demo_data() -> dict[str, object]:

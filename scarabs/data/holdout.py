@@ -1,9 +1,10 @@
 """Which rows of `data.train` are held out for validation: the latest of a log or of each user, or seeded ones."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import tee
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -206,15 +207,20 @@ def _latest_events(job: Job, column: str, pieces: list[Piece], mapper: Map) -> L
 def _unplaced(job: Job, column: str, pieces: list[Piece]) -> LatestHoldout:
     feature = job.data.features.get(column)
     pattern, day_first = getattr(feature, "format", None), getattr(feature, "day_first", None)
+    for_the_order, for_the_unit = tee(_chunks_of(column, pieces))  # so that the first rows are parsed once
     if not pattern and day_first is None:
-        day_first = day_first_in(column, pieces)
+        day_first = _day_first_of(column, for_the_order)
     holdout = LatestHoldout(column, pattern, day_first=day_first)
-    return replace(holdout, ticks=_ticks_of(replace(holdout, has_gaps=True), pieces))
+    return replace(holdout, ticks=_ticks_of(replace(holdout, has_gaps=True), for_the_unit))
 
 
-def _ticks_of(holdout: LatestHoldout, pieces: list[Piece]) -> float | None:
+def _chunks_of(column: str, pieces: list[Piece]) -> Iterator[Chunk]:
+    return (chunk for piece in pieces for chunk in piece.chunks([column]))
+
+
+def _ticks_of(holdout: LatestHoldout, chunks: Iterable[Chunk]) -> float | None:
     """How many of the first times' unit make a second. `None` if they are no dates, such as a count of steps."""
-    for chunk in (chunk for piece in pieces for chunk in piece.chunks(holdout.columns, skip_blank_rows=True)):
+    for chunk in chunks:
         moments = holdout.order(chunk)
         if len(moments := moments[~np.isnan(moments)]):
             middle = np.median(moments, keepdims=True)
@@ -252,8 +258,12 @@ def _order_of_piece(holdout: LatestHoldout, label: str | None, piece: Piece) -> 
 
 
 def day_first_in(column: str, pieces: list[Piece]) -> bool | None:
+    return _day_first_of(column, _chunks_of(column, pieces))
+
+
+def _day_first_of(column: str, chunks: Iterable[Chunk]) -> bool | None:
     """Read only as far as a date that shows its order, or a chunk without such dates."""
-    for chunk in (chunk for piece in pieces for chunk in piece.chunks([column])):
+    for chunk in chunks:
         with chunk.blame(), in_column(column):
             either, day, month = values.date_orders(values.keys(values.time_column(chunk.table, column)).texts)
         if day.any() or month.any() or not either.any():

@@ -18,7 +18,7 @@ _ENOUGH_STEPS, _MOST_EPOCHS = 400, 100
 
 def is_untuned(job: Job) -> bool:
     """A stated rate or betas are meant for AdamW. Batch norm's statistics would not suit the averaged weights."""
-    has_default_model = job.task == "ctr" and job.zoo_model == "deepfm" and not job.model.config.get("batch_norm")
+    has_default_model = job.task == "ctr" and not (job.model.name or job.model.config.get("batch_norm"))
     return has_default_model and job.train.learning_rate is None and job.train.betas is None
 
 

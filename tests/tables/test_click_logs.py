@@ -45,7 +45,7 @@ def settled(folder, *arguments, **keys):
     [
         {"rows": 400},
         {"learning_rate": 1e-3},
-        {"optimizer": "adamw"},
+        {"model": {"name": "deepfm"}},
         {"model": {"config": {"batch_norm": True}}},
     ],
     ids=str,
@@ -61,7 +61,7 @@ def test_a_small_log_and_a_tuned_job_keep_adamw(keys, tmp_path):
 
 def test_other_keys_change_only_themselves(tmp_path):
     keys = {"batch_size": 50, "embedding_l2": 0.001, "embedding_update": "lazy", "schedule": "cosine"}
-    found = settled(tmp_path, model={"name": "deepfm", "config": {"dropout": 0.1, "embedding_size": 4}}, **keys)
+    found = settled(tmp_path, model={"config": {"dropout": 0.1, "embedding_size": 4}}, **keys)
     assert found.train.optimizer == "muon" and {key: getattr(found.train, key) for key in keys} == keys
     assert [found.model.config[key] for key in ("dropout", "embedding_size", "input_norm")] == [0.1, 4, True]
 
@@ -93,7 +93,7 @@ def test_rare_positives_are_learnt_from_ids(tmp_path):
     random = np.random.default_rng(0)
     item = random.integers(300, size=12_000)
     rows = pa.table({"item_id": item, "click": random.random(len(item)) < np.where(item % 10 == 0, 0.1, 0.001)})
-    keys = job(tmp_path, model={"config": {"hidden_units": [16]}}, optimizer="adamw", metric="log_loss")
+    keys = job(tmp_path, model={"name": "deepfm", "config": {"hidden_units": [16]}}, metric="log_loss")
     keys["data"] |= {"train": rows.slice(0, 8000), "valid": rows.slice(8000)}
     result = scarabs.train(keys)
     rate = rows["click"].to_numpy()[:8000].mean()
