@@ -59,8 +59,8 @@ class Train(Settings):
     """For `sgd`."""
     weight_decay: NonNegative | None = None
     """Applies to weight matrices and embeddings. It is decoupled in AdamW, Lion and Muon. Muon spares embeddings
-    that have an L2 penalty. Unset: 0, except [for `tabm`](tables.md#defaults) and [large click
-    logs](training.md#the-default-click-model)."""
+    that have an L2 penalty. Unset: 0, except [for `tabm`](tables.md#defaults) and [the default click
+    model](training.md#the-default-click-model)."""
     average_weights: Annotated[Rate | None, Key(used_by="features")] = None
     """Validates and saves a running average of the weights, over about this share of the steps so far. The embeddings
     of `tabm`, and any with lazy updates, are not averaged. 0 turns it off. Unset: 0, except [for
