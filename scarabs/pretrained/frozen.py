@@ -19,6 +19,7 @@ from scarabs.core.errors import InputError
 from scarabs.core.machine import is_mapped_from_file, release_mapped_pages, return_freed_memory
 from scarabs.pretrained import compact_layers
 from scarabs.pretrained.compact_layers import BLOCK, dequantized, quantized
+from scarabs.training.engines.shapes import whole_shape
 from scarabs.training.hardware import DTYPES
 
 
@@ -101,7 +102,7 @@ def _large_matrices(layer: nn.Module, table: Tensor | None) -> dict[str, Any]:
     """Those that have a compact layer. A subclass of a linear layer may do anything with its matrix, so has none."""
     own = dict(layer.named_parameters(recurse=False))
     if _is_experts(layer):
-        return {name: held for name, held in own.items() if len(getattr(held, "ds_shape", held.shape)) == 3}
+        return {name: held for name, held in own.items() if len(whole_shape(held)) == 3}
     is_table = isinstance(layer, nn.Embedding) and layer.weight is table
     return {"weight": own["weight"]} if is_table or type(layer) in (nn.Linear, Conv1D) else {}
 

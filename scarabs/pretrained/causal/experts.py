@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface, grouped_mm_experts_forward
 
+from scarabs.training.engines.shapes import whole_shape
+
 _NAME = "grouped_mm_under_autocast"
 _PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 _ALIGNMENT = 8  # `grouped_mm` takes rows of a multiple of 16 bytes
@@ -36,7 +38,7 @@ def _forward(experts: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top
 
 def _is_aligned(experts: nn.Module) -> bool:
     # Under ZeRO-3, a parameter's shape is kept beside it.
-    shapes = [getattr(parameter, "ds_shape", parameter.shape) for parameter in experts.parameters()]
+    shapes = [whole_shape(parameter) for parameter in experts.parameters()]
     return all(size % _ALIGNMENT == 0 for shape in shapes if len(shape) == 3 for size in shape[1:])
 
 
